@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
+# One worker to a core: more threads than that only fight.
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python -m pytest -q -n 2
+
+.PHONY: lab test lint notebooks test-oldest
+
+lab: .venv/installed
+	$(BIN)/kit lab notebooks $(LAB_FLAGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST)
+
+notebooks: .venv/installed
+	$(BIN)/python tools/run_notebooks.py $(or $(NOTEBOOKS),notebooks/*.ipynb)
+
+test-oldest: .venv-oldest/installed
+	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) -m "not jupyter"
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) -e ".[dev]"
+	touch $@
+
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $(OLDEST) -e ".[dev]"
+	touch $@

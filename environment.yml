@@ -1,0 +1,11 @@
+# From the checkout: conda env create -f environment.yml
+name: long-context-kit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - torch==2.13.0
+      - -e .[dev]

@@ -1,0 +1,50 @@
+"""What the kit raises, and the argument checks that every layer shares."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+class KitError(Exception):
+    """A request that the kit cannot answer correctly. The message names the cause and the way out."""
+
+
+class KitWarning(UserWarning):
+    """A result that is correct but may not be what was meant."""
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise KitError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def check_integer(name: str, value: Any, *, low: int = 1, high: int | None = None) -> int:
+    """Return `value` as an int in [low, high]. NumPy and torch integers count; a bool does not."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < low or (high is not None and value > high):
+        bounds = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+        raise KitError(f"{name} must be a whole number {bounds}; got {value!r}.")
+    return int(value)
+
+
+def check_index(name: str, value: Any, size: int) -> int:
+    """Return `value` as an index into `size` things, a negative one counting from the end."""
+    return check_integer(name, value, low=-size, high=size - 1) % size
+
+
+def check_number(
+    name: str, value: Any, *, low: float = -math.inf, above: float = -math.inf, high: float = math.inf
+) -> float:
+    """Return `value` as a finite float that is in [low, high] and greater than `above`."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and abs(value) < 1e300 and low <= value <= high and value > above):
+        limits = {"of at least": low, "above": above, "at most": high}
+        bounds = " and".join(f" {words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
+        raise KitError(f"{name} must be a finite number{bounds}; got {value!r}.")
+    return float(value)

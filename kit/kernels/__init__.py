@@ -1,0 +1,11 @@
+"""Rotary and attention kernels, in Triton and in PyTorch.
+
+Shapes, here and throughout the kit: B batch, H query heads, Hkv key/value heads, Tq queries, Tk keys,
+D head size, R the channels of a head that rotate.
+"""
+
+from kit.kernels import reference
+from kit.kernels.dispatch import attention, resolve_backend, rope
+from kit.kernels.launching import count_launches
+
+__all__ = ["attention", "count_launches", "reference", "resolve_backend", "rope"]

@@ -1,0 +1,124 @@
+"""The two public kernels: check the arguments, choose a backend, and call it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.errors import KitError, check_choice, check_integer, check_number
+from kit.kernels import reference
+from kit.kernels.foreign import needs_gradient
+from kit.kernels.launching import HAS_TRITON, tally
+from kit.kernels.sdpa import sdpa_attention
+from kit.kernels.shapes import PAIRINGS, check_attention_inputs, check_heads, check_tables
+
+if HAS_TRITON:
+    from kit.kernels import ops
+
+BACKENDS = ("auto", "triton", "torch")
+MAX_HEAD_DIM = 256
+MAX_BATCH = 65_535  # CUDA's limit on the last axis of a grid
+
+
+def resolve_backend(backend: str, x: Tensor) -> str:
+    """Which of "triton" and "torch" serves `backend` for heads like `x`. "triton" runs or raises."""
+    if check_choice("backend", backend, BACKENDS) == "torch":
+        return "torch"
+    obstacle = _triton_obstacle(x)
+    if backend == "auto":
+        # Before Ampere, Triton does not use the matrix units. The tiles are chosen for NVIDIA's chips.
+        suits = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] >= 8
+        return "triton" if suits and obstacle is None else "torch"
+    if obstacle is not None:
+        raise KitError(f'backend="triton" cannot run: {obstacle}. Use backend="torch".')
+    return "triton"
+
+
+def _triton_obstacle(x: Tensor) -> str | None:
+    if not HAS_TRITON:
+        return "triton is not installed (it exists for Linux only)"
+    if x.device.type not in ("cpu", "cuda"):
+        return f"the tensors are on {x.device}"
+    if x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
+    if x.shape[-1] > MAX_HEAD_DIM:
+        return f"the head size is {x.shape[-1]}, above {MAX_HEAD_DIM}"
+    if x.shape[0] > MAX_BATCH:
+        return f"the batch has {x.shape[0]:,} rows, above {MAX_BATCH:,}"
+    return None
+
+
+def _on_triton(backend: str, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> bool:
+    chosen = resolve_backend(backend, x) == "triton"
+    if chosen and needs_gradient(cos, sin):
+        if backend == "triton":
+            raise KitError('The Triton kernels give no gradient for cos and sin. Use backend="torch".')
+        return False
+    return chosen and x.numel() > 0
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backend: str = "auto") -> Tensor:
+    """Rotary embedding (Su et al., 2021) of `x` [B, H, T, D], with any strides, into a new tensor.
+
+    `cos` and `sin` are [B or 1, T, R/2]. The first R channels rotate, in fp32, and the rest pass through.
+    Pair i is channels (i, i + R/2) for "halves", and (2i, 2i + 1) for "adjacent".
+    """
+    check_heads("x", x)
+    check_tables(x, cos, sin, pairing)
+    if _on_triton(backend, x, cos, sin):
+        return ops.rope(x, cos, sin, pairing)
+    tally("torch rope")
+    return reference.rope(x, cos, sin, pairing=pairing)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    spans: Tensor | None = None,
+    prefix: int = 0,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    pairing: str = "halves",
+    score_mod: Any = None,
+    backend: str = "auto",
+) -> Tensor:
+    """softmax(q k^T * scale) v for `q` [B, H, Tq, D] and `k`, `v` [B, Hkv, Tk, D]; shaped like `q`.
+
+    Query i stands at position p = i + Tk - Tq. It sees key j where all of these hold:
+    - `causal`: j <= p;
+    - `window`: p - j < window;
+    - `spans`, int32 [B or 1, H or 1, Tq, 2]: first <= j < stop.
+    The first `prefix` keys are exempt from the last two. A query that sees no key gives zeros.
+
+    With `cos` and `sin`, `q` is rotated on the way in, as by `rope`; `k` arrives rotated.
+    `score_mod` is a `@triton.jit` function `(score, batch, head, position, key) -> score`, applied to scaled
+    scores before the mask. It always runs on Triton, and has no gradient.
+    """
+    check_attention_inputs(q, k, v, spans)
+    check_choice("pairing", pairing, PAIRINGS)
+    if cos is not None or sin is not None:
+        check_tables(q, cos, sin, pairing)
+    window = None if window is None else min(check_integer("window", window), 2**30)
+    prefix = min(check_integer("prefix", prefix, low=0), 2**30)
+    scale = q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale)
+    if score_mod is not None:
+        if check_choice("backend", backend, BACKENDS) == "torch":
+            raise KitError('score_mod is compiled into the Triton kernels, so it cannot use backend="torch".')
+        backend = "triton"
+    on_triton = _on_triton(backend, q, cos, sin)
+    if q.numel() == 0 or k.numel() == 0:
+        return torch.zeros_like(q)
+    if scale <= 0:  # both backends scale after masking with -inf
+        q, scale = q * scale, 1.0
+
+    if on_triton:
+        return ops.attention(q, k, v, spans, cos, sin, pairing, bool(causal), window, prefix, scale, score_mod)
+    if cos is not None and sin is not None:
+        q = rope(q, cos, sin, pairing=pairing, backend="torch")
+    tally("torch attention")
+    return sdpa_attention(q, k, v, spans, bool(causal), window, prefix, scale)

@@ -1,0 +1,166 @@
+"""All of the kit's use of Triton's internals: interpreting on demand, and compiling without a GPU.
+
+TRITON_INTERPRET has to be set before triton is imported, which transformers does first, and it would turn
+the compiler off for the whole process. So the interpreter is switched in around each launch instead.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import Autotuner, interpreter
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from kit.errors import KitError
+
+# The interpreter keeps its state in globals, and rewrites `triton.language` while it runs.
+_LOCK = threading.RLock()
+_BUILDER = interpreter.interpreter_builder
+_COMPILED_RUN, _INTERPRETED_RUN = JITFunction.run, interpreter.InterpretedFunction.run
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of `kernel[grid](*args, **kwargs)`."""
+
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@contextmanager
+def _launching_through(run: Callable[..., Any], tune: Callable[..., Any]) -> Iterator[None]:
+    with (
+        _LOCK,
+        patch.object(JITFunction, "run", run),
+        patch.object(interpreter.InterpretedFunction, "run", run),  # the class under TRITON_INTERPRET
+        patch.object(Autotuner, "run", tune),  # which would time its configs on a GPU
+    ):
+        yield
+
+
+@contextmanager
+def interpreting() -> Iterator[None]:
+    """Inside the block, any `@triton.jit` kernel that is launched on CPU tensors is interpreted."""
+    with _LOCK:
+        rerouted = JITFunction.run is not _COMPILED_RUN  # by an outer block, which may be recording
+        with nullcontext() if rerouted else _launching_through(_interpret, _run_first_config):
+            yield
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Inside the block, launches are listed instead of run."""
+    launches: list[Launch] = []
+
+    def record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        launches.append(Launch(kernel, args, kwargs))
+
+    def record_each_config(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        for config in tuner.configs:
+            tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    with _launching_through(record, record_each_config):
+        yield launches
+
+
+def compile_launch(launch: Launch, target: str) -> Any:
+    """Compile for "sm_90", "gfx942" or the like, with the types and alignment that the launch would give."""
+    if target.startswith("sm_"):
+        chip = GPUTarget("cuda", int(target[3:]), 32)
+    else:
+        chip = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+    kernel = launch.kernel
+    if not isinstance(kernel, JITFunction):
+        raise KitError("TRITON_INTERPRET turns the compiler off. The kit does not need it: unset it and restart.")
+    backend = make_backend(chip)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    kwargs = {"enable_fp_fusion": True} | launch.kwargs  # the default, which Triton 3.9 warns about
+    options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*launch.args, **kwargs))
+    with _LOCK:
+        return triton.compile(ASTSource(kernel, signature, constants, hints), target=chip, options=vars(options))
+
+
+def cuobjdump() -> str:
+    """The path of the disassembler that comes with Triton."""
+    return triton.knobs.nvidia.cuobjdump.path
+
+
+def _interpret(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in (*args, *kwargs.values()))
+    if on_gpu and isinstance(kernel, JITFunction):
+        return _COMPILED_RUN(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    with _LOCK, ExitStack() as stack:
+        widen = stack.enter_context(_widening_bfloat16())
+        # Both namespaces are rewritten once here. Triton would do it at each call of a device function,
+        # slowly and with no undo, which breaks the next compilation.
+        stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
+        stack.enter_context(patch.object(interpreter, "_patch_lang", _keep_language))
+        stack.enter_context(patch.object(JITFunction, "__call__", _call_device_function))
+        stack.enter_context(patch.object(_BUILDER, "create_dot", _checked_dot))
+        # The overflow checks are computed and then ignored, which doubles the time.
+        stack.enter_context(patch.object(_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False)))
+        # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses.
+        stack.enter_context(patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
+        stack.enter_context(np.errstate(all="ignore"))  # as on a GPU, masked lanes may overflow unseen
+        kwargs = {name: widen(value) for name, value in kwargs.items()}
+        return _INTERPRETED_RUN(_interpreted(kernel), *map(widen, args), grid=grid, warmup=warmup, **kwargs)
+
+
+def _run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+
+
+def _keep_language(_: Any) -> Any:
+    return SimpleNamespace(restore=lambda: None)
+
+
+def _interpreted(kernel: Any) -> Any:
+    if "_kit_interpreted" not in vars(kernel):
+        kernel._kit_interpreted = interpreter.InterpretedFunction(kernel.fn)
+    return kernel._kit_interpreted
+
+
+def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(function).rewrite()(*args, **kwargs)
+
+
+def _checked_dot(a: Any, b: Any, *rest: Any) -> Any:
+    if tl.bfloat16 in (a.dtype.scalar, b.dtype.scalar):
+        raise KitError(
+            "Triton's interpreter gets tl.dot wrong in bfloat16. Cast to an input's dtype, not to tl.bfloat16."
+        )
+    return type(_BUILDER).create_dot(_BUILDER, a, b, *rest)
+
+
+@contextmanager
+def _widening_bfloat16() -> Iterator[Callable[[Any], Any]]:
+    """Give a function that swaps a bf16 tensor for an fp32 twin, and write the twins back afterwards.
+
+    NumPy has no bf16, and the interpreter computes garbage in it. A twin covers the whole storage, so that
+    strides and aliasing stay as they were.
+    """
+    twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def widen(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or x.dtype != torch.bfloat16:
+            return x
+        storage = x.untyped_storage()
+        if storage.data_ptr() not in twins:
+            whole = torch.empty(0, dtype=x.dtype).set_(storage)
+            twins[storage.data_ptr()] = whole, whole.float()
+        return twins[storage.data_ptr()][1].as_strided(x.shape, x.stride(), x.storage_offset())
+
+    yield widen
+    for whole, twin in twins.values():
+        whole.copy_(twin)

@@ -1,0 +1,68 @@
+"""What the kernels compute, in the plainest PyTorch. `attention` here builds the whole score matrix."""
+
+import torch
+from torch import Tensor
+
+
+def split_pairs(x: Tensor, pairs: int, pairing: str) -> tuple[Tensor, Tensor]:
+    """The two channels of each rotary pair, as views of shape [..., pairs]."""
+    if pairing == "halves":
+        return x[..., :pairs], x[..., pairs : 2 * pairs]
+    return x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves") -> Tensor:
+    """Rotate the first R channels of `x` [B, H, T, D] by tables [B or 1, T, R/2], in fp32 or better."""
+    pairs = cos.shape[-1]
+    exact = torch.promote_types(x.dtype, torch.float32)
+    cos, sin = cos[:, None].to(exact), sin[:, None].to(exact)
+    a, b = split_pairs(x, pairs, pairing)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-2 if pairing == "halves" else -1)
+    return torch.cat([rotated.flatten(-2).to(x.dtype), x[..., 2 * pairs :]], dim=-1)
+
+
+def visible(
+    positions: Tensor,
+    keys: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    spans: Tensor | None = None,
+    prefix: int = 0,
+) -> Tensor:
+    """Which `keys` each query sees: bool [B or 1, H or 1, queries, keys].
+
+    A query's position is the index of its own key, so query i of Tq is at i + Tk - Tq.
+    """
+    distance = (positions[:, None] - keys)[None, None]
+    seen = torch.ones_like(distance, dtype=torch.bool) if window is None else distance < window
+    if spans is not None:
+        seen = seen & (keys >= spans[..., :1]) & (keys < spans[..., 1:])
+    seen = seen | (keys < prefix)
+    return seen & (distance >= 0) if causal else seen
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    spans: Tensor | None = None,
+    prefix: int = 0,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    pairing: str = "halves",
+) -> Tensor:
+    """`kit.kernels.attention`, step by step in the dtype of its inputs."""
+    if cos is not None and sin is not None:
+        q = rope(q, cos, sin, pairing=pairing)
+    group, q_len, k_len = q.shape[1] // k.shape[1], q.shape[2], k.shape[2]
+    k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    positions, keys = (torch.arange(start, k_len, device=q.device) for start in (k_len - q_len, 0))
+    seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    weights = scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(dim=-1)
+    return (weights * seen) @ v

@@ -1,0 +1,126 @@
+"""Device functions that the attention kernels share: rows, masks, the walk over keys, online softmax.
+
+Every mask reduces to three integers for each query: it sees keys [first, stop) and [0, prefix_stop).
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+FAR = tl.constexpr(2**30)
+
+
+@triton.jit
+def row_pointers(x, strides, batch, head, tokens):
+    """Where rows x[batch, head, tokens] start. Offsets are 64-bit: a long cache passes 2^31 elements."""
+    return x + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1] + tokens.to(tl.int64) * strides[2]
+
+
+@triton.jit
+def load_rows(x, strides, batch, head, tokens, live, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """x[batch, head, tokens] as [tokens, BLOCK_D], with zeros past the head size and where not `live`."""
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    pointers = row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
+    return tl.load(pointers, mask=live[:, None] & (dims < HEAD_DIM), other=0.0)
+
+
+@triton.jit
+def store_rows(x, strides, batch, head, tokens, live, tile, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    pointers = row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
+    tl.store(pointers, tile.to(x.dtype.element_ty), mask=live[:, None] & (dims < HEAD_DIM))
+
+
+@triton.jit
+def visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr):
+    """(first, stop, prefix_stop) for each query. One that is not `live` sees nothing."""
+    positions = queries + (k_len - q_len)
+    stop = tl.where(live, k_len, 0)
+    if CAUSAL:
+        stop = tl.minimum(stop, tl.maximum(positions + 1, 0))
+    first = tl.zeros_like(stop)
+    prefix_stop = tl.zeros_like(stop)
+    if prefix is not None:
+        prefix_stop = tl.minimum(stop, prefix)
+    if window is not None:
+        first = tl.maximum(first, positions - window + 1)
+    if spans is not None:
+        span = spans + span_offset + 2 * queries
+        first = tl.maximum(first, tl.minimum(tl.load(span, mask=live, other=0), k_len))
+        stop = tl.minimum(stop, tl.maximum(tl.load(span + 1, mask=live, other=0), 0))
+    return first, stop, prefix_stop
+
+
+@triton.jit
+def sees(bounds, keys):
+    """The mask of one tile: [queries, keys]."""
+    first, stop, prefix_stop = bounds
+    keys = keys[None, :]
+    return ((keys >= first[:, None]) & (keys < stop[:, None])) | (keys < prefix_stop[:, None])
+
+
+@triton.jit
+def plan_walk(bounds, live, BLOCK_K: tl.constexpr):
+    """Which key tiles a tile of queries visits. In tiles along the keys:
+
+        | prefix |  never visited  | edge |   clear   | edge |  never visited  |
+        0   prefix_end          begin  clear_begin  clear_end  end
+
+    Every query sees all of a clear tile, so only prefix and edge tiles need a mask.
+    Returns those five marks, and one past the last key that any query sees.
+    """
+    first, stop, prefix_stop = bounds
+    last_key = tl.max(tl.where(first < stop, stop, 0))
+    last_prefix_key = tl.max(prefix_stop)
+    prefix_end = tl.cdiv(last_prefix_key, BLOCK_K)
+    begin = tl.maximum(tl.min(tl.where(first < stop, first, FAR)) // BLOCK_K, prefix_end)
+    end = tl.maximum(tl.cdiv(last_key, BLOCK_K), begin)
+    clear_begin = tl.minimum(tl.maximum(tl.cdiv(tl.max(tl.where(live, first, 0)), BLOCK_K), begin), end)
+    clear_end = tl.minimum(tl.maximum(tl.min(tl.where(live, stop, FAR)) // BLOCK_K, clear_begin), end)
+    return prefix_end, begin, clear_begin, clear_end, end, tl.maximum(last_key, last_prefix_key)
+
+
+@triton.jit
+def skip(tile, start, stop):
+    """Step over tiles [start, stop), so that one loop can walk ranges that are apart."""
+    return tile + tl.where(tile >= start, stop - start, 0)
+
+
+@triton.jit
+def start_softmax(BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):
+    weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+    return weighted, tl.full([BLOCK_Q], float("-inf"), tl.float32), tl.zeros([BLOCK_Q], tl.float32)
+
+
+@triton.jit
+def attend_tile(
+    weighted, peak, total, q_tile, k_tile, v_tile, scale, batch, heads, positions, keys, visible,
+    SCORE_MOD: tl.constexpr,
+):  # fmt: skip
+    """Fold one tile of keys into a running softmax (Milakov and Gimelshein, 2018), in fp32 and base 2.
+
+    For each query, `peak` is the largest score so far, `total` the sum of 2^(score - peak), and `weighted`
+    that sum over the values. `visible` is None for a tile that needs no mask.
+    """
+    scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")
+    to_base2 = scale * LOG2_E
+    if SCORE_MOD is not None:
+        scores = SCORE_MOD(scores * scale, batch, heads, positions[:, None], keys[None, :])
+        to_base2 = LOG2_E
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * to_base2)
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # no key seen yet: avoid inf - inf
+    weights = tl.exp2(scores * to_base2 - shift[:, None])
+    decay = tl.exp2(peak - shift)
+    total = total * decay + tl.sum(weights, 1)
+    weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision="ieee")
+    return weighted, new_peak, total
+
+
+@triton.jit
+def finish_softmax(weighted, peak, total):
+    """The output and the base-2 log-sum-exp: zeros and -inf for a query that saw no key."""
+    total = tl.where(total == 0.0, 1.0, total)
+    return weighted * (1.0 / total)[:, None], peak + tl.log2(total)

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from kit.kernels import sdpa
+from kit.kernels.launching import launch_settings
+from kit.kernels.tiles import Tiles
+from tests.tiny import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """Short inputs must cross tile edges. A GPU keeps the table's tiles, which are the ones to test there."""
+    monkeypatch.setattr(sdpa, "BAND", 16)
+    with launch_settings(tiles=Tiles(16, 16) if DEVICE == "cpu" else None):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def unwritten_outputs_are_nan(monkeypatch):
+    empty_like = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda *args, **kwargs: empty_like(*args, **kwargs).fill_(torch.nan))

@@ -1,0 +1,77 @@
+"""Seeded random models, small enough to build in every test."""
+
+import copy
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
+VOCAB = 260
+TRAINED = 16
+
+FAMILIES = {
+    "llama": {"num_key_value_heads": 2},
+    "gpt_neox": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 6},
+    "glm": {"num_key_value_heads": 2, "head_dim": 16},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 32},
+    "phi3": {"num_key_value_heads": 2, "original_max_position_embeddings": TRAINED},
+}
+
+
+def tiny_config(family="llama", **changes):
+    sizes = {
+        "num_hidden_layers": 2,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 4,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": TRAINED,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "initializer_range": 0.15,  # sharp attention: a flat one hides rotary faults
+    }
+    return AutoConfig.for_model(family, **copy.deepcopy(sizes | FAMILIES.get(family, {}) | changes))
+
+
+def tiny_model(family="llama", *, attention=None, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation=attention)
+    return model.to(DEVICE).eval()
+
+
+def tiny_tokenizer(**special):
+    """A token for each byte."""
+    alphabet = ["</s>", "<pad>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", **special)
+
+
+def token_ids(batch, length, seed=0):
+    return torch.randint(2, VOCAB - 2, (batch, length), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def padded_batch(length=12, pads=(0, 5), side="left"):
+    mask = torch.arange(length) >= torch.tensor(pads)[:, None]
+    mask = mask if side == "left" else mask.flip(1)
+    return {"input_ids": token_ids(len(pads), length), "attention_mask": mask.long().to(DEVICE)}
+
+
+@torch.no_grad()
+def logits(model, inputs=None, **options):
+    inputs = token_ids(2, 12) if inputs is None else inputs
+    return model(**(inputs if isinstance(inputs, dict) else {"input_ids": inputs}), **options).logits
+
+
+def assert_same_logits(got, expected, mask=None):
+    """Within 1e-4 of the largest logit, at real tokens."""
+    assert got.isfinite().all()
+    if mask is not None:
+        got, expected = got[mask.bool()], expected[mask.bool()]
+    assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
