@@ -1,0 +1,61 @@
+"""A notebook lab for attention, RoPE scaling and Triton kernels on transformers models.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kit.errors import KitError, KitWarning
+
+if TYPE_CHECKING:
+    from kit import kernels
+    from kit.config.reading import read_spec
+    from kit.config.rotary import RopeSpec
+    from kit.config.spec import ModelSpec
+    from kit.generation import generate
+    from kit.loading.loaders import load, load_model, load_tokenizer
+    from kit.loading.report import load_report
+    from kit.patches.fused import use_kernels
+    from kit.patches.patch import Patch, active_patches
+
+__all__ = [
+    "KitError",
+    "KitWarning",
+    "ModelSpec",
+    "Patch",
+    "RopeSpec",
+    "active_patches",
+    "generate",
+    "kernels",
+    "load",
+    "load_model",
+    "load_report",
+    "load_tokenizer",
+    "read_spec",
+    "use_kernels",
+]
+
+_HOMES = {
+    "config.reading": ("read_spec",),
+    "config.rotary": ("RopeSpec",),
+    "config.spec": ("ModelSpec",),
+    "generation": ("generate",),
+    "loading.loaders": ("load", "load_model", "load_tokenizer"),
+    "loading.report": ("load_report",),
+    "patches.fused": ("use_kernels",),
+    "patches.patch": ("Patch", "active_patches"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("kernels", "workbench"):
+        return importlib.import_module(f"kit.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"kit.{home}"), name)
+    raise AttributeError(f"module 'kit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,58 @@
+"""The `kit` command."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from kit.errors import KitError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="kit", description="A notebook lab for attention and long context.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    lab = commands.add_parser(
+        "lab",
+        help="copy the notebooks to a folder and open JupyterLab",
+        description="Copy the notebooks to DIR, keeping any that are there, and open JupyterLab on the quickstart. "
+        "Further flags, written --flag=value, go to JupyterLab.",
+    )
+    lab.add_argument("folder", metavar="DIR", nargs="?", type=Path, default=Path("kit-notebooks"))
+
+    options, rest = parser.parse_known_args(arguments)
+    try:
+        return open_lab(options.folder, rest)
+    except (KitError, OSError) as error:
+        print(f"kit: {error}", file=sys.stderr)
+        return 1
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """Copy the notebooks that `folder` lacks, and return all of them as they lie there."""
+    package = Path(__file__).parent
+    # A wheel carries them inside the package, and a checkout beside it.
+    shipped = sorted(package.glob("notebooks/*.ipynb")) or sorted(package.parent.glob("notebooks/*.ipynb"))
+    if not shipped:
+        raise KitError("This installation has no notebooks. Install the kit again, from a wheel or a checkout.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for notebook in shipped:
+        target = folder / notebook.name
+        if not os.path.lexists(target):
+            Path(shutil.copyfile(notebook, folder / f".{notebook.name}.partial")).replace(target)
+        elif target.is_file() and target.read_bytes() != notebook.read_bytes():
+            print(f"Kept your {target}. Delete or rename it to get a fresh copy.")
+    return [folder / notebook.name for notebook in shipped]
+
+
+def open_lab(folder: Path, flags: Sequence[str]) -> int:
+    folder = folder.expanduser().resolve()
+    quickstart = copy_notebooks(folder)[0]
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
+    command += [f"--LabApp.default_url=/lab/tree/{quickstart.name}", *flags]
+    if os.name != "posix":
+        return subprocess.call(command)
+    sys.stdout.flush()
+    os.execv(sys.executable, command)  # so that signals, and the prompt on Ctrl-C, are JupyterLab's own

@@ -1,0 +1,1 @@
+"""A model's config, translated into one vocabulary."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to an ordinary transformers model and tokenizer."""

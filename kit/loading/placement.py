@@ -1,0 +1,40 @@
+"""Choosing a device and a dtype."""
+
+from typing import Any
+
+import torch
+
+from kit.errors import KitError, check_choice
+
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "float": "float32"}
+
+
+def choose_device(device: Any) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise KitError(f'device must be "auto" or a torch device such as "cpu" or "cuda:0"; got {device!r}.') from error
+    present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
+    if chosen.type != "cpu" and not present:
+        raise KitError(f'This machine has no device {str(chosen)!r}. Use device="auto".')
+    return chosen
+
+
+def choose_dtype(dtype: Any, saved: str | None, device: torch.device) -> torch.dtype:
+    """ "auto" is the checkpoint's half type on a GPU that has it, and otherwise fp32.
+
+    Most CPUs emulate half types, several times slower. And fp16 is no stand-in for bf16: it overflows.
+    """
+    name = str(dtype).removeprefix("torch.")
+    name = check_choice("dtype", SHORT_NAMES.get(name, name), ("auto", *DTYPES))
+    if name != "auto":
+        return DTYPES[name]
+    if device.type == "cpu" or saved not in ("float16", "bfloat16"):
+        return torch.float32
+    if saved == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return torch.float32
+    return DTYPES[saved]

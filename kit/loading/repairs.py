@@ -1,0 +1,64 @@
+"""Mends for what checkpoints commonly get wrong. Each adds a line to `repairs` saying what it did."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from transformers import GenerationConfig
+
+from kit.config.spec import ModelSpec
+
+
+def repair_spec(spec: ModelSpec, repairs: list[str]) -> ModelSpec:
+    settings = dict(spec.settings)
+    pad = settings.get("pad_token_id")
+    if pad is not None and pad not in range(spec.vocab_size):
+        del settings["pad_token_id"]
+        repairs.append(f"pad_token_id was {pad}, outside the vocabulary: removed")
+    if settings.get("use_cache") is False:
+        settings["use_cache"] = True
+        repairs.append("use_cache was off: switched on")
+    if (shards := settings.get("pretraining_tp", 1)) > 1:
+        settings["pretraining_tp"] = 1
+        repairs.append(f"pretraining_tp was {shards}: set to 1")
+    return replace(spec, settings=settings)
+
+
+def repair_generation_config(saved: Mapping[str, Any], vocab_size: int, repairs: list[str]) -> Any:
+    """A generation config with all of `saved` that transformers would agree to save again.
+
+    The decoding mode is set first, so a contradiction costs the option: greedy decoding stays greedy.
+    """
+    config = GenerationConfig()
+    modes = ("do_sample", "num_beams", "return_dict_in_generate")
+    for key, value in sorted(saved.items(), key=lambda item: item[0] not in modes):
+        if value is None or key.startswith("_") or key == "transformers_version":
+            continue
+        if (key, value) == ("use_cache", False):
+            value = True
+            repairs.append("generation config: use_cache was off: switched on")
+        setattr(config, key, value)
+        if not _can_be_saved(config) or (key == "pad_token_id" and value not in range(vocab_size)):
+            setattr(config, key, None)
+            repairs.append(f"generation config: {key}={value!r} is invalid or has no effect: removed")
+    return config
+
+
+def _can_be_saved(generation_config: Any) -> bool:
+    try:
+        generation_config.validate(strict=True)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def repair_tokenizer(tokenizer: Any, vocab_size: int, repairs: list[str]) -> None:
+    """Pad with a token that the model already has, since a new one would need a new embedding row."""
+    if tokenizer.pad_token_id in range(vocab_size):
+        return
+    problem = "no pad token" if tokenizer.pad_token is None else "a pad token that the model lacks"
+    for spare in (tokenizer.eos_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id):
+        if spare in range(vocab_size):
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spare)
+            repairs.append(f"the tokenizer had {problem}: it pads with {tokenizer.pad_token}")
+            return

@@ -1,0 +1,49 @@
+"""What a load did."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kit.errors import KitError
+from kit.views.display import Summarized, in_notebook
+
+
+@dataclass(frozen=True, repr=False)
+class LoadReport(Summarized):
+    source: str
+    licence: str | None
+    repairs: tuple[str, ...]
+    notes: tuple[str, ...]
+    dtype: str = ""
+    device: str = ""
+    attention: str = ""
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        rows = {
+            "dtype": self.dtype,
+            "device": self.device,
+            "attention": self.attention,
+            "licence": self.licence or "none named in a model card",
+            "repairs": "\n".join(self.repairs) or "none",
+        }
+        return f"Loaded {self.source}", rows | ({"notes": "\n".join(self.notes)} if self.notes else {})
+
+
+def load_report(model: Any) -> LoadReport:
+    """What `load` mended in `model`, its licence, and the dtype, device and attention now in use."""
+    report = getattr(model, "_kit_load_report", None)
+    if report is None:
+        raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
+    dtype = str(model.dtype).removeprefix("torch.")
+    return replace(report, dtype=dtype, device=str(model.device), attention=model.config._attn_implementation)
+
+
+def announce(report: LoadReport) -> None:
+    """A notebook shows the report. A script hears of repairs and notes through logging."""
+    if in_notebook():
+        from IPython.display import display
+
+        display(report)
+    else:
+        for line in (*report.repairs, *report.notes):
+            logging.getLogger("kit").warning("%s: %s", report.source, line)

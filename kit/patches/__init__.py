@@ -1,0 +1,1 @@
+"""Undoable changes to one loaded model."""

@@ -1,0 +1,139 @@
+"""Finding the parts of a live transformers decoder, whoever loaded or wrapped it."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from kit.config.fields import Fields
+from kit.config.rotary import RopeSpec
+from kit.config.rotary_keys import read_rope
+from kit.errors import KitError, check_index
+from kit.kernels import reference
+from kit.kernels.shapes import PAIRINGS
+
+ROTATE = "apply_rotary_pos_emb"
+
+
+def find_outer(model: Any) -> Any:
+    """The transformers model inside any peft wrapper."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    outer = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if outer is None:
+        raise KitError(f"Expected a transformers decoder; got a {type(model).__name__}.")
+    return outer
+
+
+def find_decoder(model: Any) -> Any:
+    """The stack of layers inside `model`, under any head."""
+    return find_outer(model).base_model
+
+
+def attention_layers(model: Any) -> list[Any]:
+    """The causal self-attention module of each layer, in order."""
+    decoder = find_decoder(model)
+    found = [module for module in decoder.modules() if hasattr(module, "is_causal") and hasattr(module, "layer_idx")]
+    one_each = [module.layer_idx for module in found] == list(range(getattr(decoder.config, "num_hidden_layers", -1)))
+    if not (found and one_each and decoder._supports_attention_backend and all(m.is_causal for m in found)):
+        raise KitError(
+            f"{type(decoder).__name__} is not supported. The kit needs a decoder with one causal attention in each "
+            "layer, called through transformers' attention interface."
+        )
+    return found
+
+
+def select_layers(model: Any, layers: int | Iterable[int] | None) -> list[int]:
+    """`layers` as sorted indices. None means all, and a negative index counts from the end."""
+    count = len(attention_layers(model))
+    chosen = range(count) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+    if not (indices := sorted({check_index("layer", layer, count) for layer in chosen})):
+        raise KitError("layers is empty, so there is nothing to act on. Pass None for all of them.")
+    return indices
+
+
+def find_rotary(model: Any) -> Any:
+    """The module that makes cos and sin."""
+    decoder = find_decoder(model)
+    rotary = getattr(decoder, "rotary_emb", None)
+    if rotary is None:
+        raise KitError(f"{type(decoder).__name__} has no rotary embedding.")
+    if not hasattr(rotary, "inv_freq"):
+        raise KitError(
+            f"{type(decoder).__name__} has a rotary embedding for each kind of layer, which is not supported."
+        )
+    return rotary
+
+
+def rotary_class(model: Any) -> type:
+    """transformers' class for this model's rotary embedding, also while it is scaled."""
+    rotary = find_rotary(model)
+    return getattr(rotary, "native_class", type(rotary))
+
+
+def plain_forward(attention: nn.Module) -> Any:
+    """The function behind an attention module's `forward`, which must call its family's rotary function."""
+    function = inspect.unwrap(type(attention).forward)
+    if ROTATE not in function.__code__.co_names:
+        raise KitError(f"{type(attention).__name__} does not rotate through {ROTATE}, which is not supported.")
+    return function
+
+
+def find_pairing(model: Any) -> str:
+    """Which channels rotate together. No config says, so this asks the model's own functions."""
+    rotary = rotary_class(model)(find_decoder(model).config)
+    attention = attention_layers(model)[0]
+    pairs = len(rotary.inv_freq)
+    probe = torch.linspace(1, 2, 2 * pairs).expand(1, 1, 3, -1)
+    cos, sin = rotary(probe, torch.tensor([[1, 2, 3]]))
+    rotated, _ = plain_forward(attention).__globals__[ROTATE](probe, probe, cos, sin)
+    for pairing in PAIRINGS:
+        if torch.allclose(
+            rotated, reference.rope(probe, cos[..., :pairs], sin[..., :pairs], pairing=pairing), atol=1e-4
+        ):
+            return pairing
+    raise KitError(f"{type(attention).__name__} lays out its rotation in a way that is not supported.")
+
+
+def input_device(model: Any) -> torch.device:
+    """Where token ids should be. An offloaded embedding has no device of its own, and accelerate moves them."""
+    device = find_decoder(model).get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def live_rope(model: Any) -> RopeSpec:
+    """The rotary embedding that `model` has now."""
+    pairing, config = find_pairing(model), find_decoder(model).config
+    rope = read_rope(Fields(config.to_dict(), type(config).__name__), head_size(config), pairing=pairing)
+    if rope.pairs != len(find_rotary(model).inv_freq):
+        raise KitError(f"{type(config).__name__}: partial_rotary_factor does not match the model's rotary embedding.")
+    return rope
+
+
+def supported_length(model: Any) -> float:
+    """The length that `model` was trained or scaled for, or infinity if its config names none."""
+    config = find_decoder(model).config
+    claimed = getattr(config, "max_position_embeddings", None) or torch.inf
+    rope = getattr(config, "rope_parameters", None) or {}
+    return round(claimed * rope["factor"]) if rope.get("rope_type") == "dynamic" else claimed
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients inside the block. Each module then gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

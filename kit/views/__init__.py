@@ -1,0 +1,1 @@
+"""Figures and widgets. They take arrays, frames and callbacks, and never a model."""

@@ -1,0 +1,82 @@
+"""How results show themselves: as a small table, in text and in HTML."""
+
+import sys
+from collections.abc import Mapping
+from html import escape
+from typing import Any
+
+
+class Summarized:
+    """Gives a class its two representations from one method, `_summary`."""
+
+    def _summary(self) -> tuple[str, Mapping[str, Any]]:
+        """A title, and rows of label and value."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        title, rows = self._summary()
+        width = max(map(len, rows), default=0)
+        return "\n".join([title, *(f"  {label:<{width}}  {value}" for label, value in rows.items())])
+
+    def _repr_html_(self) -> str:
+        title, rows = self._summary()
+        cell = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
+        body = "".join(
+            f"<tr><th {cell}>{escape(label)}</th><td {cell}>{escape(str(value))}</td></tr>"
+            for label, value in rows.items()
+        )
+        return as_plain_text(f'<b>{escape(title)}</b><table style="margin-left:0;table-layout:auto">{body}</table>')
+
+
+class Tabulated:
+    """Shows a result as its `table`, under an optional `_caption`."""
+
+    table: Any
+
+    def _caption(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        return f"{self._caption()}\n{self.table.to_string(float_format=_short)}".lstrip("\n")
+
+    def _repr_html_(self) -> str:
+        table = self.table.to_html(float_format=_short, max_rows=60, border=0, na_rep="")
+        return as_plain_text(f"<p>{escape(self._caption())}</p>{table}")
+
+
+def _short(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.3g}"
+
+
+def as_plain_text(html: str) -> str:
+    """Keep Jupyter from typesetting the dollar signs in `html` as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{html.replace("$", "<span>$</span>")}</div>'
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class LiveText:
+    """Text that grows in place: in one output of a notebook cell, or on standard output."""
+
+    def __init__(self) -> None:
+        self._shown = ""
+        self._handle: Any = None
+        if in_notebook():
+            from IPython.display import display
+
+            self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, text: str) -> None:
+        if self._handle is not None:
+            html = as_plain_text(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>')
+            self._handle.update({"text/html": html, "text/plain": text}, raw=True)
+        elif text.startswith(self._shown):
+            print(text[len(self._shown) :], end="", flush=True)
+            self._shown = text
+
+    def close(self) -> None:
+        if self._shown:
+            print()

@@ -1,0 +1,44 @@
+import functools
+import importlib.util
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kit
+from tests.tiny import tiny_model, tiny_tokenizer
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    if request.param == "triton" and importlib.util.find_spec("triton") is None:
+        pytest.skip("triton is not installed")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Load a published model in fp32, once. Tests leave it as they found it."""
+    return functools.cache(lambda name: kit.load(name, dtype="float32"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny Llama checkpoint with its tokenizer."""
+    tiny_model(max_position_embeddings=256).save_pretrained(tmp_path)
+    tiny_tokenizer(pad_token="<pad>").save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def published_configs():
+    if not (SHARED / "configs").is_dir():
+        pytest.skip("the published configs are other people's files, and are not in this repository")
+    return SHARED / "configs"

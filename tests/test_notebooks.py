@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import pytest
+
+nbformat = pytest.importorskip("nbformat")
+run_notebooks = pytest.importorskip("tools.run_notebooks")
+
+NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+
+# For each notebook: its sizes turned down, and something that its output must then say.
+REDUCED = {
+    "01_quickstart": ({"NEW_TOKENS": 4, "KERNEL_TOKENS": 2}, "same tokens: True"),
+}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_is_committed_executed_small_and_free_of_warnings(path):
+    assert run_notebooks.problems(nbformat.read(path, as_version=4)) == []
+
+
+@pytest.mark.hub
+@pytest.mark.jupyter
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_from_top_to_bottom(path):
+    parameters, expected = REDUCED[path.stem]
+    notebook = run_notebooks.execute(path, parameters)
+    assert run_notebooks.problems(notebook) == []
+    assert expected in str([cell.get("outputs") for cell in notebook.cells])

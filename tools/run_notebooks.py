@@ -1,0 +1,68 @@
+"""Run notebooks at full size and save their outputs: python tools/run_notebooks.py notebooks/*.ipynb"""
+
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+
+MAX_BYTES = 600_000
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def with_parameters(notebook: Any, parameters: Mapping[str, Any]) -> Any:
+    """`notebook` with new values for names that its first code cell sets."""
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    for name, value in parameters.items():
+        if f"\n{name} = " not in f"\n{first.source}":
+            raise ValueError(f"The first cell does not set {name}.")
+        first.source += f"\n{name} = {value!r}"
+    return notebook
+
+
+def execute(path: Path, parameters: Mapping[str, Any] | None = None) -> Any:
+    notebook = with_parameters(nbformat.read(path, as_version=4), parameters or {})
+    NotebookClient(
+        notebook, timeout=900, record_timing=False, store_widget_state=False, coalesce_streams=True
+    ).execute()
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in map(_without_widget, cell.outputs) if output is not None]
+    return notebook
+
+
+def _without_widget(output: Any) -> Any:
+    """A widget needs a live kernel. Progress bars go, and a cell's result keeps its text."""
+    if output.get("data", {}).pop(WIDGET, None) and output.output_type != "execute_result":
+        return None
+    return output
+
+
+def problems(notebook: Any) -> list[str]:
+    """What makes an executed notebook unfit to commit."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    found = ["a cell was not run" for cell in cells if cell.execution_count is None]
+    for output in (output for cell in cells for output in cell.outputs):
+        if output.get("name") == "stderr" or output.output_type == "error":
+            found.append(f"a warning or an error: {output.get('text') or output.get('evalue')}")
+    if (size := len(nbformat.writes(notebook).encode())) > MAX_BYTES:
+        found.append(f"{size:,} bytes, above {MAX_BYTES:,}")
+    return found
+
+
+def main(paths: list[Path]) -> None:
+    for path in paths:
+        start = time.perf_counter()
+        notebook = execute(path)
+        if found := problems(notebook):
+            raise SystemExit(f"{path} was not saved: {'; '.join(found)}")
+        nbformat.write(notebook, partial := path.with_suffix(".partial"))
+        partial.replace(path)
+        print(f"{path}: {time.perf_counter() - start:.0f} s, {path.stat().st_size / 1000:.0f} kB")
+
+
+if __name__ == "__main__":
+    main([Path(argument) for argument in sys.argv[1:]])
