@@ -16,8 +16,17 @@ if TYPE_CHECKING:
     from kit.generation import generate
     from kit.loading.loaders import load, load_model, load_tokenizer
     from kit.loading.report import load_report
+    from kit.patches.ablation import ablate_heads
     from kit.patches.fused import use_kernels
     from kit.patches.patch import Patch, active_patches
+    from kit.patches.scaling import scale_rope
+    from kit.probes.comparing import compare_rope
+    from kit.probes.explaining import explain_rope
+    from kit.probes.lab import rope_lab
+    from kit.probes.losses import loss_by_position, perplexity
+    from kit.probes.retrieval import passkey, retrieval_heads
+    from kit.probes.texts import sample_text
+    from kit.probes.tracing import trace
 
 __all__ = [
     "KitError",
@@ -25,14 +34,25 @@ __all__ = [
     "ModelSpec",
     "Patch",
     "RopeSpec",
+    "ablate_heads",
     "active_patches",
+    "compare_rope",
+    "explain_rope",
     "generate",
     "kernels",
     "load",
     "load_model",
     "load_report",
     "load_tokenizer",
+    "loss_by_position",
+    "passkey",
+    "perplexity",
     "read_spec",
+    "retrieval_heads",
+    "rope_lab",
+    "sample_text",
+    "scale_rope",
+    "trace",
     "use_kernels",
 ]
 
@@ -43,8 +63,17 @@ _HOMES = {
     "generation": ("generate",),
     "loading.loaders": ("load", "load_model", "load_tokenizer"),
     "loading.report": ("load_report",),
+    "patches.ablation": ("ablate_heads",),
     "patches.fused": ("use_kernels",),
     "patches.patch": ("Patch", "active_patches"),
+    "patches.scaling": ("scale_rope",),
+    "probes.comparing": ("compare_rope",),
+    "probes.explaining": ("explain_rope",),
+    "probes.lab": ("rope_lab",),
+    "probes.losses": ("loss_by_position", "perplexity"),
+    "probes.retrieval": ("passkey", "retrieval_heads"),
+    "probes.texts": ("sample_text",),
+    "probes.tracing": ("trace",),
 }
 
 

@@ -53,18 +53,18 @@ class Patch(Summarized):
         """Take the patch off. That does nothing if it is off already, or has been replaced."""
         self._undone = True
         if self.active:
-            _swap(self, None)
+            _swap(self, None, on_failure=None)
 
     def __enter__(self) -> Self:
         return self if self.active else self._apply()
 
     def __exit__(self, *exception: object) -> None:
-        replaced = self._replaced
-        _swap(_registry(self._decoder).get(self.name), None if replaced is None or replaced._undone else replaced)
+        earlier = None if self._replaced is None or self._replaced._undone else self._replaced
+        _swap(_registry(self._decoder).get(self.name), earlier, on_failure=earlier)
 
     def _apply(self) -> Self:
         self._replaced, self._undone = _registry(self._decoder).get(self.name), False
-        _swap(self._replaced, self)
+        _swap(self._replaced, self, on_failure=self._replaced)
         return self
 
     def _install(self) -> None:
@@ -118,8 +118,8 @@ def _registry(decoder: nn.Module) -> dict[str, Patch]:
     return vars(decoder).get("_kit_patches", {})
 
 
-def _swap(old: Patch | None, new: Patch | None) -> None:
-    """Put `new` in the place of `old`, or on any failure or interrupt leave `old` there."""
+def _swap(old: Patch | None, new: Patch | None, *, on_failure: Patch | None) -> None:
+    """Put `new` in the place of `old`. An error or an interrupt leaves `on_failure` there, and never half a patch."""
     try:
         if old is not None:
             old._remove()
@@ -128,8 +128,8 @@ def _swap(old: Patch | None, new: Patch | None) -> None:
     except BaseException:
         for patch in filter(None, (new, old)):
             patch._remove()
-        if old is not None:
-            old._install()
+        if on_failure is not None:
+            on_failure._install()
         raise
 
 

@@ -60,7 +60,9 @@ def plot_pair_scores(table: pd.DataFrame, title: str, *, ax: Axes | None = None)
     figure, ax = figure_and_axes(ax, 7.5, 3.4)
     places = np.arange(len(table))
     for index, part in enumerate(("content", "position")):
-        ax.bar(places + 0.4 * index - 0.2, table[part], 0.4, color=colour(index), label=f"{part}: {table[part].sum():.4g}")
+        ax.bar(
+            places + 0.4 * index - 0.2, table[part], 0.4, color=colour(index), label=f"{part}: {table[part].sum():.4g}"
+        )
     ax.plot(places, table["score"], "k_", markersize=12, label=f"score: {table['score'].sum():.4g}")
     ax.axhline(0, color=GREY, linewidth=0.8)
     shown = sorted({*places[:: math.ceil(len(table) / 17)], places[-1]})

@@ -1,0 +1,116 @@
+"""`scale_rope`: a new rotary module, and a config that saves it."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kit.config.rotary import RopeSpec
+from kit.config.scaling import scaled_rope
+from kit.errors import KitError, KitWarning
+from kit.patches.anatomy import find_decoder, head_size, live_rope, rotary_class
+from kit.patches.patch import Patch, edited_config, suspended
+
+NAME = "scale_rope"
+TRAINED_LENGTH = "original_max_position_embeddings"
+
+
+class RopePatch(Patch):
+    """`rope` is the rotary embedding that the patch gives the model."""
+
+    rope: RopeSpec
+
+
+def scale_rope(
+    model: Any, kind: str, *, factor: float | None = None, length: int | None = None, **params: Any
+) -> RopePatch:
+    """Scale the rotary embedding of `model` from its unscaled frequencies, to `factor` times its trained length.
+
+    `kind` is "linear", "ntk", "dynamic", "yarn", "llama3" or "longrope"; "default", with `rope_theta=`; or
+    "stretch", with `stretch=`, a number for each pair or a dict for some. `length` may stand in for `factor`.
+    `params` are named as in transformers. The config follows, so `save_pretrained` saves the scaling.
+    """
+    patch = rope_patch(model, kind, factor=factor, length=length, **params)
+    if (own := checkpoint_rope(model)).kind != "default":
+        warnings.warn(f"This replaces the checkpoint's own {own.label} scaling.", KitWarning, stacklevel=2)
+    return patch._apply()
+
+
+def rope_patch(model: Any, kind: str, *, length: int | None = None, **params: Any) -> RopePatch:
+    """The patch of `scale_rope`, checked but not applied until a `with` block enters it."""
+    with suspended(model, NAME):
+        own, config = live_rope(model), find_decoder(model).config
+    rope = scaled_rope(own, kind, length=length, **params)
+    length = round(rope.trained_length * rope.factor) if length is None else int(length)
+    changes = _config_changes(config, rope, length)
+    rotary = _ScaledRotary(rotary_class(model), edited_config(config, changes))
+    details = {"scaling": f"{kind} x{rope.factor:g}", "theta": f"{rope.theta:,.10g}"}
+    details["length"] = f"{rope.trained_length:,} to {length:,}"
+    patch = RopePatch(
+        NAME, model, attributes=[(find_decoder(model), "rotary_emb", rotary)], config=changes, details=details
+    )
+    patch.rope = rope
+    return patch
+
+
+def checkpoint_rope(model: Any) -> RopeSpec:
+    """The rotary embedding of `model` without `scale_rope`."""
+    with suspended(model, NAME):
+        return live_rope(model)
+
+
+class _ScaledRotary(nn.Module):
+    """The family's own rotary module, shielded from two of its faults.
+
+    As a submodule, its frequencies would be rounded by `model.to(torch.bfloat16)`, which ruins far positions.
+    And under dynamic scaling it remembers the longest text so far, so that one result depends on the last.
+    """
+
+    def __init__(self, native_class: type, config: Any) -> None:
+        super().__init__()
+        self.native_class, self._config = native_class, config
+        self._hidden = [native_class(config)]
+
+    @property
+    def inv_freq(self) -> Tensor:
+        return self._hidden[0].inv_freq
+
+    @property
+    def attention_scaling(self) -> float:
+        return self._hidden[0].attention_scaling
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        native = self._hidden[0]
+        if native.rope_type == "dynamic":
+            native = self.native_class(self._config)
+        if native.inv_freq.device != x.device:
+            with torch.inference_mode(False):  # the moved buffers outlive this call
+                native.to(x.device)
+        return native(x, position_ids)
+
+
+def _config_changes(config: Any, rope: RopeSpec, length: int) -> dict[str, Any]:
+    """The config values for `rope`, or for an equivalent where this family's config cannot hold its kind."""
+    candidates = [rope] if rope.kind == "dynamic" else [rope, rope.as_longrope()]
+    for candidate in candidates:
+        parameters = candidate.to_transformers(head_size(config))
+        if "partial_rotary_factor" in config.rope_parameters:
+            parameters["partial_rotary_factor"] = config.rope_parameters["partial_rotary_factor"]
+        # transformers starts dynamic scaling at max_position_embeddings.
+        claimed = rope.trained_length if rope.kind == "dynamic" else length
+        changes = {"rope_parameters": parameters, "max_position_embeddings": claimed}
+        if hasattr(config, TRAINED_LENGTH) or (TRAINED_LENGTH not in parameters and claimed != rope.trained_length):
+            changes[TRAINED_LENGTH] = rope.trained_length
+        if _reads_back(edited_config(config, changes), candidate.kind):
+            return changes
+    raise KitError(
+        f"{type(config).__name__} cannot hold {rope.kind} scaling, so it could not be saved. Try ntk or yarn."
+    )
+
+
+def _reads_back(config: Any, kind: str) -> bool:
+    try:
+        return type(config).from_dict(config.to_dict()).rope_parameters["rope_type"] == kind
+    except Exception:  # transformers' validators raise several classes
+        return False

@@ -1,0 +1,65 @@
+"""Loss at each position, with the LM head applied to a few hundred tokens at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from kit.errors import KitError
+from kit.patches.anatomy import evaluating, find_outer
+from kit.probes.running import run_once
+from kit.probes.texts import as_batch, real_tokens
+
+LOGITS_AT_ONCE = 2**24
+
+
+def loss_by_position(model: Any, input_ids: Any) -> Tensor:
+    """The loss in nats, fp32 [B, T - 1]: entry t is for predicting token t + 1.
+
+    It is NaN where either token is padding, so average it with `nanmean`.
+    """
+    batch = as_batch(model, input_ids)
+    ids, real = batch["input_ids"], real_tokens(batch)
+    if ids.shape[1] < 2:
+        raise KitError("A loss needs at least two tokens.")
+    hidden, head = hidden_and_head(model, batch)
+    losses = token_losses(head, hidden[:, :-1], ids[:, 1:])
+    return losses.masked_fill(~(real[:, :-1] & real[:, 1:]).to(losses.device), torch.nan)
+
+
+def perplexity(model: Any, input_ids: Any) -> float:
+    """exp of the mean loss over all real tokens."""
+    return loss_by_position(model, input_ids).nanmean().exp().item()
+
+
+def hidden_and_head(model: Any, batch: Mapping[str, Tensor]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The final hidden states, and the function that turns any of them into fp32 logits."""
+    outer = find_outer(model)
+    if (module := outer.get_output_embeddings()) is None:
+        raise KitError(f"{type(outer).__name__} has no language-model head.")
+
+    def head(hidden: Tensor) -> Tensor:
+        with evaluating(module):
+            return module(hidden).float()
+
+    hidden, own = run_once(model, batch)
+    if own is None or not torch.allclose(head(hidden[:, -1:]), own[:, -1:].float(), 1e-2, 1e-4, equal_nan=True):
+        raise KitError(f"{type(outer).__name__} scales or caps its logits after the head, which is not supported.")
+    return hidden, head
+
+
+def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:
+    """Slices of the rows of `hidden` [N, hidden] whose logits are small enough to hold."""
+    step = max(1, LOGITS_AT_ONCE // head(hidden[:1]).shape[-1])
+    return [slice(start, start + step) for start in range(0, len(hidden), step)]
+
+
+def token_losses(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each of `targets` [B, T] from the hidden state [B, T, hidden] before it."""
+    rows, wanted = hidden.flatten(0, 1), targets.flatten().to(hidden.device)
+    losses = torch.empty_like(wanted, dtype=torch.float32)
+    for chunk in chunks_of(rows, head):
+        losses[chunk] = cross_entropy(head(rows[chunk]).to(hidden.device), wanted[chunk], reduction="none")
+    return losses.view_as(targets)

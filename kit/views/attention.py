@@ -1,0 +1,154 @@
+"""Figures of attention: every head's score, one head's map, and one query's weights."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize, SymLogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from kit.errors import check_choice, check_index
+from kit.views.canvas import colour, figure_and_axes, label_layers, legend
+from kit.views.display import Summarized
+from kit.views.text import ShadedText, strongest, token_label
+
+if TYPE_CHECKING:
+    from kit.views.explorer import Explorer
+
+SCORE_LABELS = {
+    "entropy": "entropy (nats)",
+    "distance": "distance (tokens)",
+    "sink": "weight on the first token",
+    "previous": "weight on the previous token",
+    "duplicate": "weight on earlier copies",
+    "induction": "weight after earlier copies",
+}
+MOST_LABELS = 40
+MOST_BLOCKS = 256
+LOG_FLOOR = 1e-4
+EVERYTHING = slice(None)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class AttentionView(Summarized):
+    """Ways to look at the attention on one text. `Trace.view` makes one.
+
+    The callbacks have the signatures of `Trace.head_scores`, `Trace.pooled` and `Trace.weights`. A view of a
+    change holds the two views that it compares in `sides`.
+    """
+
+    tokens: Sequence[str]
+    scores: Callable[[], pd.DataFrame]
+    pooled: Callable[..., Any]
+    weights: Callable[..., Any]
+    sides: Mapping[str, "AttentionView"] = field(default_factory=dict)
+
+    def change_to(self, after: "AttentionView", pooled: Callable[..., Any]) -> "AttentionView":
+        """`after` minus this view. Pooling does not commute with that, so the caller pools the difference."""
+
+        def scores() -> pd.DataFrame:
+            table, old = after.scores(), self.scores()
+            return table.assign(**{score: table[score] - old[score] for score in SCORE_LABELS})
+
+        def weights(*where: Any) -> Any:
+            return after.weights(*where) - self.weights(*where)
+
+        return AttentionView(self.tokens, scores, pooled, weights, {"before": self, "after": after})
+
+    def explore(self, layer: int | None = None, head: int = 0, *, score: str = "entropy") -> "Explorer":
+        """The three views below, linked, as a widget."""
+        from kit.views.explorer import Explorer
+
+        return Explorer(self, layer, head, score)
+
+    def plot_heads(self, score: str = "entropy", *, ax: Axes | None = None, cax: Axes | None = None) -> Figure:
+        """Every head, coloured by a column of `head_scores`. `cax` takes the colour bar."""
+        label = SCORE_LABELS[check_choice("score", score, SCORE_LABELS)]
+        grid = self.scores().pivot(index="layer", columns="head", values=score)
+        figure, ax = figure_and_axes(ax, 5.0, 4.0)
+        peak = np.nan_to_num(grid.abs().to_numpy()).max()
+        image = ax.imshow(grid, aspect="auto", interpolation="nearest", **self._colours(peak, log=False))
+        label_layers(ax, grid.index)
+        ax.set(xlabel="head", title=self._named(f"{score} score"))
+        figure.colorbar(image, ax=ax, cax=cax, label=self._named(label))
+        return figure
+
+    def plot_map(
+        self,
+        layer: int,
+        head: int,
+        rows: slice = EVERYTHING,
+        cols: slice = EVERYTHING,
+        *,
+        mode: str = "max",
+        log: bool = False,
+        ax: Axes | None = None,
+        cax: Axes | None = None,
+    ) -> Figure:
+        """One head's weights, pooled to fit the axes. Tokens are labelled when there are 40 or fewer."""
+        figure, ax = figure_and_axes(ax, 6.4, 5.2)
+        # With more blocks than pixels, resampling could drop the one strong cell.
+        size = max(1, min(MOST_BLOCKS, int(0.7 * min(ax.bbox.width, ax.bbox.height))))
+        blocks = np.asarray(self.pooled(layer, head, rows, cols, size=size, mode=mode))
+        queries, keys = range(len(self.tokens))[rows], range(len(self.tokens))[cols]
+        tall, wide = math.ceil(len(queries) / size), math.ceil(len(keys) / size)
+        left, top = keys.start - 0.5, queries.start - 0.5
+        image = ax.imshow(
+            np.maximum(blocks, LOG_FLOOR) if log and not self.sides else blocks,
+            extent=(left, left + wide * blocks.shape[1], top + tall * blocks.shape[0], top),
+            aspect="auto",
+            interpolation="nearest",
+            **self._colours(np.abs(blocks).max(), log),
+        )
+        ax.set(xlim=(left, keys.stop - 0.5), ylim=(queries.stop - 0.5, top), title=f"layer {layer}, head {head}")
+        # Or the frame would cover a sink in the first column. This resets the ticks, so it comes before them.
+        ax.spines[:].set_position(("outward", 3))
+        for axis, name, shown, rotation in ((ax.xaxis, "key", keys, 90), (ax.yaxis, "query", queries, 0)):
+            if len(shown) <= MOST_LABELS:
+                labels = [token_label(self.tokens[index]) for index in shown]
+                axis.set_ticks(shown, labels, fontsize=7, rotation=rotation, parse_math=False)
+                axis.set_label_text(f"{name} (tokens {shown[0]:,} to {shown[-1]:,})")
+            else:
+                axis.set_major_locator(MaxNLocator(5, integer=True))
+                axis.set_label_text(f"{name} position")
+        pooling = "" if tall == wide == 1 else f" ({mode} of {tall} x {wide})"
+        figure.colorbar(image, ax=ax, cax=cax, label=self._named("weight") + pooling)
+        return figure
+
+    def plot_query(self, layer: int, head: int, query: int, *, ax: Axes | None = None) -> Figure:
+        """One query's weight on each key, with the strongest keys named."""
+        text = self.shade(layer, head, query)
+        figure, ax = figure_and_axes(ax, 7.5, 3.0)
+        ax.plot(text.weights, drawstyle="steps-mid", linewidth=0.8, color="0.4")
+        for rank, key in enumerate(strongest(text.weights)):
+            ax.plot(key, text.weights[key], "o", color=colour(rank), label=f"{key:,} {token_label(self.tokens[key])}")
+        if strongest(text.weights):
+            legend(ax, loc="upper left", bbox_to_anchor=(1, 1), title="strongest keys")
+        title = f"layer {layer}, head {head}, query {len(text.tokens) - 1:,} {token_label(text.tokens[-1])}"
+        ax.set_title(title, parse_math=False)
+        ax.set(xlabel="key position", ylabel=self._named("weight"))
+        return figure
+
+    def shade(self, layer: int, head: int, query: int) -> ShadedText:
+        """The text up to `query`, shaded by the weight that it gives each token."""
+        stop = check_index("query", query, len(self.tokens)) + 1
+        return ShadedText(self.tokens[:stop], np.asarray(self.weights(layer, head, stop - 1, slice(stop))))
+
+    def _named(self, quantity: str) -> str:
+        return f"change in {quantity}" if self.sides else quantity
+
+    def _colours(self, peak: float, log: bool) -> dict[str, Any]:
+        peak = max(float(peak), 10 * LOG_FLOOR if log else 1e-9)
+        if self.sides:
+            signed = SymLogNorm(LOG_FLOOR, vmin=-peak, vmax=peak) if log else Normalize(-peak, peak)
+            return {"cmap": "RdBu_r", "norm": signed}
+        return {"cmap": "magma_r", "norm": LogNorm(LOG_FLOOR, peak) if log else Normalize(0, peak)}
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        title = f"View of {self._named('attention')} on {len(self.tokens):,} tokens"
+        return title, {"methods": "explore, plot_heads, plot_map, plot_query, shade"}

@@ -1,0 +1,162 @@
+import copy
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import kit
+from tests.tiny import DEVICE, TRAINED, assert_same_logits, logits, tiny_config, tiny_model, token_ids
+
+THETA = 500.0
+LONG, SHORT = token_ids(2, 50), token_ids(2, 10)
+PAIRS = {"llama": 8, "gpt_neox": 4, "glm": 4, "phi3": 8}
+
+
+def requests(pairs):
+    """For each kind: the keywords of `scale_rope`, and the same in transformers' words."""
+    trained = {"original_max_position_embeddings": TRAINED}
+    ramp, ones = [1 + 0.5 * pair for pair in range(pairs)], [1.0] * pairs
+    yarn = {"factor": 4.0, "beta_fast": 2.0, "beta_slow": 0.25, "attention_factor": 1.3}
+    llama3 = {"factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+    longrope = {"factor": 4.0, "short_factor": ones, "long_factor": ramp}
+    stretch = {"factor": 4.0, "short_factor": ramp, "long_factor": ramp, "attention_factor": 1.0}
+    return {
+        "default": ({"rope_theta": 9e4}, {"rope_theta": 9e4}),
+        "linear": ({"length": 4 * TRAINED}, {"rope_type": "linear", "factor": 4.0}),
+        "ntk": ({"factor": 4}, {"rope_theta": THETA * 4 ** (2 * pairs / (2 * pairs - 2))}),
+        "dynamic": ({"factor": 4}, {"rope_type": "dynamic", "factor": 4.0}),
+        "yarn": (yarn, {"rope_type": "yarn", **yarn, **trained}),
+        "llama3": (llama3, {"rope_type": "llama3", **llama3, **trained}),
+        "longrope": (longrope, {"rope_type": "longrope", **longrope, **trained}),
+        "stretch": ({"stretch": ramp}, {"rope_type": "longrope", **stretch, **trained}),
+    }
+
+
+def built_with(family, **rope):
+    parameters = tiny_config(family).rope_parameters | {"rope_theta": THETA} | rope
+    length = 4 * TRAINED if "original_max_position_embeddings" in rope else TRAINED
+    return tiny_model(family, rope_parameters=parameters, max_position_embeddings=length)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "glm"])
+@pytest.mark.parametrize("kind", requests(0))
+def test_it_equals_a_model_built_that_way_and_saves_so(family, kind, tmp_path):
+    ours, theirs = requests(PAIRS[family])[kind]
+    model, built = built_with(family), built_with(family, **theirs)
+    before, config = logits(model, LONG), model.config.to_dict()
+    kit.scale_rope(model, "linear", factor=2)
+    patch = kit.scale_rope(model, kind, **ours)
+    assert (logits(model, LONG) - before).abs().max() > 0.1
+
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    for ids in (SHORT, LONG):
+        assert_same_logits(logits(model, ids), logits(built, ids))
+        assert_same_logits(logits(model, ids), logits(reloaded, ids))
+    if family != "glm":
+        assert kit.read_spec(tmp_path).trained_length == TRAINED
+    patch.undo()
+    assert torch.equal(logits(model, LONG), before) and model.config.to_dict() == config
+
+
+@pytest.mark.parametrize("kind", requests(0))
+def test_phi3_saves_an_equivalent_or_refuses(kind, tmp_path):
+    model, (ours, theirs) = built_with("phi3"), requests(8)[kind]
+    if kind == "dynamic":
+        with pytest.raises(kit.KitError, match="cannot hold dynamic"):
+            kit.scale_rope(model, kind, **ours)
+        return
+    kit.scale_rope(model, kind, **ours)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), LONG), logits(model, LONG))
+    x, positions = torch.zeros(1, device=DEVICE), torch.arange(50, device=DEVICE)[None]
+    expected = built_with("llama", **theirs).model.rotary_emb(x, positions)
+    torch.testing.assert_close(model.model.rotary_emb(x, positions), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "glm"])
+@pytest.mark.parametrize("kind", ["yarn", "dynamic"])
+def test_with_the_kernels(backend, family, kind):
+    (ours, theirs), model = requests(0)[kind], built_with(family)
+    kit.use_kernels(model, backend=backend)
+    kit.scale_rope(model, kind, **ours)
+    assert_same_logits(logits(model, LONG), logits(built_with(family, **theirs), LONG))
+
+
+def test_a_checkpoints_own_scaling_is_replaced_with_a_warning():
+    model = built_with("llama", **requests(8)["llama3"][1])
+    before = logits(model, LONG)
+    with pytest.warns(kit.KitWarning, match="own llama3"):
+        patch = kit.scale_rope(model, "linear", length=3 * TRAINED)
+    assert_same_logits(logits(model, LONG), logits(built_with("llama", rope_type="linear", factor=3.0), LONG))
+    patch.undo()
+    assert torch.equal(logits(model, LONG), before)
+
+
+def test_a_users_value_wins_over_a_derived_one():
+    model = tiny_model()
+    assert kit.scale_rope(model, "yarn", factor=4).rope.attention_factor == pytest.approx(1 + 0.1 * math.log(4))
+    kit.scale_rope(model, "yarn", factor=2, length=8 * TRAINED, attention_factor=1.0)
+    assert model.config.rope_parameters["factor"] == 2 and model.model.rotary_emb.attention_scaling == 1
+
+
+def test_dynamic_scaling_forgets_earlier_calls():
+    model = tiny_model()
+    kit.scale_rope(model, "dynamic", factor=4)
+    first = logits(model, LONG[:, :30])
+    logits(model, LONG)
+    assert torch.equal(logits(model, LONG[:, :30]), first)
+    assert model.config.max_position_embeddings == TRAINED
+
+
+def test_dynamic_scaling_decodes_as_transformers_does():
+    model, built = built_with("llama"), built_with("llama", rope_type="dynamic", factor=4.0)
+    kit.scale_rope(model, "dynamic", factor=4)
+    options = {"max_new_tokens": 20, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    assert_same_logits(*(torch.stack(one.generate(SHORT, **options).logits) for one in (model, built)))
+
+
+@pytest.mark.parametrize("cast", ["before", "after", "autocast"])
+def test_angles_come_from_unrounded_frequencies(cast):
+    model = tiny_model().to(torch.bfloat16 if cast == "before" else torch.float32)
+    kit.scale_rope(model, "linear", factor=3)
+    model.to(torch.bfloat16 if cast == "after" else model.dtype)
+    positions = torch.tensor([[256, 257, 2049, 8191]], device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=cast == "autocast"):
+        cos, _ = model.model.rotary_emb(torch.zeros(1, device=DEVICE), positions)
+    exact = (positions[..., None].cpu() * 1e4 ** (-torch.arange(8).double() / 8) / 3).cos()
+    assert (cos[..., :8].cpu() - exact).abs().max() < 1e-3  # frequencies rounded to bf16 are off by over 1
+
+
+def test_a_stretch_may_name_only_some_pairs():
+    patch = kit.scale_rope(tiny_model(), "stretch", stretch={2: 3, -1: 4})
+    assert patch.rope.table()["stretch"].tolist() == pytest.approx([1, 1, 3, 1, 1, 1, 1, 4])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "named"),
+    [
+        ("linear", {"factor": 0.5}, "factor"),
+        ("linear", {"factor": math.nan}, "factor"),
+        ("linear", {"length": 8}, "length"),
+        ("linear", {}, "needs factor"),
+        ("yran", {"factor": 2}, "kind must be"),
+        ("yarn", {"factor": 2, "beta": 3}, "no beta="),
+        ("default", {"factor": 2}, "rope_theta"),
+        ("longrope", {"factor": 2}, "long_factor"),
+        ("stretch", {"stretch": [1, 2]}, "8 rotary pairs"),
+        ("stretch", {"stretch": {0: 0}}, "stretch"),
+    ],
+)
+def test_a_bad_request_leaves_the_earlier_scaling(kind, options, named):
+    model = tiny_model()
+    patch, before = kit.scale_rope(model, "yarn", factor=2), logits(model)
+    with pytest.raises(kit.KitError, match=named):
+        kit.scale_rope(model, kind, **options)
+    assert patch.active and torch.equal(logits(model), before)
+
+
+def test_a_model_with_no_rotary_embedding():
+    with pytest.raises(kit.KitError, match="no rotary embedding"):
+        kit.scale_rope(tiny_model("gpt2"), "linear", factor=2)

@@ -1,0 +1,33 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import kit
+from tests.tiny import tiny_config
+
+LLAMA_70B = tiny_config(hidden_size=8192, num_attention_heads=64, num_hidden_layers=80, max_position_embeddings=4096)
+
+
+def test_which_pairs_never_finished_a_turn():
+    explained = kit.explain_rope(LLAMA_70B, ["linear", "ntk", ("yarn", 8)])
+    table = explained.table
+    assert table["full_turn"].tolist() == [math.tau * 1e4 ** (pair / 64) <= 4096 for pair in range(64)]
+    assert repr(explained).startswith("18 of 64 pairs never finished a turn in 4,096 tokens.")
+    ends = table.iloc[[0, -1]][["stretch, linear", "stretch, ntk", "stretch, yarn x8"]]
+    np.testing.assert_allclose(ends, [[4, 1, 1], [4, 4, 8]])
+    assert len(explained.plot().axes) == 3
+
+
+def test_decay_is_the_score_of_a_rotated_vector_on_itself():
+    explained = kit.explain_rope(LLAMA_70B, [("yarn", 4)], length=500)
+    speeds, gain = torch.tensor(explained.pairs["yarn x4"]["frequency"].to_numpy()), 1 + 0.1 * math.log(4)
+    angles = torch.arange(500)[None, :, None] * speeds
+    rotated = kit.kernels.reference.rope(torch.ones(1, 1, 500, 128).double(), gain * angles.cos(), gain * angles.sin())
+    scores, start = rotated[0, 0] @ rotated[0, 0, 0] / 128, 1
+    for middle, value in explained.decay["yarn x4"].items():
+        stop = round(2 * middle) - start + 1
+        assert value == pytest.approx(scores[start:stop].mean().item())
+        start = stop
+    assert start == 500

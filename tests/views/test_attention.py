@@ -1,0 +1,107 @@
+import io
+from dataclasses import replace
+from html import escape
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from matplotlib.backend_bases import MouseEvent
+from matplotlib.figure import Figure
+
+import kit
+from kit.probes.recorded import RecordedLayer
+from kit.probes.tracing import Trace
+from kit.views.canvas import as_png
+from kit.views.text import ShadedText, token_label
+from tests.tiny import tiny_model, tiny_tokenizer, token_ids
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+ODD_TOKENS = ["<script>", "$x$", r"$\frac$", "\n", "你好", "\N{REPLACEMENT CHARACTER}", "\0", "_a", " &amp;", ""]
+
+
+@pytest.fixture(scope="module")
+def trace():
+    return kit.trace(tiny_model(), token_ids(1, 300))
+
+
+@pytest.fixture(scope="module")
+def long_view():
+    """8,192 tokens of flat attention, but for query 7,000, which attends to key 3,001."""
+    q, k = torch.zeros(2, 1, 1, 8192, 2)
+    q[0, 0, 7000, 0] = k[0, 0, 3001, 0] = 9
+    ids = torch.arange(8192)[None]
+    return Trace(ids, ids >= 0, {0: RecordedLayer(q, k, None, 1.0)}, None).view()
+
+
+def test_one_strong_cell_stays_visible_when_zoomed_out(long_view):
+    figure = long_view.plot_map(0, 0)
+    png = as_png(figure)
+    pixels = matplotlib.image.imread(io.BytesIO(png))
+    x, y = figure.axes[0].transData.transform((3001, 7000)).round().astype(int)
+    assert pixels[-y - 3 : -y + 3, x - 3 : x + 3, :3].sum(axis=-1).min() < 0.1
+    assert len(png) + len(long_view.shade(0, 0, 8191)._repr_html_()) < 2e6
+
+
+def test_shaded_text_stays_small_at_its_worst():
+    assert len(ShadedText(["<word>"] * 131_072, np.arange(131_072) % 2 * 1e-5)._repr_html_()) < 2e6
+
+
+def test_zoomed_values_are_exact_and_labelled(trace):
+    view = trace.view(tiny_tokenizer())
+    ax = Figure().add_subplot()
+    assert view.plot_map(1, 2, slice(200, 220), slice(190, 215), log=False, ax=ax) is ax.figure
+    assert np.array_equal(ax.images[0].get_array(), trace.weights(1, 2, slice(200, 220), slice(190, 215)))
+    assert [label.get_text() for label in ax.get_xticklabels()] == list(map(token_label, view.tokens[190:215]))
+
+
+@pytest.mark.parametrize("query", [2, -1])
+def test_odd_tokens_stay_text(query):
+    view = replace(kit.trace(tiny_model(), token_ids(1, len(ODD_TOKENS))).view(), tokens=ODD_TOKENS)
+    for figure in (view.plot_map(0, 0, log=True), view.plot_query(0, 0, query)):
+        assert as_png(figure)  # mathtext would raise here, and a missing glyph would warn
+    html = view.shade(0, 0, query)._repr_html_()
+    assert "<script>" not in html and escape("<script>") in html and "$x$" not in html
+
+
+def test_a_change_is_after_minus_before():
+    model, ids = tiny_model(), token_ids(1, 30)
+    before = kit.trace(model, ids)
+    with kit.ablate_heads(model, [(0, 0)]):
+        after = kit.trace(model, ids)
+    view = after.view(before=before)
+    assert np.array_equal(view.plot_map(1, 1).axes[0].images[0].get_array(), after.weights(1, 1) - before.weights(1, 1))
+    grid = view.plot_heads("previous").axes[0].images[0].get_array()
+    assert not grid[0].any() and grid[1].all()
+    explorer = view.explore(1, 1)
+    explorer.side.value = "before"
+    assert np.array_equal(explorer.figure.axes[2].images[0].get_array(), before.weights(1, 1))
+
+
+def press_and_release(explorer, ax, start, stop):
+    for name, point in (("button_press_event", start), ("motion_notify_event", stop), ("button_release_event", stop)):
+        explorer.canvas.callbacks.process(name, MouseEvent(name, explorer.canvas, *ax.transData.transform(point), 1))
+
+
+def test_the_explorer_follows_the_pointer(trace):
+    backend = matplotlib.rcParams._get_backend_or_none()
+    explorer = trace.view(tiny_tokenizer()).explore()
+    heads, _, weights, _ = explorer.figure.axes
+    press_and_release(explorer, heads, (3, 1), (3, 1))
+    press_and_release(explorer, weights, (100, 150), (130, 180))
+    assert np.allclose([*explorer.rows.value, *explorer.cols.value], [150, 180, 100, 130], atol=1)
+    rows, cols = (slice(low, high + 1) for low, high in (explorer.rows.value, explorer.cols.value))
+    assert np.array_equal(weights.images[0].get_array(), trace.weights(1, 3, rows, cols))
+    press_and_release(explorer, weights, (110, 160), (110, 160))
+    assert "Query 160" in explorer.text.value
+    explorer.zoom(1000)
+    assert explorer.rows.value == explorer.cols.value == (0, 299) and explorer.status.value == ""
+    assert matplotlib.rcParams._get_backend_or_none() == backend
+
+
+def test_one_token_can_be_explored():
+    explorer = kit.trace(tiny_model(), [7]).view().explore(score="induction")
+    explorer.log_scale.value = True
+    explorer.zoom(0.25)
+    assert as_png(explorer.figure) and explorer.status.value == ""
