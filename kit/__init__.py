@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kit.errors import KitError, KitWarning
 
 if TYPE_CHECKING:
-    from kit import kernels
+    from kit import kernels, workbench
     from kit.config.reading import read_spec
     from kit.config.rotary import RopeSpec
     from kit.config.spec import ModelSpec
@@ -54,6 +54,7 @@ __all__ = [
     "scale_rope",
     "trace",
     "use_kernels",
+    "workbench",
 ]
 
 _HOMES = {

@@ -22,9 +22,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     lab.add_argument("folder", metavar="DIR", nargs="?", type=Path, default=Path("kit-notebooks"))
 
+    bench = commands.add_parser(
+        "bench",
+        help="measure speed and memory against baselines",
+        description="Run benchmarks, print their tables and goals, and write them as JSON. A missed goal is "
+        "reported; the exit status is 1 only if one of the kit's kernels is wrong or fails.",
+    )
+    bench.add_argument("names", metavar="NAME", nargs="*", help="kernels, attention or rope (default: all)")
+    bench.add_argument("--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s")
+    bench.add_argument("--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own")
+    bench.add_argument("--random-weights", action="store_true", help="do not try to download pythia-70m")
+
     options, rest = parser.parse_known_args(arguments)
     try:
-        return open_lab(options.folder, rest)
+        if options.command == "lab":
+            return open_lab(options.folder, rest)
+        if rest:
+            bench.error(f"unrecognized arguments: {' '.join(rest)}")
+        from kit.workbench.bench.running import run_benchmarks
+
+        return run_benchmarks(options.names, options.json, options.lengths, options.random_weights)
     except (KitError, OSError) as error:
         print(f"kit: {error}", file=sys.stderr)
         return 1

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch.utils._pytree import tree_leaves, tree_map
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, interpreter
@@ -91,6 +92,18 @@ def compile_launch(launch: Launch, target: str) -> Any:
         return triton.compile(ASTSource(kernel, signature, constants, hints), target=chip, options=vars(options))
 
 
+def is_jitted(function: Any) -> bool:
+    return isinstance(function, JITFunction | interpreter.InterpretedFunction)
+
+
+def with_globals(function: Any, changes: dict[str, Any]) -> Any:
+    """A copy of a `@triton.jit` function that sees its globals as they are now, with `changes`."""
+    plain = function.fn
+    copy = FunctionType(plain.__code__, plain.__globals__ | changes, None, plain.__defaults__, plain.__closure__)
+    copy.__annotations__ = plain.__annotations__
+    return triton.jit(copy, do_not_specialize=getattr(function, "do_not_specialize", None))
+
+
 def cuobjdump() -> str:
     """The path of the disassembler that comes with Triton."""
     return triton.knobs.nvidia.cuobjdump.path
@@ -113,8 +126,9 @@ def _interpret(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses.
         stack.enter_context(patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
         stack.enter_context(np.errstate(all="ignore"))  # as on a GPU, masked lanes may overflow unseen
-        kwargs = {name: widen(value) for name, value in kwargs.items()}
-        return _INTERPRETED_RUN(_interpreted(kernel), *map(widen, args), grid=grid, warmup=warmup, **kwargs)
+        args, kwargs = tree_map(widen, (args, kwargs))
+        stack.enter_context(_staying_inside(tree_leaves((args, kwargs))))
+        return _INTERPRETED_RUN(_interpreted(kernel), *args, grid=grid, warmup=warmup, **kwargs)
 
 
 def _run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -141,6 +155,27 @@ def _checked_dot(a: Any, b: Any, *rest: Any) -> Any:
             "Triton's interpreter gets tl.dot wrong in bfloat16. Cast to an input's dtype, not to tl.bfloat16."
         )
     return type(_BUILDER).create_dot(_BUILDER, a, b, *rest)
+
+
+@contextmanager
+def _staying_inside(arguments: list[Any]) -> Iterator[None]:
+    """Refuse a load or store outside the launch's tensors. The interpreter would do it, and end the process."""
+    tensors = [getattr(x, "base", x) for x in arguments]  # a tensor descriptor holds its tensor
+    storages = [x.untyped_storage() for x in tensors if isinstance(x, torch.Tensor)]
+    extents = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+
+    def guarded(method: str, mask_index: int, verb: str) -> Any:
+        def access(pointers: Any, *rest: Any) -> Any:
+            if (live := pointers.data[np.broadcast_to(rest[mask_index].data, pointers.data.shape) != 0]).size:
+                low, high = int(live.min()), int(live.max())
+                if not any(start <= low and high < stop for start, stop in extents):
+                    raise KitError(f"The kernel {verb} outside its tensors. Look for a missing mask or a wrong stride.")
+            return getattr(type(_BUILDER), method)(_BUILDER, pointers, *rest)
+
+        return patch.object(_BUILDER, method, access)
+
+    with guarded("create_masked_load", 0, "reads"), guarded("create_masked_store", 1, "writes"):
+        yield
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def triton_internals() -> ModuleType:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
     """Run `kernel`: compiled if its first argument is on a GPU, and interpreted if not."""
     name = kernel.__name__.removesuffix("_kernel")
+    chosen = SETTINGS.get().kernels.get(name, kernel)
     with torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting():
-        SETTINGS.get().kernels.get(name, kernel)[grid](*args, **kwargs, enable_fp_fusion=True)
-    tally(name)
+        chosen[grid](*args, **kwargs, enable_fp_fusion=True)
+    tally(name if chosen is kernel else f"edited {name}")

@@ -64,7 +64,9 @@ def _forward(
     pairing: str, causal: bool, window: int | None, prefix: int, scale: float, training: bool, score_mod: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     tables, mask = table_arguments(cos, sin, pairing), mask_arguments(q, k, spans, causal, window, prefix)
-    if suits_decode(q, k) and not training:
+    edited = SETTINGS.get().kernels
+    # Or generation would leave an edited prefill kernel after its first step.
+    if suits_decode(q, k) and not training and ("decode" in edited or "prefill" not in edited):
         return launch_decode(q, k, v, scale, tables, mask, score_mod), None
     return launch_prefill(q, k, v, scale, tables, mask, score_mod)
 

@@ -1,5 +1,7 @@
 """What the kernels compute, in the plainest PyTorch. `attention` here builds the whole score matrix."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -55,8 +57,9 @@ def attention(
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     pairing: str = "halves",
+    score_mod: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    """`kit.kernels.attention`, step by step in the dtype of its inputs."""
+    """`kit.kernels.attention`, step by step in the dtype of its inputs. Here `score_mod` is in PyTorch."""
     if cos is not None and sin is not None:
         q = rope(q, cos, sin, pairing=pairing)
     group, q_len, k_len = q.shape[1] // k.shape[1], q.shape[2], k.shape[2]
@@ -64,5 +67,8 @@ def attention(
     positions, keys = (torch.arange(start, k_len, device=q.device) for start in (k_len - q_len, 0))
     seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if score_mod is not None:
+        batch, head = (torch.arange(size, device=q.device)[:, None, None] for size in q.shape[:2])
+        scores = score_mod(scores, batch[:, None], head, positions[:, None], keys).to(q.dtype)
     weights = scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(dim=-1)
     return (weights * seen) @ v

@@ -1,0 +1,23 @@
+"""Edit a kernel, check it, see what it costs on a chip, and try it on a model. Only timing needs a GPU."""
+
+from kit.kernels.tiles import Tiles
+from kit.workbench.checking import check_attention, check_rope
+from kit.workbench.compiling import compile_report, kernel_report, sweep_tiles
+from kit.workbench.editing import attention_with, edit, kernel_source, rope_with
+from kit.workbench.inputs import random_heads
+from kit.workbench.trials import trial
+
+__all__ = [
+    "Tiles",
+    "attention_with",
+    "check_attention",
+    "check_rope",
+    "compile_report",
+    "edit",
+    "kernel_report",
+    "kernel_source",
+    "random_heads",
+    "rope_with",
+    "sweep_tiles",
+    "trial",
+]

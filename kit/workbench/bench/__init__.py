@@ -1,0 +1,1 @@
+"""`kit bench`: each goal is measured beside its baseline, in one run."""

@@ -1,0 +1,124 @@
+"""What a user's kernel does to a real model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kit import kernels
+from kit.errors import KitError
+from kit.patches.anatomy import attention_layers, find_decoder
+from kit.patches.fused import use_kernels
+from kit.patches.patch import suspended
+from kit.probes.losses import chunks_of, hidden_and_head, token_losses
+from kit.probes.running import run_once
+from kit.probes.texts import as_batch, real_tokens
+from kit.views.display import Summarized
+from kit.workbench.timing import median_milliseconds
+
+
+@dataclass(frozen=True, repr=False)
+class Trial(Summarized):
+    """A run on the kernels, against a run without them.
+
+    `table` has each layer's `error`: the RMS difference of its attention's output, over that output's RMS. Its
+    `noise` is the same for a run that only rounds differently, and its `limit` is four times that, plus one
+    rounding. `kl` is the mean KL(without || with) of the next-token distributions, in nats. `milliseconds`
+    (without, with) is measured on a GPU only.
+    """
+
+    table: pd.DataFrame
+    kl: float
+    loss_before: float
+    loss_after: float
+    launches: Counter[str]
+    milliseconds: tuple[float, float] | None
+
+    @property
+    def first_diverging_layer(self) -> int | None:
+        return next(iter(self.table.index[~(self.table["error"] <= self.table["limit"])]), None)
+
+    @property
+    def loss_change(self) -> float:
+        return self.loss_after - self.loss_before
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        verdict = "none: all are within rounding noise"
+        if (layer := self.first_diverging_layer) is not None:
+            verdict = "{}, off by {error:.2g} where rounding gives {noise:.2g}".format(layer, **self.table.loc[layer])
+        times = "{:.1f} ms to {:.1f} ms".format(*self.milliseconds) if self.milliseconds else "needs a GPU"
+        return "Trial on the model", {
+            "first diverging layer": verdict,
+            "logit KL": f"{self.kl:.2g} nats",
+            "loss": f"{self.loss_before:.4f} to {self.loss_after:.4f} nats ({self.loss_change:+.2g})",
+            "time": times,
+            "ran": ", ".join(f"{name} {count:,}" for name, count in self.launches.items()),
+        }
+
+
+def trial(
+    model: Any,
+    input_ids: Any,
+    *,
+    attention: Callable[..., Tensor] | None = None,
+    rope: Callable[..., Tensor] | None = None,
+    layers: int | Iterable[int] | None = None,
+    backend: str = "auto",
+) -> Trial:
+    """Run `model` on SDPA, and again under `use_kernels` with these arguments. The model is left as it was."""
+    batch = as_batch(model, input_ids)
+    real = real_tokens(batch)
+    if not (scored := real[:, :-1] & real[:, 1:]).any():
+        raise KitError("A trial needs at least two tokens.")
+
+    with use_kernels(model, attention=attention, rope=rope, layers=layers, backend=backend) as patch:
+        outputs_after, after, head = _run(model, batch)
+        launches, time_after = patch.launches.copy(), _time(model, batch)
+    with suspended(model, patch.name):
+        outputs_before, before, _ = _run(model, batch)
+        time_before = _time(model, batch)
+    with use_kernels(model, attention=_rounded_otherwise, backend="torch"):
+        noise = _differences(_run(model, batch)[0], outputs_before)
+    table = pd.DataFrame({"error": _differences(outputs_after, outputs_before), "noise": noise}).rename_axis("layer")
+    table["limit"] = 4 * table["noise"] + max(torch.finfo(find_decoder(model).dtype).eps, 1e-5)
+
+    before, after = (hidden[:, :-1][scored.to(hidden.device)] for hidden in (before, after))
+    total_kl = 0.0
+    for chunk in chunks_of(before, head):
+        old, new = (head(hidden[chunk]).double().log_softmax(dim=-1) for hidden in (before, after))
+        total_kl += (old.exp() * (old - new)).sum().item()
+    targets = batch["input_ids"][:, 1:][scored][None]
+    loss_before, loss_after = (token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after))
+    times = (time_before, time_after) if time_before and time_after else None
+    return Trial(table, total_kl / len(before), loss_before, loss_after, launches, times)
+
+
+def _rounded_otherwise(q: Tensor, k: Tensor, v: Tensor, *, scale: float, **options: Any) -> Tensor:
+    """The same attention. Where scores are huge, as in pythia-70m, this alone moves a layer by 1e-3."""
+    return kernels.attention(q * 0.9, k, v, scale=scale / 0.9, **options)
+
+
+def _differences(outputs: list[Tensor], baseline: list[Tensor]) -> list[float]:
+    return [
+        ((new - old).norm() / old.norm().clamp(min=1e-30)).item() for new, old in zip(outputs, baseline, strict=True)
+    ]
+
+
+def _run(model: Any, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
+    """Each attention's output at real tokens, the final hidden states, and the head."""
+    outputs, real = [], real_tokens(batch).cpu()
+    with ExitStack() as stack:
+        for module in attention_layers(model):
+            hook = module.register_forward_hook(lambda _, __, out: outputs.append(out[0].cpu()[real].float()))
+            stack.enter_context(hook)
+        return outputs, *hidden_and_head(model, batch)
+
+
+def _time(model: Any, batch: Mapping[str, Tensor]) -> float | None:
+    device = batch["input_ids"].device
+    return median_milliseconds(lambda: run_once(model, batch), device) if device.type == "cuda" else None

@@ -1,0 +1,79 @@
+"""That the benchmarks run and add up. Whether they meet their goals is for `kit bench` to say."""
+
+import json
+
+import pandas as pd
+import pytest
+import torch
+
+from kit import cli, kernels, workbench
+from kit.workbench.bench import contenders, kernel_speed
+from kit.workbench.bench.probe_costs import SIZES
+from tests.tiny import DEVICE, PYTHIA
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_speed, "HAS_TRITON", False)  # the compile reports have their own tests
+
+    def run(*arguments):
+        status = cli.main(["bench", *arguments, "--random-weights", "--json", str(tmp_path / "out.json")])
+        return status, json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
+
+    return run
+
+
+def test_kernels(bench):
+    status, report = bench("kernels", "--lengths", "128")
+    times = pd.DataFrame(report["benchmarks"]["kernels"]["times"]).set_index(["contender", "step"])
+    assert status == 0 and report["version"] == 1
+    for name in ("kit torch", "transformers eager"):
+        assert list(times.loc[name].index) == list(kernel_speed.STEPS) and (times.loc[name, "error"] <= 1).all()
+    assert ("kit triton" in times.index) == (DEVICE == "cuda")  # an interpreter's time is never reported
+    prefill = times.loc["kit torch", "prefill"]
+    assert prefill["TFLOP/s"] * prefill["ms"] * 1e9 == pytest.approx(2 * (8 if DEVICE == "cpu" else 32) * 128**3, 1e-3)
+
+
+def test_a_wrong_kernel_gets_no_time_and_fails_the_run(bench, monkeypatch):
+    monkeypatch.setattr(kernels, "rope", lambda x, *_, **__: x)
+    status, report = bench("kernels", "--lengths", "64")
+    row = next(row for row in report["benchmarks"]["kernels"]["times"] if row["contender"] == "kit torch")
+    assert (status, row["note"], row["ms"]) == (1, "WRONG", None)
+
+
+def test_gpu_goals_from_made_up_times():
+    ms = {"kit triton": (1, 2, 3), "SDPA flash": (None, 3, 2.9), "SDPA cuDNN": (None, 1, 2), "copy": (0.9, None, None)}
+    table = pd.DataFrame(ms, index=pd.Index(["rope", "prefill", "decode"], name="step")).reset_index()
+    goals = kernel_speed.gpu_goals(table.melt("step", var_name="contender", value_name="ms").assign(tokens=4096))
+    assert [(goal.value, goal.met) for goal in goals] == [(1.5, True), (1.5, False), (0.9, True)]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_flex_contenders_block_mask(monkeypatch):
+    masks = []
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, block_mask, **__: masks.append(block_mask))
+    contenders._flex(*workbench.random_heads(300, heads=2, kv_heads=1))()
+    assert masks[0].to_dense()[0, 0].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    assert masks[0].kv_indices[0, 0, :, 0].tolist() == masks[0].full_kv_num_blocks[0, 0].tolist() == [0, 1, 2]
+
+
+def test_probe_costs(bench, capsys):
+    status, report = bench("attention", "rope", "--lengths", "64")
+    attention, rope = report["benchmarks"].values()
+    assert status == 0 and "random weights" in capsys.readouterr().out
+    plain, traced = attention["costs"]
+    assert attention["goals"][0]["value"] == pytest.approx(traced["seconds"] / plain["seconds"], rel=1e-3)
+    assert len(attention["views"]) == 5 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
+
+
+@pytest.mark.hub
+def test_the_stand_in_has_pythias_sizes(real_model):
+    assert SIZES.items() <= real_model(PYTHIA)[0].config.to_dict().items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [(["speed"], "kernels"), (["--lengths", "0"], "length"), (["--json", "no/x.json"], "folder")],
+)
+def test_bad_arguments_are_named(arguments, named, capsys):
+    assert cli.main(["bench", *arguments]) == 1 and named in capsys.readouterr().err
