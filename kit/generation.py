@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 from transformers import StoppingCriteriaList
 
 from kit.errors import KitError, KitWarning, check_integer, check_number
 from kit.patches.anatomy import evaluating, input_device, supported_length
-from kit.views.display import LiveText, Summarized
+from kit.views.display import LiveText, Summarized, progress
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,7 +83,7 @@ def generate(
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         stack.enter_context(_seeded(seed, device))
-        bar = stack.enter_context(tqdm(total=max_new_tokens, unit="token", delay=2, leave=False, disable=bool(stream)))
+        bar = stack.enter_context(progress(total=max_new_tokens, unit="token", hidden=bool(stream)))
         show = stack.enter_context(closing(LiveText())).show if stream is True else stream or None
         continues = [isinstance(item, str) and not chat for item in prompts]
         watcher = _Watcher(tokenizer, width, continues, eos, stops, show, bar)

@@ -9,7 +9,13 @@ NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 # For each notebook: its sizes turned down, and something that its output must then say.
 REDUCED = {
-    "01_quickstart": ({"NEW_TOKENS": 4, "KERNEL_TOKENS": 2}, "same tokens: True"),
+    "01_quickstart": ({"NEW_TOKENS": 4, "KERNEL_TOKENS": 2, "PAGE_TOKENS": 64}, "same tokens: True"),
+    "03_attention": ({"SINK_TOKENS": 64, "LONG_TOKENS": 256, "RANDOM_DRAWS": 1}, "[(3, 6), (3, 5), (3, 1)]"),
+    "04_rope_scaling": (
+        {"LENGTH": 2080, "KINDS": ["yarn"], "SHORTER": 2080, "DOCUMENTS": 1, "TRIALS": 1},
+        "2 of 8 pairs never finished a turn",
+    ),
+    "05_kernel_workbench": ({"TRIAL_TOKENS": 32, "LONG_TOKENS": 2080, "TILES": [(64, 64, 4, 2)]}, "passed all"),
 }
 
 

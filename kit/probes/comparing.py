@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm.auto import tqdm
 
 from kit.config.scaling import named_scalings
 from kit.errors import KitError
@@ -21,7 +20,7 @@ from kit.patches.patch import suspended
 from kit.probes.losses import hidden_and_head, loss_by_position, token_losses
 from kit.probes.texts import as_batch, real_tokens
 from kit.views.curves import plot_losses
-from kit.views.display import Tabulated
+from kit.views.display import Tabulated, progress
 
 WINDOW = "recent text only"
 # Perplexities closer than this are not told apart.
@@ -82,7 +81,7 @@ def compare_rope(model: Any, input_ids: Any, scalings: Any) -> RopeComparison:
         raise KitError(f"Every comparison has a row called {taken.pop()!r}. Give your scaling another label.")
 
     losses, short = {}, {}
-    with suspended(model, scaling.NAME), tqdm(total=len(named) + 2, unit="scaling", delay=2, leave=False) as bar:
+    with suspended(model, scaling.NAME), progress(total=len(named) + 2, unit="scaling") as bar:
         for label, rope in ({loaded: own} | {label: patch.rope for label, patch in patches.items()}).items():
             with patches.get(label, nullcontext()):
                 losses[label] = short[label] = document_losses(model, documents)

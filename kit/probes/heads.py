@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from kit.probes.recorded import RecordedLayer
+from kit.views.display import progress
 
 SCORES = ("entropy", "distance", "sink", "previous", "duplicate", "induction")
 
@@ -40,7 +40,7 @@ def score_heads(layers: Mapping[int, RecordedLayer], ids: Tensor, real: Tensor) 
     entropy = torch.zeros(len(layers), longest)
 
     work = [(row, *band) for row in range(len(ids)) for band in any_layer.bands(real[row].nonzero()[:, 0])]
-    for row, offset, queries in tqdm(work, desc="scoring heads", unit="band", delay=2, leave=False):
+    for row, offset, queries in progress(work, desc="scoring heads", unit="band"):
         band = _describe_band(ids[row], real[row], queries)
         repeats = len(band.repeat_rows.unique())
         counts += torch.tensor([len(queries)] * 3 + [int((queries > band.first).sum()), repeats, repeats])

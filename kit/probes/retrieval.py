@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from tqdm.auto import tqdm
 
 from kit.errors import KitError, check_integer, check_number
 from kit.patches import scaling
@@ -20,7 +19,7 @@ from kit.probes.losses import hidden_and_head, token_losses
 from kit.probes.texts import as_batch
 from kit.probes.tracing import trace
 from kit.views.curves import plot_passkey
-from kit.views.display import Tabulated
+from kit.views.display import Tabulated, progress
 
 OPENING = "A pass key is hidden in the notes below. Find it, because you will be asked for it.\n"
 FILLER = " The tide comes in. The boats go out. The gulls fly past. The day goes on."
@@ -80,7 +79,7 @@ def passkey(
 
     rows = []
     work = list(itertools.product(cells, depths, keys))
-    for (control, length), depth, key in tqdm(work, desc="passkey", unit="trial", delay=2, leave=False):
+    for (control, length), depth, key in progress(work, desc="passkey", unit="trial"):
         prompt = build_prompt(tokenizer, length, depth, key)
         batch, count = as_batch(model, prompt.ids), prompt.answer_length
         with suspended(model, scaling.NAME) if control else nullcontext():
@@ -102,7 +101,7 @@ def retrieval_heads(
     """Heads ranked by `key_weight`: their mean weight on the hidden key, while the model writes the answer."""
     length, depth = check_integer("length", length, high=2**24), check_number("depth", depth, low=0, high=1)
     rows = []
-    for key in tqdm(_keys(trials, seed), desc="retrieval heads", unit="trial", delay=2, leave=False):
+    for key in progress(_keys(trials, seed), desc="retrieval heads", unit="trial"):
         prompt = build_prompt(tokenizer, length, depth, key)
         traced, answering = trace(model, prompt.ids), slice(-prompt.answer_length - 1, -1)
         for layer, head in itertools.product(traced.layers, range(traced.num_heads)):

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from kit.patches.anatomy import attention_layers, evaluating, find_decoder, find_outer
 from kit.patches.patch import Patch
+from kit.views.display import progress
 
 
 def run_once(model: Any, batch: Mapping[str, Tensor], **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -24,7 +24,7 @@ def run_once(model: Any, batch: Mapping[str, Tensor], **options: Any) -> tuple[T
     with ExitStack() as stack:
         stack.enter_context(Patch("probe", model, kit_attention=True))
         stack.enter_context(evaluating(model))
-        bar = stack.enter_context(tqdm(total=len(layers), unit="layer", delay=2, leave=False))
+        bar = stack.enter_context(progress(total=len(layers), unit="layer"))
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(lambda *_: bar.update() and None))
         stack.enter_context(find_decoder(model).register_forward_hook(lambda _, __, out: hidden.append(out[0])))

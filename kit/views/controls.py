@@ -72,4 +72,4 @@ def row(*controls: Any) -> Any:
 
 def compact(width: int) -> dict[str, Any]:
     """Keywords for a control `width` pixels wide whose label is never cut."""
-    return {"layout": {"width": f"{width}px"}, "style": {"description_width": "initial"}}
+    return {"layout": {"width": f"{width}px", "margin": "2px 14px 2px 0"}, "style": {"description_width": "initial"}}

@@ -58,6 +58,13 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
+def progress(items: Any = None, *, hidden: bool = False, **options: Any) -> Any:
+    """A bar that appears once the work has taken two seconds, in a notebook or a terminal but not in a log."""
+    from tqdm.auto import tqdm
+
+    return tqdm(items, delay=2, leave=False, disable=hidden or (False if in_notebook() else None), **options)
+
+
 class LiveText:
     """Text that grows in place: in one output of a notebook cell, or on standard output."""
 

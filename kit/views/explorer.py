@@ -38,15 +38,15 @@ class Explorer(Panel):
         score, head = check_choice("score", score, SCORE_LABELS), check_index("head", head, len(heads))
 
         self.side = widgets.Dropdown(description="show", options=list(self._views), **compact(140))
-        self.score = widgets.Dropdown(description="score", options=list(SCORE_LABELS), value=score, **compact(160))
-        self.layer = widgets.Dropdown(description="layer", options=layers, value=layer or layers[0], **compact(110))
-        self.head = widgets.Dropdown(description="head", options=heads, value=head, **compact(110))
+        self.score = widgets.Dropdown(description="score", options=list(SCORE_LABELS), value=score, **compact(150))
+        self.layer = widgets.Dropdown(description="layer", options=layers, value=layer or layers[0], **compact(100))
+        self.head = widgets.Dropdown(description="head", options=heads, value=head, **compact(100))
         self.mode = widgets.Dropdown(description="pool", options=["max", "mean"], **compact(120))
         self.log_scale = widgets.Checkbox(description="log colour", indent=False, **compact(100))
         self.query = widgets.BoundedIntText(description="query", value=length - 1, max=length - 1, **compact(140))
         self.rows, self.cols = (
             widgets.IntRangeSlider(
-                description=name, value=(0, length - 1), max=length - 1, continuous_update=False, **compact(320)
+                description=name, value=(0, length - 1), max=length - 1, continuous_update=False, **compact(330)
             )
             for name in ("queries", "keys")
         )

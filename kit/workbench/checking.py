@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from tqdm.auto import tqdm
 
 from kit import kernels
 from kit.errors import KitError
@@ -21,7 +20,7 @@ from kit.kernels.launching import SETTINGS, launch_settings
 from kit.kernels.tiles import Tiles
 from kit.kernels.tolerance import allowed_error
 from kit.loading.placement import choose_device
-from kit.views.display import Summarized
+from kit.views.display import Summarized, progress
 from kit.views.errors import plot_errors
 from kit.workbench.cases import ATTENTION_CASES, ROPE_CASES, Case
 
@@ -123,7 +122,7 @@ def _sweep(
     # Small tiles let short cases cross tile edges. A GPU keeps the table's, which are the ones that it will run.
     tiles = SETTINGS.get().tiles or (Tiles(32, 32) if device.type == "cpu" else None)
     with launch_settings(tiles=tiles), kernels.count_launches() as launches:
-        outcomes = [run(case) for case in tqdm(runnable, desc="checking", unit="case", delay=2, leave=False)]
+        outcomes = [run(case) for case in progress(runnable, desc="checking", unit="case")]
         first = next((outcome for outcome in outcomes if outcome.problem), None)
         smallest = first and _shrink(first, run)
     rows = [(str(one.case), None if one.errors is None else one.errors.max().item(), one.problem) for one in outcomes]

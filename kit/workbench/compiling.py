@@ -4,20 +4,20 @@ import math
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from kit import kernels
 from kit.errors import KitError
 from kit.kernels.foreign import accepted, name_of
 from kit.kernels.launching import launch_settings, triton_internals
 from kit.kernels.tiles import Tiles
-from kit.views.display import Tabulated
+from kit.views.display import Tabulated, progress
 from kit.workbench.inputs import random_heads, rotary_tables
 from kit.workbench.timing import median_milliseconds
 
@@ -49,6 +49,8 @@ TARGETS = ("sm_80", "sm_90")
 class CompileReport(Tabulated):
     """`table` has a row for each kernel and target, and `ptx[kernel, target]` is its assembly.
 
+    A second variant of one kernel is called "name (2)".
+
     `registers` and `spill_bytes` are per thread. `occupancy` is the share of a multiprocessor's warp slots
     that registers and shared memory let the kernel fill. `async_copies` counts instructions that load into
     shared memory in the background.
@@ -73,7 +75,7 @@ def compile_report(
             _on_triton(function)(*args, **kwargs)
         if not launches:
             raise KitError(f"{name_of(function)} launched no Triton kernel, so there is nothing to compile.")
-        seen = set()
+        seen, variants = set(), Counter[str]()
         for launch in launches:
             name = launch.kernel.__name__.removesuffix("_kernel")
             try:
@@ -82,6 +84,8 @@ def compile_report(
                 raise KitError(f"{name} does not compile for {target}: {_root_cause(error)}") from error
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
+                variants[name] += 1
+                name += f" ({variants[name]})" if variants[name] > 1 else ""
                 ptx[name, target] = compiled.asm["ptx" if target.startswith("sm_") else "amdgcn"]
                 rows.append({"kernel": name, "target": target} | _resources(compiled, target, ptx[name, target]))
     return CompileReport(pd.DataFrame(rows), ptx)
@@ -105,12 +109,11 @@ def kernel_report(
     function = _on_triton(attention)
 
     def steps() -> None:
-        for rows in (slice(None), slice(-1, None)):
+        for rows, training in ((slice(-1, None), False), (slice(None), backward)):
             tables = {"cos": cos[:, rows], "sin": sin[:, rows]} if accepted(attention, ["cos"]) else {}
-            function(q[:, :, rows], k, v, **tables | options)
-        if backward:
-            with torch.enable_grad():
-                out = function(q.detach().requires_grad_(), k, v, **options)
+            with torch.set_grad_enabled(training):
+                out = function(q[:, :, rows].requires_grad_(training), k, v, **tables | options)
+            if training:
                 out.backward(torch.empty_like(out))
 
     steps.__name__ = name_of(attention)
@@ -126,7 +129,7 @@ def sweep_tiles(
     """
     (target,) = _check_targets(target)
     rows = []
-    for candidate in tqdm(list(tiles), desc="compiling", delay=2, leave=False):
+    for candidate in progress(list(tiles), desc="compiling"):
         try:
             table = compile_report(function, *args, targets=target, tiles=candidate, **kwargs).table
             if args[0].is_cuda and table["fits"].all():

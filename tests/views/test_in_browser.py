@@ -4,11 +4,13 @@ from kit.views.explorer import HEADS, MAP
 from tests.browser import running_in_lab, wait_for
 
 nbformat = pytest.importorskip("nbformat")
+pytest.importorskip("triton")
 
 CELLS = [
     "import kit\nfrom tests.tiny import *\nmodel, ids = tiny_model(max_position_embeddings=100), token_ids(1, 400)",
     "kit.trace(model, ids).view(tiny_tokenizer()).explore()",
     "kit.rope_lab(model, ids)",
+    "kit.workbench.edit('rope')",
 ]
 
 
@@ -75,3 +77,10 @@ def test_the_widgets_in_jupyterlab(page):
     assert not measured.is_visible()
     page.get_by_role("button", name="measure").click()
     wait_for(lambda: measured.is_visible() and measured.evaluate("image => image.naturalWidth"), 30)
+
+    # `edit` has put a kernel's source into a new last cell, which runs as it is.
+    page.locator(".jp-Cell .cm-content").filter(has_text="def rope_kernel").click()
+    page.keyboard.press("Control+End")
+    page.keyboard.insert_text("\nworkbench.check_rope(my_rope)")
+    page.keyboard.press("Control+Enter")
+    page.get_by_text("edited rope passed all").wait_for(timeout=60_000)

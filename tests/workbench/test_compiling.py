@@ -21,9 +21,9 @@ tl = triton.language
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_no_spills_matrix_units_and_async_loads(target, head_dim, dtype):
     table = workbench.kernel_report(head_dim=head_dim, dtype=dtype, backward=True, targets=target).table
-    assert set(table["kernel"]) == {"prefill", "decode", "merge", "query_grad", "key_grad"}
+    assert set(table["kernel"]) == {"prefill", "decode", "merge", "query_grad", "key_grad", "rope", "rope (2)"}
     assert (table["spill_bytes"] == 0).all() and table["fits"].all(), table
-    products = table[table["kernel"] != "merge"].set_index("kernel")
+    products = table.set_index("kernel").loc[["prefill", "decode", "query_grad", "key_grad"]]
     assert (products["matrix"] != "none").all() and (products["async_copies"] > 0).all(), table
     assert set(products["matrix"][["prefill"]]) == {"wgmma" if target == "sm_90" else "mma.sync"}
 
@@ -55,7 +55,7 @@ def test_rope_and_every_mask_compile(target):
         kernels.attention(q, k, v, cos=cos, sin=sin, pairing="adjacent", backend="triton", **masks)
 
     table = workbench.compile_report(layer, targets=target).table
-    assert table["kernel"].tolist() == ["rope", "rope", "prefill"] and (table["spill_bytes"] == 0).all(), table
+    assert table["kernel"].tolist() == ["rope", "rope (2)", "prefill"] and (table["spill_bytes"] == 0).all(), table
 
 
 def test_a_new_length_never_compiles_again():

@@ -9,11 +9,11 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from kit.kernels import reference
 from kit.kernels.launching import HAS_TRITON
 from kit.kernels.tolerance import allowed_error, largest_error
+from kit.views.display import progress
 from kit.workbench.bench.contenders import (
     FLASH,
     QUADRATIC,
@@ -51,7 +51,7 @@ def measure(lengths: Sequence[int] | None) -> Results:
     heads: dict[str, Any] = {"heads": 32, "kv_heads": 8, "dtype": "bfloat16", "device": "cuda"}
     if not on_gpu:
         heads = {"heads": 8, "kv_heads": 2, "dtype": "float32", "device": "cpu"}
-    cases = tqdm(list(itertools.product(STEPS, lengths)), disable=None)
+    cases = progress(list(itertools.product(STEPS, lengths)))
     times = pd.DataFrame([row for step, length in cases for row in _time_step(step, length, heads)])
 
     tables = {"times": times}

@@ -12,8 +12,8 @@ from typing import Any
 
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers.utils import logging
 
 from kit.errors import KitError
 from kit.loading.loaders import load
@@ -21,6 +21,7 @@ from kit.probes.losses import loss_by_position
 from kit.probes.texts import sample_text
 from kit.probes.tracing import trace
 from kit.views.canvas import as_png
+from kit.views.display import progress
 from kit.workbench.bench.results import Goal, Results
 
 MODEL = "EleutherAI/pythia-70m"
@@ -113,12 +114,13 @@ def _choose_weights(random_weights: bool) -> tuple[bool, str]:
 
 def _measure_each(tasks: Sequence[tuple[Callable[..., Any], int]], random_weights: bool) -> list[dict[str, Any]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        return [pool.submit(_measure, task, n, random_weights).result() for task, n in tqdm(tasks, disable=None)]
+        return [pool.submit(_measure, task, n, random_weights).result() for task, n in progress(tasks)]
 
 
 @torch.no_grad()
 def _measure(task: Callable[..., Any], length: int, random_weights: bool) -> dict[str, Any]:
     torch.manual_seed(0)
+    logging.disable_progress_bar()
     if random_weights:
         model, tokenizer = GPTNeoXForCausalLM(GPTNeoXConfig(**SIZES)).eval(), None
         ids = torch.randint(2000, (1, length))
