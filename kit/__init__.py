@@ -11,8 +11,10 @@ from kit.errors import KitError, KitWarning
 if TYPE_CHECKING:
     from kit import kernels, workbench
     from kit.config.reading import read_spec
+    from kit.config.registry import register_family
     from kit.config.rotary import RopeSpec
     from kit.config.spec import ModelSpec
+    from kit.config.tables import compare_specs, estimate_memory
     from kit.generation import generate
     from kit.loading.loaders import load, load_model, load_tokenizer
     from kit.loading.report import load_report
@@ -37,6 +39,8 @@ __all__ = [
     "ablate_heads",
     "active_patches",
     "compare_rope",
+    "compare_specs",
+    "estimate_memory",
     "explain_rope",
     "generate",
     "kernels",
@@ -48,6 +52,7 @@ __all__ = [
     "passkey",
     "perplexity",
     "read_spec",
+    "register_family",
     "retrieval_heads",
     "rope_lab",
     "sample_text",
@@ -59,8 +64,10 @@ __all__ = [
 
 _HOMES = {
     "config.reading": ("read_spec",),
+    "config.registry": ("register_family",),
     "config.rotary": ("RopeSpec",),
     "config.spec": ("ModelSpec",),
+    "config.tables": ("compare_specs", "estimate_memory"),
     "generation": ("generate",),
     "loading.loaders": ("load", "load_model", "load_tokenizer"),
     "loading.report": ("load_report",),

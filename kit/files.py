@@ -2,14 +2,21 @@
 
 import json
 import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from kit.errors import KitError
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_INDEX_BYTES = 128 * 2**20
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,27 @@ class Checkpoint:
                 "A model that is not downloaded yet needs the network, and HF_HUB_OFFLINE unset."
             )
         return read_json(path)
+
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be. Safetensors come before pickles."""
+        for name in WEIGHT_NAMES:
+            if single := self.find(name):
+                return [single]
+            if index := self.find(f"{name}.index.json"):
+                paths = {shard: self.find(shard) for shard in sorted(set(read_index(index).values()))}
+                if absent := [shard for shard, path in paths.items() if path is None]:
+                    raise KitError(f"{self.name}/{absent[0]} is missing, though the index lists it. Download it again.")
+                return [path for path in paths.values() if path]
+        raise KitError(f"{self.name!r} has no weights: no model.safetensors, pytorch_model.bin or index of shards.")
+
+    def tensor_names(self) -> list[str]:
+        """From the index, or else from a folder's one weight file. Nothing large is downloaded."""
+        for name in WEIGHT_NAMES:
+            if self.is_local and (single := self.find(name)):
+                return names_in(single)
+            if index := self.find(f"{name}.index.json"):
+                return list(read_index(index))
+        return []
 
     def licence(self) -> str | None:
         """The licence that the model card names, if there is a card and it names one."""
@@ -90,6 +118,62 @@ def open_checkpoint(source: Any, revision: str | None = None, token: str | bool 
     if not isinstance(source, str) or path.is_absolute() or source.startswith(".") or path.suffix == ".json":
         raise KitError(f"There is no file or folder {str(source)!r}.")
     return Checkpoint(source, revision, token)
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    shards = read_json(path, MAX_INDEX_BYTES).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise KitError(f"{path} has no weight_map of tensors and their files.")
+    if outside := [shard for shard in shards.values() if os.path.isabs(shard) or ".." in Path(shard).parts]:
+        raise KitError(f"{path} points outside its folder, at {outside[0]!r}.")
+    return shards
+
+
+def names_in(path: Path) -> list[str]:
+    """The tensors in one weight file. A file that is cut short is an error."""
+    with _reading(path):
+        if path.suffix != ".safetensors":
+            return list(_unpickle(path))
+        with safe_open(path, "numpy") as file:
+            return list(file.keys())
+
+
+def tensors_in(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each tensor of a weight file, valid until the next. A file is mapped anew for each, or all of it would
+    come to count as this process's memory."""
+    names = names_in(path)
+    whole = None if path.suffix == ".safetensors" or zipfile.is_zipfile(path) else _unpickle(path)
+    for name in names:
+        with _reading(path):
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    tensor = file.get_tensor(name)
+            else:
+                tensor = (whole or _unpickle(path)).pop(name)
+        yield name, tensor
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    import torch
+
+    # A bare pickle, from before torch wrote archives, cannot be mapped.
+    content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
+        raise ValueError("it holds something other than named tensors")
+    return content
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        raise KitError(f"{path} is damaged, or holds code as well as tensors, which is never run.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # the two readers raise many classes
+        raise KitError(f"{path} is cut short or damaged ({error}). Download it again.") from error
 
 
 def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:

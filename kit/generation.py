@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import StoppingCriteriaList
 
 from kit.errors import KitError, KitWarning, check_integer, check_number
@@ -188,7 +189,10 @@ def _encode(tokenizer: Any, prompt: Any, chat: bool) -> list[int]:
         raise KitError(f"A prompt is a string, or a list of messages with a role and content; got {prompt!r:.200}.")
     if tokenizer.chat_template is None:
         raise KitError("This tokenizer has no chat template. Pass plain text without chat=True, or use a chat model.")
-    text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+    try:
+        text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise KitError(f"This tokenizer's chat template refuses the messages: {error}") from error
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 

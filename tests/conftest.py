@@ -37,8 +37,17 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.fixture
+def beside_the_checkout(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"the {name} fixtures hold other people's files, and are not in this repository")
+    return SHARED / name
+
+
+@pytest.fixture(scope="session")
 def published_configs():
-    if not (SHARED / "configs").is_dir():
-        pytest.skip("the published configs are other people's files, and are not in this repository")
-    return SHARED / "configs"
+    return beside_the_checkout("configs")
+
+
+@pytest.fixture(scope="session")
+def chatglm_fixtures():
+    return beside_the_checkout("chatglm")

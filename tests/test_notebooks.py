@@ -10,6 +10,7 @@ NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 # For each notebook: its sizes turned down, and something that its output must then say.
 REDUCED = {
     "01_quickstart": ({"NEW_TOKENS": 4, "KERNEL_TOKENS": 2, "PAGE_TOKENS": 64}, "same tokens: True"),
+    "02_configs": ({"LENGTH": 4096}, "derived: rope_ratio"),
     "03_attention": ({"SINK_TOKENS": 64, "LONG_TOKENS": 256, "RANDOM_DRAWS": 1}, "[(3, 6), (3, 5), (3, 1)]"),
     "04_rope_scaling": (
         {"LENGTH": 2080, "KINDS": ["yarn"], "SHORTER": 2080, "DOCUMENTS": 1, "TRIALS": 1},

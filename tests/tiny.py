@@ -20,6 +20,13 @@ FAMILIES = {
     "qwen3": {"num_key_value_heads": 2, "head_dim": 32},
     "phi3": {"num_key_value_heads": 2, "original_max_position_embeddings": TRAINED},
 }
+EXPERTS = {"num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+FURTHER_FAMILIES = {
+    "mixtral": {"num_key_value_heads": 2, "num_local_experts": 4},
+    "qwen2": {"num_key_value_heads": 2, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 40, "mlp_only_layers": [0]},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2},
+}
 
 
 def tiny_config(family="llama", **changes):
@@ -35,7 +42,9 @@ def tiny_config(family="llama", **changes):
         "eos_token_id": None,
         "initializer_range": 0.15,  # sharp attention: a flat one hides rotary faults
     }
-    return AutoConfig.for_model(family, **copy.deepcopy(sizes | FAMILIES.get(family, {}) | changes))
+    return AutoConfig.for_model(
+        family, **copy.deepcopy(sizes | (FAMILIES | FURTHER_FAMILIES).get(family, {}) | changes)
+    )
 
 
 def tiny_model(family="llama", *, attention=None, **changes):

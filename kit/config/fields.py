@@ -1,6 +1,7 @@
 """Typed reading of a raw config, with errors that name the file and the key."""
 
 import contextlib
+import copy
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,6 +16,8 @@ ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 positive = partial(check_number, above=0)
 fraction = partial(check_number, low=0, high=1)
 size = partial(check_integer, high=2**31)
+count = partial(size, low=0)
+token_id = partial(size, low=-1)  # early Llama conversions write -1 for "none"
 
 
 def flag(name: str, value: Any) -> bool:
@@ -29,17 +32,30 @@ def text(name: str, value: Any) -> str:
     return value
 
 
-def token_id(name: str, value: Any) -> int | list[int]:
-    if isinstance(value, list):
-        return [check_integer(name, item, low=0) for item in value]
-    return check_integer(name, value, low=-1)  # early Llama conversions write -1 for "none"
+def list_of(check: Check) -> Check:
+    def check_each(name: str, value: Any) -> list[Any]:
+        if not isinstance(value, list | tuple):
+            raise KitError(f"{name} must be a list; got {value!r}.")
+        return [check(name, item if check is text else unquote(item)) for item in value]
+
+    return check_each
+
+
+def token_ids(name: str, value: Any) -> int | tuple[int, ...]:
+    return tuple(list_of(count)(name, value)) if isinstance(value, list | tuple) else token_id(name, value)
 
 
 class Fields:
-    """A config's values, with the rotary groups flattened to keys such as "rope_scaling.factor"."""
+    """A config's values, with the rotary groups flattened to keys such as "rope_scaling.factor".
 
-    def __init__(self, values: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None) -> None:
-        self.origin = origin
+    `used` collects the keys that were looked at, and `sources` where each field of the spec came from.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None, kind: str = "key"
+    ) -> None:
+        self.origin, self._kind, self._raw = origin, kind, (values, overrides)
+        self.sources: dict[str, str] = {}
         self.values, self.overrides = self._flatten(values), self._flatten(overrides or {})
         self.used: set[str] = set(ROPE_GROUPS)
         if any(group in (overrides or {}) for group in ROPE_GROUPS):
@@ -56,7 +72,7 @@ class Fields:
         self.used.update(spellings)
         layer = self.overrides if any(key in self.overrides for key in spellings) else self.values
         found = {
-            key: check(f"{self.origin}: {key}", layer[key] if check is text else _unquote(layer[key]))
+            key: check(f"{self.origin}: {key}", layer[key] if check is text else unquote(layer[key]))
             for key in spellings
             if layer.get(key) is not None
         }
@@ -69,6 +85,23 @@ class Fields:
             stated = " and ".join(f"{key} = {layer[key]!r}" for key in found)
             raise self.error(f"{stated} disagree. Remove one, or settle it with overrides=.")
         return value
+
+    def read(self, field: str, *spellings: str, check: Check, default: Any = REQUIRED, nullable: bool = False) -> Any:
+        """`get` for a spec's `field`, whose name serves as an override too. If `nullable`, null is not `default`."""
+        spellings += (field,) if field in self.overrides else ()
+        overridden = any(key in self.overrides for key in spellings)
+        layer = self.overrides if overridden else self.values
+        given = [key for key in spellings if layer.get(key) is not None or (nullable and key in layer)]
+        self.sources[field] = f"{'override' if overridden else self._kind} {given[0]}" if given else "default"
+        return self.get(*spellings, check=check, default=None if given else default)
+
+    def derive(self, field: str, value: Any, reason: str) -> Any:
+        self.sources[field] = f"derived: {reason}"
+        return value
+
+    def rewritten(self, rewrite: Callable[[dict[str, Any]], Mapping[str, Any]]) -> "Fields":
+        values, overrides = self._raw
+        return Fields(rewrite(copy.deepcopy(dict(values))), self.origin, overrides)
 
     def present(self, **checks: Check) -> dict[str, Any]:
         """Those of the named keys that have a value."""
@@ -91,7 +124,7 @@ class Fields:
         return flat
 
 
-def _unquote(value: Any) -> Any:
+def unquote(value: Any) -> Any:
     """Read "4096" and 4096.0 as 4096, and "false" as False."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):

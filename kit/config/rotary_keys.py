@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from kit.config.fields import REQUIRED, ROPE_GROUPS, Check, Fields, flag, positive, size
+from kit.config.fields import REQUIRED, ROPE_GROUPS, Check, Fields, flag, positive, size, unquote
 from kit.config.rotary import RopeSpec
 from kit.errors import KitError, check_choice, check_number
 
@@ -16,7 +16,7 @@ def check_stretches(name: str, value: Any) -> tuple[float, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Sequence) or isinstance(value, str):
         raise KitError(f"{name} must be a list with a number for each rotary pair; got {value!r}.")
-    return tuple(positive(f"{name}[{index}]", item) for index, item in enumerate(value))
+    return tuple(positive(f"{name}[{index}]", unquote(item)) for index, item in enumerate(value))
 
 
 # kind -> its own parameters -> (check, default). A default of None leaves the parameter out.
@@ -45,17 +45,31 @@ def grouped(*names: str) -> list[str]:
     return [f"{group}.{name}" for group in ROPE_GROUPS for name in names]
 
 
-def read_lengths(fields: Fields) -> tuple[int, int]:
-    """(trained length, claimed length)."""
-    claimed = fields.get("max_position_embeddings", check=size, default=None)
-    claimed = claimed or fields.get("max_sequence_length", check=size, default=2048)
-    key = "original_max_position_embeddings"
-    return fields.get(*grouped(key), key, check=partial(size, low=2), default=claimed), claimed
+def read_lengths(
+    fields: Fields, claimed_keys: Sequence[str] = (), trained_keys: Sequence[str] = (), default: int | None = None
+) -> tuple[int, int]:
+    """(trained length, claimed length). A family's own keys for the claimed length come before the usual ones."""
+    for keys in (claimed_keys, ["max_position_embeddings"], ["max_sequence_length"]):
+        if claimed := fields.read("max_length", *keys, check=size, default=None):
+            break
+    claimed, key = claimed or default or 2048, "original_max_position_embeddings"
+    trained = fields.read("trained_length", *trained_keys, *grouped(key), key, check=partial(size, low=2), default=None)
+    return trained or fields.derive("trained_length", claimed, "as max_length"), claimed
 
 
-def read_rope(fields: Fields, head_dim: int, *, pairing: str = "halves", share: float = 1.0) -> RopeSpec:
-    """`share` is the part of a head that rotates in this family when the config does not say."""
-    share = fields.get(
+def read_rope(
+    fields: Fields,
+    head_dim: int,
+    *,
+    lengths: tuple[int, int] | None = None,
+    pairing: str = "halves",
+    share: float = 1.0,
+    theta: float = 10_000.0,
+    linear: float = 1.0,
+) -> RopeSpec:
+    """The last three hold where the config is silent: the part of a head that rotates, theta, a linear factor."""
+    share = fields.read(
+        "rope.width",
         "partial_rotary_factor",
         "rotary_pct",
         *grouped("partial_rotary_factor"),
@@ -65,12 +79,19 @@ def read_rope(fields: Fields, head_dim: int, *, pairing: str = "halves", share: 
     width = int(head_dim * share)
     if width < 2 or width % 2:
         raise fields.error(f"head_dim {head_dim} times partial_rotary_factor {share:g} is not a whole number of pairs.")
-    theta = fields.get("rope_theta", "rotary_emb_base", *grouped("rope_theta"), check=check_theta, default=10_000.0)
+    theta = fields.read(
+        "rope.theta", "rope_theta", "rotary_emb_base", *grouped("rope_theta"), check=check_theta, default=theta
+    )
 
-    kind = fields.get(*grouped("rope_type", "type"), check=_check_kind, default=None)
-    trained, claimed = read_lengths(fields)
-    implied = max(claimed / trained, 1.0) if kind in ("yarn", "longrope") else REQUIRED
-    factor = fields.get(*grouped("factor"), check=check_factor, default=1.0 if kind in (None, "default") else implied)
+    kind = fields.read("rope.kind", *grouped("rope_type", "type"), check=_check_kind, default=None)
+    trained, claimed = lengths or read_lengths(fields)
+    ratio = max(claimed / trained, 1.0)
+    implied = {None: linear, "default": 1.0, "yarn": ratio, "longrope": ratio}.get(kind, REQUIRED)
+    factor = fields.read("rope.factor", *grouped("factor"), check=check_factor, default=implied)
+    if kind is None and linear != 1:
+        kind = "linear"
+    elif kind in ("yarn", "longrope") and fields.sources["rope.factor"] == "default":
+        fields.derive("rope.factor", factor, "max_length / trained_length")
     if kind in (None, "default") and factor != 1:
         raise fields.error(f"the rotary factor is {factor:g}, but rope_type names no scaling to apply it with.")
     kind = kind or "default"

@@ -1,12 +1,16 @@
 """`ModelSpec`: what a config says, in the same words for every family."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kit.config import sizing
 from kit.config.rotary import RopeSpec
-from kit.errors import KitError, check_index
+from kit.errors import check_index
 from kit.views.display import Summarized
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class LayerSpec(NamedTuple):
@@ -14,13 +18,30 @@ class LayerSpec(NamedTuple):
     sliding_window: int | None
 
 
-@dataclass(frozen=True, repr=False)
-class ModelSpec(Summarized):
-    """A decoder's sizes and rotary embedding.
+@dataclass(frozen=True)
+class Experts:
+    """The mixture that stands in for the MLP in `layers`. `shared_size` is the width that every token takes."""
 
-    `trained_length` is the length before any scaling, and `max_length` is what the config claims.
-    `settings` holds the rest of what transformers needs, under its names, and `unused` lists the config's
-    keys that played no part.
+    count: int
+    per_token: int
+    size: int
+    layers: tuple[int, ...]
+    normalised: bool = True  # the chosen experts' weights add up to 1
+    shared_size: int = 0
+    shared_gate: bool = False
+
+    def __str__(self) -> str:
+        shared = f", and {self.shared_size:,} shared" if self.shared_size else ""
+        return f"{self.per_token} of {self.count}, {self.size:,} wide{shared}, in {len(self.layers)} layers"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ModelSpec(Summarized):
+    """A decoder's sizes, parts and rotary embedding.
+
+    `trained_length` is the length before any scaling, and `max_length` is what the config claims. `sources` says
+    where each value came from, `unused` lists the config's keys that played no part, and `unsupported` says
+    why the model cannot be built, if it cannot.
     """
 
     family: str
@@ -31,51 +52,95 @@ class ModelSpec(Summarized):
     head_dim: int
     intermediate_size: int
     vocab_size: int
-    sliding_window: int | None
     trained_length: int
     max_length: int
     rope: RopeSpec
-    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    sliding_window: int | None = None
+    windowed_layers: tuple[int, ...] = ()
+    norm: str = "rms"  # or "layer"
+    norm_eps: float = 1e-6
+    final_norm: bool = True
+    qk_norm: bool = False
+    activation: str = "silu"
+    gated_mlp: bool = True
+    experts: Experts | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    parallel_residual: bool = False
+    tie_embeddings: bool = False
+    prefix_length: int = 0  # tuned keys and values in each layer, ahead of the text
+    bos_token_id: int | None = None
+    eos_token_id: int | tuple[int, ...] | None = None
+    pad_token_id: int | None = None
+    quantization: str | None = None  # of the checkpoint
+    block_prefix: str = "model.layers"  # of the checkpoint's tensor names
+
+    unsupported: tuple[str, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     unused: tuple[str, ...] = field(default=(), compare=False)
+    _model_type: str | None = None  # of the transformers class that computes this model
+    _layout: str = "native"  # how its checkpoints name and arrange their tensors
+    _settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the rest, in transformers' words
+
+    @property
+    def kv_group_size(self) -> int:
+        """Query heads to a KV head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def num_parameters(self) -> int:
+        """Of the loaded model, with a tied head counted once."""
+        return sum(sizing.count_parameters(self))
+
+    def weight_bytes(self, dtype: Any = "bfloat16") -> int:
+        """With "int8" or "int4", that is the blocks' matrices, and the rest stays in 16 bits. Scales are left out."""
+        return sizing.weight_bytes(self, dtype)
+
+    def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
+        """The KV cache after `length` tokens. A windowed layer keeps only its window."""
+        return sizing.cache_bytes(self, length, dtype, batch)
 
     def layer(self, index: int) -> LayerSpec:
         """The rotary embedding and window of one layer."""
-        check_index("layer", index, self.num_layers)
-        return LayerSpec(self.rope, self.sliding_window)
+        windowed = check_index("layer", index, self.num_layers) in self.windowed_layers
+        return LayerSpec(self.rope, self.sliding_window if windowed else None)
 
     def to_transformers(self) -> Any:
         """A new config for the transformers class that computes this model."""
-        from transformers import CONFIG_MAPPING
+        from kit.config.native import native_config
 
-        native = CONFIG_MAPPING[self.family]
-        values = {
-            "num_hidden_layers": self.num_layers,
-            "hidden_size": self.hidden_size,
-            "num_attention_heads": self.num_heads,
-            "intermediate_size": self.intermediate_size,
-            "vocab_size": self.vocab_size,
-            "max_position_embeddings": self.max_length,
-            "rope_parameters": self.rope.to_transformers(self.head_dim),
-        }
-        if "partial_rotary_factor" in native().rope_parameters:  # the class's default is not the whole head
-            values["rope_parameters"] = {"partial_rotary_factor": 1.0} | self.rope.to_transformers(self.head_dim)
-        optional = {"num_key_value_heads": self.num_kv_heads, "head_dim": self.head_dim}
-        values |= {key: value for key, value in optional.items() if hasattr(native, key)}
-        if self.trained_length != self.max_length:
-            values["original_max_position_embeddings"] = self.trained_length
-        try:
-            return native(**values, **self.settings)
-        except Exception as error:  # transformers' validators raise several classes
-            raise KitError(f"transformers' {native.__name__} refuses this config: {error}") from error
+        return native_config(self)
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each field, with its `value` and its `source`: a key, an override, a default, or derived."""
+        import pandas as pd
+
+        values: dict[str, Any] = {}
+        for name in (one.name for one in fields(self) if one.compare and not one.name.startswith("_")):
+            if name == "rope":
+                parts = ("kind", "theta", "factor", "width", "pairing")
+                values |= {f"rope.{part}": getattr(self.rope, part) for part in parts}
+            elif name not in ("windowed_layers", "unsupported"):
+                values[name] = getattr(self, name)
+        rows = {name: (value, self.sources.get(name, "fixed for the family")) for name, value in values.items()}
+        rows |= {name: (getattr(self, name), "derived") for name in ("kv_group_size", "num_parameters")}
+        return pd.DataFrame.from_dict(rows, "index", object, ["value", "source"]).rename_axis("field")
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
-        rope = self.rope
-        return f"{self.family} model", {
+        rope, window = self.rope, self.sliding_window
+        rows = {
             "layers": self.num_layers,
             "hidden size": f"{self.hidden_size:,} (MLP {self.intermediate_size:,})",
+            "experts": self.experts,
             "heads": f"{self.num_heads} query, {self.num_kv_heads} key/value, of size {self.head_dim}",
             "vocabulary": f"{self.vocab_size:,}",
             "length": f"trained to {self.trained_length:,}, claims {self.max_length:,}",
-            "sliding window": self.sliding_window or "none",
+            "sliding window": window and f"{window:,}, in {len(self.windowed_layers)} layers",
             "RoPE": f"{rope.label}, theta {rope.theta:,.10g}, {rope.width} channels paired as {rope.pairing}",
+            "tuned prefix": self.prefix_length,
+            "quantization": self.quantization,
+            "unsupported": "\n".join(self.unsupported),
         }
+        title = f"{self.family} model, {self.num_parameters / 1e9:.3g} billion parameters"
+        return title, {label: value for label, value in rows.items() if value}

@@ -1,18 +1,26 @@
-"""`load`, and its two halves."""
+"""`load` and its two halves."""
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from torch import Tensor
+from transformers import GenerationConfig
 
-from kit.config.reading import read_spec
+from kit.config.native import alterations
+from kit.config.reading import preset_for, read_spec
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
-from kit.files import Checkpoint, open_checkpoint, read_json
+from kit.files import Checkpoint, open_checkpoint, read_json, tensors_in
+from kit.loading.glm_tokenizers import CHATGLM3_STOPS
+from kit.loading.layouts import PREFIX_ENCODER, is_chatglm, native_tensors
 from kit.loading.placement import choose_device, choose_dtype
-from kit.loading.repairs import repair_generation_config, repair_spec, repair_tokenizer
+from kit.loading.repairs import repair_generation_config, repair_spec
 from kit.loading.report import LoadReport, announce, load_report
-from kit.loading.weights import load_weights
+from kit.loading.tokenizing import open_tokenizer
+from kit.loading.weights import load_converted, load_native
+from kit.patches.attention import IMPLEMENTATION
 
 
 def load(
@@ -25,17 +33,19 @@ def load(
     revision: str | None = None,
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
+    prefix: Any = None,
 ) -> tuple[Any, Any]:
     """An ordinary transformers model, in eval mode, and its tokenizer, from a Hub id or a folder.
 
     Common faults of checkpoints are mended in memory: see `load_report`. A checkpoint's code is never run.
+    `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
     """
     checkpoint = open_checkpoint(source, revision, token)
     spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
     repairs: list[str] = []
-    spec = repair_spec(spec, repairs)
-    tokenizer = _open_tokenizer(checkpoint, spec, repairs)  # first, as it fails sooner
-    model = _open_model(checkpoint, spec, dtype, device, attn_implementation, repairs)
+    spec = repair_spec(_loadable(spec), repairs)
+    tokenizer = open_tokenizer(checkpoint, spec, repairs)  # first, as it fails sooner
+    model = _open_model(checkpoint, spec, dtype, device, attn_implementation, prefix, repairs)
     for config in (model.config, model.generation_config):
         if config.pad_token_id is None:
             config.pad_token_id = tokenizer.pad_token_id
@@ -53,12 +63,15 @@ def load_model(
     revision: str | None = None,
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
+    prefix: Any = None,
 ) -> Any:
     """The model half of `load`."""
     checkpoint = open_checkpoint(source, revision, token)
     spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
     repairs: list[str] = []
-    model = _open_model(checkpoint, repair_spec(spec, repairs), dtype, device, attn_implementation, repairs)
+    model = _open_model(
+        checkpoint, repair_spec(_loadable(spec), repairs), dtype, device, attn_implementation, prefix, repairs
+    )
     announce(load_report(model))
     return model
 
@@ -73,49 +86,82 @@ def load_tokenizer(
 ) -> Any:
     """The tokenizer half of `load`."""
     checkpoint = open_checkpoint(source, revision, token)
-    if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None:
-        return _open_tokenizer(checkpoint, None, [])
+    if checkpoint.config_name == "tokenizer.model":
+        checkpoint = open_checkpoint(source := checkpoint.name)
+    if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None and not preset_for(family):
+        return open_tokenizer(checkpoint, None, [])
     spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
-    return _open_tokenizer(checkpoint, repair_spec(spec, []), [])
+    return open_tokenizer(checkpoint, repair_spec(spec, []), [])
+
+
+def _loadable(spec: ModelSpec) -> ModelSpec:
+    reasons = list(spec.unsupported)
+    if spec._layout in ("qwen", "internlm2"):
+        reasons.insert(0, "transformers has no class for its checkpoints, and their own code is never run")
+    if reasons:
+        raise KitError(f"This {spec.family} model cannot be loaded: {'; '.join(reasons)}. read_spec still works on it.")
+    return spec
 
 
 def _open_model(
-    checkpoint: Checkpoint, spec: ModelSpec, dtype: Any, device: Any, attention: str | None, repairs: list[str]
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    dtype: Any,
+    device: Any,
+    attention: str | None,
+    prefix: Any,
+    repairs: list[str],
 ) -> Any:
     device = choose_device(device)
-    dtype = choose_dtype(dtype, spec.settings.get("dtype"), device)
-    config = spec.to_transformers()
-    notes = ["the checkpoint's own code was not run: this is transformers' class"] if "auto_map" in spec.unused else []
-    generation = repair_generation_config(_saved_generation_settings(checkpoint, config), spec.vocab_size, repairs)
-    model = load_weights(
-        checkpoint, config, device, notes, dtype=dtype, attn_implementation=attention, generation_config=generation
-    )
+    dtype = choose_dtype(dtype, spec._settings.get("dtype"), device)
+    if encoder := {} if prefix is None else _read_prefix(prefix, spec, checkpoint.token):
+        spec = replace(spec, prefix_length=len(encoder[f"{PREFIX_ENCODER}embedding.weight"]))
+    config, notes = spec.to_transformers(), _notes_on(spec)
+    generation = repair_generation_config(_generation_settings(checkpoint, spec, config), spec.vocab_size, repairs)
+    if spec.prefix_length and attention not in (None, IMPLEMENTATION):
+        notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
+    attention = IMPLEMENTATION if spec.prefix_length else attention
+
+    options = {"dtype": dtype, "attn_implementation": attention, "generation_config": generation}
+    if spec._layout == "native" and not alterations(spec):
+        model = load_native(checkpoint, config, device, notes, **options)
+    else:
+        saved = itertools.chain.from_iterable(map(tensors_in, checkpoint.weight_files()))
+        model = load_converted(checkpoint, spec, native_tensors(spec, saved, encoder), device, notes, **options)
     model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(repairs), tuple(notes))
     return model
 
 
-def _saved_generation_settings(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
+def _notes_on(spec: ModelSpec) -> list[str]:
+    notes = {
+        "the checkpoint's own code was not run: this is transformers' class": "auto_map" in spec.unused,
+        "there is no config.json, so a preset stands in for it": spec.sources["family"] == "preset",
+        f"taken for {spec.family} by a guess, which sets only the chat format": "guess" in spec.sources["family"],
+        f"the {spec.quantization} weights were expanded to floats": is_chatglm(spec) and spec.quantization,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _read_prefix(source: Any, spec: ModelSpec, token: str | bool | None) -> dict[str, Tensor]:
+    if spec._model_type != "glm":
+        raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {spec.family} model.")
+    checkpoint = open_checkpoint(source, token=token)
+    named = None if checkpoint.config_name.endswith(".json") else checkpoint.find(checkpoint.config_name)
+    saved = itertools.chain.from_iterable(map(tensors_in, [named] if named else checkpoint.weight_files()))
+    encoder = {name: tensor for name, tensor in saved if name.startswith(PREFIX_ENCODER)}
+    if f"{PREFIX_ENCODER}embedding.weight" not in encoder:
+        raise KitError(f"{str(source)!r} has no {PREFIX_ENCODER}embedding.weight, so it is not a tuned prefix.")
+    return encoder
+
+
+def _generation_settings(checkpoint: Checkpoint, spec: ModelSpec, config: Any) -> dict[str, Any]:
     """generation_config.json or, from before that file, the decoding options in config.json."""
-    ids = {key: getattr(config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    settings = {key: getattr(config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if path := checkpoint.find("generation_config.json"):
-        return ids | read_json(path)
-    options = vars(GenerationConfig()).keys() - {"use_cache"}
-    return {key: value for key, value in checkpoint.config().items() if key in options} | ids
-
-
-def _open_tokenizer(checkpoint: Checkpoint, spec: ModelSpec | None, repairs: list[str]) -> Any:
-    # Given no vocabulary, transformers returns an empty tokenizer without a word.
-    if not any(map(checkpoint.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
-        raise KitError(
-            f"{checkpoint.name!r} has no tokenizer.json, tokenizer.model or vocab.json. "
-            "Use kit.load_model, and kit.load_tokenizer on another source."
-        )
-    config = spec and spec.to_transformers()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.name, config=config, trust_remote_code=False, **checkpoint.hub_options
-        )
-    except Exception as error:
-        raise KitError(f"Could not load the tokenizer in {checkpoint.name!r}: {error}") from error
-    repair_tokenizer(tokenizer, spec.vocab_size if spec else len(tokenizer), repairs)
-    return tokenizer
+        settings |= read_json(path)
+    elif checkpoint.find(checkpoint.config_name):
+        options = vars(GenerationConfig()).keys() - {"use_cache"}
+        settings = {key: value for key, value in checkpoint.config().items() if key in options} | settings
+    if spec._layout.startswith("chatglm3") and settings["eos_token_id"] == CHATGLM3_STOPS[0]:
+        settings["eos_token_id"] = list(CHATGLM3_STOPS)  # its own code adds the two roles that end a reply
+    return settings

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from kit.config.sizing import dtype_name
 from kit.errors import KitError, check_choice
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
-SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "float": "float32"}
 
 
 def choose_device(device: Any) -> torch.device:
@@ -25,12 +25,11 @@ def choose_device(device: Any) -> torch.device:
 
 
 def choose_dtype(dtype: Any, saved: str | None, device: torch.device) -> torch.dtype:
-    """ "auto" is the checkpoint's half type on a GPU that has it, and otherwise fp32.
+    """The "auto" dtype is the checkpoint's half type on a GPU that has it, and otherwise fp32.
 
     Most CPUs emulate half types, several times slower. And fp16 is no stand-in for bf16: it overflows.
     """
-    name = str(dtype).removeprefix("torch.")
-    name = check_choice("dtype", SHORT_NAMES.get(name, name), ("auto", *DTYPES))
+    name = check_choice("dtype", dtype_name(dtype), ("auto", *DTYPES))
     if name != "auto":
         return DTYPES[name]
     if device.type == "cpu" or saved not in ("float16", "bfloat16"):

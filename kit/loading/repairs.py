@@ -10,10 +10,9 @@ from kit.config.spec import ModelSpec
 
 
 def repair_spec(spec: ModelSpec, repairs: list[str]) -> ModelSpec:
-    settings = dict(spec.settings)
-    pad = settings.get("pad_token_id")
+    settings, pad = dict(spec._settings), spec.pad_token_id
     if pad is not None and pad not in range(spec.vocab_size):
-        del settings["pad_token_id"]
+        spec = replace(spec, pad_token_id=None)
         repairs.append(f"pad_token_id was {pad}, outside the vocabulary: removed")
     if settings.get("use_cache") is False:
         settings["use_cache"] = True
@@ -21,7 +20,7 @@ def repair_spec(spec: ModelSpec, repairs: list[str]) -> ModelSpec:
     if (shards := settings.get("pretraining_tp", 1)) > 1:
         settings["pretraining_tp"] = 1
         repairs.append(f"pretraining_tp was {shards}: set to 1")
-    return replace(spec, settings=settings)
+    return replace(spec, _settings=settings)
 
 
 def repair_generation_config(saved: Mapping[str, Any], vocab_size: int, repairs: list[str]) -> Any:

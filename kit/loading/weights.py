@@ -2,26 +2,29 @@
 
 import re
 import threading
-import zipfile
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
+from kit.config.spec import ModelSpec
 from kit.errors import KitError
-from kit.files import MAX_INDEX_BYTES, Checkpoint, read_json
+from kit.files import Checkpoint, names_in
+from kit.loading.altering import alter_layers
+from kit.loading.layouts import saved_name
+from kit.views.display import progress
 
-# `from_pretrained` changes process-wide state while it runs, torch's default dtype among it.
+# Building a model changes process-wide state while it runs, torch's default dtype among it.
 _LOCK = threading.Lock()
 
 
-def load_weights(checkpoint: Checkpoint, config: Any, device: torch.device, notes: list[str], **options: Any) -> Any:
-    """The model for `config`. A tensor that is missing, misshapen or has no place in its layer is an error."""
+def load_native(checkpoint: Checkpoint, config: Any, device: torch.device, notes: list[str], **options: Any) -> Any:
+    """The model for `config`, from a checkpoint in transformers' own layout."""
     if checkpoint.is_local:
-        for path in _weight_files(checkpoint):
-            _check_whole(path)
+        for path in checkpoint.weight_files():
+            names_in(path)  # transformers would not say which file is damaged
     try:
         with _LOCK:
             model, outcome = AutoModelForCausalLM.from_pretrained(
@@ -39,49 +42,75 @@ def load_weights(checkpoint: Checkpoint, config: Any, device: torch.device, note
         raise
     except Exception as error:
         raise KitError(f"Could not load the model in {checkpoint.name!r}: {error}") from error
+    _check_outcome(
+        checkpoint, config, notes, outcome["missing_keys"], outcome["mismatched_keys"], outcome["unexpected_keys"]
+    )
+    return model
 
-    if missing := outcome["missing_keys"]:
-        raise KitError(f"{checkpoint.name!r} lacks weights that its config needs: {_some(missing)}.")
-    if mismatched := outcome["mismatched_keys"]:
+
+def load_converted(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    tensors: Iterable[tuple[str, Tensor]],
+    device: torch.device,
+    notes: list[str],
+    *,
+    dtype: torch.dtype,
+    attn_implementation: str | None,
+    generation_config: Any,
+) -> Any:
+    """The model for `spec`, built empty and filled from `tensors`, which have native names, one at a time."""
+    config = spec.to_transformers()
+    native = MODEL_FOR_CAUSAL_LM_MAPPING[next(c for c in type(config).__mro__ if c in MODEL_FOR_CAUSAL_LM_MAPPING)]
+    config.name_or_path = checkpoint.name
+    with _LOCK, torch.device("meta"):
+        try:
+            model = native._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+        except (ValueError, KeyError, ImportError, AssertionError) as error:
+            raise KitError(f"Could not build the model in {checkpoint.name!r}: {error}") from error
+        alter_layers(model, spec)
+    head = next(f"{name}.weight" for name, module in model.named_children() if module is model.get_output_embeddings())
+
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}  # without a tied head
+    weights, mismatched, unexpected = {}, [], []
+    for name, tensor in progress(tensors, total=len(shapes), desc="converting", unit="tensor"):
+        name = head if name in ("embed_out.weight", "lm_head.weight") else name  # its name varies by version
+        if name not in shapes:
+            unexpected.append(name)
+        elif tensor.shape != shapes[name]:
+            mismatched.append((saved_name(spec, name), tensor.shape, shapes[name]))
+        elif not tensor.is_floating_point():
+            raise KitError(f"{checkpoint.name!r}: {saved_name(spec, name)} is {tensor.dtype}, and not a float.")
+        else:
+            weights[name] = tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    missing = [] if mismatched else {saved_name(spec, name) for name in shapes.keys() - weights.keys()}
+    _check_outcome(checkpoint, config, notes, missing, mismatched, unexpected)
+
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.tie_weights()
+    model.base_model.rotary_emb = type(model.base_model.rotary_emb)(config).to(device)
+    model.generation_config = generation_config
+    return model.eval()
+
+
+def _check_outcome(
+    checkpoint: Checkpoint, config: Any, notes: list[str], missing: Any, mismatched: Any, unexpected: Any
+) -> None:
+    """A tensor that is missing, misshapen or has no place in its layer is an error."""
+    if missing:
+        hint = ' For RMSNorm, pass family="gpt_neox_13b".' if any(n.endswith(".scale") for n in unexpected) else ""
+        raise KitError(f"{checkpoint.name!r} lacks weights that its config needs: {_some(missing)}.{hint}")
+    if mismatched:
         shapes = [f"{name} is {list(saved)}, not {list(needed)}" for name, saved, needed in mismatched]
         raise KitError(f"The weights in {checkpoint.name!r} do not fit its config: {_some(shapes)}.")
-    extra = outcome["unexpected_keys"]
-    layers = {name: re.search(r"\blayers\.(\d+)\.", name) for name in extra}
+    layers = {name: re.search(r"\blayers\.(\d+)\.", name) for name in unexpected}
     if stray := [name for name, layer in layers.items() if layer and int(layer[1]) < config.num_hidden_layers]:
         raise KitError(
             f"{checkpoint.name!r} has weights that a {config.model_type} layer with this config would ignore: "
             f"{_some(stray)}. Check the family, and the config's bias settings."
         )
-    if extra:
-        notes.append(f"tensors left out: {_some(extra)}")
-    return model
-
-
-def _weight_files(checkpoint: Checkpoint) -> list[Path]:
-    """The files that transformers will read from a folder."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := checkpoint.find(name):
-            return [single]
-        if index := checkpoint.find(f"{name}.index.json"):
-            shards = read_json(index, MAX_INDEX_BYTES).get("weight_map")
-            if not isinstance(shards, dict):
-                raise KitError(f"{index} has no weight_map.")
-            return [index.parent / shard for shard in sorted(set(map(str, shards.values())))]
-    raise KitError(f"{checkpoint.name!r} has no weights: no model.safetensors, pytorch_model.bin or index of shards.")
-
-
-def _check_whole(path: Path) -> None:
-    if not path.is_file():
-        raise KitError(f"{path} is missing, though the index lists it. Download it again.")
-    try:
-        if path.suffix == ".safetensors":
-            safe_open(path, "pt")
-            return
-        with path.open("rb") as file:
-            if file.read(1) != b"\x80":  # a bare pickle, from before torch wrote archives, has no index to check
-                zipfile.ZipFile(file)
-    except (SafetensorError, zipfile.BadZipFile, OSError) as error:
-        raise KitError(f"{path} is cut short or damaged ({error}). Download it again.") from error
+    if unexpected:
+        notes.append(f"tensors left out: {_some(unexpected)}")
 
 
 def _some(names: Any, most: int = 4) -> str:

@@ -1,7 +1,8 @@
 """The attention function that patched models call, registered with transformers under the name "kit".
 
 Registering changes no model. What the function does for one layer hangs on that layer's module, where
-patches put it: `_kit_kernels` and `_kit_ablated`. With neither, it is SDPA in memory linear in length.
+patches put it: `_kit_kernels` and `_kit_ablated`. With neither, it is SDPA in memory linear in length. A
+module may also have a tuned prefix, as the parameters `prefix_keys` and `prefix_values` [Hkv, P, D].
 """
 
 from collections import Counter
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -48,7 +50,7 @@ class Kernels:
     launches: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        keywords = ("causal", "scale", "spans", "cos", "sin", "pairing", "backend")
+        keywords = ("causal", "scale", "spans", "prefix", "cos", "sin", "pairing", "backend")
         self._attention_takes = accepted(self.own_attention or kernels.attention, keywords)
         self._rope_takes = accepted(self.own_rope or kernels.rope, keywords)
         needed = {"cos", "sin"} if self.pairing == "halves" else {"cos", "sin", "pairing"}
@@ -66,7 +68,7 @@ class Kernels:
         if self.own_attention is None:
             return kernels.attention(q, k, v, backend=self.backend, **options)
         usual_scale = abs(options["scale"] * q.shape[-1] ** 0.5 - 1) < 1e-9
-        needed = options.keys() & ({"spans"} if usual_scale else {"spans", "scale"})
+        needed = options.keys() & {"spans", "prefix", *["scale"] * (not usual_scale)}
         return self._call(self.own_attention, self._attention_takes, needed, (q, k, v), options)
 
     def counting(self) -> AbstractContextManager[Any]:
@@ -107,7 +109,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: returns ([B, Tq, H, D], None).
 
-    `kit_observer`, a keyword of the model's call, is shown (layer, rotated q, k, mask, scale).
+    `kit_observer`, a keyword of the model's call, is shown (layer, rotated q, k, mask, scale). The
+    keys include any tuned prefix, and the mask does not.
     """
     for option, meaning in UNSUPPORTED.items():
         if options.get(option) is not None:
@@ -129,25 +132,34 @@ def attend(
             q = chosen.rope(query.unrotated, query.cos, query.sin)
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm or a rotation may leave these in fp32
         scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+        prefix = module.prefix_keys.shape[1] if hasattr(module, "prefix_keys") else 0
+        if prefix:
+            k, v = _prefixed(module.prefix_keys, k), _prefixed(module.prefix_values, v)
         if kit_observer is not None:
             kit_observer(module.layer_idx, q, k, attention_mask, scale)
 
         if obstacle is None:
-            out = chosen.attention(q, k, v, causal=causal, scale=scale, spans=attention_mask, **rotation).transpose(
-                1, 2
-            )
+            masks: dict[str, Any] = {"causal": causal, "spans": attention_mask}
+            if prefix and attention_mask is not None:
+                masks |= {"spans": attention_mask + prefix, "prefix": prefix}
+            out = chosen.attention(q, k, v, scale=scale, **masks, **rotation).transpose(1, 2)
         elif chosen.backend == "triton" or chosen.own_attention is not None:
             raise KitError(
                 f'These kernels cannot take {obstacle}. Pad on the left, or use backend="auto" to fall back.'
             )
         else:
             tally(f"torch fallback for {obstacle}")
-            mask = attention_mask if dense else _as_dense(attention_mask, q, k, causal)
+            mask: Any = attention_mask if dense else _as_dense(attention_mask, q, k[:, :, prefix:], causal)
+            mask = pad(mask, (prefix, 0), value=mask.dtype == torch.bool)  # True, or 0 to add: both let a key through
             out, _ = sdpa_attention_forward(module, q, k, v, mask, dropout=dropout, scaling=scale)
 
     if ablated := getattr(module, "_kit_ablated", None):
         out = out.index_fill(2, torch.tensor(ablated, device=out.device), 0)
     return out.contiguous(), None
+
+
+def _prefixed(prefix: Tensor, x: Tensor) -> Tensor:
+    return torch.cat([prefix.to(x.dtype).expand(len(x), -1, -1, -1), x], dim=2)
 
 
 def _as_dense(spans: Tensor | None, q: Tensor, k: Tensor, causal: bool) -> Tensor:

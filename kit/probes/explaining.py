@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from kit.config.reading import read_spec
 from kit.config.rotary import RopeSpec
 from kit.config.scaling import named_scalings, scaled_rope
-from kit.config.spec import ModelSpec
 from kit.errors import check_integer
 from kit.views import rotary
 from kit.views.canvas import new_figure
@@ -91,4 +90,4 @@ def rope_of(source: Any) -> RopeSpec:
         from kit.patches.scaling import checkpoint_rope
 
         return checkpoint_rope(source)
-    return (source if isinstance(source, ModelSpec) else read_spec(source)).rope
+    return read_spec(source).rope

@@ -74,14 +74,17 @@ def _score_band(scores: Tensor, band: _Band) -> Tensor:
     # The floor turns 0 * -inf into a negligible product, and keeps exp clear of slow subnormal numbers.
     logs = scores.sub_(scores.amax(dim=1, keepdim=True)).clamp_(min=-70)
     weights = logs.exp()
-    total, before_band = (weights @ band.offsets).unbind(dim=1)
+    weighted_logs = logs.mul_(weights).sum(dim=1)
+    on_prefix, weights = weights.split([weights.shape[1] - len(band.offsets), len(band.offsets)], dim=1)
+    on_text, before_band = (weights @ band.offsets).unbind(dim=1)
+    total = on_text + on_prefix.sum(dim=1)
     rows = torch.arange(len(total), device=total.device)
 
     def on_repeats(shift: int) -> Tensor:
         found = weights[band.repeat_rows, band.repeat_keys + shift]
         return torch.zeros_like(total).index_add_(0, band.repeat_rows, found)
 
-    entropy = total * total.log() - logs.mul_(weights).sum(dim=1)
-    distance = before_band + total * (band.queries - band.queries[0])
+    entropy = total * total.log() - weighted_logs
+    distance = before_band + on_text * (band.queries - band.queries[0])
     previous = weights[rows, band.queries - 1] * (band.queries > band.first)
     return torch.stack([entropy, distance, weights[:, band.first], previous, on_repeats(0), on_repeats(1)]) / total

@@ -61,7 +61,7 @@ class PairScores(Tabulated):
 
 
 def split_score(layer: RecordedLayer, rotation: Rotation, batch: int, head: int, query: int, key: int) -> pd.DataFrame:
-    q, k = layer.q[batch, head, query].float(), layer.k[batch, layer.kv_head(head), key].float()
+    q, k = layer.q[batch, head, query].float(), layer.k[batch, layer.kv_head(head), layer.prefix + key].float()
     product = rotation.as_complex(q) * rotation.as_complex(k).conj() * layer.scale
     turned = rotation.phase(batch, query) * rotation.phase(batch, key).conj()
     table = pd.DataFrame({"score": product.real.numpy(), "content": (product / turned).real.numpy()}, dtype=float)
@@ -79,5 +79,7 @@ def pair_usage(layers: Mapping[int, RecordedLayer], rotation: Rotation, real: Te
     usage = {}
     for index, layer in layers.items():
         kv_heads = [layer.kv_head(head) for head in range(layer.q.shape[1])]
-        usage[index] = (layer.scale * lengths(layer.q) * lengths(layer.k)[kv_heads]).mean(dim=0).numpy()
+        usage[index] = (
+            (layer.scale * lengths(layer.q) * lengths(layer.k[:, :, layer.prefix :])[kv_heads]).mean(dim=0).numpy()
+        )
     return pd.DataFrame(usage).T.rename_axis(index="layer", columns="pair")

@@ -42,7 +42,7 @@ def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = No
     def record(layer: int, q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> None:
         if mask is not None and mask.dtype != torch.int32:
             raise KitError("trace takes causal attention with padding on the left or right, but no mask with holes.")
-        if not q.shape[2] == k.shape[2] == batch["input_ids"].shape[1]:
+        if q.shape[2] != batch["input_ids"].shape[1]:
             raise KitError("trace does not support a model that adds tokens of its own, such as a tuned prompt.")
         if layer in wanted:
             recorded[layer] = RecordedLayer(q.contiguous(), k.contiguous(), mask, scale)
@@ -93,7 +93,8 @@ class Trace(Summarized):
     ) -> Tensor:
         """Exact weights of queries `rows` on keys `cols`, fp32 on the CPU. Each is a slice, a list or an index.
 
-        A query that sees no key, as left padding does, gives zeros. A result above `max_bytes` is refused.
+        A query that sees no key, as left padding does, gives zeros. What a row lacks of 1 goes to a tuned
+        prefix. A result above `max_bytes` is refused.
         """
         recorded, head, batch = self._locate(layer, head, batch)
         queries, keys = self._indices("rows", rows), self._indices("cols", cols)

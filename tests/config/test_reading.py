@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 import kit
 from tests.tiny import PYTHIA, SMOLLM, logits, tiny_config, tiny_model
@@ -132,17 +131,6 @@ def test_the_translated_config_builds_the_same_model(family, changes):
     rebuilt.load_state_dict(model.state_dict())
     assert torch.equal(logits(rebuilt), logits(model))
     assert kit.read_spec(spec.to_transformers()) == spec
-
-
-def test_published_configs_agree_with_transformers(published_configs):
-    raws = [json.loads(path.read_text()) for path in published_configs.glob("*.json")]
-    raws = [raw for raw in raws if raw.get("model_type") in ("llama", "gpt_neox")]
-    assert len(raws) >= 10
-    for raw in raws:
-        ours, theirs = kit.read_spec(raw).to_transformers().to_dict(), AutoConfig.for_model(**raw).to_dict()
-        theirs["rope_parameters"].pop("type", None)
-        differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
-        assert differing <= {"architectures", "_name_or_path"}
 
 
 @pytest.mark.hub

@@ -10,6 +10,7 @@ CELLS = [
     "import kit\nfrom tests.tiny import *\nmodel, ids = tiny_model(max_position_embeddings=100), token_ids(1, 400)",
     "kit.trace(model, ids).view(tiny_tokenizer()).explore()",
     "kit.rope_lab(model, ids)",
+    "kit.estimate_memory().explore()",
     "kit.workbench.edit('rope')",
 ]
 
@@ -77,6 +78,11 @@ def test_the_widgets_in_jupyterlab(page):
     assert not measured.is_visible()
     page.get_by_role("button", name="measure").click()
     wait_for(lambda: measured.is_visible() and measured.evaluate("image => image.naturalWidth"), 30)
+
+    bars = page.locator("img.widget-image").nth(2)
+    before = bars.screenshot()
+    page.get_by_label("weights").select_option("int4")
+    wait_for(lambda: bars.screenshot() != before, 30)
 
     # `edit` has put a kernel's source into a new last cell, which runs as it is.
     page.locator(".jp-Cell .cm-content").filter(has_text="def rope_kernel").click()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kit import cli, kernels, workbench
-from kit.workbench.bench import contenders, kernel_speed
+from kit.workbench.bench import contenders, conversion, kernel_speed
 from kit.workbench.bench.probe_costs import SIZES
 from tests.tiny import DEVICE, PYTHIA
 
@@ -64,6 +64,13 @@ def test_probe_costs(bench, capsys):
     plain, traced = attention["costs"]
     assert attention["goals"][0]["value"] == pytest.approx(traced["seconds"] / plain["seconds"], rel=1e-3)
     assert len(attention["views"]) == 5 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
+
+
+def test_conversion_costs(bench, monkeypatch):
+    monkeypatch.setattr(conversion, "CONFIG", conversion.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
+    monkeypatch.setattr(conversion, "in_fresh_processes", lambda calls: [call() for call in calls])
+    costs = bench("convert")[1]["benchmarks"]["convert"]["costs"]
+    assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 4]
 
 
 @pytest.mark.hub

@@ -1,13 +1,10 @@
 """Time and peak memory of the probes on pythia-70m, on the CPU. Each measurement has a fresh process."""
 
 import math
-import multiprocessing
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -21,7 +18,7 @@ from kit.probes.losses import loss_by_position
 from kit.probes.texts import sample_text
 from kit.probes.tracing import trace
 from kit.views.canvas import as_png
-from kit.views.display import progress
+from kit.workbench.bench.processes import in_fresh_processes, peak_gb
 from kit.workbench.bench.results import Goal, Results
 
 MODEL = "EleutherAI/pythia-70m"
@@ -113,8 +110,7 @@ def _choose_weights(random_weights: bool) -> tuple[bool, str]:
 
 
 def _measure_each(tasks: Sequence[tuple[Callable[..., Any], int]], random_weights: bool) -> list[dict[str, Any]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        return [pool.submit(_measure, task, n, random_weights).result() for task, n in progress(tasks)]
+    return in_fresh_processes([partial(_measure, task, length, random_weights) for task, length in tasks])
 
 
 @torch.no_grad()
@@ -129,20 +125,7 @@ def _measure(task: Callable[..., Any], length: int, random_weights: bool) -> dic
         text = tokenizer(sample_text()[: 8 * length], return_tensors="pt")["input_ids"]
         ids = text.repeat(1, math.ceil(length / text.shape[1]))[:, :length]
     _forward_pass(model, ids[:, :32], tokenizer)
-    loaded, start = _peak_gb(), time.perf_counter()
+    loaded, start = peak_gb(), time.perf_counter()
     rows = task(model, ids, tokenizer)
-    cost = {"seconds": time.perf_counter() - start, "peak_gb": _peak_gb(), "added_gb": _peak_gb() - loaded}
+    cost = {"seconds": time.perf_counter() - start, "peak_gb": peak_gb(), "added_gb": peak_gb() - loaded}
     return {"rows": rows} if rows else {"task": task.__name__.replace("_", " ").strip(), "tokens": length, **cost}
-
-
-def _peak_gb() -> float:
-    # On Linux, getrusage would report the parent's peak if that is higher.
-    if (status := Path("/proc/self/status")).exists():
-        return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e9
-    import psutil  # comes with accelerate
-
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset / 1e9
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9

@@ -13,13 +13,14 @@ import torch
 
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launching import HAS_TRITON
-from kit.workbench.bench import kernel_speed, probe_costs
+from kit.workbench.bench import conversion, kernel_speed, probe_costs
 
 FORMAT_VERSION = 1
 BENCHMARKS = {
     "kernels": lambda lengths, _: kernel_speed.measure(lengths),
     "attention": probe_costs.measure_trace,
     "rope": probe_costs.measure_loss,
+    "convert": lambda *_: conversion.measure(),
 }
 
 

@@ -1,0 +1,116 @@
+"""From the tensors of a foreign checkpoint to those of the native class, as a stream."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from kit.config.spec import ModelSpec
+from kit.errors import KitError
+
+Tensors = Iterable[tuple[str, Tensor]]
+
+CHATGLM_NAMES = {
+    "transformer.embedding.word_embeddings.": "model.embed_tokens.",
+    "transformer.encoder.final_layernorm.": "model.norm.",
+    "transformer.encoder.layers.": "model.layers.",
+    "transformer.output_layer.": "lm_head.",
+    ".self_attention.dense.": ".self_attn.o_proj.",
+    ".mlp.dense_h_to_4h.": ".mlp.gate_up_proj.",
+    ".mlp.dense_4h_to_h.": ".mlp.down_proj.",
+}
+FUSED = ".self_attention.query_key_value."
+PREFIX_ENCODER = "transformer.prefix_encoder."
+# Buffers that old code saved, and that the native classes compute.
+DISCARDED = re.compile(r"\.(inv_freq|attention\.(masked_)?bias)$")
+
+
+def is_chatglm(spec: ModelSpec) -> bool:
+    return spec._layout.startswith(("chatglm", "glm-4"))
+
+
+def native_tensors(spec: ModelSpec, tensors: Tensors, prefix: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """`tensors` under native names. `prefix` holds a tuned prefix, in place of any among them."""
+    encoder = {}
+    tensors = ((name, tensor) for name, tensor in tensors if not DISCARDED.search(name))
+    for name, tensor in _dequantized(spec, tensors) if is_chatglm(spec) else tensors:
+        if name.startswith(PREFIX_ENCODER) and spec.prefix_length:
+            encoder[name] = tensor
+        elif is_chatglm(spec):
+            yield from _from_chatglm(spec, name, tensor)
+        else:
+            yield re.sub(r"norm\.scale$", "norm.weight", name), tensor
+    if prefix or encoder:
+        yield from _prefix_tensors(spec, prefix or encoder)
+
+
+def saved_name(spec: ModelSpec, name: str) -> str:
+    """What the checkpoint would call a native tensor, for error messages."""
+    if not is_chatglm(spec):
+        return re.sub(r"norm\.weight$", "norm.scale", name) if spec._layout == "gpt_neox_13b" else name
+    if ".prefix_" in name:
+        return f"{PREFIX_ENCODER}embedding.weight"
+    for theirs, ours in CHATGLM_NAMES.items():
+        name = name.replace(ours, theirs)
+    return re.sub(r"\.self_attn\.[qkv]_proj\.", FUSED, name)
+
+
+def _from_chatglm(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    native = name
+    for theirs, ours in CHATGLM_NAMES.items():
+        native = native.replace(theirs, ours)
+    if FUSED not in name:
+        yield native, tensor
+        return
+    rows = [heads * spec.head_dim for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+    if len(tensor) != sum(rows):
+        raise KitError(f"{name} has {len(tensor):,} rows, where the config's heads need {sum(rows):,}.")
+    parts = tensor.split(rows)
+    if spec._layout.endswith("by head"):  # without multi-query attention, each head's q, k and v lie together
+        parts = tuple(part.flatten(0, 1) for part in tensor.unflatten(0, (spec.num_heads, 3, -1)).unbind(dim=1))
+    for letter, part in zip("qkv", parts, strict=True):
+        yield native.replace(FUSED, f".self_attn.{letter}_proj."), part
+
+
+def _dequantized(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """Multiply each integer weight by its rows' scales. The two may lie in different shards."""
+    waiting: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if tensor.dtype != torch.int8 and not name.endswith(".weight_scale"):
+            yield name, tensor
+            continue
+        if spec.quantization not in ("int4", "int8"):
+            raise KitError(f"{name} is quantized, but the config has no quantization_bit. Give it in overrides=.")
+        waiting[name], name = tensor, name.removesuffix("_scale")
+        if {name, f"{name}_scale"} <= waiting.keys():
+            levels, scale = waiting.pop(name), waiting.pop(f"{name}_scale")
+            if scale.shape != levels.shape[:1]:
+                raise KitError(f"{name}_scale is {list(scale.shape)}, for {len(levels):,} rows.")
+            if spec.quantization == "int4":  # two signed nibbles, the even column's in the high one
+                levels = torch.stack([levels >> 4, levels << 4 >> 4], dim=-1).flatten(1)
+            yield name, levels.float().mul_(scale[:, None])
+    for name in waiting:
+        raise KitError(f"The checkpoint has only one of {name.removesuffix('_scale')} and its weight_scale.")
+
+
+def _prefix_tensors(spec: ModelSpec, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """P-tuning v2 (Liu et al., 2022). Its projection does not depend on the text, so it is applied once, here."""
+
+    def part(name: str) -> Tensor:
+        return encoder[PREFIX_ENCODER + name].float()
+
+    try:
+        table = part("embedding.weight")
+        if len(encoder) > 1:
+            hidden = linear(table, part("trans.0.weight"), part("trans.0.bias")).tanh()
+            table = linear(hidden, part("trans.2.weight"), part("trans.2.bias"))
+        layers = table.unflatten(1, (-1, 2, spec.num_kv_heads, spec.head_dim)).permute(1, 2, 3, 0, 4)
+    except KeyError as error:
+        raise KitError(f"The tuned prefix lacks {error.args[0]}.") from error
+    except (RuntimeError, IndexError) as error:
+        raise KitError(f"The tensors of {PREFIX_ENCODER[:-1]} do not fit this model: {error}") from error
+    for layer, (keys, values) in enumerate(layers):
+        yield f"model.layers.{layer}.self_attn.prefix_keys", keys
+        yield f"model.layers.{layer}.self_attn.prefix_values", values

@@ -1,0 +1,126 @@
+import base64
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+import kit
+from tests.foreign import write_chatglm
+from tests.tiny import SMOLLM
+
+START = [64790, 64792]
+HELLO = [{"role": "user", "content": "你好"}]
+
+
+@pytest.fixture(scope="module")
+def original(chatglm_fixtures):
+    return SentencePieceProcessor(model_file=str(chatglm_fixtures / "tokenizer.model"))
+
+
+@pytest.fixture(scope="module")
+def second(chatglm_fixtures):
+    return kit.load_tokenizer(chatglm_fixtures, family="chatglm2")
+
+
+@pytest.fixture(scope="module")
+def third(chatglm_fixtures):
+    return kit.load_tokenizer(chatglm_fixtures / "tokenizer.model", family="chatglm3")
+
+
+def chat_ids(tokenizer, messages):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+@settings(max_examples=300)
+@given(
+    st.text()
+    | st.lists(st.sampled_from([" ", "  ", "\n", "a", "the", "sop", "eop", "你", "好", "1", "-"])).map("".join)
+)
+def test_any_text_as_sentencepiece_encodes_it(original, second, text):
+    ids = second(text)["input_ids"]
+    assert ids == START + original.encode(text)
+    assert second.decode(ids, skip_special_tokens=True) == original.decode(ids[2:])
+
+
+def test_a_long_text(original, second):
+    assert second(kit.sample_text())["input_ids"] == START + original.encode(kit.sample_text())
+
+
+def test_padding_pairs_and_ids_past_the_last_token(original, second):
+    batch = second(["people", "a philosophy of people"], padding=True)
+    assert batch["input_ids"][0] == [0, 0, 0, *START, *original.encode("people")]
+    assert batch["attention_mask"][0] == [0, 0, 0, 1, 1, 1]
+    assert second("a", "b")["input_ids"] == [*START, *original.encode("a"), *original.encode("b"), 2]
+    assert second.decode([*original.encode("a"), 65000]) == "a"
+
+
+def test_chatglm2_chat(original, second):
+    vector = [790, 30951, 517, 30910, 30939, 30996, 13, 13, 54761, 31211, 39701, 13, 13, 55437, 31211]
+    assert chat_ids(second, HELLO) == START + vector
+    text = "[Round 1]\n\n问\uff1a你好\n\n答\uff1aHi\n\n[Round 2]\n\n问\uff1a你好\n\n答\uff1a"
+    assert chat_ids(second, [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]) == START + original.encode(text)
+
+
+def test_chatglm3_chat(original, third):
+    assert chat_ids(third, HELLO) == [*START, 64795, 30910, 13, 36474, 54591, 64796]
+    tools = [{"name": "天气", "needs": "<city>"}]
+    messages = [
+        {"role": "system", "content": "Tools:", "tools": tools},
+        {"role": "assistant", "metadata": "weather", "content": " two\n lines"},
+        {"role": "observation", "content": ""},
+    ]
+    listed = "Tools:\n" + json.dumps(tools, indent=4, ensure_ascii=False)
+    parts = [64794, "\n", listed, 64796, "weather\n", " two\n lines", 64797, "\n", 64796]
+    expected = [token for part in parts for token in ([part] if isinstance(part, int) else original.encode(part))]
+    assert chat_ids(third, messages) == START + expected
+
+
+def test_a_whole_checkpoint_chats_saves_and_stops(chatglm_fixtures, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.foreign.VOCAB", 65024)
+    write_chatglm(tmp_path, _name_or_path="chatglm3-6b", padded_vocab_size=65024)
+    shutil.copy(chatglm_fixtures / "tokenizer.model", tmp_path)
+    model, tokenizer = kit.load(tmp_path)
+    assert model.generation_config.eos_token_id == [2, 64795, 64797]
+    prompts = ["你好", "A longer question, please"]
+    together = kit.generate(model, tokenizer, prompts, chat=True, max_new_tokens=4)
+    assert together[0].token_ids == kit.generate(model, tokenizer, prompts[0], chat=True, max_new_tokens=4).token_ids
+    with pytest.raises(kit.KitError, match="roles are"):
+        kit.generate(model, tokenizer, [{"role": "robot", "content": "x"}])
+
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "new")
+    for again in (kit.load_tokenizer(tmp_path / "new"), AutoTokenizer.from_pretrained(tmp_path / "new")):
+        assert chat_ids(again, HELLO) == chat_ids(tokenizer, HELLO)
+        assert again(prompts, padding=True) == tokenizer(prompts, padding=True)
+
+
+@pytest.mark.hub
+def test_glm4_reads_a_table_of_ranks(tmp_path):
+    """GLM-4's own table is not at hand, so this writes another byte-level vocabulary in its format."""
+    source, byte_of = kit.load_tokenizer(SMOLLM), {letter: byte for byte, letter in bytes_to_unicode().items()}
+    lines = (
+        b"%s %d" % (base64.b64encode(bytes(map(byte_of.get, token))), rank)
+        for token, rank in source.get_vocab().items()
+        if rank
+    )
+    (tmp_path / "tokenizer.model").write_bytes(b"\n".join([b"AAAA 0", *lines]))
+    tokenizer, size, text = (
+        kit.load_tokenizer(tmp_path, family="glm-4"),
+        len(source),
+        "Unquestionably 你好 rotary people",
+    )
+    assert tokenizer(text)["input_ids"] == [size + 2, size + 4, *source(text)["input_ids"]]
+    assert chat_ids(tokenizer, HELLO) == [size + 2, size + 4, size + 7, *source("\n你好")["input_ids"], size + 8]
+    assert tokenizer.pad_token_id == size
+
+
+@pytest.mark.parametrize("family", ["chatglm2", "glm-4", None])
+def test_another_file_is_refused(tmp_path, family):
+    (tmp_path / "tokenizer.model").write_text("not a model")
+    with pytest.raises(kit.KitError, match=r"tokenizer\.model of|pass family="):
+        kit.load_tokenizer(tmp_path, family=family)
