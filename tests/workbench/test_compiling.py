@@ -98,7 +98,7 @@ def test_any_kernel_on_any_target():
 
 
 def test_a_sweep_shows_spills_and_tiles_that_do_not_fit():
-    tiles = [workbench.Tiles(64, 32, 4, 2), workbench.Tiles(128, 128, 4, 4)]
+    tiles = [workbench.Tiles(128, 32, 8, 3), workbench.Tiles(128, 128, 4, 4)]
     table = workbench.sweep_tiles(kernels.attention, *workbench.random_heads(256), tiles=tiles, target="sm_86")
     assert table["fits"].tolist() == [True, False] and (table["spill_bytes"] > 0).tolist() == [False, True]
 
