@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kit.probes.retrieval import passkey, retrieval_heads
     from kit.probes.texts import sample_text
     from kit.probes.tracing import trace
+    from kit.quantization.schemes import quantize
 
 __all__ = [
     "KitError",
@@ -51,6 +52,7 @@ __all__ = [
     "loss_by_position",
     "passkey",
     "perplexity",
+    "quantize",
     "read_spec",
     "register_family",
     "retrieval_heads",
@@ -82,6 +84,7 @@ _HOMES = {
     "probes.retrieval": ("passkey", "retrieval_heads"),
     "probes.texts": ("sample_text",),
     "probes.tracing": ("trace",),
+    "quantization.schemes": ("quantize",),
 }
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from kit.config.native import alterations
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
 from kit.patches.attention import IMPLEMENTATION
@@ -13,6 +14,8 @@ from kit.patches.attention import IMPLEMENTATION
 
 def alter_layers(model: Any, spec: ModelSpec) -> None:
     """Give a model whose weights are still empty the parts that `native.alterations` lists."""
+    if not alterations(spec):
+        return
     decoder = model.base_model
     if spec._model_type == "gpt_neox":
         for name, module in list(decoder.named_modules()):

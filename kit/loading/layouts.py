@@ -9,6 +9,8 @@ from torch.nn.functional import linear
 
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
+from kit.quantization.layers import GROUP_SIZES
+from kit.quantization.nibbles import pack_groups
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -35,7 +37,7 @@ def native_tensors(spec: ModelSpec, tensors: Tensors, prefix: Mapping[str, Tenso
     """`tensors` under native names. `prefix` holds a tuned prefix, in place of any among them."""
     encoder = {}
     tensors = ((name, tensor) for name, tensor in tensors if not DISCARDED.search(name))
-    for name, tensor in _dequantized(spec, tensors) if is_chatglm(spec) else tensors:
+    for name, tensor in _repacked(spec, tensors) if is_chatglm(spec) else tensors:
         if name.startswith(PREFIX_ENCODER) and spec.prefix_length:
             encoder[name] = tensor
         elif is_chatglm(spec):
@@ -74,8 +76,8 @@ def _from_chatglm(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[
         yield native.replace(FUSED, f".self_attn.{letter}_proj."), part
 
 
-def _dequantized(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
-    """Multiply each integer weight by its rows' scales. The two may lie in different shards."""
+def _repacked(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """Each integer weight and its rows' scales, which may lie in different shards, as the kit's layers save them."""
     waiting: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if tensor.dtype != torch.int8 and not name.endswith(".weight_scale"):
@@ -88,11 +90,19 @@ def _dequantized(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tenso
             levels, scale = waiting.pop(name), waiting.pop(f"{name}_scale")
             if scale.shape != levels.shape[:1]:
                 raise KitError(f"{name}_scale is {list(scale.shape)}, for {len(levels):,} rows.")
-            if spec.quantization == "int4":  # two signed nibbles, the even column's in the high one
-                levels = torch.stack([levels >> 4, levels << 4 >> 4], dim=-1).flatten(1)
-            yield name, levels.float().mul_(scale[:, None])
+            parts = _four_bit_parts(levels) if spec.quantization == "int4" else {"weight": levels[:, None]}
+            for part, value in (parts | {"scales": scale.float()}).items():
+                yield name.removesuffix("weight") + part, value
     for name in waiting:
         raise KitError(f"The checkpoint has only one of {name.removesuffix('_scale')} and its weight_scale.")
+
+
+def _four_bit_parts(packed: Tensor) -> dict[str, Tensor]:
+    """ChatGLM has two signed nibbles to a byte, the even column's in the high one, and no groups."""
+    levels = torch.stack([packed >> 4, packed << 4 >> 4], dim=-1).flatten(1)
+    size = max((size for size in GROUP_SIZES if levels.shape[1] % size == 0), default=GROUP_SIZES[0])
+    weight = pack_groups(levels, size)
+    return {"weight": weight, "groups": torch.tensor([1, 0], dtype=torch.bfloat16).expand(*weight.shape[:2], 2)}
 
 
 def _prefix_tensors(spec: ModelSpec, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -14,13 +15,15 @@ from kit.config.spec import ModelSpec
 from kit.errors import KitError
 from kit.files import Checkpoint, open_checkpoint, read_json, tensors_in
 from kit.loading.glm_tokenizers import CHATGLM3_STOPS
-from kit.loading.layouts import PREFIX_ENCODER, is_chatglm, native_tensors
+from kit.loading.layouts import PREFIX_ENCODER, native_tensors
 from kit.loading.placement import choose_device, choose_dtype
+from kit.loading.quantized import plan_quantization
 from kit.loading.repairs import repair_generation_config, repair_spec
 from kit.loading.report import LoadReport, announce, load_report
 from kit.loading.tokenizing import open_tokenizer
 from kit.loading.weights import load_converted, load_native
 from kit.patches.attention import IMPLEMENTATION
+from kit.quantization import schemes
 
 
 def load(
@@ -28,6 +31,7 @@ def load(
     *,
     dtype: Any = "auto",
     device: Any = "auto",
+    quantize: str | None = None,
     attn_implementation: str | None = None,
     family: str | None = None,
     revision: str | None = None,
@@ -38,14 +42,15 @@ def load(
     """An ordinary transformers model, in eval mode, and its tokenizer, from a Hub id or a folder.
 
     Common faults of checkpoints are mended in memory: see `load_report`. A checkpoint's code is never run.
-    `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
+    `quantize` names a scheme of `kit.quantize`. `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder,
+    a Hub id or a weight file.
     """
     checkpoint = open_checkpoint(source, revision, token)
     spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
     repairs: list[str] = []
     spec = repair_spec(_loadable(spec), repairs)
     tokenizer = open_tokenizer(checkpoint, spec, repairs)  # first, as it fails sooner
-    model = _open_model(checkpoint, spec, dtype, device, attn_implementation, prefix, repairs)
+    model = _open_model(checkpoint, spec, dtype, device, quantize, attn_implementation, prefix, repairs)
     for config in (model.config, model.generation_config):
         if config.pad_token_id is None:
             config.pad_token_id = tokenizer.pad_token_id
@@ -58,6 +63,7 @@ def load_model(
     *,
     dtype: Any = "auto",
     device: Any = "auto",
+    quantize: str | None = None,
     attn_implementation: str | None = None,
     family: str | None = None,
     revision: str | None = None,
@@ -70,7 +76,7 @@ def load_model(
     spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
     repairs: list[str] = []
     model = _open_model(
-        checkpoint, repair_spec(_loadable(spec), repairs), dtype, device, attn_implementation, prefix, repairs
+        checkpoint, repair_spec(_loadable(spec), repairs), dtype, device, quantize, attn_implementation, prefix, repairs
     )
     announce(load_report(model))
     return model
@@ -108,6 +114,7 @@ def _open_model(
     spec: ModelSpec,
     dtype: Any,
     device: Any,
+    scheme: str | None,
     attention: str | None,
     prefix: Any,
     repairs: list[str],
@@ -123,11 +130,18 @@ def _open_model(
     attention = IMPLEMENTATION if spec.prefix_length else attention
 
     options = {"dtype": dtype, "attn_implementation": attention, "generation_config": generation}
-    if spec._layout == "native" and not alterations(spec):
-        model = load_native(checkpoint, config, device, notes, **options)
+    packed, scheme = plan_quantization(spec, scheme)
+    first_device = torch.device("cpu") if scheme else device  # the floats need not fit the accelerator
+    if spec._layout == "native" and not alterations(spec) and not packed:
+        model = load_native(checkpoint, config, first_device, notes, **options)
     else:
         saved = itertools.chain.from_iterable(map(tensors_in, checkpoint.weight_files()))
-        model = load_converted(checkpoint, spec, native_tensors(spec, saved, encoder), device, notes, **options)
+        model = load_converted(checkpoint, spec, native_tensors(spec, saved, encoder), first_device, notes, **options)
+    if packed:
+        schemes.record(model, schemes.packed_settings(packed), {})
+    if scheme:
+        notes += [f"{held}: {which}" for held, which in schemes.quantize(model, scheme).groups.items()]
+        torch.nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
     model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(repairs), tuple(notes))
     return model
 
@@ -137,7 +151,6 @@ def _notes_on(spec: ModelSpec) -> list[str]:
         "the checkpoint's own code was not run: this is transformers' class": "auto_map" in spec.unused,
         "there is no config.json, so a preset stands in for it": spec.sources["family"] == "preset",
         f"taken for {spec.family} by a guess, which sets only the chat format": "guess" in spec.sources["family"],
-        f"the {spec.quantization} weights were expanded to floats": is_chatglm(spec) and spec.quantization,
     }
     return [note for note, applies in notes.items() if applies]
 

@@ -14,6 +14,7 @@ from kit.errors import KitError
 from kit.files import Checkpoint, names_in
 from kit.loading.altering import alter_layers
 from kit.loading.layouts import saved_name
+from kit.quantization.restoring import keeps_its_dtype, restore_packed
 from kit.views.display import progress
 
 # Building a model changes process-wide state while it runs, torch's default dtype among it.
@@ -69,24 +70,26 @@ def load_converted(
         except (ValueError, KeyError, ImportError, AssertionError) as error:
             raise KitError(f"Could not build the model in {checkpoint.name!r}: {error}") from error
         alter_layers(model, spec)
-    head = next(f"{name}.weight" for name, module in model.named_children() if module is model.get_output_embeddings())
+    head = next(f"{name}." for name, module in model.named_children() if module is model.get_output_embeddings())
 
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}  # without a tied head
-    weights, mismatched, unexpected = {}, [], []
-    for name, tensor in progress(tensors, total=len(shapes), desc="converting", unit="tensor"):
-        name = head if name in ("embed_out.weight", "lm_head.weight") else name  # its name varies by version
-        if name not in shapes:
-            unexpected.append(name)
-        elif tensor.shape != shapes[name]:
-            mismatched.append((saved_name(spec, name), tensor.shape, shapes[name]))
-        elif not tensor.is_floating_point():
-            raise KitError(f"{checkpoint.name!r}: {saved_name(spec, name)} is {tensor.dtype}, and not a float.")
-        else:
-            weights[name] = tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-    missing = [] if mismatched else {saved_name(spec, name) for name in shapes.keys() - weights.keys()}
-    _check_outcome(checkpoint, config, notes, missing, mismatched, unexpected)
+    weights = {}
+    for name, tensor in progress(tensors, desc="reading", unit=" tensors"):
+        name = re.sub(r"^(embed_out|lm_head)\.", head, name)  # its name varies by version
+        cast = None if keeps_its_dtype(name, tensor) else dtype
+        weights[name] = tensor.to(device, cast, copy=True, memory_format=torch.contiguous_format)
+    restore_packed(model, weights)
+    # Without a tied head, and without the packed layers, which are filled already.
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters() if parameter.is_meta}
+    wanted = {saved_name(spec, name): (weights.get(name), shape) for name, shape in shapes.items()}
+    found = [(name, tensor, shape) for name, (tensor, shape) in wanted.items() if tensor is not None]
+    for name, tensor, _ in found:
+        if not tensor.is_floating_point():
+            raise KitError(f"{checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
+    missing = [name for name, (tensor, _) in wanted.items() if tensor is None]
+    mismatched = [(name, tensor.shape, shape) for name, tensor, shape in found if tensor.shape != shape]
+    _check_outcome(checkpoint, config, notes, missing, mismatched, weights.keys() - shapes.keys())
 
-    model.load_state_dict(weights, strict=False, assign=True)
+    model.load_state_dict({name: weights[name] for name in shapes}, strict=False, assign=True)
     model.tie_weights()
     model.base_model.rotary_emb = type(model.base_model.rotary_emb)(config).to(device)
     model.generation_config = generation_config

@@ -88,7 +88,7 @@ class Patch(Summarized):
     def _write(self, attributes: Sequence[tuple[nn.Module, str, Any]], config: Mapping[str, Any]) -> None:
         for module, name, value in attributes:
             _assign(module, name, value)
-        _edit_config(self._model, config)
+        edit_config(self._model, config)
         _sync_attention(self._model)
 
     def _summary(self) -> tuple[str, Mapping[str, Any]]:
@@ -140,7 +140,7 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name)
 
 
-def _edit_config(model: nn.Module, changes: Mapping[str, Any]) -> None:
+def edit_config(model: nn.Module, changes: Mapping[str, Any]) -> None:
     """Give `model` an edited copy of its config. The object that it has may belong to other models too."""
     if changes:
         old = find_decoder(model).config
@@ -158,11 +158,11 @@ def _sync_attention(model: nn.Module) -> None:
     if needed and "_kit_route" not in vars(decoder):
         attention_layers(model)  # refuses a model that would not call the function
         decoder._kit_route = current, decoder.register_forward_pre_hook(_refuse_other_attention)
-        _edit_config(model, {"_attn_implementation": IMPLEMENTATION})
+        edit_config(model, {"_attn_implementation": IMPLEMENTATION})
     elif not needed and "_kit_route" in vars(decoder):
         previous, hook = decoder._kit_route
         if current == IMPLEMENTATION:
-            _edit_config(model, {"_attn_implementation": previous})
+            edit_config(model, {"_attn_implementation": previous})
         hook.remove()
         del decoder._kit_route
 

@@ -117,7 +117,7 @@ def test_four_bit_weights_unpack_high_nibble_first(tmp_path):
 
     write_chatglm(tmp_path, quantization_bit=4)
     edit_weights(tmp_path, pack)
-    assert load(tmp_path).model.layers[1].self_attn.v_proj.weight[0, :4].tolist() == [0.5, -1, -3.5, 3.5]
+    assert load(tmp_path).model.layers[1].self_attn.v_proj.dequantize()[0, :4].tolist() == [0.5, -1, -3.5, 3.5]
     with pytest.raises(kit.KitError, match="no quantization_bit"):
         load(tmp_path, overrides={"quantization_bit": 0})
 

@@ -1,0 +1,50 @@
+"""NF4 (Dettmers et al., 2023) and LLM.int8 (Dettmers et al., 2022), as transformers would have loaded them."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from kit.errors import KitError
+
+OUTLIER_THRESHOLD = 6.0
+
+
+def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> Any:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise KitError(f'"{scheme}" needs the bitsandbytes package. "int8" and "int4" do not.')
+    if scheme == "llm.int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=OUTLIER_THRESHOLD, llm_int8_skip_modules=kept)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=double_quant,
+        bnb_4bit_compute_dtype=compute_dtype,
+        llm_int8_skip_modules=kept,
+    )
+
+
+def to_bnb(linear: nn.Linear, config: Any) -> nn.Module:
+    layers: Any = importlib.import_module("bitsandbytes.nn")
+    sizes, weight = (linear.in_features, linear.out_features, linear.bias is not None), linear.weight.detach().cpu()
+    if config.load_in_8bit:
+        new = layers.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=OUTLIER_THRESHOLD, device="meta")
+        new.weight = layers.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+    else:
+        options = {"compress_statistics": config.bnb_4bit_use_double_quant, "quant_type": "nf4"}
+        new = layers.Linear4bit(*sizes, compute_dtype=config.bnb_4bit_compute_dtype, device="meta", **options)
+        new.weight = layers.Params4bit(weight, requires_grad=False, module=new, **options)
+    new.bias = None if linear.bias is None else nn.Parameter(linear.bias.detach().clone())
+    return new.to(linear.weight.device)  # which is what quantizes it
+
+
+def mark_as_bnb(model: Any, config: Any) -> None:
+    """What transformers sets on loading, and what peft and `save_pretrained` look for."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=True)
+    model.is_quantized, model.quantization_method = True, config.quant_method
+    setattr(model, "is_loaded_in_8bit" if config.load_in_8bit else "is_loaded_in_4bit", True)

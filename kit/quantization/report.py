@@ -1,0 +1,82 @@
+"""What a model's weights are held as, read from the live model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from kit.patches.anatomy import find_outer
+from kit.quantization.layers import PackedEmbedding
+from kit.views.display import Summarized
+
+METHOD, FORMAT_VERSION = "kit", 1  # in a saved config's quantization_config
+HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}
+
+
+@dataclass(frozen=True, repr=False)
+class Quantization(Summarized):
+    """`table` has a row for each weight matrix: what it is `held_as`, and a `note` on any special treatment."""
+
+    scheme: str
+    bytes: int
+    table: pd.DataFrame
+
+    @property
+    def groups(self) -> dict[str, str]:
+        """The matrices that are treated alike, in words."""
+        rows = {}
+        for (held, note), names in self.table.groupby(["held_as", "note"], sort=False).groups.items():  # type: ignore[misc]
+            which = names[0] if len(names) == 1 else f"{len(names)} matrices, such as {names[0]}"
+            rows[f"{held}, {note}".removesuffix(", ")] = which
+        return rows
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        return f"Quantized to {self.scheme}: {self.bytes / 1e6:,.1f} MB", self.groups
+
+
+def scheme_of(model: Any) -> str | None:
+    """The scheme that `model` is quantized with, whoever did it."""
+    return scheme_in(getattr(find_outer(model).config, "quantization_config", None))
+
+
+def scheme_in(settings: Any) -> str | None:
+    """The scheme of a config's `quantization_config`."""
+    if not settings:
+        return None
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    method = settings.get("quant_method", "unknown")
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "llm.int8"
+    method = str(getattr(method, "value", method))
+    return settings["scheme"] if method == METHOD else method
+
+
+def describe(model: Any) -> Quantization:
+    outer, rows = find_outer(model), {}
+    notes = getattr(outer, "_kit_quantization_notes", {})
+    for name, module in outer.named_modules():
+        matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
+        if isinstance(module, PackedEmbedding) and "table" not in module._modules:
+            rows[name] = ("int8", "shared with the head")
+        elif matrices:
+            held = HELD_AS.get(type(module).__name__, str(matrices[0].dtype).removeprefix("torch."))
+            name = name.removesuffix(".table")
+            rows[name] = (held, notes.get(name, ""))
+    table = pd.DataFrame.from_dict(rows, "index", columns=["held_as", "note"]).rename_axis("module")
+    return Quantization(scheme_of(model) or "nothing", bytes_held(model), table)
+
+
+def bytes_held(model: nn.Module) -> int:
+    """Of every tensor that the model keeps alive, each storage once. bitsandbytes keeps some outside its buffers."""
+
+    def tensors_of(owner: Any, depth: int) -> Iterator[Tensor]:
+        for value in (owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})).values():
+            if isinstance(value, Tensor):
+                yield value
+            if depth and not isinstance(value, nn.Module):
+                yield from tensors_of(value, depth - 1)
+
+    storages = (tensor.untyped_storage() for module in model.modules() for tensor in tensors_of(module, 4))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -1,0 +1,81 @@
+"""From a float weight [out, in] to a packed layer."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kit.quantization.layers import Int4Linear, Int8Linear
+from kit.quantization.nibbles import pack_groups
+
+CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)
+DAMPING = 0.01
+LAZY_COLUMNS = 128
+
+
+def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False) -> Int8Linear:
+    """Symmetric, with a scale for each row.
+
+    `centred` keeps the mean row apart in fp32. A head needs that: its logits can share an offset near 1,000, at
+    which bf16 rounds to the nearest 4.
+    """
+    offset = weight.mean(dim=0, dtype=torch.float32) if centred else None
+    weight = weight.to(torch.float32, copy=True) if offset is None else weight - offset
+    scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-30)
+    return Int8Linear(weight.div_(scales[:, None]).round_().to(torch.int8)[:, None].contiguous(), scales, bias, offset)
+
+
+def to_int4(weight: Tensor, bias: Tensor | None, group_size: int, hessian: Tensor | None = None) -> Int4Linear:
+    """16 even levels for each group of columns. `hessian` [in, in], the sum of x x^T over inputs, turns on GPTQ."""
+    rows, width = weight.shape
+    padding = -width % group_size
+    grouped = pad(weight.float()[None], (0, padding), mode="replicate").view(rows, -1, group_size)
+    importance = grouped.new_ones(width) if hessian is None else hessian.diagonal()
+    step, centre = _choose_grids(grouped, pad(importance, (0, padding)).view(-1, group_size))
+    if hessian is None:
+        levels = _nearest(grouped, step, centre).flatten(1)
+    else:
+        by_column = (part.expand_as(grouped).flatten(1)[:, :width] for part in (step, centre))
+        levels = _compensated(weight.float(), hessian, *by_column)
+    groups = torch.cat([step, centre], dim=-1)
+    return Int4Linear(pack_groups(levels, group_size), groups, grouped.new_ones(rows), width, bias)
+
+
+def _nearest(values: Tensor, step: Tensor, centre: Tensor) -> Tensor:
+    return (values - centre).div_(step).round_().clamp_(-8, 7)
+
+
+def _choose_grids(grouped: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group's step and centre, as bf16 holds them. Clipping the extremes often buys a finer grid for the rest."""
+    low, high = grouped.aminmax(dim=-1, keepdim=True)
+    candidates = []
+    for clip in CLIPS:
+        step = ((high - low) * clip / 15).clamp(min=1e-30).bfloat16().float()
+        centre = ((high + low) / 2 + step / 2).bfloat16().float()
+        error = _nearest(grouped, step, centre).mul_(step).add_(centre).sub_(grouped).square_().mul_(importance)
+        candidates.append((error.sum(dim=-1, keepdim=True), step, centre))
+    errors, steps, centres = (torch.cat(parts, dim=-1) for parts in zip(*candidates, strict=True))
+    best = errors.argmin(dim=-1, keepdim=True)
+    return steps.gather(-1, best), centres.gather(-1, best)
+
+
+def _compensated(weight: Tensor, hessian: Tensor, step: Tensor, centre: Tensor) -> Tensor:
+    """GPTQ (Frantar et al., 2022): round a column, and move the unrounded ones so as to undo its error on the inputs.
+
+    Columns with the largest inputs go first. The grids are fixed beforehand, so the order leaves no trace in the file.
+    """
+    order = hessian.diagonal().argsort(descending=True)
+    hessian = hessian[order][:, order].double()
+    hessian.diagonal().add_(DAMPING * hessian.diagonal().mean() + 1e-30)
+    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
+    spread = (spread / spread.diagonal()[:, None]).float()  # row i: how far each later column moves for i's error
+
+    columns, step, centre = (x.T[order].contiguous() for x in (weight, step, centre))
+    levels = torch.empty_like(columns)
+    for start in range(0, len(columns), LAZY_COLUMNS):
+        stop = min(start + LAZY_COLUMNS, len(columns))
+        for i in range(start, stop):
+            levels[i] = level = _nearest(columns[i], step[i], centre[i])
+            error = columns[i].sub_(torch.addcmul(centre[i], level, step[i]))
+            columns[i + 1 : stop].addr_(spread[i, i + 1 : stop], error, alpha=-1)
+        columns[stop:].addmm_(spread[start:stop, stop:].T, columns[start:stop], alpha=-1)
+    return levels[order.argsort()].T
