@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kit.config.rotary import RopeSpec
     from kit.config.spec import ModelSpec
     from kit.config.tables import compare_specs, estimate_memory
-    from kit.generation import generate
+    from kit.generation.generating import generate
     from kit.loading.loaders import load, load_model, load_tokenizer
     from kit.loading.report import load_report
     from kit.patches.ablation import ablate_heads
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from kit.patches.patch import Patch, active_patches
     from kit.patches.scaling import scale_rope
     from kit.probes.comparing import compare_rope
+    from kit.probes.costing import compare_quantization
     from kit.probes.explaining import explain_rope
+    from kit.probes.extremes import find_outliers
     from kit.probes.lab import rope_lab
     from kit.probes.losses import loss_by_position, perplexity
     from kit.probes.retrieval import passkey, retrieval_heads
@@ -39,10 +41,12 @@ __all__ = [
     "RopeSpec",
     "ablate_heads",
     "active_patches",
+    "compare_quantization",
     "compare_rope",
     "compare_specs",
     "estimate_memory",
     "explain_rope",
+    "find_outliers",
     "generate",
     "kernels",
     "load",
@@ -70,7 +74,7 @@ _HOMES = {
     "config.rotary": ("RopeSpec",),
     "config.spec": ("ModelSpec",),
     "config.tables": ("compare_specs", "estimate_memory"),
-    "generation": ("generate",),
+    "generation.generating": ("generate",),
     "loading.loaders": ("load", "load_model", "load_tokenizer"),
     "loading.report": ("load_report",),
     "patches.ablation": ("ablate_heads",),
@@ -78,7 +82,9 @@ _HOMES = {
     "patches.patch": ("Patch", "active_patches"),
     "patches.scaling": ("scale_rope",),
     "probes.comparing": ("compare_rope",),
+    "probes.costing": ("compare_quantization",),
     "probes.explaining": ("explain_rope",),
+    "probes.extremes": ("find_outliers",),
     "probes.lab": ("rope_lab",),
     "probes.losses": ("loss_by_position", "perplexity"),
     "probes.retrieval": ("passkey", "retrieval_heads"),

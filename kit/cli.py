@@ -28,10 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Run benchmarks, print their tables and goals, and write them as JSON. A missed goal is "
         "reported; the exit status is 1 only if one of the kit's kernels is wrong or fails.",
     )
-    bench.add_argument("names", metavar="NAME", nargs="*", help="kernels, attention, rope or convert (default: all)")
+    bench.add_argument(
+        "names", metavar="NAME", nargs="*", help="kernels, attention, rope, convert or generate (default: all)"
+    )
     bench.add_argument("--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s")
     bench.add_argument("--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own")
-    bench.add_argument("--random-weights", action="store_true", help="do not try to download pythia-70m")
+    bench.add_argument("--random-weights", action="store_true", help="do not try to download a model")
 
     options, rest = parser.parse_known_args(arguments)
     try:

@@ -17,6 +17,10 @@ REDUCED = {
         "2 of 8 pairs never finished a turn",
     ),
     "05_kernel_workbench": ({"TRIAL_TOKENS": 32, "LONG_TOKENS": 2080, "TILES": [(64, 64, 4, 2)]}, "passed all"),
+    "06_quantize": (
+        {"MODEL": "EleutherAI/pythia-70m", "TOKENS": 128, "CALIBRATION_TOKENS": 512, "NEW_TOKENS": 3, "COMPILE": False},
+        "same logits: True",
+    ),
 }
 
 

@@ -1,6 +1,8 @@
 """Run notebooks at full size and save their outputs: python tools/run_notebooks.py notebooks/*.ipynb"""
 
+import os
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +12,7 @@ import nbformat
 from nbclient import NotebookClient
 
 MAX_BYTES = 600_000
+LOCAL = (Path.home(), Path(tempfile.gettempdir()), Path(__file__).resolve().parents[1])
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -48,6 +51,11 @@ def problems(notebook: Any) -> list[str]:
     for output in (output for cell in cells for output in cell.outputs):
         if output.get("name") == "stderr" or output.output_type == "error":
             found.append(f"a warning or an error: {output.get('text') or output.get('evalue')}")
+        if any(
+            str(folder) + os.sep in str(output.get("text") or output.get("data", {}).get("text/plain"))
+            for folder in LOCAL
+        ):
+            found.append("a path of this machine")
     if (size := len(nbformat.writes(notebook).encode())) > MAX_BYTES:
         found.append(f"{size:,} bytes, above {MAX_BYTES:,}")
     return found

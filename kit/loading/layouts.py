@@ -90,19 +90,20 @@ def _repacked(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]
             levels, scale = waiting.pop(name), waiting.pop(f"{name}_scale")
             if scale.shape != levels.shape[:1]:
                 raise KitError(f"{name}_scale is {list(scale.shape)}, for {len(levels):,} rows.")
-            parts = _four_bit_parts(levels) if spec.quantization == "int4" else {"weight": levels[:, None]}
-            for part, value in (parts | {"scales": scale.float()}).items():
+            parts = {"weight": levels[:, None], "scales": scale.float()}
+            for part, value in (_four_bit_parts(levels, scale) if spec.quantization == "int4" else parts).items():
                 yield name.removesuffix("weight") + part, value
     for name in waiting:
         raise KitError(f"The checkpoint has only one of {name.removesuffix('_scale')} and its weight_scale.")
 
 
-def _four_bit_parts(packed: Tensor) -> dict[str, Tensor]:
+def _four_bit_parts(packed: Tensor, scale: Tensor) -> dict[str, Tensor]:
     """ChatGLM has two signed nibbles to a byte, the even column's in the high one, and no groups."""
     levels = torch.stack([packed >> 4, packed << 4 >> 4], dim=-1).flatten(1)
     size = max((size for size in GROUP_SIZES if levels.shape[1] % size == 0), default=GROUP_SIZES[0])
-    weight = pack_groups(levels, size)
-    return {"weight": weight, "groups": torch.tensor([1, 0], dtype=torch.bfloat16).expand(*weight.shape[:2], 2)}
+    weight, step = pack_groups(levels, size), scale.bfloat16()
+    groups = torch.stack([step, torch.zeros_like(step)], dim=-1)[:, None].expand(-1, weight.shape[1], -1)
+    return {"weight": weight, "groups": groups, "scales": (scale.float() / step).nan_to_num(1)}
 
 
 def _prefix_tensors(spec: ModelSpec, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

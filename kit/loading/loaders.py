@@ -140,7 +140,8 @@ def _open_model(
     if packed:
         schemes.record(model, schemes.packed_settings(packed), {})
     if scheme:
-        notes += [f"{held}: {which}" for held, which in schemes.quantize(model, scheme).groups.items()]
+        exceptions = {held: which for held, which in schemes.quantize(model, scheme).groups.items() if "," in held}
+        notes += [f"{held}: {which}" for held, which in exceptions.items() if "shared" not in held]
         torch.nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
     model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(repairs), tuple(notes))
     return model

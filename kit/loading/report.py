@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kit.errors import KitError
+from kit.quantization.report import scheme_of
 from kit.views.display import Summarized, in_notebook
 
 
@@ -17,10 +18,11 @@ class LoadReport(Summarized):
     dtype: str = ""
     device: str = ""
     attention: str = ""
+    quantization: str | None = None
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         rows = {
-            "dtype": self.dtype,
+            "dtype": self.dtype + (f", with {self.quantization} weights" if self.quantization else ""),
             "device": self.device,
             "attention": self.attention,
             "licence": self.licence or "none named in a model card",
@@ -35,7 +37,8 @@ def load_report(model: Any) -> LoadReport:
     if report is None:
         raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
     dtype = str(model.dtype).removeprefix("torch.")
-    return replace(report, dtype=dtype, device=str(model.device), attention=model.config._attn_implementation)
+    attention = model.config._attn_implementation
+    return replace(report, dtype=dtype, device=str(model.device), attention=attention, quantization=scheme_of(model))
 
 
 def announce(report: LoadReport) -> None:

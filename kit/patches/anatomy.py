@@ -46,6 +46,12 @@ def attention_layers(model: Any) -> list[Any]:
     return found
 
 
+def blocks_of(model: Any) -> list[Any]:
+    """The module that holds each layer's attention, in order."""
+    attentions = set(attention_layers(model))
+    return [module for module in find_decoder(model).modules() if attentions.intersection(module.children())]
+
+
 def select_layers(model: Any, layers: int | Iterable[int] | None) -> list[int]:
     """`layers` as sorted indices. None means all, and a negative index counts from the end."""
     count = len(attention_layers(model))

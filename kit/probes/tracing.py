@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_index, check_integer
-from kit.generation import with_leading_space
+from kit.generation.watching import token_texts
 from kit.patches.anatomy import attention_layers, find_pairing, find_rotary, select_layers
 from kit.probes.heads import score_heads
 from kit.probes.pairs import PairScores, Rotation, pair_usage, split_score
@@ -180,7 +180,7 @@ class Trace(Summarized):
 
         batch = check_index("batch", batch, len(self.input_ids))
         ids = self.input_ids[batch].tolist()
-        tokens = [f"{i} " for i in ids] if tokenizer is None else _token_texts(tokenizer, ids)
+        tokens = [f"{i} " for i in ids] if tokenizer is None else token_texts(tokenizer, ids)
         pooled = partial(self.pooled, batch=batch, before=before)
         if before is None:
             return AttentionView(tokens, self.head_scores, pooled, partial(self.weights, batch=batch))
@@ -232,8 +232,3 @@ class Trace(Summarized):
             "layers": f"{len(recorded)}, of {self.num_heads} heads",
             "q and k": f"{sum(layer.q.nbytes + layer.k.nbytes for layer in recorded) / 1e6:,.1f} MB",
         }
-
-
-def _token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    texts = {token: with_leading_space(tokenizer, token, tokenizer.decode([token])) for token in set(ids)}
-    return [texts[token] for token in ids]

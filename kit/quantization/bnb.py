@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from transformers import BitsAndBytesConfig
 from kit.errors import KitError
 
 OUTLIER_THRESHOLD = 6.0
+
+# LLM.int8 computes in fp16, and says so for every layer of every token.
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda record: "will be cast" not in str(record.msg))
 
 
 def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> Any:

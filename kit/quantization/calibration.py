@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from kit.errors import KitError
-from kit.patches.anatomy import attention_layers, evaluating, find_decoder, find_outer, input_device
+from kit.patches.anatomy import blocks_of, evaluating, find_decoder, find_outer, input_device
 
 WINDOW = 512
 MOST_TOKENS = 2**18
@@ -55,12 +55,10 @@ def calibrate(
         for name in names:
             replace(name, hessians.pop(name, None))
 
-    decoder, attentions = find_decoder(model), set(attention_layers(model))
-    blocks = [module for module in decoder.modules() if attentions.intersection(module.children())]
     with ExitStack() as stack, evaluating(model):
-        for block in blocks:
+        for block in blocks_of(model):
             stack.enter_context(block.register_forward_pre_hook(on_entry, with_kwargs=True))
-        decoder(input_ids=ids, use_cache=False)
+        find_decoder(model)(input_ids=ids, use_cache=False)
 
 
 def _accumulate(hessians: dict[str, Tensor], name: str, _: nn.Module, args: tuple[Tensor]) -> None:

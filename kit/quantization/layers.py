@@ -4,7 +4,7 @@ A decode step on a CPU multiplies by the packed bytes, which PyTorch does quickl
 (prefill, gradients, a GPU) expands a slab of rows at a time, and is exact in the model's dtype.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,26 +36,31 @@ class PackedLinear(nn.Linear):
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias))
         self.register_buffer("scales", scales)
         self.register_buffer("offset", offset)
-        self._has_product = False
+        self.has_product = False
 
     def forward(self, x: Tensor) -> Tensor:
-        # A decode step does this some 200 times, and `Module.__getattr__` takes as long as a small product.
-        buffers: Mapping[str, Any] = self._buffers
-        shape, bias = x.shape, self._parameters["bias"]
-        is_step = len(shape) == 3 and shape[1] == 1 and shape[0] <= MOST_PACKED_ROWS
-        if is_step and self._has_product and x.is_cpu and not x.requires_grad:
-            out = (self._product(x.bfloat16().reshape(shape[0], -1)) * buffers["scales"]).unsqueeze(1)
-        else:
-            out = _ExpandedProduct.apply(x, self)
-        if buffers["offset"] is not None:
-            out = out + (x * buffers["offset"]).sum(dim=-1, keepdim=True)
-        out = out if bias is None else out + bias
-        return out if out.dtype == x.dtype else out.to(x.dtype)
+        is_step = x.ndim == 3 and x.shape[1] == 1 and len(x) <= MOST_PACKED_ROWS
+        if is_step and self.has_product and x.is_cpu and not x.requires_grad:
+            return self.step()(x.squeeze(1).contiguous()).unsqueeze(1).to(x.dtype)
+        needs_graph = x.requires_grad and torch.is_grad_enabled()
+        out = _ExpandedProduct.apply(x, self) if needs_graph else self._expanded_product(x)
+        return _shifted(out, x, self.offset, self.bias).to(x.dtype)
+
+    def step(self) -> Callable[[Tensor], Tensor]:
+        """The layer on its packed product, for a contiguous [n, in]. Its tensors are looked up once, here."""
+        # These two dicts are much quicker than `Module.__getattr__`.
+        tensors: dict[str, Any] = self._parameters | self._buffers
+        product, offset, bias = self._product(tensors), tensors["offset"], tensors["bias"]
+        return lambda x: _shifted(product(x.bfloat16()).float(), x, offset, bias)
 
     def dequantize(self) -> Tensor:
         """The weight in fp32, [out, in]."""
         weight = torch.cat([slab for _, slab in self._slabs()])
         return weight if self.offset is None else weight + self.offset
+
+    def _expanded_product(self, x: Tensor) -> Tensor:
+        parts = [x @ slab.to(x.dtype).T for _, slab in self._slabs()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def _slabs(self) -> Iterator[tuple[slice, Tensor]]:
         step = max(1, SLAB.get(self.weight.device.type, 2**24) // self.in_features // ROW_MULTIPLE) * ROW_MULTIPLE
@@ -68,37 +73,39 @@ class PackedLinear(nn.Linear):
         """Those rows in fp32, before `scales`."""
         raise NotImplementedError
 
-    def _product(self, x: Tensor) -> Tensor:
-        """bf16 [n, in] times the levels."""
+    def _product(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+        """bf16 [n, in] times the weight, without `offset`."""
         raise NotImplementedError
 
 
 class Int8Linear(PackedLinear):
     """`weight` is int8 [out, 1, in]. The middle axis makes code that takes it for floats fail, and not round."""
 
-    _ones: Tensor
-
     def __init__(
         self, weight: Tensor, scales: Tensor, bias: Tensor | None = None, offset: Tensor | None = None
     ) -> None:
         super().__init__(weight, scales, weight.shape[2], bias, offset)
-        self._has_product = hasattr(torch, "_weight_int8pack_mm") and self.in_features % 32 == 0
-        # The product wants scales in bf16. It gets ones, and the exact scales come after.
-        self._ones = torch.ones(len(scales), dtype=torch.bfloat16, device="cpu")
+        self.has_product = hasattr(torch, "_weight_int8pack_mm") and self.in_features % 32 == 0
+        self._step_scales = scales.to("cpu", torch.bfloat16)  # torch.compile cannot cast them on the way
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._step_scales = self.scales.to("cpu", torch.bfloat16)
 
     def _levels(self, rows: Any) -> Tensor:
         return self.weight[rows, 0].float()
 
-    def _product(self, x: Tensor) -> Tensor:
-        weight: Any = self._parameters["weight"]
-        return torch._weight_int8pack_mm(x, weight.squeeze(1), self._ones)
+    def _product(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+        weight, scales = tensors["weight"].squeeze(1), self._step_scales
+        return lambda x: torch._weight_int8pack_mm(x, weight, scales)
 
 
 class Int4Linear(PackedLinear):
     """A weight is (level - 8) * step + centre, with a bf16 (step, centre) in `groups` [out, groups, 2].
 
     `weight` is uint8 [out, groups, group size / 2]. In memory, both are padded to whole blocks of rows, and lie in
-    this CPU's order.
+    this CPU's order. `scales` restore what bf16 rounded off the steps: they are 1 within 2^-8, and a decode step
+    does without them.
     """
 
     groups: Tensor
@@ -110,8 +117,7 @@ class Int4Linear(PackedLinear):
         weight, groups = self._arranged(weight, groups)
         super().__init__(weight, scales, in_features, bias, None)
         self.register_buffer("groups", groups)
-        self._has_product = self.order is not None
-        self._padding = -in_features % self.group_size
+        self.has_product = self.order is not None
 
     def _arranged(self, weight: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
         extra = -len(weight) % ROW_MULTIPLE
@@ -124,12 +130,12 @@ class Int4Linear(PackedLinear):
         step, centre = (part.float() for part in self.groups.view(torch.bfloat16)[:, None, rows].unbind(dim=-1))
         return levels.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
 
-    def _product(self, x: Tensor) -> Tensor:
-        groups: Any = self._buffers["groups"]
-        x = pad(x, (0, self._padding)) if self._padding else x.contiguous()
-        weight: Any = self._parameters["weight"]
-        out = torch._weight_int4pack_mm_for_cpu(x, weight, self.group_size, groups.view(torch.bfloat16))
-        return out if len(weight) == self.out_features else out[:, : self.out_features]
+    def _product(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+        arguments = tensors["weight"], self.group_size, tensors["groups"].view(torch.bfloat16)
+        rows, padding = self.out_features, -self.in_features % self.group_size
+        if padding or rows % ROW_MULTIPLE:
+            return lambda x: torch._weight_int4pack_mm_for_cpu(pad(x, (0, padding)), *arguments)[:, :rows]
+        return lambda x: torch._weight_int4pack_mm_for_cpu(x, *arguments)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -140,15 +146,15 @@ class Int4Linear(PackedLinear):
             self.groups.view(torch.bfloat16).transpose(0, 1)[rows].clone(memory_format=torch.contiguous_format)
         )
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         weight, groups = f"{prefix}weight", f"{prefix}groups"
-        if weight in state and groups in state:
-            state[weight], state[groups] = self._arranged(state[weight], state[groups])
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        if weight in state_dict and groups in state_dict:
+            state_dict[weight], state_dict[groups] = self._arranged(state_dict[weight], state_dict[groups])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._has_product = self.order is not None and self.order == cpu_order()  # a pickle may come from another CPU
+        self.has_product = self.order is not None and self.order == cpu_order()  # a pickle may come from another CPU
 
 
 class PackedEmbedding(nn.Embedding):
@@ -173,14 +179,19 @@ class PackedEmbedding(nn.Embedding):
         return (rows if self.table.offset is None else rows + self.table.offset).to(self._like.dtype)
 
 
+def _shifted(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
+    if offset is not None:
+        out = out + (x * offset).sum(dim=-1, keepdim=True)
+    return out if bias is None else out + bias
+
+
 class _ExpandedProduct(torch.autograd.Function):
     """Expands the weight again for the backward pass. Saving it would undo the packing."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
         ctx.layer = layer
-        parts = [x @ slab.to(x.dtype).T for _, slab in layer._slabs()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return layer._expanded_product(x)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, None]:

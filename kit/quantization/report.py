@@ -27,7 +27,7 @@ class Quantization(Summarized):
     def groups(self) -> dict[str, str]:
         """The matrices that are treated alike, in words."""
         rows = {}
-        for (held, note), names in self.table.groupby(["held_as", "note"], sort=False).groups.items():  # type: ignore[misc]
+        for (held, note), names in self.table.groupby(["held_as", "note"], sort=False).groups.items():
             which = names[0] if len(names) == 1 else f"{len(names)} matrices, such as {names[0]}"
             rows[f"{held}, {note}".removesuffix(", ")] = which
         return rows

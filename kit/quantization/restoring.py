@@ -35,6 +35,7 @@ def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
         if is_fused_experts(module) and f"{name}.down_proj.0.weight" in weights:
             model.set_submodule(name, SeparateExperts(module))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    dtype, padding = embedding.weight.dtype, embedding.padding_idx
     tied = head is not None and head.weight is embedding.weight
     for name, module in list(model.named_modules()):
         owner = f"{name}.table" if module is embedding else name
@@ -43,9 +44,9 @@ def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
         parts = {part: weights.pop(f"{owner}.{part}") for part in PARTS if f"{owner}.{part}" in weights}
         layer: Any = _build(owner, parts, module)
         if module is embedding:
-            layer = PackedEmbedding(layer, embedding.weight.dtype, embedding.padding_idx, tied=False)
+            layer = PackedEmbedding(layer, dtype, padding, tied=False)
         elif module is head and tied:
-            model.set_input_embeddings(PackedEmbedding(layer, embedding.weight.dtype, embedding.padding_idx, tied=True))
+            model.set_input_embeddings(PackedEmbedding(layer, dtype, padding, tied=True))
         model.set_submodule(name, layer)
 
 

@@ -20,8 +20,9 @@ def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False) -> In
     """
     offset = weight.mean(dim=0, dtype=torch.float32) if centred else None
     weight = weight.to(torch.float32, copy=True) if offset is None else weight - offset
-    scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-30)
-    return Int8Linear(weight.div_(scales[:, None]).round_().to(torch.int8)[:, None].contiguous(), scales, bias, offset)
+    scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-30).bfloat16().float()  # as a decode step has them
+    levels = weight.div_(scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
+    return Int8Linear(levels[:, None].contiguous(), scales, bias, offset)
 
 
 def to_int4(weight: Tensor, bias: Tensor | None, group_size: int, hessian: Tensor | None = None) -> Int4Linear:

@@ -60,11 +60,12 @@ def quantize(
         raise KitError("Some of this model's weights are offloaded. Quantize it while it is whole.")
     ids = None if calibration is None else calibration_ids(model, calibration, tokenizer)
 
+    notes: dict[str, str] = {}
     with _replacing(outer) as replace, torch.no_grad():
         if scheme in ("int8", "int4"):
-            settings = _pack(outer, scheme, skip, group_size, ids, replace, notes := {})
+            settings = _pack(outer, scheme, skip, group_size, ids, replace, notes)
         else:
-            settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, replace, notes := {})
+            settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, replace, notes)
     record(model, settings, notes)
     return describe(model)
 

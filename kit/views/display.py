@@ -1,7 +1,8 @@
 """How results show themselves: as a small table, in text and in HTML."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from html import escape
 from typing import Any
 
@@ -87,3 +88,12 @@ class LiveText:
     def close(self) -> None:
         if self._shown:
             print()
+
+
+@contextmanager
+def passing_note(text: str) -> Iterator[None]:
+    """Show `text` for as long as the block runs, where a progress bar would show."""
+    from tqdm.auto import tqdm
+
+    with tqdm(desc=text, total=1, bar_format="{desc}", leave=False, disable=False if in_notebook() else None):
+        yield

@@ -93,4 +93,6 @@ def test_compensation_lowers_the_error_on_correlated_inputs():
     weight, mixing = random(48, 160), random(160, 160, seed=1) * torch.logspace(0, -2, 160, device=DEVICE)[:, None]
     seen, unseen = (random(2000, 160, seed=seed) @ mixing for seed in (2, 3))
     plain, compensated = (to_int4(weight, None, 32, hessian) for hessian in (None, seen.T @ seen))
-    assert relative_error(compensated(unseen), unseen @ weight.T) < 0.5 * relative_error(plain(unseen), unseen @ weight.T)
+    assert relative_error(compensated(unseen), unseen @ weight.T) < 0.5 * relative_error(
+        plain(unseen), unseen @ weight.T
+    )

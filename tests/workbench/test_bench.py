@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 import torch
 
+import kit
 from kit import cli, kernels, workbench
-from kit.workbench.bench import contenders, conversion, kernel_speed
-from kit.workbench.bench.probe_costs import SIZES
-from tests.tiny import DEVICE, PYTHIA
+from kit.workbench.bench import contenders, conversion, decoding, kernel_speed
+from kit.workbench.bench.subjects import PYTHIA_SIZES
+from tests.tiny import DEVICE, PYTHIA, SMOLLM
 
 
 @pytest.fixture
@@ -70,12 +71,26 @@ def test_conversion_costs(bench, monkeypatch):
     monkeypatch.setattr(conversion, "CONFIG", conversion.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
     monkeypatch.setattr(conversion, "in_fresh_processes", lambda calls: [call() for call in calls])
     costs = bench("convert")[1]["benchmarks"]["convert"]["costs"]
-    assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 4]
+    assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 1]
+
+
+def test_generation_costs(bench, monkeypatch):
+    monkeypatch.setattr(decoding, "SIZES", decoding.SIZES | {"num_hidden_layers": 1, "vocab_size": 256})
+    monkeypatch.setattr(decoding, "NEW_TOKENS", 3)
+    monkeypatch.setattr(decoding, "PAGE_TOKENS", 8)
+    monkeypatch.setattr(decoding, "generate", lambda *args, compile=False, **options: kit.generate(*args, **options))
+    report = bench("generate")[1]["benchmarks"]["generate"]
+    assert [row["ratio"] == 1 for row in report["speed"]] == [True, False, False, False, False]
+    assert report["goals"][-1]["value"] == pytest.approx(0.25, abs=0.01)
+    assert "ppl" not in report["quality"][0]  # random weights have none worth telling
 
 
 @pytest.mark.hub
-def test_the_stand_in_has_pythias_sizes(real_model):
-    assert SIZES.items() <= real_model(PYTHIA)[0].config.to_dict().items()
+@pytest.mark.parametrize(
+    ("name", "sizes"), [(PYTHIA, PYTHIA_SIZES), (SMOLLM, decoding.SIZES)], ids=["pythia", "smollm"]
+)
+def test_a_stand_in_has_its_models_sizes(real_model, name, sizes):
+    assert sizes.items() <= real_model(name)[0].config.to_dict().items()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kit.config.reading import read_spec
 from kit.loading.loaders import load_model
+from kit.quantization.report import bytes_held
 from kit.workbench.bench.processes import in_fresh_processes, peak_gb
 from kit.workbench.bench.results import Goal, Results
 
@@ -40,8 +41,9 @@ def measure() -> Results:
             _write(Path(root, form), CONFIG, form)
         costs = pd.DataFrame(in_fresh_processes([partial(_load, Path(root), *case) for case in CASES]))
     method = "Random weights in one file, on the CPU. added_gb is the peak less that after loading a tiny model."
-    worst = (costs["added_gb"] / costs["model_gb"]).max()
-    return Results(method, {"costs": costs}, [Goal("added memory / the loaded model's size, at worst", worst, 1.3)])
+    worst = (costs["added_gb"] / costs["model_gb"]).groupby(costs["checkpoint"] == "int4").max()
+    names = ("added memory / the loaded model's size, for floats", "the same for int4")
+    return Results(method, {"costs": costs}, [Goal(name, value, 1.3) for name, value in zip(names, worst, strict=True)])
 
 
 def _load(root: Path, form: str, dtype: str) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def _load(root: Path, form: str, dtype: str) -> dict[str, Any]:
         "loaded as": dtype,
         "seconds": time.perf_counter() - start,
         "files_gb": sum(path.stat().st_size for path in (root / form).iterdir()) / 1e9,
-        "model_gb": sum(parameter.nbytes for parameter in model.parameters()) / 1e9,
+        "model_gb": bytes_held(model) / 1e9,
         "added_gb": peak_gb() - before,
     }
 

@@ -1,7 +1,6 @@
 """Time and peak memory of the probes on pythia-70m, on the CPU. Each measurement has a fresh process."""
 
 import math
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,26 +8,15 @@ from typing import Any
 
 import pandas as pd
 import torch
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 from transformers.utils import logging
 
-from kit.errors import KitError
-from kit.loading.loaders import load
 from kit.probes.losses import loss_by_position
-from kit.probes.texts import sample_text
 from kit.probes.tracing import trace
 from kit.views.canvas import as_png
 from kit.workbench.bench.processes import in_fresh_processes, peak_gb
 from kit.workbench.bench.results import Goal, Results
+from kit.workbench.bench.subjects import PYTHIA, is_available, pythia_on
 
-MODEL = "EleutherAI/pythia-70m"
-SIZES = {
-    "num_hidden_layers": 6,
-    "hidden_size": 512,
-    "num_attention_heads": 8,
-    "intermediate_size": 2048,
-    "vocab_size": 50_304,
-}
 GOAL_LENGTH = 8192
 
 
@@ -99,12 +87,7 @@ def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]
 
 
 def _choose_weights(random_weights: bool) -> tuple[bool, str]:
-    if not random_weights:
-        try:
-            load(MODEL, device="cpu")
-        except KitError as error:
-            print(f"Using random weights. {error}", file=sys.stderr)
-            random_weights = True
+    random_weights = random_weights or not is_available(PYTHIA)
     subject = "pythia-70m's sizes with random weights" if random_weights else "pythia-70m on sample_text()"
     return random_weights, f"{subject}, fp32, on the CPU. added_gb is the peak less that of loading and warming up."
 
@@ -117,13 +100,7 @@ def _measure_each(tasks: Sequence[tuple[Callable[..., Any], int]], random_weight
 def _measure(task: Callable[..., Any], length: int, random_weights: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     logging.disable_progress_bar()
-    if random_weights:
-        model, tokenizer = GPTNeoXForCausalLM(GPTNeoXConfig(**SIZES)).eval(), None
-        ids = torch.randint(2000, (1, length))
-    else:
-        model, tokenizer = load(MODEL, dtype="float32", device="cpu")
-        text = tokenizer(sample_text()[: 8 * length], return_tensors="pt")["input_ids"]
-        ids = text.repeat(1, math.ceil(length / text.shape[1]))[:, :length]
+    model, ids, tokenizer = pythia_on(length, random_weights)
     _forward_pass(model, ids[:, :32], tokenizer)
     loaded, start = peak_gb(), time.perf_counter()
     rows = task(model, ids, tokenizer)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import kit
-from kit.generation import Generation
-from tests.tiny import DEVICE, SMOLLM, tiny_model, tiny_tokenizer
+from kit.generation.watching import Generation
+from tests.tiny import DEVICE, SMOLLM, logits, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -106,3 +106,21 @@ def test_stop_strings_and_streaming(real_model, capsys):
 def test_text_stays_text_in_html():
     html = Generation("<script>$x$", [1], 1.0, "eos")._repr_html_()
     assert "<script>" not in html and "$x$" not in html
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}, {"do_sample": True, "temperature": 3.0}])
+def test_choices_are_the_models_probabilities(pair, options):
+    out = kit.generate(*pair, "abcabcab", max_new_tokens=6, seed=0, **options)
+    ids = torch.tensor([pair[1]("abcabcab").input_ids + out.token_ids], device=DEVICE)
+    expected, table = logits(pair[0], ids)[0, 7:-1].softmax(dim=-1), out.choices().table
+    assert table["probability"].tolist() == pytest.approx(expected[range(6), out.token_ids].tolist(), rel=1e-3)
+    expected[range(6), out.token_ids] = 0
+    assert [share for _, share in table["runners_up"][5]] == pytest.approx(expected[5].topk(4)[0].tolist(), rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_choices_show_tokens_as_text():
+    choices = Generation("", [1], 1.0, "eos", [("<script>$x$\n", 0.5, [('"><b>$\\y$你', 0.4)])]).choices()
+    html = choices._repr_html_()
+    assert "<script>" not in html and '"><b>$' not in html and "$x$" not in html and "40.0%" in html
+    assert choices.plot()._repr_png_()

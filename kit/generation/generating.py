@@ -1,39 +1,21 @@
 """`generate`: text in, text out, over transformers' own decoding loop."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from kit.errors import KitError, KitWarning, check_integer, check_number
-from kit.patches.anatomy import evaluating, input_device, supported_length
-from kit.views.display import LiveText, Summarized, progress
-
-
-@dataclass(frozen=True, repr=False)
-class Generation(Summarized):
-    """One continuation. `token_ids` ends with what stopped it, and `text` ends just before.
-
-    `finish` is "length", "eos" or "stop". `tokens_per_second` includes the time to read the prompt.
-    """
-
-    text: str
-    token_ids: list[int]
-    tokens_per_second: float
-    finish: str
-
-    def __str__(self) -> str:
-        return self.text
-
-    def _summary(self) -> tuple[str, dict[str, Any]]:
-        title = f"{len(self.token_ids)} tokens at {self.tokens_per_second:.3g} a second, ended by {self.finish}"
-        return title, {"text": self.text}
+from kit.generation.cache import cache_keyword, new_cache
+from kit.generation.compiling import compiled_steps
+from kit.generation.steps import short_steps
+from kit.generation.watching import Watcher
+from kit.patches.anatomy import evaluating, find_outer, input_device, supported_length
+from kit.views.display import LiveText, progress
 
 
 def generate(
@@ -47,12 +29,14 @@ def generate(
     seed: int | None = None,
     stop: str | Sequence[str] | None = None,
     stream: bool | Callable[[str], None] = False,
+    compile: bool = False,
     **options: Any,
 ) -> Any:
     """Continue `prompt`, a string or a list of chat messages. A list of prompts gives a list of `Generation`.
 
     `chat=True` sends a string as a user's message. `seed` fixes the sample and leaves torch's generator as it
     was. `stream=True` shows the text as it grows, and a function is called with the text so far.
+    `compile=True` compiles the decode step, once for each model.
     Further `options` (`temperature`, `top_p`, `cache_implementation`, ...) go to transformers' `generate`.
     """
     max_new_tokens = check_integer("max_new_tokens", max_new_tokens)
@@ -87,7 +71,16 @@ def generate(
         bar = stack.enter_context(progress(total=max_new_tokens, unit="token", hidden=bool(stream)))
         show = stack.enter_context(closing(LiveText())).show if stream is True else stream or None
         continues = [isinstance(item, str) and not chat for item in prompts]
-        watcher = _Watcher(tokenizer, width, continues, eos, stops, show, bar)
+        watcher = Watcher(tokenizer, width, continues, eos, stops, show, bar)
+        if _takes_our_cache(model, options):
+            outer = find_outer(model)
+            options[cache_keyword(outer)] = cache = new_cache(outer.config, keep_windows=not compile)
+            stack.enter_context(short_steps(model))
+            if compile:
+                stack.enter_context(compiled_steps(model, cache, watcher.discount))
+        elif compile:
+            raise KitError("compile=True needs the kit's own cache: no tuned prompt, guessing ahead or cache option.")
+        options["logits_processor"] = LogitsProcessorList([*options.get("logits_processor", ()), watcher.scores])
         model.generate(
             input_ids=input_ids,
             attention_mask=mask,
@@ -104,62 +97,6 @@ def generate(
     return results if batched else results[0]
 
 
-def with_leading_space(tokenizer: Any, first_token: int, text: str) -> str:
-    """Decoded `text` as it reads in mid-text. SentencePiece drops the space before the first word."""
-    spaced = (tokenizer.convert_ids_to_tokens(first_token) or "").startswith("\u2581")
-    return " " + text if spaced and not text.startswith(" ") else text
-
-
-class _Watcher:
-    """Called by transformers after each step: keeps each row's tokens, streams, and says which rows are done."""
-
-    def __init__(
-        self, tokenizer: Any, width: int, continues: list[bool], eos: Any, stops: list[str], show: Any, bar: Any
-    ) -> None:
-        self.tokenizer, self.width, self.continues = tokenizer, width, continues
-        self.stops, self.show, self.bar = stops, show, bar
-        self.eos = set(eos) if isinstance(eos, list | tuple) else {eos}
-        self.tokens: list[list[int]] = [[] for _ in continues]
-        self.finish = ["length"] * len(continues)
-        self.seconds = [0.0] * len(continues)
-        self.start = time.perf_counter()
-
-    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        for row, tokens in enumerate(input_ids[:, self.width :].tolist()):
-            if self.finish[row] != "length":
-                continue
-            self.tokens[row], self.seconds[row] = tokens, time.perf_counter() - self.start
-            if self.stops and any(map(self._decode(row).__contains__, self.stops)):
-                self.finish[row] = "stop"
-            elif tokens[-1] in self.eos:
-                self.finish[row] = "eos"
-        if self.show is not None:
-            self.show(self._settled_text())
-        self.bar.update()
-        return torch.tensor([finish != "length" for finish in self.finish], device=input_ids.device)
-
-    def results(self) -> list[Generation]:
-        return [
-            Generation(self._text(row), tokens, len(tokens) / self.seconds[row], self.finish[row])
-            for row, tokens in enumerate(self.tokens)
-        ]
-
-    def _decode(self, row: int) -> str:
-        tokens = self.tokens[row]
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        return with_leading_space(self.tokenizer, tokens[0], text) if self.continues[row] else text
-
-    def _text(self, row: int) -> str:
-        text = self._decode(row)
-        return text[: min((text.find(stop) for stop in self.stops if stop in text), default=None)]
-
-    def _settled_text(self) -> str:
-        """The text without an ending that may yet become a character or a stop string."""
-        text = self._text(0).rstrip("\ufffd")
-        begun = [n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
-        return text[: len(text) - max(begun, default=0)]
-
-
 def _check_options(model: Any, do_sample: bool, options: Mapping[str, Any]) -> None:
     if not hasattr(model, "generate"):
         raise KitError(f"A {type(model).__name__} cannot generate. Pass a causal language model.")
@@ -173,6 +110,14 @@ def _check_options(model: Any, do_sample: bool, options: Mapping[str, Any]) -> N
     for name, high in (("temperature", 1e6), ("top_p", 1)):
         if options.get(name) is not None:
             check_number(name, options[name], above=0, high=high)
+
+
+def _takes_our_cache(model: Any, options: Mapping[str, Any]) -> bool:
+    settings = vars(model.generation_config) | dict(options)
+    brings_its_own = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    unusual = any(map(settings.get, ("cache_implementation", "prompt_lookup_num_tokens", "guidance_scale")))
+    usual = find_outer(model)._supports_default_dynamic_cache() and settings.get("use_cache") is not False
+    return usual and not (brings_its_own or unusual)
 
 
 def _is_conversation(prompt: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Generating text over transformers' own decoding loop, with its overhead trimmed."""

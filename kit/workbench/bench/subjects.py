@@ -1,0 +1,46 @@
+"""The models that benchmarks run on, and stand-ins for a machine with no network."""
+
+import sys
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, PreTrainedTokenizerFast
+
+from kit.errors import KitError
+from kit.files import open_checkpoint
+from kit.loading.loaders import load
+from kit.probes.texts import sample_text
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
+PYTHIA_SIZES = {
+    "num_hidden_layers": 6,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "intermediate_size": 2048,
+    "vocab_size": 50_304,
+}
+
+
+def is_available(name: str) -> bool:
+    try:
+        return bool(open_checkpoint(name).weight_files())
+    except KitError as error:
+        print(f"Using random weights. {error}", file=sys.stderr)
+        return False
+
+
+def pythia_on(length: int, random_weights: bool) -> tuple[Any, torch.Tensor, Any]:
+    """The model in fp32 on the CPU, token ids [1, length], and any tokenizer."""
+    if random_weights:
+        return GPTNeoXForCausalLM(GPTNeoXConfig(**PYTHIA_SIZES)).eval(), torch.randint(2000, (1, length)), None
+    model, tokenizer = load(PYTHIA, dtype="float32", device="cpu")
+    text = tokenizer(sample_text()[: 8 * length], return_tensors="pt")["input_ids"]
+    return model, text.repeat(1, -(-length // text.shape[1]))[:, :length], tokenizer
+
+
+def byte_tokenizer() -> Any:
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
