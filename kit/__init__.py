@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from kit.config.tables import compare_specs, estimate_memory
     from kit.generation.generating import generate
     from kit.loading.loaders import load, load_model, load_tokenizer
+    from kit.loading.repairs import repair_tokenizer
     from kit.loading.report import load_report
     from kit.patches.ablation import ablate_heads
     from kit.patches.fused import use_kernels
     from kit.patches.patch import Patch, active_patches
     from kit.patches.scaling import scale_rope
-    from kit.probes.comparing import compare_rope
+    from kit.patches.shifting import shift_attention
+    from kit.probes.comparing import compare_rope, plot_losses
     from kit.probes.costing import compare_quantization
     from kit.probes.explaining import explain_rope
     from kit.probes.extremes import find_outliers
@@ -32,6 +34,13 @@ if TYPE_CHECKING:
     from kit.probes.texts import sample_text
     from kit.probes.tracing import trace
     from kit.quantization.schemes import quantize
+    from kit.training.adapters import save_adapter
+    from kit.training.families import apply_family_settings
+    from kit.training.lora import add_lora, merge_adapter
+    from kit.training.preparing import prepare_for_training
+    from kit.training.prompts import add_prompt
+    from kit.training.values import add_value_head
+    from kit.training.vocabulary import resize_vocab
 
 __all__ = [
     "KitError",
@@ -41,6 +50,10 @@ __all__ = [
     "RopeSpec",
     "ablate_heads",
     "active_patches",
+    "add_lora",
+    "add_prompt",
+    "add_value_head",
+    "apply_family_settings",
     "compare_quantization",
     "compare_rope",
     "compare_specs",
@@ -54,15 +67,22 @@ __all__ = [
     "load_report",
     "load_tokenizer",
     "loss_by_position",
+    "merge_adapter",
     "passkey",
     "perplexity",
+    "plot_losses",
+    "prepare_for_training",
     "quantize",
     "read_spec",
     "register_family",
+    "repair_tokenizer",
+    "resize_vocab",
     "retrieval_heads",
     "rope_lab",
     "sample_text",
+    "save_adapter",
     "scale_rope",
+    "shift_attention",
     "trace",
     "use_kernels",
     "workbench",
@@ -76,12 +96,14 @@ _HOMES = {
     "config.tables": ("compare_specs", "estimate_memory"),
     "generation.generating": ("generate",),
     "loading.loaders": ("load", "load_model", "load_tokenizer"),
+    "loading.repairs": ("repair_tokenizer",),
     "loading.report": ("load_report",),
     "patches.ablation": ("ablate_heads",),
     "patches.fused": ("use_kernels",),
     "patches.patch": ("Patch", "active_patches"),
     "patches.scaling": ("scale_rope",),
-    "probes.comparing": ("compare_rope",),
+    "patches.shifting": ("shift_attention",),
+    "probes.comparing": ("compare_rope", "plot_losses"),
     "probes.costing": ("compare_quantization",),
     "probes.explaining": ("explain_rope",),
     "probes.extremes": ("find_outliers",),
@@ -91,6 +113,13 @@ _HOMES = {
     "probes.texts": ("sample_text",),
     "probes.tracing": ("trace",),
     "quantization.schemes": ("quantize",),
+    "training.adapters": ("save_adapter",),
+    "training.families": ("apply_family_settings",),
+    "training.lora": ("add_lora", "merge_adapter"),
+    "training.preparing": ("prepare_for_training",),
+    "training.prompts": ("add_prompt",),
+    "training.values": ("add_value_head",),
+    "training.vocabulary": ("resize_vocab",),
 }
 
 

@@ -29,7 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "reported; the exit status is 1 only if one of the kit's kernels is wrong or fails.",
     )
     bench.add_argument(
-        "names", metavar="NAME", nargs="*", help="kernels, attention, rope, convert or generate (default: all)"
+        "names",
+        metavar="NAME",
+        nargs="*",
+        help="kernels, attention, rope, convert, generate, train or stream (default: all)",
     )
     bench.add_argument("--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s")
     bench.add_argument("--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own")

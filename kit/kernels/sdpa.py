@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from kit.kernels.reference import visible
 
 BAND = 512
+SHORTEST_BLOCKS = 32  # on average, for a call each to beat a mask
 
 
 def sdpa_attention(
@@ -24,6 +25,9 @@ def sdpa_attention(
             return _sdpa(q, k, v, scale)
         if q_len == k_len:  # SDPA's own causal mask aligns top-left, so it serves only a square
             return _sdpa(q, k, v, scale, causal=True)
+    blockwise = causal and window is None and not prefix and BAND < q_len == k_len and not _capturing(q)
+    if blockwise and spans is not None and (out := _attend_blocks(q, k, v, spans, scale)) is not None:
+        return out
 
     bands = []
     for start in range(0, q_len, BAND):
@@ -42,6 +46,32 @@ def sdpa_attention(
             attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
         bands.append(attend(q[:, :, rows], k, v))
     return bands[0] if len(bands) == 1 else torch.cat(bands, dim=2)
+
+
+def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Tensor | None:
+    """If the spans cut the text into long causal blocks, as packing and shifted groups do, attend to each unmasked."""
+    (first, stop), (_, heads, length, _) = spans.unbind(dim=-1), q.shape
+    positions = torch.arange(length, device=q.device)
+    blind = (first >= stop) | (first > positions)
+    starts = torch.where(blind, ~blind.roll(1, dims=-1), first == positions) | (positions == 0)
+    block_start = (positions * starts).cummax(dim=-1).values
+    fits = blind | ((first == block_start) & (stop > positions))
+    if not fits.all() or starts.sum(dim=-1).max() > length // SHORTEST_BLOCKS:
+        return None
+
+    if starts.shape[1] > 1:
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    rows = []
+    for row, *tensors in zip(starts.cpu(), *(x.chunk(len(starts)) for x in (q, k, v)), strict=True):
+        patterns, counts = row.unique_consecutive(return_counts=True, dim=0)  # runs of heads with the same blocks
+        runs = [tensors] if len(row) == 1 else zip(*(x.split(counts.tolist(), dim=1) for x in tensors), strict=True)
+        outs = []
+        for pattern, run in zip(patterns, runs, strict=True):
+            sizes = pattern.nonzero()[:, 0].diff(append=torch.tensor([length])).tolist()
+            blocks = zip(*(x.split(sizes, dim=2) for x in run), strict=True)
+            outs.append(torch.cat([_sdpa(bq, bk, bv, scale, causal=True) for bq, bk, bv in blocks], dim=2))
+        rows.append(torch.cat(outs, dim=1))
+    return torch.cat(rows).masked_fill(blind[..., None], 0)
 
 
 def _attend_band(

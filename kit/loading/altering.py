@@ -10,6 +10,7 @@ from kit.config.native import alterations
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
 from kit.patches.attention import IMPLEMENTATION
+from kit.patches.masks import positions_from_mask
 
 
 def alter_layers(model: Any, spec: ModelSpec) -> None:
@@ -41,11 +42,10 @@ def _before_a_prefixed_pass(decoder: Any, args: tuple[Any, ...], kwargs: dict[st
     if decoder.config._attn_implementation != IMPLEMENTATION:
         raise KitError(f"A model with a tuned prefix needs the {IMPLEMENTATION!r} attention implementation.")
     given = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False)) | kwargs
-    mask, tokens = given.get("attention_mask"), given.get("input_ids")
-    tokens = given.get("inputs_embeds") if tokens is None else tokens
-    if given.get("position_ids") is not None or tokens is None or mask is None or mask.ndim != 2:
+    mask = given.get("attention_mask")
+    if given.get("position_ids") is not None or mask is None or mask.ndim != 2:
         return None
-    positions = (mask.long().cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+    positions = positions_from_mask(mask, args, given)
     return (
         (args, kwargs | {"position_ids": positions}) if len(args) < 3 else ((*args[:2], positions, *args[3:]), kwargs)
     )

@@ -1,29 +1,15 @@
 """`load` and its two halves."""
 
-import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import GenerationConfig
-
-from kit.config.native import alterations
 from kit.config.reading import preset_for, read_spec
-from kit.config.spec import ModelSpec
-from kit.errors import KitError
-from kit.files import Checkpoint, open_checkpoint, read_json, tensors_in
-from kit.loading.glm_tokenizers import CHATGLM3_STOPS
-from kit.loading.layouts import PREFIX_ENCODER, native_tensors
-from kit.loading.placement import choose_device, choose_dtype
-from kit.loading.quantized import plan_quantization
-from kit.loading.repairs import repair_generation_config, repair_spec
-from kit.loading.report import LoadReport, announce, load_report
+from kit.files import open_checkpoint
+from kit.loading.opening import Request, open_model
+from kit.loading.repairs import repair_spec
+from kit.loading.report import announce, load_report
 from kit.loading.tokenizing import open_tokenizer
-from kit.loading.weights import load_converted, load_native
-from kit.patches.attention import IMPLEMENTATION
-from kit.quantization import schemes
+from kit.patches.anatomy import find_outer
 
 
 def load(
@@ -32,6 +18,7 @@ def load(
     dtype: Any = "auto",
     device: Any = "auto",
     quantize: str | None = None,
+    adapter: Any = None,
     attn_implementation: str | None = None,
     family: str | None = None,
     revision: str | None = None,
@@ -42,15 +29,18 @@ def load(
     """An ordinary transformers model, in eval mode, and its tokenizer, from a Hub id or a folder.
 
     Common faults of checkpoints are mended in memory: see `load_report`. A checkpoint's code is never run.
-    `quantize` names a scheme of `kit.quantize`. `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder,
-    a Hub id or a weight file.
+    `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.
+    `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
     """
-    checkpoint = open_checkpoint(source, revision, token)
-    spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
-    repairs: list[str] = []
-    spec = repair_spec(_loadable(spec), repairs)
-    tokenizer = open_tokenizer(checkpoint, spec, repairs)  # first, as it fails sooner
-    model = _open_model(checkpoint, spec, dtype, device, quantize, attn_implementation, prefix, repairs)
+    request = Request(**locals())
+    home = open_checkpoint(adapter, token=token) if adapter is not None else None
+    if home is not None and home.find("tokenizer_config.json"):
+        tokenizer = open_tokenizer(home, None, request.repairs)
+    else:
+        tokenizer = open_tokenizer(request.checkpoint, request.spec, request.repairs)  # first, as it fails sooner
+    model = open_model(request)
+    if home is not None and home.find("tokenizer_config.json"):
+        find_outer(model)._kit_tokenizer = tokenizer
     for config in (model.config, model.generation_config):
         if config.pad_token_id is None:
             config.pad_token_id = tokenizer.pad_token_id
@@ -64,6 +54,7 @@ def load_model(
     dtype: Any = "auto",
     device: Any = "auto",
     quantize: str | None = None,
+    adapter: Any = None,
     attn_implementation: str | None = None,
     family: str | None = None,
     revision: str | None = None,
@@ -72,12 +63,7 @@ def load_model(
     prefix: Any = None,
 ) -> Any:
     """The model half of `load`."""
-    checkpoint = open_checkpoint(source, revision, token)
-    spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
-    repairs: list[str] = []
-    model = _open_model(
-        checkpoint, repair_spec(_loadable(spec), repairs), dtype, device, quantize, attn_implementation, prefix, repairs
-    )
+    model = open_model(Request(**locals()))
     announce(load_report(model))
     return model
 
@@ -98,84 +84,3 @@ def load_tokenizer(
         return open_tokenizer(checkpoint, None, [])
     spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
     return open_tokenizer(checkpoint, repair_spec(spec, []), [])
-
-
-def _loadable(spec: ModelSpec) -> ModelSpec:
-    reasons = list(spec.unsupported)
-    if spec._layout in ("qwen", "internlm2"):
-        reasons.insert(0, "transformers has no class for its checkpoints, and their own code is never run")
-    if reasons:
-        raise KitError(f"This {spec.family} model cannot be loaded: {'; '.join(reasons)}. read_spec still works on it.")
-    return spec
-
-
-def _open_model(
-    checkpoint: Checkpoint,
-    spec: ModelSpec,
-    dtype: Any,
-    device: Any,
-    scheme: str | None,
-    attention: str | None,
-    prefix: Any,
-    repairs: list[str],
-) -> Any:
-    device = choose_device(device)
-    dtype = choose_dtype(dtype, spec._settings.get("dtype"), device)
-    if encoder := {} if prefix is None else _read_prefix(prefix, spec, checkpoint.token):
-        spec = replace(spec, prefix_length=len(encoder[f"{PREFIX_ENCODER}embedding.weight"]))
-    config, notes = spec.to_transformers(), _notes_on(spec)
-    generation = repair_generation_config(_generation_settings(checkpoint, spec, config), spec.vocab_size, repairs)
-    if spec.prefix_length and attention not in (None, IMPLEMENTATION):
-        notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
-    attention = IMPLEMENTATION if spec.prefix_length else attention
-
-    options = {"dtype": dtype, "attn_implementation": attention, "generation_config": generation}
-    packed, scheme = plan_quantization(spec, scheme)
-    first_device = torch.device("cpu") if scheme else device  # the floats need not fit the accelerator
-    if spec._layout == "native" and not alterations(spec) and not packed:
-        model = load_native(checkpoint, config, first_device, notes, **options)
-    else:
-        saved = itertools.chain.from_iterable(map(tensors_in, checkpoint.weight_files()))
-        model = load_converted(checkpoint, spec, native_tensors(spec, saved, encoder), first_device, notes, **options)
-    if packed:
-        schemes.record(model, schemes.packed_settings(packed), {})
-    if scheme:
-        exceptions = {held: which for held, which in schemes.quantize(model, scheme).groups.items() if "," in held}
-        notes += [f"{held}: {which}" for held, which in exceptions.items() if "shared" not in held]
-        torch.nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
-    model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(repairs), tuple(notes))
-    return model
-
-
-def _notes_on(spec: ModelSpec) -> list[str]:
-    notes = {
-        "the checkpoint's own code was not run: this is transformers' class": "auto_map" in spec.unused,
-        "there is no config.json, so a preset stands in for it": spec.sources["family"] == "preset",
-        f"taken for {spec.family} by a guess, which sets only the chat format": "guess" in spec.sources["family"],
-    }
-    return [note for note, applies in notes.items() if applies]
-
-
-def _read_prefix(source: Any, spec: ModelSpec, token: str | bool | None) -> dict[str, Tensor]:
-    if spec._model_type != "glm":
-        raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {spec.family} model.")
-    checkpoint = open_checkpoint(source, token=token)
-    named = None if checkpoint.config_name.endswith(".json") else checkpoint.find(checkpoint.config_name)
-    saved = itertools.chain.from_iterable(map(tensors_in, [named] if named else checkpoint.weight_files()))
-    encoder = {name: tensor for name, tensor in saved if name.startswith(PREFIX_ENCODER)}
-    if f"{PREFIX_ENCODER}embedding.weight" not in encoder:
-        raise KitError(f"{str(source)!r} has no {PREFIX_ENCODER}embedding.weight, so it is not a tuned prefix.")
-    return encoder
-
-
-def _generation_settings(checkpoint: Checkpoint, spec: ModelSpec, config: Any) -> dict[str, Any]:
-    """generation_config.json or, from before that file, the decoding options in config.json."""
-    settings = {key: getattr(config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if path := checkpoint.find("generation_config.json"):
-        settings |= read_json(path)
-    elif checkpoint.find(checkpoint.config_name):
-        options = vars(GenerationConfig()).keys() - {"use_cache"}
-        settings = {key: value for key, value in checkpoint.config().items() if key in options} | settings
-    if spec._layout.startswith("chatglm3") and settings["eos_token_id"] == CHATGLM3_STOPS[0]:
-        settings["eos_token_id"] = list(CHATGLM3_STOPS)  # its own code adds the two roles that end a reply
-    return settings

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from kit.config.spec import ModelSpec
+from kit.errors import KitError
 
 
 def repair_spec(spec: ModelSpec, repairs: list[str]) -> ModelSpec:
@@ -51,13 +53,20 @@ def _can_be_saved(generation_config: Any) -> bool:
     return True
 
 
-def repair_tokenizer(tokenizer: Any, vocab_size: int, repairs: list[str]) -> None:
-    """Pad with a token that the model already has, since a new one would need a new embedding row."""
-    if tokenizer.pad_token_id in range(vocab_size):
-        return
-    problem = "no pad token" if tokenizer.pad_token is None else "a pad token that the model lacks"
-    for spare in (tokenizer.eos_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id):
-        if spare in range(vocab_size):
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spare)
-            repairs.append(f"the tokenizer had {problem}: it pads with {tokenizer.pad_token}")
-            return
+def repair_tokenizer(tokenizer: Any, *, vocab_size: int | None = None) -> list[str]:
+    """Make padding work on either side, in place, and say what that took. `load` does this itself.
+
+    A pad token is one that the model already has, since a new one would need a new embedding row.
+    """
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise KitError(f"Expected a transformers tokenizer; got a {type(tokenizer).__name__}.")
+    repairs, known = [], range(vocab_size or len(tokenizer))
+    if not type(tokenizer)._pad.__module__.startswith("transformers.") and "_pad" not in vars(tokenizer):
+        tokenizer._pad = partial(PreTrainedTokenizerBase._pad, tokenizer)
+        repairs.append("the tokenizer had its own _pad: it uses transformers', which makes no position_ids")
+    spares = [i for i in (tokenizer.eos_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id) if i in known]
+    if tokenizer.pad_token_id not in known and spares:
+        problem = "no pad token" if tokenizer.pad_token is None else "a pad token that the model lacks"
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spares[0])
+        repairs.append(f"the tokenizer had {problem}: it pads with {tokenizer.pad_token}")
+    return repairs

@@ -33,7 +33,7 @@ def open_tokenizer(checkpoint: Checkpoint, spec: ModelSpec | None, repairs: list
         )
     except Exception as error:
         raise KitError(f"Could not load the tokenizer in {checkpoint.name!r}: {error}") from error
-    repair_tokenizer(tokenizer, spec.vocab_size if spec else len(tokenizer), repairs)
+    repairs += repair_tokenizer(tokenizer, vocab_size=spec.vocab_size if spec else None)
     return tokenizer
 
 

@@ -1,8 +1,8 @@
 """The attention function that patched models call, registered with transformers under the name "kit".
 
 Registering changes no model. What the function does for one layer hangs on that layer's module, where
-patches put it: `_kit_kernels` and `_kit_ablated`. With neither, it is SDPA in memory linear in length. A
-module may also have a tuned prefix, as the parameters `prefix_keys` and `prefix_values` [Hkv, P, D].
+patches put it: `_kit_kernels`, `_kit_ablated` and `_kit_group_ratio`. With none, it is SDPA in memory linear in
+length. A module may also have a tuned prefix, as the parameters `prefix_keys` and `prefix_values` [Hkv, P, D].
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from kit import kernels
 from kit.errors import KitError
 from kit.kernels.foreign import accepted, call_foreign, name_of
 from kit.kernels.launching import tally
-from kit.patches.masks import span_mask
+from kit.patches.masks import shifted_spans, span_mask
 
 IMPLEMENTATION = "kit"
 UNSUPPORTED = {"softcap": "soft-capped scores", "s_aux": "learned attention sinks", "position_bias": "a position bias"}
@@ -132,6 +132,12 @@ def attend(
             q = chosen.rope(query.unrotated, query.cos, query.sin)
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm or a rotation may leave these in fp32
         scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+        if module.training and (ratio := getattr(module, "_kit_group_ratio", None)):
+            if dense or not causal or q.shape[2] != k.shape[2]:
+                raise KitError(
+                    "shift_attention takes no cache, and no mask with holes. To generate, call model.eval()."
+                )
+            attention_mask = shifted_spans(attention_mask, torch.arange(q.shape[2], device=q.device), q.shape[1], ratio)
         prefix = module.prefix_keys.shape[1] if hasattr(module, "prefix_keys") else 0
         if prefix:
             k, v = _prefixed(module.prefix_keys, k), _prefixed(module.prefix_values, v)

@@ -67,6 +67,26 @@ def span_mask(
     return None if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all() else spans.contiguous()
 
 
+def shifted_spans(spans: Tensor | None, positions: Tensor, heads: int, ratio: float) -> Tensor:
+    """`spans`, cut to each query's group: int32 [B or 1, heads, T, 2]. Padding changes no text's groups.
+
+    The published method rolls the sequence, which lets the first tokens see the last. Here they are a short group.
+    """
+    first, stop = (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
+    real = (first <= positions) & (positions < stop)
+    origin, size = real.byte().argmax(dim=1)[:, None, None], (real.sum(dim=1).double() * ratio).long().clamp(min=1)
+    shift = (torch.arange(heads, device=positions.device) >= heads // 2)[:, None] * (size[:, None, None] // 2)
+    start = positions - (positions - origin - shift) % size[:, None, None]
+    stop = torch.where(real, stop, 0)[:, None].expand_as(start)
+    return torch.stack([torch.maximum(start, first[:, None]).minimum(stop), stop], dim=-1).int()
+
+
+def positions_from_mask(mask: Tensor, args: tuple[Any, ...], given: dict[str, Any]) -> Tensor:
+    """Positions that skip padding, for the tokens of a decoder's call with `args` and the keywords `given`."""
+    tokens = next((x for x in (*args[:1], given.get("input_ids"), given.get("inputs_embeds")) if x is not None), mask)
+    return (mask.long().cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+
+
 def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Along the last axis: where True starts, where it stops if it is one run, and whether it is."""
     first = seen.byte().argmax(dim=-1)

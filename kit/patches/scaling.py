@@ -1,15 +1,18 @@
 """`scale_rope`: a new rotary module, and a config that saves it."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kit.config.fields import Fields
 from kit.config.rotary import RopeSpec
+from kit.config.rotary_keys import read_rope
 from kit.config.scaling import scaled_rope
 from kit.errors import KitError, KitWarning
-from kit.patches.anatomy import find_decoder, head_size, live_rope, rotary_class
+from kit.patches.anatomy import find_decoder, find_pairing, head_size, live_rope, rotary_class
 from kit.patches.patch import Patch, edited_config, suspended
 
 NAME = "scale_rope"
@@ -44,12 +47,24 @@ def rope_patch(model: Any, kind: str, *, length: int | None = None, **params: An
     rope = scaled_rope(own, kind, length=length, **params)
     length = round(rope.trained_length * rope.factor) if length is None else int(length)
     changes = _config_changes(config, rope, length)
-    rotary = _ScaledRotary(rotary_class(model), edited_config(config, changes))
     details = {"scaling": f"{kind} x{rope.factor:g}", "theta": f"{rope.theta:,.10g}"}
     details["length"] = f"{rope.trained_length:,} to {length:,}"
-    patch = RopePatch(
-        NAME, model, attributes=[(find_decoder(model), "rotary_emb", rotary)], config=changes, details=details
-    )
+    return _as_patch(model, rope, changes, details)
+
+
+def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
+    """The patch again, not yet applied, from the config values that it had set."""
+    if unknown := changes.keys() - {"rope_parameters", "max_position_embeddings", TRAINED_LENGTH}:
+        raise KitError(f"{unknown.pop()!r} is no part of a RoPE scaling.")
+    config = edited_config(find_decoder(model).config, changes)
+    rope = read_rope(Fields(config.to_dict(), "the saved scaling"), head_size(config), pairing=find_pairing(model))
+    return _as_patch(model, rope, changes, {"scaling": rope.label})
+
+
+def _as_patch(model: Any, rope: RopeSpec, changes: Mapping[str, Any], details: Mapping[str, str]) -> RopePatch:
+    decoder = find_decoder(model)
+    rotary = _ScaledRotary(rotary_class(model), edited_config(decoder.config, changes))
+    patch = RopePatch(NAME, model, attributes=[(decoder, "rotary_emb", rotary)], config=changes, details=details)
     patch.rope = rope
     return patch
 

@@ -17,9 +17,10 @@ from kit.config.scaling import named_scalings
 from kit.errors import KitError
 from kit.patches import scaling
 from kit.patches.patch import suspended
-from kit.probes.losses import hidden_and_head, loss_by_position, token_losses
+from kit.probes.losses import hidden_and_head, loss_by_position
 from kit.probes.texts import as_batch, real_tokens
-from kit.views.curves import plot_losses
+from kit.training.loss import token_losses
+from kit.views import curves
 from kit.views.display import Tabulated, progress
 
 WINDOW = "recent text only"
@@ -56,8 +57,7 @@ class RopeComparison(Tabulated):
         )
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        curves = {label: by_position(losses) for label, losses in self.losses.items()}
-        return plot_losses(curves, self.trained_length, baseline=WINDOW, ax=ax)
+        return plot_losses(self.losses, self.trained_length, ax=ax)
 
     def _caption(self) -> str:
         return self.conclusion
@@ -93,8 +93,8 @@ def compare_rope(model: Any, input_ids: Any, scalings: Any) -> RopeComparison:
         )
         short[WINDOW] = short[loaded]
 
-    def perplexities(curves: Mapping[str, Tensor], part: slice) -> pd.Series:
-        return pd.Series({label: curve[:, part].nanmean().exp().item() for label, curve in curves.items()})
+    def perplexities(of: Mapping[str, Tensor], part: slice) -> pd.Series:
+        return pd.Series({label: curve[:, part].nanmean().exp().item() for label, curve in of.items()})
 
     within, beyond = perplexities(short, slice(trained - 1)), perplexities(losses, slice(trained - 1, None))
     columns = {
@@ -108,6 +108,12 @@ def compare_rope(model: Any, input_ids: Any, scalings: Any) -> RopeComparison:
         stop = min(start + step, longest)
         columns[f"ppl {start}-{stop}"] = perplexities(losses, slice(max(start - 1, 0), stop - 1))
     return RopeComparison(pd.DataFrame(columns).rename_axis("scaling"), losses, trained)
+
+
+def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes | None = None) -> Figure:
+    """A curve for each labelled result of `loss_by_position`."""
+    frames = {str(label): by_position(torch.atleast_2d(one).cpu()) for label, one in losses.items()}
+    return curves.plot_losses(frames, trained_length, baseline=WINDOW, ax=ax)
 
 
 def as_documents(model: Any, inputs: Any) -> list[Tensor]:

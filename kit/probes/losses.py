@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from kit.errors import KitError
 from kit.patches.anatomy import evaluating, find_outer
 from kit.probes.running import run_once
 from kit.probes.texts import as_batch, real_tokens
+from kit.training.loss import check_plain_head, rows_at_once, token_losses
 
-LOGITS_AT_ONCE = 2**24
 
-
+@torch.no_grad()
 def loss_by_position(model: Any, input_ids: Any) -> Tensor:
     """The loss in nats, fp32 [B, T - 1]: entry t is for predicting token t + 1.
 
@@ -45,21 +44,11 @@ def hidden_and_head(model: Any, batch: Mapping[str, Tensor]) -> tuple[Tensor, Ca
             return module(hidden).float()
 
     hidden, own = run_once(model, batch)
-    if own is None or not torch.allclose(head(hidden[:, -1:]), own[:, -1:].float(), 1e-2, 1e-4, equal_nan=True):
-        raise KitError(f"{type(outer).__name__} scales or caps its logits after the head, which is not supported.")
+    check_plain_head(outer, head, hidden, own)
     return hidden, head
 
 
 def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:
     """Slices of the rows of `hidden` [N, hidden] whose logits are small enough to hold."""
-    step = max(1, LOGITS_AT_ONCE // head(hidden[:1]).shape[-1])
+    step = rows_at_once(hidden, head)
     return [slice(start, start + step) for start in range(0, len(hidden), step)]
-
-
-def token_losses(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each of `targets` [B, T] from the hidden state [B, T, hidden] before it."""
-    rows, wanted = hidden.flatten(0, 1), targets.flatten().to(hidden.device)
-    losses = torch.empty_like(wanted, dtype=torch.float32)
-    for chunk in chunks_of(rows, head):
-        losses[chunk] = cross_entropy(head(rows[chunk]).to(hidden.device), wanted[chunk], reduction="none")
-    return losses.view_as(targets)

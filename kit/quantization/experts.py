@@ -1,5 +1,6 @@
 """A mixture's experts as ordinary linear layers, so that they can be quantized like any other."""
 
+import copy
 from typing import Any
 
 import torch
@@ -21,8 +22,16 @@ class SeparateExperts(nn.Module):
     def __init__(self, fused: Any) -> None:
         super().__init__()
         self.act_fn = fused.act_fn
-        self.gate_up_proj = nn.ModuleList(map(_as_linear, fused.gate_up_proj.detach()))
-        self.down_proj = nn.ModuleList(map(_as_linear, fused.down_proj.detach()))
+        self.gate_up_proj = nn.ModuleList(map(as_linear, fused.gate_up_proj.detach()))
+        self.down_proj = nn.ModuleList(map(as_linear, fused.down_proj.detach()))
+        self._emptied = [copy.copy(fused)]  # in a list, so that it is no submodule
+        self._emptied[0]._parameters = {}
+
+    def fused(self) -> nn.Module:
+        """transformers' module again, from experts that are plain linear layers."""
+        for name in ("gate_up_proj", "down_proj"):
+            setattr(self._emptied[0], name, nn.Parameter(torch.stack([one.weight for one in getattr(self, name)])))
+        return self._emptied[0].train(self.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         out = torch.zeros_like(hidden_states)
@@ -35,7 +44,7 @@ class SeparateExperts(nn.Module):
         return out
 
 
-def _as_linear(weight: Tensor) -> nn.Linear:
+def as_linear(weight: Tensor) -> nn.Linear:
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight)
     return linear

@@ -86,11 +86,15 @@ class Int8Linear(PackedLinear):
     ) -> None:
         super().__init__(weight, scales, weight.shape[2], bias, offset)
         self.has_product = hasattr(torch, "_weight_int8pack_mm") and self.in_features % 32 == 0
-        self._step_scales = scales.to("cpu", torch.bfloat16)  # torch.compile cannot cast them on the way
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call this after changing `scales`. A step needs them in bf16, and torch.compile cannot cast them there."""
+        self._step_scales = self.scales.to("cpu", torch.bfloat16)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._step_scales = self.scales.to("cpu", torch.bfloat16)
+        self.refresh()
 
     def _levels(self, rows: Any) -> Tensor:
         return self.weight[rows, 0].float()

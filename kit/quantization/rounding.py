@@ -19,10 +19,15 @@ def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False) -> In
     which bf16 rounds to the nearest 4.
     """
     offset = weight.mean(dim=0, dtype=torch.float32) if centred else None
+    return Int8Linear(*int8_levels(weight, offset), bias, offset)
+
+
+def int8_levels(weight: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
+    """An `Int8Linear`'s weight and scales."""
     weight = weight.to(torch.float32, copy=True) if offset is None else weight - offset
     scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-30).bfloat16().float()  # as a decode step has them
     levels = weight.div_(scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
-    return Int8Linear(levels[:, None].contiguous(), scales, bias, offset)
+    return levels[:, None].contiguous(), scales
 
 
 def to_int4(weight: Tensor, bias: Tensor | None, group_size: int, hessian: Tensor | None = None) -> Int4Linear:

@@ -4,7 +4,6 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import kit
-from kit.probes import losses
 from tests.tiny import FAMILIES, VOCAB, logits, padded_batch, tiny_model, token_ids
 
 
@@ -15,7 +14,7 @@ def stock_losses(model, inputs):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("side", "padded"), [("left", slice(5)), ("right", slice(-5, None))])
 def test_it_equals_the_loss_of_whole_logits(family, side, padded, monkeypatch):
-    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 3 * VOCAB)
+    monkeypatch.setattr("kit.training.loss.LOGITS_AT_ONCE", 3 * VOCAB)
     model, inputs = tiny_model(family), padded_batch(side=side)
     expected, sizes = stock_losses(model, inputs), []
     expected[1, padded] = torch.nan

@@ -1,6 +1,7 @@
 """That the benchmarks run and add up. Whether they meet their goals is for `kit bench` to say."""
 
 import json
+import os
 
 import pandas as pd
 import pytest
@@ -8,7 +9,8 @@ import torch
 
 import kit
 from kit import cli, kernels, workbench
-from kit.workbench.bench import contenders, conversion, decoding, kernel_speed
+from kit.workbench.bench import contenders, conversion, decoding, kernel_speed, probe_costs, training
+from kit.workbench.bench.processes import in_fresh_processes
 from kit.workbench.bench.subjects import PYTHIA_SIZES
 from tests.tiny import DEVICE, PYTHIA, SMOLLM
 
@@ -58,7 +60,8 @@ def test_the_flex_contenders_block_mask(monkeypatch):
     assert masks[0].kv_indices[0, 0, :, 0].tolist() == masks[0].full_kv_num_blocks[0, 0].tolist() == [0, 1, 2]
 
 
-def test_probe_costs(bench, capsys):
+def test_probe_costs(bench, capsys, monkeypatch):
+    monkeypatch.setattr(probe_costs, "in_fresh_processes", lambda calls: [call() for call in calls])
     status, report = bench("attention", "rope", "--lengths", "64")
     attention, rope = report["benchmarks"].values()
     assert status == 0 and "random weights" in capsys.readouterr().out
@@ -67,11 +70,22 @@ def test_probe_costs(bench, capsys):
     assert len(attention["views"]) == 5 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
 
 
+def test_each_measurement_has_its_own_process():
+    assert len({os.getpid(), *in_fresh_processes([os.getpid] * 2)}) == 3
+
+
 def test_conversion_costs(bench, monkeypatch):
     monkeypatch.setattr(conversion, "CONFIG", conversion.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
     monkeypatch.setattr(conversion, "in_fresh_processes", lambda calls: [call() for call in calls])
     costs = bench("convert")[1]["benchmarks"]["convert"]["costs"]
     assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 1]
+
+
+def test_training_costs(bench, monkeypatch):
+    monkeypatch.setattr(training, "in_fresh_processes", lambda calls: [call() for call in calls])
+    report = bench("train", "--lengths", "64")[1]["benchmarks"]["train"]
+    full, shifted = report["attention"]
+    assert len(report["steps"]) == 3 and report["goals"][2]["value"] == pytest.approx(shifted["ms"] / full["ms"], 1e-3)
 
 
 def test_generation_costs(bench, monkeypatch):

@@ -1,0 +1,1 @@
+"""What comes before and after fine-tuning. The training itself is transformers' `Trainer`, or a loop."""

@@ -1,0 +1,84 @@
+"""The language-model loss, with the head applied to a few hundred tokens at a time, forward and backward."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+from torch.utils.checkpoint import checkpoint
+
+from kit.errors import KitError
+
+LOGITS_AT_ONCE = 2**24
+IGNORED = -100
+Head = Callable[[Tensor], Tensor]
+
+
+def rows_at_once(hidden: Tensor, head: Head) -> int:
+    """How many rows of `hidden` [N, hidden] have logits small enough to hold."""
+    return max(1, LOGITS_AT_ONCE // head(hidden[:1]).shape[-1])
+
+
+def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The fp32 loss of each of `targets` [...] from the hidden state [..., hidden] before it."""
+
+    def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
+        return cross_entropy(head(rows).to(rows.device, torch.float32), wanted, reduction="none")
+
+    # Saved for the backward pass, the chunks' logits would add up to [T, vocabulary].
+    run = partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
+    rows, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
+    step = rows_at_once(rows, head)
+    return torch.cat([run(*chunk) for chunk in zip(rows.split(step), wanted.split(step), strict=True)]).view_as(targets)
+
+
+def check_plain_head(outer: Any, head: Head, hidden: Tensor, logits: Tensor | None) -> None:
+    """Refuse a model whose own `logits` for the last token are not the head's."""
+    expected = head(hidden[:, -1:]).float()
+    if logits is None or not torch.allclose(expected, logits[:, -1:].float(), 1e-2, 1e-4, equal_nan=True):
+        raise KitError(f"{type(outer).__name__} scales or caps its logits after the head, which is not supported.")
+
+
+class ChunkedForward:
+    """A causal model's `forward`. Given `labels`, it gives the same loss and no logits."""
+
+    def __init__(self, outer: Any, inner: Any, autocast: torch.dtype | None) -> None:
+        self.outer, self.inner, self.autocast = outer, inner, autocast
+
+    @property
+    def __signature__(self) -> inspect.Signature:  # `Trainer` and `generate` read it
+        return inspect.signature(type(self.outer).forward.__get__(self.outer))
+
+    def __call__(self, *args: Any, **given: Any) -> Any:
+        given |= dict(zip(self.__signature__.parameters, args, strict=False)) if args else {}
+        with ExitStack() as stack:
+            if self.autocast is not None:
+                stack.enter_context(torch.autocast(self.outer.device.type, self.autocast))
+            if given.get("labels") is not None:
+                return self._with_loss(given)
+            if getattr(self.outer.config, "output_router_logits", False) and not self.outer.training:
+                given.setdefault("output_router_logits", False)  # their loss is not defined over a cache
+            return self.inner(**given)
+
+    def _with_loss(self, given: dict[str, Any]) -> Any:
+        outer, hidden = self.outer, []
+        labels, as_tuple = given.pop("labels"), given.pop("return_dict", None) is False
+        with outer.base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])):
+            output = self.inner(**given | {"logits_to_keep": 1, "return_dict": True})
+        targets = pad(labels, (-1, 1), value=IGNORED) if given.get("shift_labels") is None else given["shift_labels"]
+        if targets.shape != hidden[0].shape[:2]:
+            raise KitError(f"labels are {list(targets.shape)}, but the inputs are {list(hidden[0].shape[:2])}.")
+        counted = (targets != IGNORED).to(hidden[0].device)
+        total = token_losses(
+            outer.get_output_embeddings(), hidden[0][counted], targets.to(counted.device)[counted]
+        ).sum()
+        count = given.get("num_items_in_batch")
+        loss = total / torch.as_tensor(counted.sum() if count is None else count).to(total.device)
+        if output.get("aux_loss") is not None:
+            loss = loss + outer.router_aux_loss_coef * output["aux_loss"].to(loss.device)
+        output = type(output)(**{name: value for name, value in output.items() if name != "logits"}, loss=loss)
+        return output.to_tuple() if as_tuple else output
