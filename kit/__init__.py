@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from kit.config.rotary import RopeSpec
     from kit.config.spec import ModelSpec
     from kit.config.tables import compare_specs, estimate_memory
+    from kit.distributed.ranks import load_split
     from kit.generation.generating import generate
+    from kit.loading.blocks import load_blocks, plan_blocks
     from kit.loading.loaders import load, load_model, load_tokenizer
     from kit.loading.repairs import repair_tokenizer
     from kit.loading.report import load_report
@@ -63,13 +65,16 @@ __all__ = [
     "generate",
     "kernels",
     "load",
+    "load_blocks",
     "load_model",
     "load_report",
+    "load_split",
     "load_tokenizer",
     "loss_by_position",
     "merge_adapter",
     "passkey",
     "perplexity",
+    "plan_blocks",
     "plot_losses",
     "prepare_for_training",
     "quantize",
@@ -94,7 +99,9 @@ _HOMES = {
     "config.rotary": ("RopeSpec",),
     "config.spec": ("ModelSpec",),
     "config.tables": ("compare_specs", "estimate_memory"),
+    "distributed.ranks": ("load_split",),
     "generation.generating": ("generate",),
+    "loading.blocks": ("load_blocks", "plan_blocks"),
     "loading.loaders": ("load", "load_model", "load_tokenizer"),
     "loading.repairs": ("repair_tokenizer",),
     "loading.report": ("load_report",),

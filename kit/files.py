@@ -5,7 +5,8 @@ import os
 import pickle
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,17 +55,43 @@ class Checkpoint:
             )
         return read_json(path)
 
-    def weight_files(self) -> list[Path]:
-        """The files that hold the weights, downloaded if need be. Safetensors come before pickles."""
+    def size(self, filename: str) -> int | None:
+        """The file's bytes, without downloading it, or None if the checkpoint has no such file."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+        if self.is_local:
+            return path.stat().st_size if (path := self.find(filename)) else None
+        with self._asking_the_hub(filename):
+            if isinstance(cached := try_to_load_from_cache(self.name, filename, revision=self.revision), str):
+                return os.path.getsize(cached)
+            if cached is None and not constants.HF_HUB_OFFLINE:
+                return get_hf_file_metadata(hf_hub_url(self.name, filename, revision=self.revision), self.token).size
+        return None
+
+    def shards(self) -> dict[str, list[str] | None]:
+        """Each weight file, with its tensors' names if there is an index. Safetensors come before pickles."""
         for name in WEIGHT_NAMES:
-            if single := self.find(name):
-                return [single]
-            if index := self.find(f"{name}.index.json"):
-                paths = {shard: self.find(shard) for shard in sorted(set(read_index(index).values()))}
-                if absent := [shard for shard, path in paths.items() if path is None]:
-                    raise KitError(f"{self.name}/{absent[0]} is missing, though the index lists it. Download it again.")
-                return [path for path in paths.values() if path]
+            # On the Hub the index comes first, since its absence is cached, and that of a file never fetched is not.
+            index = None if self.is_local and self.find(name) else self.find(f"{name}.index.json")
+            if index is None and self.size(name) is not None:
+                return {name: None}
+            if index:
+                names = defaultdict[str, Any](list)
+                for tensor, shard in read_index(index).items():
+                    names[shard].append(tensor)
+                return dict(sorted(names.items()))
         raise KitError(f"{self.name!r} has no weights: no model.safetensors, pytorch_model.bin or index of shards.")
+
+    def weight_files(self, wanted: Callable[[str], bool] = bool) -> list[Path]:
+        """The files that hold any `wanted` tensor, downloaded if need be."""
+        needed = [shard for shard, names in self.shards().items() if names is None or any(map(wanted, names))]
+        paths = {shard: self.find(shard) for shard in needed}
+        if absent := [shard for shard, path in paths.items() if path is None]:
+            raise self.missing(absent[0])
+        return [path for path in paths.values() if path]
+
+    def missing(self, shard: str) -> KitError:
+        return KitError(f"{self.name}/{shard} is missing, though the index lists it. Download it again.")
 
     def tensor_names(self) -> list[str]:
         """From the index, or else from a folder's one weight file. Nothing large is downloaded."""
@@ -88,12 +115,20 @@ class Checkpoint:
         return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
+
+        with self._asking_the_hub(filename):
+            return Path(hf_hub_download(self.name, filename, **self.hub_options))
+        return None
+
+    @contextmanager
+    def _asking_the_hub(self, filename: str) -> Iterator[None]:
+        from huggingface_hub import errors
 
         try:
-            return Path(hf_hub_download(self.name, filename, **self.hub_options))
+            yield
         except errors.EntryNotFoundError:  # absent from the repository, or from the cache when offline
-            return None
+            pass
         except errors.GatedRepoError as error:
             raise KitError(f"{self.name!r} is gated. Accept its terms on the Hub, and pass token=.") from error
         except errors.RevisionNotFoundError as error:
@@ -140,12 +175,12 @@ def names_in(path: Path) -> list[str]:
             return list(file.keys())
 
 
-def tensors_in(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each tensor of a weight file, valid until the next. A file is mapped anew for each, or all of it would
+def tensors_in(path: Path, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Any]]:
+    """Each `wanted` tensor of a file, valid until the next. It is mapped anew for each, or all of it would
     come to count as this process's memory."""
     names = names_in(path)
     whole = None if path.suffix == ".safetensors" or zipfile.is_zipfile(path) else _unpickle(path)
-    for name in names:
+    for name in filter(wanted, names):
         with _reading(path):
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:

@@ -1,6 +1,5 @@
 """A KV cache that is written in place. transformers' default copies all of itself for each token."""
 
-import inspect
 from typing import Any
 
 from torch import Tensor
@@ -40,8 +39,3 @@ def new_cache(config: Any, *, keep_windows: bool = True) -> Any:
     replaced = (DynamicLayer,) if keep_windows else (DynamicLayer, DynamicSlidingWindowLayer)
     cache.layers = [PreallocatedLayer() if type(layer) in replaced else layer for layer in cache.layers]
     return cache
-
-
-def cache_keyword(module: Any) -> str:
-    """transformers renamed it."""
-    return "cache" if "cache" in inspect.signature(type(module).forward).parameters else "past_key_values"

@@ -15,8 +15,8 @@ from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kit.errors import KitError
-from kit.generation.cache import PreallocatedLayer, cache_keyword
-from kit.patches.anatomy import find_outer
+from kit.generation.cache import PreallocatedLayer
+from kit.patches.anatomy import cache_keyword, find_outer
 from kit.patches.patch import Patch
 from kit.views.display import passing_note
 

@@ -10,11 +10,11 @@ from jinja2 import TemplateError
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from kit.errors import KitError, KitWarning, check_integer, check_number
-from kit.generation.cache import cache_keyword, new_cache
+from kit.generation.cache import new_cache
 from kit.generation.compiling import compiled_steps
 from kit.generation.steps import short_steps
 from kit.generation.watching import Watcher
-from kit.patches.anatomy import evaluating, find_outer, input_device, supported_length
+from kit.patches.anatomy import cache_keyword, evaluating, find_outer, input_device, supported_length
 from kit.views.display import LiveText, progress
 
 

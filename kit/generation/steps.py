@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kit.generation.cache import cache_keyword
-from kit.patches.anatomy import find_decoder
+from kit.patches.anatomy import cache_keyword, find_decoder
 from kit.patches.patch import Patch
 from kit.quantization.layers import MOST_PACKED_ROWS, PackedLinear
 

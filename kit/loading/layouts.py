@@ -1,7 +1,9 @@
 """From the tensors of a foreign checkpoint to those of the native class, as a stream."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -24,6 +26,8 @@ CHATGLM_NAMES = {
     ".mlp.dense_4h_to_h.": ".mlp.down_proj.",
 }
 FUSED = ".self_attention.query_key_value."
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 PREFIX_ENCODER = "transformer.prefix_encoder."
 # Buffers that old code saved, and that the native classes compute.
 DISCARDED = re.compile(r"\.(inv_freq|attention\.(masked_)?bias)$")
@@ -36,6 +40,7 @@ def is_chatglm(spec: ModelSpec) -> bool:
 def native_tensors(spec: ModelSpec, tensors: Tensors, prefix: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """`tensors` under native names. `prefix` holds a tuned prefix, in place of any among them."""
     encoder = {}
+    tensors = _fused_experts(spec.experts.count, tensors) if spec.experts else tensors
     tensors = ((name, tensor) for name, tensor in tensors if not DISCARDED.search(name))
     for name, tensor in _repacked(spec, tensors) if is_chatglm(spec) else tensors:
         if name.startswith(PREFIX_ENCODER) and spec.prefix_length:
@@ -74,6 +79,27 @@ def _from_chatglm(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[
         parts = tuple(part.flatten(0, 1) for part in tensor.unflatten(0, (spec.num_heads, 3, -1)).unbind(dim=1))
     for letter, part in zip("qkv", parts, strict=True):
         yield native.replace(FUSED, f".self_attn.{letter}_proj."), part
+
+
+def _fused_experts(count: int, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """Files hold three matrices for each expert, and the native classes two tensors for all of them."""
+    waiting = defaultdict[str, dict[tuple[int, str], Tensor]](dict)
+    for name, tensor in tensors:
+        name = name.replace(".block_sparse_moe.", ".mlp.")
+        if (found := EXPERT.fullmatch(name)) is None:
+            yield name, tensor
+            continue
+        owner, index, matrix = found.groups()
+        waiting[owner][int(index), MIXTRAL_NAMES.get(matrix, matrix)] = tensor
+        if waiting[owner].keys() == set(product(range(count), MIXTRAL_NAMES.values())):
+            held = waiting.pop(owner)
+            try:
+                gate, up, down = (torch.stack([held[i, one] for i in range(count)]) for one in MIXTRAL_NAMES.values())
+                yield from {f"{owner}.gate_up_proj": torch.cat([gate, up], dim=1), f"{owner}.down_proj": down}.items()
+            except RuntimeError as error:
+                raise KitError(f"The matrices of {owner} differ in shape: {error}") from error
+    for owner in waiting:
+        raise KitError(f"The checkpoint does not have three matrices for each of the {count} in {owner}.")
 
 
 def _repacked(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:

@@ -25,12 +25,18 @@ def load(
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
     prefix: Any = None,
+    layers: int | None = None,
+    stream: bool = False,
+    device_map: Any = None,
+    max_memory: Mapping[Any, Any] | None = None,
+    offload_folder: Any = None,
 ) -> tuple[Any, Any]:
     """An ordinary transformers model, in eval mode, and its tokenizer, from a Hub id or a folder.
 
     Common faults of checkpoints are mended in memory: see `load_report`. A checkpoint's code is never run.
     `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.
     `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
+    `layers` keeps only the first blocks, and `stream` reads each as it is needed. The last three go to accelerate.
     """
     request = Request(**locals())
     home = open_checkpoint(adapter, token=token) if adapter is not None else None
@@ -61,6 +67,11 @@ def load_model(
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
     prefix: Any = None,
+    layers: int | None = None,
+    stream: bool = False,
+    device_map: Any = None,
+    max_memory: Mapping[Any, Any] | None = None,
+    offload_folder: Any = None,
 ) -> Any:
     """The model half of `load`."""
     model = open_model(Request(**locals()))

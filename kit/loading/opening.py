@@ -1,9 +1,10 @@
 """From a request to a model: the steps that every loader shares."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,18 +14,22 @@ from transformers import GenerationConfig
 from kit.config.native import alterations
 from kit.config.reading import read_spec
 from kit.config.spec import ModelSpec
-from kit.errors import KitError
-from kit.files import Checkpoint, open_checkpoint, read_json, tensors_in
+from kit.errors import KitError, check_integer
+from kit.files import Checkpoint, names_in, open_checkpoint, read_json, tensors_in
 from kit.loading.glm_tokenizers import CHATGLM3_STOPS
-from kit.loading.layouts import PREFIX_ENCODER, native_tensors
-from kit.loading.placement import choose_device, choose_dtype
+from kit.loading.heads import chunk_half_head
+from kit.loading.layouts import PREFIX_ENCODER, Tensors, native_tensors
+from kit.loading.placement import choose_device, choose_dtype, spread
 from kit.loading.quantized import plan_quantization
 from kit.loading.repairs import repair_generation_config, repair_spec
 from kit.loading.report import LoadReport
-from kit.loading.weights import load_converted, load_native
+from kit.loading.selecting import PARTS, Selection, select
+from kit.loading.streaming import stream
+from kit.loading.weights import empty_model, fill, load_native, read_weights
 from kit.patches.attention import IMPLEMENTATION
 from kit.quantization import schemes
 from kit.training.adapters import SavedAdapter, attach_adapter, open_adapter
+from kit.views.display import progress
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,18 @@ class Request:
     token: str | bool | None = field(default=None, repr=False)
     overrides: Mapping[str, Any] | None = None
     prefix: Any = None
+    layers: int | None = None
+    stream: bool = False
+    device_map: Any = None
+    max_memory: Mapping[Any, Any] | None = None
+    offload_folder: Any = None
     repairs: list[str] = field(default_factory=list)
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The options for accelerate, if any is given."""
+        given = {"max_memory": self.max_memory and dict(self.max_memory), "offload_folder": self.offload_folder}
+        return {"device_map": self.device_map or "auto", **given} if self.device_map or any(given.values()) else {}
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -65,39 +81,98 @@ def _loadable(spec: ModelSpec) -> ModelSpec:
     return spec
 
 
-def open_model(request: Request) -> Any:
-    checkpoint, spec, repairs, attention = (
-        request.checkpoint,
-        request.spec,
-        request.repairs,
-        request.attn_implementation,
-    )
-    device, prefix = choose_device(request.device), request.prefix
-    dtype = choose_dtype(request.dtype, spec._settings.get("dtype"), device)
+def open_model(request: Request, selection: Selection | None = None) -> Any:
+    """The whole model, or an ordinary model of `selection`."""
+    checkpoint, spec, device = request.checkpoint, request.spec, choose_device(request.device)
+    packed, scheme = plan_quantization(spec, request.quantize)
+    if request.layers is not None:
+        selection = select(spec, range(check_integer("layers", request.layers, high=spec.num_layers)), PARTS)
+    _check_combination(request, selection, packed)
     adapter = None if request.adapter is None else open_adapter(open_checkpoint(request.adapter, token=request.token))
-    if encoder := {} if prefix is None else _read_prefix(prefix, spec, checkpoint.token):
+    if encoder := {} if request.prefix is None else _read_prefix(request.prefix, spec, checkpoint.token):
         spec = replace(spec, prefix_length=len(encoder[f"{PREFIX_ENCODER}embedding.weight"]))
     config, notes = spec.to_transformers(), _notes_on(spec)
-    generation = repair_generation_config(_generation_settings(checkpoint, spec, config), spec.vocab_size, repairs)
-    if spec.prefix_length and attention not in (None, IMPLEMENTATION):
-        notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
-    attention = IMPLEMENTATION if spec.prefix_length else attention
+    if spec.prefix_length and request.attn_implementation not in (None, IMPLEMENTATION):
+        notes.append(f"a tuned prefix runs on the kit's attention, and not on {request.attn_implementation}")
+    generation = _generation_settings(checkpoint, spec, config)
+    options = {
+        "dtype": choose_dtype(request.dtype, spec._settings.get("dtype"), device),
+        "attn_implementation": IMPLEMENTATION if spec.prefix_length else request.attn_implementation,
+        "generation_config": repair_generation_config(generation, spec.vocab_size, request.repairs),
+    }
 
-    options = {"dtype": dtype, "attn_implementation": attention, "generation_config": generation}
-    packed, scheme = plan_quantization(spec, request.quantize)
-    first_device = torch.device("cpu") if scheme else device  # the floats need not fit the accelerator
-    if spec._layout == "native" and not alterations(spec) and not packed:
-        model = load_native(checkpoint, config, first_device, notes, **options)
+    # Floats that are about to be quantized or spread out need not fit the accelerator.
+    first = torch.device("cpu") if scheme or request.placement else device
+    if spec._layout == "native" and not (alterations(spec) or packed or selection or request.stream):
+        placement = request.placement or {"device_map": None if first.type == "cpu" else first}
+        model = load_native(checkpoint, config, notes, **options, **placement)
     else:
-        saved = itertools.chain.from_iterable(map(tensors_in, checkpoint.weight_files()))
-        model = load_converted(checkpoint, spec, native_tensors(spec, saved, encoder), first_device, notes, **options)
+        model = empty_model(checkpoint, spec, first, **options)
+        if request.stream:
+            selection = selection or select(spec, range(spec.num_layers), PARTS)
+            read = partial(_read, {path: names_in(path) for path in checkpoint.weight_files(selection.wants)}, encoder)
+            stream(model, selection, read, device)
+        else:
+            _fill(model, checkpoint, spec, selection, encoder, first, notes)
+        if selection:
+            selection.close_up(model)
+        if request.placement:
+            spread(model, **request.placement)
     if packed:
         schemes.record(model, schemes.packed_settings(packed), {})
     if scheme:
         notes += _quantize(model, scheme, adapter)
         torch.nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
-    model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(repairs), tuple(notes))
+    chunk_half_head(model)
+    model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(request.repairs), tuple(notes))
     return model if adapter is None else attach_adapter(model, adapter)
+
+
+def _check_combination(request: Request, selection: Selection | None, packed: str | None) -> None:
+    foreign = bool(request.spec.quantization) and not packed
+    clashes = {
+        "device_map cannot place the kit's packed layers, or quantize": request.placement
+        and (packed or request.quantize),
+        "device_map stands in for device and stream": request.placement
+        and (request.device != "auto" or request.stream),
+        "stream takes a float checkpoint, with no quantize or adapter": request.stream
+        and (request.spec.quantization or request.quantize or request.adapter),
+        f"A checkpoint in {request.spec.quantization} loads only as a whole": foreign and selection,
+    }
+    for problem in filter(clashes.get, clashes):
+        raise KitError(f"{problem}.")
+
+
+def _read(files: Mapping[Path, list[str]], encoder: Mapping[str, Tensor], selection: Selection) -> Tensors:
+    paths = [path for path, names in files.items() if any(map(selection.wants, names))]
+    return _native(selection.spec, paths, selection.wants, encoder)
+
+
+def _native(
+    spec: ModelSpec, paths: list[Path], wanted: Callable[[str], bool], encoder: Mapping[str, Tensor]
+) -> Tensors:
+    return native_tensors(spec, itertools.chain.from_iterable(tensors_in(path, wanted) for path in paths), encoder)
+
+
+def _fill(
+    model: Any,
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    selection: Selection | None,
+    encoder: Mapping[str, Tensor],
+    device: torch.device,
+    notes: list[str],
+) -> None:
+    wanted: Callable[[str], bool] = selection.wants if selection else bool
+    tensors = _native(spec, checkpoint.weight_files(wanted), wanted, encoder)
+    if selection:
+        selection.hollow(model, device)
+        # A tuned prefix comes for all layers at once.
+        tensors = (
+            item for item in tensors if ".prefix_" not in item[0] or int(item[0].split(".")[2]) in selection.blocks
+        )
+    weights = read_weights(model, progress(tensors, desc="reading", unit=" tensors"), device, model.config.dtype)
+    fill(model, checkpoint, spec, weights, notes)
 
 
 def _quantize(model: Any, scheme: str, adapter: SavedAdapter | None) -> list[str]:

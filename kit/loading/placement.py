@@ -37,3 +37,16 @@ def choose_dtype(dtype: Any, saved: str | None, device: torch.device) -> torch.d
     if saved == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
         return torch.float32
     return DTYPES[saved]
+
+
+def spread(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:
+    """Place a model that is whole on the CPU, as transformers places one while it loads."""
+    from accelerate import dispatch_model, infer_auto_device_map
+
+    try:
+        if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+            device_map = infer_auto_device_map(model, max_memory, list(model._no_split_modules))
+        places = device_map if isinstance(device_map, dict) else {"": device_map}
+        dispatch_model(model, places, offload_dir=offload_folder, skip_keys=model._skip_keys_device_placement)
+    except (ValueError, RuntimeError) as error:
+        raise KitError(f"Could not place the model: {error}") from error

@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,15 +12,14 @@ from kit.config.spec import ModelSpec
 from kit.errors import KitError
 from kit.files import Checkpoint, names_in
 from kit.loading.altering import alter_layers
-from kit.loading.layouts import saved_name
+from kit.loading.layouts import Tensors, saved_name
 from kit.quantization.restoring import keeps_its_dtype, restore_packed
-from kit.views.display import progress
 
 # Building a model changes process-wide state while it runs, torch's default dtype among it.
 _LOCK = threading.Lock()
 
 
-def load_native(checkpoint: Checkpoint, config: Any, device: torch.device, notes: list[str], **options: Any) -> Any:
+def load_native(checkpoint: Checkpoint, config: Any, notes: list[str], **options: Any) -> Any:
     """The model for `config`, from a checkpoint in transformers' own layout."""
     if checkpoint.is_local:
         for path in checkpoint.weight_files():
@@ -31,7 +29,6 @@ def load_native(checkpoint: Checkpoint, config: Any, device: torch.device, notes
             model, outcome = AutoModelForCausalLM.from_pretrained(
                 checkpoint.name,
                 config=config,
-                device_map=None if device.type == "cpu" else device,
                 trust_remote_code=False,
                 weights_only=True,
                 output_loading_info=True,
@@ -49,18 +46,16 @@ def load_native(checkpoint: Checkpoint, config: Any, device: torch.device, notes
     return model
 
 
-def load_converted(
+def empty_model(
     checkpoint: Checkpoint,
     spec: ModelSpec,
-    tensors: Iterable[tuple[str, Tensor]],
     device: torch.device,
-    notes: list[str],
     *,
     dtype: torch.dtype,
     attn_implementation: str | None,
     generation_config: Any,
 ) -> Any:
-    """The model for `spec`, built empty and filled from `tensors`, which have native names, one at a time."""
+    """The model for `spec`, with its weights on the meta device."""
     config = spec.to_transformers()
     native = MODEL_FOR_CAUSAL_LM_MAPPING[next(c for c in type(config).__mro__ if c in MODEL_FOR_CAUSAL_LM_MAPPING)]
     config.name_or_path = checkpoint.name
@@ -70,13 +65,24 @@ def load_converted(
         except (ValueError, KeyError, ImportError, AssertionError) as error:
             raise KitError(f"Could not build the model in {checkpoint.name!r}: {error}") from error
         alter_layers(model, spec)
-    head = next(f"{name}." for name, module in model.named_children() if module is model.get_output_embeddings())
+    model.base_model.rotary_emb = type(model.base_model.rotary_emb)(config).to(device)
+    model.generation_config = generation_config
+    return model.eval()
 
-    weights = {}
-    for name, tensor in progress(tensors, desc="reading", unit=" tensors"):
+
+def read_weights(model: Any, tensors: Tensors, device: torch.device, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """Copies of `tensors`, which have native names."""
+    head, weights = "embed_out." if hasattr(model, "embed_out") else "lm_head.", {}
+    for name, tensor in tensors:
         name = re.sub(r"^(embed_out|lm_head)\.", head, name)  # its name varies by version
         cast = None if keeps_its_dtype(name, tensor) else dtype
         weights[name] = tensor.to(device, cast, copy=True, memory_format=torch.contiguous_format)
+    return weights
+
+
+def fill(model: Any, checkpoint: Checkpoint, spec: ModelSpec, weights: dict[str, Tensor], notes: list[str]) -> None:
+    """Give an empty `model` all its weights, or say which are missing or misshapen."""
+    config = model.config
     restore_packed(model, weights)
     # Without a tied head, and without the packed layers, which are filled already.
     shapes = {name: parameter.shape for name, parameter in model.named_parameters() if parameter.is_meta}
@@ -90,10 +96,9 @@ def load_converted(
     _check_outcome(checkpoint, config, notes, missing, mismatched, weights.keys() - shapes.keys())
 
     model.load_state_dict({name: weights[name] for name in shapes}, strict=False, assign=True)
-    model.tie_weights()
-    model.base_model.rotary_emb = type(model.base_model.rotary_emb)(config).to(device)
-    model.generation_config = generation_config
-    return model.eval()
+    if model.get_output_embeddings() is not None:
+        model.tie_weights()
+    model.eval()
 
 
 def _check_outcome(

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_integer
-from kit.generation.cache import cache_keyword, new_cache
+from kit.generation.cache import new_cache
 from kit.generation.generating import generate
-from kit.patches.anatomy import blocks_of, evaluating, find_outer
+from kit.patches.anatomy import blocks_of, cache_keyword, evaluating, find_outer
 from kit.probes.comparing import as_documents
 from kit.probes.losses import chunks_of, hidden_and_head
 from kit.probes.tracing import Trace, trace

@@ -52,7 +52,7 @@ def test_it_reports_what_changed_and_spares_other_models():
     assert kit.prepare_for_training(model, **options).changes == {}
     assert logits(model).dtype == model.model.norm.weight.dtype == torch.float32
     assert model.train()(ids, labels=ids).loss.item() == pytest.approx(
-        kit.loss_by_position(model, ids).mean().item(), rel=1e-3
+        torch.nn.functional.cross_entropy(logits(model, ids)[0, :-1], ids[0, 1:]).item(), rel=1e-3
     )
     assert (other.config.use_cache, other.config._attn_implementation, other.model_tags) == (True, "sdpa", None)
 

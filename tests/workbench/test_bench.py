@@ -9,7 +9,7 @@ import torch
 
 import kit
 from kit import cli, kernels, workbench
-from kit.workbench.bench import contenders, conversion, decoding, kernel_speed, probe_costs, training
+from kit.workbench.bench import contenders, conversion, decoding, kernel_speed, probe_costs, streaming, training
 from kit.workbench.bench.processes import in_fresh_processes
 from kit.workbench.bench.subjects import PYTHIA_SIZES
 from tests.tiny import DEVICE, PYTHIA, SMOLLM
@@ -86,6 +86,13 @@ def test_training_costs(bench, monkeypatch):
     report = bench("train", "--lengths", "64")[1]["benchmarks"]["train"]
     full, shifted = report["attention"]
     assert len(report["steps"]) == 3 and report["goals"][2]["value"] == pytest.approx(shifted["ms"] / full["ms"], 1e-3)
+
+
+def test_streaming_costs(bench, monkeypatch):
+    monkeypatch.setattr(streaming, "SIZES", streaming.SIZES | {"num_hidden_layers": 1, "hidden_size": 64})
+    monkeypatch.setattr(streaming, "in_fresh_processes", lambda calls: [call() for call in calls])
+    report = bench("stream")[1]["benchmarks"]["stream"]
+    assert [row["probe"] for row in report["costs"]] == ["trace", "loss_by_position"] and not report["goals"][0]["met"]
 
 
 def test_generation_costs(bench, monkeypatch):

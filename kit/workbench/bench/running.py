@@ -13,7 +13,7 @@ import torch
 
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launching import HAS_TRITON
-from kit.workbench.bench import conversion, decoding, kernel_speed, probe_costs, training
+from kit.workbench.bench import conversion, decoding, kernel_speed, probe_costs, streaming, training
 
 FORMAT_VERSION = 1
 BENCHMARKS = {
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "convert": lambda *_: conversion.measure(),
     "generate": lambda _, random_weights: decoding.measure(random_weights),
     "train": training.measure,
+    "stream": lambda *_: streaming.measure(),
 }
 
 

@@ -1,0 +1,126 @@
+"""`load_blocks`: some blocks of a model, from only the shards that hold them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from kit.errors import KitError
+from kit.loading.opening import Request, open_model
+from kit.loading.selecting import Selection, norm_name, select
+from kit.patches.anatomy import cache_keyword, input_device
+from kit.quantization.report import bytes_held
+from kit.views.display import Tabulated
+
+
+class Blocks(nn.Module):
+    """A run of a model's blocks. The patches and `quantize` take it as they take a model.
+
+    `embed`, `norm` and `head` are the other parts, where they were loaded.
+    """
+
+    def __init__(self, model: Any, selection: Selection) -> None:
+        super().__init__()
+        self.model, self.indices, self.parts, self.training = model, selection.blocks, selection.parts, False
+        self.final_norm = getattr(model.base_model, norm_name(model.base_model))
+        setattr(model.base_model, norm_name(model.base_model), nn.Identity())
+
+    def forward(
+        self, hidden: Tensor, *, attention_mask: Any = None, position_ids: Any = None, cache: Any = None
+    ) -> Tensor:
+        """[B, T, hidden] to the same. `cache` comes from `new_cache`, and `attention_mask` covers it too."""
+        decoder, width = self.model.base_model, self.model.config.hidden_size
+        if not (isinstance(hidden, Tensor) and hidden.ndim == 3 and hidden.shape[2] == width and hidden.numel()):
+            raise KitError(
+                f"Blocks take hidden states [batch, tokens, {width}]; got {getattr(hidden, 'shape', hidden)}."
+            )
+        device, given = input_device(decoder), {"attention_mask": attention_mask, "position_ids": position_ids}
+        given = {name: value.to(device) for name, value in given.items() if value is not None}
+        given |= {cache_keyword(decoder): cache, "use_cache": cache is not None}
+        return decoder(inputs_embeds=hidden.to(device, decoder.config.dtype), **given)[0] if self.indices else hidden
+
+    def new_cache(self) -> Any:
+        return DynamicCache(config=self.model.config)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self._part("embedding", self.model.get_input_embeddings())(input_ids.to(input_device(self.model)))
+
+    def norm(self, hidden: Tensor) -> Tensor:
+        return self._part("norm", self.final_norm)(hidden)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._part("head", self.model.get_output_embeddings())(hidden)
+
+    def _part(self, name: str, module: Any) -> Any:
+        if name not in self.parts:
+            raise KitError(f"The {name} was not loaded. Pass parts=[{name!r}] to load_blocks.")
+        return module
+
+    def __repr__(self) -> str:
+        held = ", ".join([repr(self.indices), *sorted(self.parts)])
+        return f"Blocks({held} of {self.model.name_or_path}: {bytes_held(self) / 1e6:,.1f} MB)"
+
+
+def load_blocks(
+    source: Any,
+    blocks: range | int,
+    *,
+    parts: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
+    dtype: Any = "auto",
+    device: Any = "auto",
+    quantize: str | None = None,
+    family: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Blocks:
+    """Load `blocks`, and any `parts` of "embedding", "norm" and "head". No other shard is fetched or opened.
+
+    `ignore` has regular expressions for saved names to skip as well. A weight that is needed stays an error to lack.
+    """
+    request = Request(
+        source, dtype, device, quantize, family=family, revision=revision, token=token, overrides=overrides
+    )
+    selection = select(request.spec, blocks, parts, ignore)
+    return Blocks(open_model(request, selection), selection)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Tabulated):
+    """A row for each shard that is needed: its `bytes`, and how many `tensors` come from it, where an index says."""
+
+    table: pd.DataFrame
+    shards: int  # in the whole checkpoint
+
+    @property
+    def bytes(self) -> int:
+        return int(self.table["bytes"].sum())
+
+    def _caption(self) -> str:
+        return f"{len(self.table)} of {self.shards} shards, {self.bytes / 1e6:,.1f} MB"
+
+
+def plan_blocks(
+    source: Any,
+    blocks: range | int,
+    *,
+    parts: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
+    family: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Plan:
+    """What `load_blocks` would open. This fetches the config and the index, and no weights."""
+    request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
+    selection, shards, rows = select(request.spec, blocks, parts, ignore), request.checkpoint.shards(), {}
+    for shard, names in shards.items():
+        if (count := None if names is None else sum(map(selection.wants, names))) != 0:
+            if (size := request.checkpoint.size(shard)) is None:
+                raise request.checkpoint.missing(shard)
+            rows[shard] = {"bytes": size, "tensors": count}
+    return Plan(pd.DataFrame.from_dict(rows, "index", columns=["bytes", "tensors"]).rename_axis("shard"), len(shards))
