@@ -21,6 +21,11 @@ REDUCED = {
         {"MODEL": "EleutherAI/pythia-70m", "TOKENS": 128, "CALIBRATION_TOKENS": 512, "NEW_TOKENS": 3, "COMPILE": False},
         "same logits: True",
     ),
+    "07_finetune": ({"LENGTH": 128, "FACTOR": 2, "STEPS": 1, "SHORT_STEPS": 2}, "same loss after reloading: True"),
+    "08_large_models": (
+        {"MODEL": "EleutherAI/pythia-70m", "BLOCK": 3, "TOKENS": 32, "NEW_TOKENS": 3},
+        "same tokens: True",
+    ),
 }
 
 
