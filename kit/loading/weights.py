@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
+from kit.allocator import release_gaps
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
 from kit.files import Checkpoint, names_in
@@ -77,6 +78,7 @@ def read_weights(model: Any, tensors: Tensors, device: torch.device, dtype: torc
         name = re.sub(r"^(embed_out|lm_head)\.", head, name)  # its name varies by version
         cast = None if keeps_its_dtype(name, tensor) else dtype
         weights[name] = tensor.to(device, cast, copy=True, memory_format=torch.contiguous_format)
+        release_gaps(tensor.nbytes)
     return weights
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kit.allocator import release_gaps
 from kit.errors import KitError
 from kit.quantization.experts import SeparateExperts, is_fused_experts
 from kit.quantization.layers import GROUP_SIZES, Int4Linear, Int8Linear, PackedEmbedding, PackedLinear
@@ -48,6 +49,7 @@ def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
         elif module is head and tied:
             model.set_input_embeddings(PackedEmbedding(layer, dtype, padding, tied=True))
         model.set_submodule(name, layer)
+        release_gaps(layer.weight.nbytes)
 
 
 def _build(name: str, parts: dict[str, Tensor], empty: Any) -> PackedLinear:
