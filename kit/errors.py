@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -12,6 +12,12 @@ class KitError(Exception):
 
 class KitWarning(UserWarning):
     """A result that is correct but may not be what was meant."""
+
+
+def as_list(value: Any) -> list[Any]:
+    """An argument that may be one thing or several, as a list. A string is one thing."""
+    several = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    return list(value) if several else [value]
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

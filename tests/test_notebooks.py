@@ -13,17 +13,17 @@ REDUCED = {
     "02_configs": ({"LENGTH": 4096}, "derived: rope_ratio"),
     "03_attention": ({"SINK_TOKENS": 64, "LONG_TOKENS": 256, "RANDOM_DRAWS": 1}, "[(3, 6), (3, 5), (3, 1)]"),
     "04_rope_scaling": (
-        {"LENGTH": 2080, "KINDS": ["yarn"], "SHORTER": 2080, "DOCUMENTS": 1, "TRIALS": 1},
+        {"FACTOR": 1.02, "KINDS": ["yarn"], "SMALLER_FACTOR": 1.02, "DOCUMENTS": 1, "TRIALS": 1},
         "2 of 8 pairs never finished a turn",
     ),
-    "05_kernel_workbench": ({"TRIAL_TOKENS": 32, "LONG_TOKENS": 2080, "TILES": [(64, 64, 4, 2)]}, "passed all"),
+    "05_kernel_workbench": ({"TRIAL_TOKENS": 32, "FACTOR": 1.02, "TILES": [(64, 64, 4, 2)]}, "passed all"),
     "06_quantize": (
         {"MODEL": "EleutherAI/pythia-70m", "TOKENS": 128, "CALIBRATION_TOKENS": 512, "NEW_TOKENS": 3, "COMPILE": False},
         "same logits: True",
     ),
     "07_finetune": ({"LENGTH": 128, "FACTOR": 2, "STEPS": 1, "SHORT_STEPS": 2}, "same loss after reloading: True"),
     "08_large_models": (
-        {"MODEL": "EleutherAI/pythia-70m", "BLOCK": 3, "TOKENS": 32, "NEW_TOKENS": 3},
+        {"MODEL": "EleutherAI/pythia-70m", "TOKENS": 32, "NEW_TOKENS": 3},
         "same tokens: True",
     ),
 }

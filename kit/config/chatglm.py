@@ -35,10 +35,8 @@ def chatglm(fields: Fields, *, family: str) -> ModelSpec:
     bits = fields.read("quantization", "quantization_bit", check=partial(check_integer, low=0), default=0)
     if bits not in (0, 4, 8):
         raise fields.error(f"quantization_bit must be 0, 4 or 8; got {bits}.")
-    quantization_source, grouped = (
-        fields.sources["quantization"],
-        fields.get("multi_query_attention", check=flag, default=False),
-    )
+    quantization_source = fields.sources["quantization"]
+    grouped = fields.get("multi_query_attention", check=flag, default=False)
     spec = read_decoder(
         fields,
         "glm",

@@ -94,10 +94,8 @@ def qwen3(fields: Fields) -> ModelSpec:
 
 def qwen2_moe(fields: Fields) -> ModelSpec:
     shared = fields.get("shared_expert_intermediate_size", check=count)
-    bias, settings = (
-        fields.read("qkv_bias", "qkv_bias", check=flag, default=True),
-        {"shared_expert_intermediate_size": shared},
-    )
+    bias = fields.read("qkv_bias", "qkv_bias", check=flag, default=True)
+    settings = {"shared_expert_intermediate_size": shared}
     spec = read_decoder(fields, "qwen2_moe", defaults=QWEN_LENGTH, settings=settings, qkv_bias=bias)
     spec = _with_qwen_window(fields, spec, lambda layer, boundary: layer < boundary and layer % 2 == 0)
     return _with_qwen_experts(fields, spec, shared_size=shared, shared_gate=True)
@@ -115,14 +113,10 @@ def deepseek_moe(fields: Fields) -> ModelSpec:
     if fields.get("n_routed_experts", check=size, default=None) is None:
         fields.used.update(("n_shared_experts", "num_experts_per_tok"))
         return spec
-    width, shared = (
-        fields.get("moe_intermediate_size", check=size),
-        fields.get("n_shared_experts", check=count, default=0),
-    )
-    first, step = (
-        fields.get("first_k_dense_replace", check=count, default=0),
-        fields.get("moe_layer_freq", check=size, default=1),
-    )
+    width = fields.get("moe_intermediate_size", check=size)
+    shared = fields.get("n_shared_experts", check=count, default=0)
+    first = fields.get("first_k_dense_replace", check=count, default=0)
+    step = fields.get("moe_layer_freq", check=size, default=1)
     layers = (layer for layer in range(first, spec.num_layers) if layer % step == 0)
     return _with_experts(fields, spec, width, layers, shared_size=shared * width)
 
@@ -182,12 +176,6 @@ def _with_experts(fields: Fields, spec: ModelSpec, width: int, layers: Iterable[
     settings |= fields.present(
         norm_topk_prob=flag, output_router_logits=flag, router_aux_loss_coef=partial(positive, above=-1)
     )
-    experts = Experts(
-        total,
-        per_token,
-        width,
-        tuple(layers),
-        bool(settings.get("norm_topk_prob", spec._model_type == "mixtral")),
-        **shared,
-    )
+    normalised = bool(settings.get("norm_topk_prob", spec._model_type == "mixtral"))
+    experts = Experts(total, per_token, width, tuple(layers), normalised, **shared)
     return replace(spec, experts=experts, _settings={**spec._settings, **settings})

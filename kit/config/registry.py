@@ -9,7 +9,7 @@ from typing import Any
 from kit.config import chatglm, families
 from kit.config.fields import Fields, list_of, text
 from kit.config.spec import ModelSpec
-from kit.errors import KitError
+from kit.errors import KitError, as_list
 from kit.files import Checkpoint
 
 Rewrite = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -77,21 +77,15 @@ def register_family(
     Registering a name again replaces it.
     """
     given = {"model_type": model_type or name, "architecture": architecture, "aliases": aliases}
-    types, architectures, others = (
-        tuple(list_of(text)(key, [value] if isinstance(value, str) else list(value))) for key, value in given.items()
-    )
+    types, architectures, others = (tuple(list_of(text)(key, as_list(value))) for key, value in given.items())
     if translate is not None and not callable(translate):
         raise KitError(f"translate must be a function from a dict to a dict; got {translate!r}.")
     parent, key = find_family(base), _plain(text("name", name))
-    family = Family(
-        name,
-        parent.translate,
-        types,
-        architectures,
-        others,
-        None,
-        lambda raw: parent.rewrite(dict((translate or dict)(raw))),
-    )
+
+    def rewrite(raw: dict[str, Any]) -> Mapping[str, Any]:
+        return parent.rewrite(dict(translate(raw) if translate else raw))
+
+    family = Family(name, parent.translate, types, architectures, others, rewrite=rewrite)
     for other in (*BUILT_IN, *(one for taken, one in REGISTERED.items() if taken != key)):
         if shared := _claims(family) & _claims(other):
             raise KitError(f"The {other.name} family already has the {' '.join(min(shared))}.")

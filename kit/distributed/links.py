@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kit.config.sizing import dtype_name
 from kit.errors import KitError
 
 
@@ -47,7 +48,7 @@ class Links:
         *,
         timeout: float | None = None,
     ) -> None:
-        layout = {name: (str(x.dtype).removeprefix("torch."), x.shape) for name, x in (tensors or {}).items()}
+        layout = {name: (dtype_name(x.dtype), x.shape) for name, x in (tensors or {}).items()}
         text = torch.frombuffer(bytearray(json.dumps([header, layout]).encode()), dtype=torch.uint8)
         parts = [(self.headers, torch.tensor([len(text)])), (self.headers, text)]
         parts += [(self.tensors, x.detach().to(self.wire).contiguous()) for x in (tensors or {}).values()]

@@ -26,9 +26,9 @@ from kit.errors import KitError, check_integer, check_number
 from kit.loading.blocks import Blocks
 from kit.loading.opening import Request, open_model
 from kit.loading.placement import choose_device, choose_dtype
-from kit.loading.selecting import PARTS, norm_name, select
+from kit.loading.selecting import PARTS, select
 from kit.patches import scaling
-from kit.patches.anatomy import cache_keyword
+from kit.patches.anatomy import cache_keyword, final_norm_name
 from kit.patches.patch import Patch, active_patches
 from kit.quantization.report import scheme_of
 from kit.views.display import Summarized
@@ -39,13 +39,13 @@ PASSING_PATCHES = {scaling.NAME, "probe", "short steps"}  # the first is sent on
 class Split(Summarized):
     """`model` is on rank 0, and None elsewhere. Closing it, as a `with` block does, ends the other ranks."""
 
-    def __init__(self, model: Any, links: Links, ranges: list[range], cleanup: ExitStack) -> None:
-        self.model, self.ranges, self._links, self._cleanup = model, ranges, links, cleanup
+    def __init__(self, model: Any, links: Links, ranges: list[range]) -> None:
+        self.model, self.ranges, self._links, self._cleanup = model, ranges, links, ExitStack()
         self._ended: str | None = None if model else "This rank's work is done."
         if model is not None:
             decoder, self._scheme, self._last_keys = model.base_model, scheme_of(model), None
             decoder.register_forward_pre_hook(self._note_the_call, with_kwargs=True)
-            getattr(decoder, norm_name(decoder)).register_forward_pre_hook(self._go_round)
+            getattr(decoder, final_norm_name(decoder)).register_forward_pre_hook(self._go_round)
             model.requires_grad_(False).save_pretrained = self._refuse_to_save
 
     def __enter__(self) -> Self:
@@ -69,9 +69,8 @@ class Split(Summarized):
             raise KitError(f"{local[0]} would reach only the blocks of rank 0. A split model takes scale_rope alone.")
         cache: Any = given.get(cache_keyword(decoder))
         self._past = int(cache.get_seq_length()) if cache is not None else 0
-        if (self._past and cache.layers[0].keys is not self._last_keys) or getattr(
-            given.get("attention_mask"), "ndim", 2
-        ) != 2:
+        reordered = self._past and cache.layers[0].keys is not self._last_keys
+        if reordered or getattr(given.get("attention_mask"), "ndim", 2) != 2:
             raise KitError("Each rank keeps one plain cache: no beam search, static cache or interleaved generations.")
         self._cache, self._rope = cache, patches[scaling.NAME]._config if scaling.NAME in patches else None
         self._inputs = {name: given[name] for name in ("attention_mask", "position_ids") if given.get(name) is not None}
@@ -137,14 +136,14 @@ def load_split(
         except (RuntimeError, ValueError) as error:
             raise KitError(f"The ranks could not meet within {timeout:g} s: {error}") from error
         store = dist.PrefixStore(f"kit/{store.add(f'kit/splits/{rank}', 1)}", store)  # a script may split twice
-        return _join(job, store, rank, size, ExitStack(), loopback=False)
+        return _join(job, store, rank, size, loopback=False)
 
     size = check_integer("ranks", ranks, high=Request(source, **loading, overrides=overrides).spec.num_layers)
     with ExitStack() as cleanup:
         meeting = str(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store"))
         for rank in range(1, size):
             cleanup.callback(_end, _start(job | {"meeting": meeting, "rank": rank, "size": size}))
-        split = _join(job, dist.FileStore(meeting), 0, size, ExitStack(), loopback=True)
+        split = _join(job, dist.FileStore(meeting), 0, size, loopback=True)
         split._cleanup = cleanup.pop_all()
     return split
 
@@ -156,7 +155,7 @@ def model_name(source: str) -> str | None:
     return re.sub(r"(-hf)?$", "-hf", source.rpartition("/")[2].replace(".", "-"), count=1)
 
 
-def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, cleanup: ExitStack, *, loopback: bool) -> Split:
+def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, *, loopback: bool) -> Split:
     device = choose_device(job["loading"]["device"])
     if device.type == "cuda" and device.index is None:
         if (index := int(os.environ.get("LOCAL_RANK", rank))) >= torch.cuda.device_count():
@@ -177,7 +176,7 @@ def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, cleanup: Exi
     except BaseException as error:
         _dismiss(links, f"Rank {rank} stopped: {error or type(error).__name__}")
         raise
-    return Split(None if rank else model, links, ranges, cleanup)
+    return Split(None if rank else model, links, ranges)
 
 
 def _identity(request: Request, name: str | None) -> dict[str, str]:
@@ -245,4 +244,4 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def _work() -> None:
     job = json.load(sys.stdin)
     with suppress(KitError):  # rank 0 reports it
-        _join(job, dist.FileStore(job["meeting"]), job["rank"], job["size"], ExitStack(), loopback=True)
+        _join(job, dist.FileStore(job["meeting"]), job["rank"], job["size"], loopback=True)

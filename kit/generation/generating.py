@@ -9,7 +9,7 @@ import torch
 from jinja2 import TemplateError
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from kit.errors import KitError, KitWarning, check_integer, check_number
+from kit.errors import KitError, KitWarning, as_list, check_integer, check_number
 from kit.generation.cache import new_cache
 from kit.generation.compiling import compiled_steps
 from kit.generation.steps import short_steps
@@ -40,7 +40,7 @@ def generate(
     Further `options` (`temperature`, `top_p`, `cache_implementation`, ...) go to transformers' `generate`.
     """
     max_new_tokens = check_integer("max_new_tokens", max_new_tokens)
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    stops = [] if stop is None else as_list(stop)
     if not all(isinstance(string, str) and string for string in stops):
         raise KitError(f"stop must be a string, or a list of strings, and not empty; got {stop!r}.")
     _check_options(model, do_sample, options)

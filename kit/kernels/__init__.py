@@ -5,7 +5,7 @@ D head size, R the channels of a head that rotate.
 """
 
 from kit.kernels import reference
-from kit.kernels.dispatch import attention, resolve_backend, rope
+from kit.kernels.dispatch import attention, rope
 from kit.kernels.launching import count_launches
 
-__all__ = ["attention", "count_launches", "reference", "resolve_backend", "rope"]
+__all__ = ["attention", "count_launches", "reference", "rope"]

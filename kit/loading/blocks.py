@@ -10,8 +10,8 @@ from transformers import DynamicCache
 
 from kit.errors import KitError
 from kit.loading.opening import Request, open_model
-from kit.loading.selecting import Selection, norm_name, select
-from kit.patches.anatomy import cache_keyword, input_device
+from kit.loading.selecting import Selection, select
+from kit.patches.anatomy import cache_keyword, final_norm_name, input_device
 from kit.quantization.report import bytes_held
 from kit.views.display import Tabulated
 
@@ -25,8 +25,8 @@ class Blocks(nn.Module):
     def __init__(self, model: Any, selection: Selection) -> None:
         super().__init__()
         self.model, self.indices, self.parts, self.training = model, selection.blocks, selection.parts, False
-        self.final_norm = getattr(model.base_model, norm_name(model.base_model))
-        setattr(model.base_model, norm_name(model.base_model), nn.Identity())
+        self.final_norm = getattr(model.base_model, final_norm_name(model.base_model))
+        setattr(model.base_model, final_norm_name(model.base_model), nn.Identity())
 
     def forward(
         self, hidden: Tensor, *, attention_mask: Any = None, position_ids: Any = None, cache: Any = None

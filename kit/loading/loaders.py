@@ -40,12 +40,11 @@ def load(
     """
     request = Request(**locals())
     home = open_checkpoint(adapter, token=token) if adapter is not None else None
-    if home is not None and home.find("tokenizer_config.json"):
-        tokenizer = open_tokenizer(home, None, request.repairs)
-    else:
-        tokenizer = open_tokenizer(request.checkpoint, request.spec, request.repairs)  # first, as it fails sooner
+    extended = home if home is not None and home.find("tokenizer_config.json") else None
+    # The tokenizer comes first, as it fails sooner.
+    tokenizer = open_tokenizer(extended or request.checkpoint, None if extended else request.spec, request.repairs)
     model = open_model(request)
-    if home is not None and home.find("tokenizer_config.json"):
+    if extended:
         find_outer(model)._kit_tokenizer = tokenizer
     for config in (model.config, model.generation_config):
         if config.pad_token_id is None:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kit.config.sizing import dtype_name
 from kit.errors import KitError
 from kit.quantization.report import scheme_of
 from kit.views.display import Summarized, in_notebook
@@ -36,9 +37,13 @@ def load_report(model: Any) -> LoadReport:
     report = getattr(model, "_kit_load_report", None)
     if report is None:
         raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
-    dtype = str(model.dtype).removeprefix("torch.")
-    attention = model.config._attn_implementation
-    return replace(report, dtype=dtype, device=str(model.device), attention=attention, quantization=scheme_of(model))
+    dtype, attention = dtype_name(model.dtype), model.config._attn_implementation
+    return replace(report, dtype=dtype, device=_places(model), attention=attention, quantization=scheme_of(model))
+
+
+def _places(model: Any) -> str:
+    places = {str(weight.device) for weight in model.parameters()}
+    return ", ".join(sorted(places - {"meta"}) + ["read as needed"] * ("meta" in places))
 
 
 def announce(report: LoadReport) -> None:

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from kit.config.spec import ModelSpec
-from kit.errors import KitError, check_choice
+from kit.errors import KitError, as_list, check_choice
 from kit.loading.layouts import PREFIX_ENCODER
+from kit.patches.anatomy import final_norm_name
 
 # How every loadable family names them in its files.
 PARTS = {
@@ -43,7 +44,7 @@ class Selection:
         for index in set(range(self.spec.num_layers)).difference(self.blocks):
             decoder.layers[index] = nn.Identity()
         if "norm" not in self.parts:
-            setattr(decoder, norm_name(decoder), nn.Identity())
+            setattr(decoder, final_norm_name(decoder), nn.Identity())
         if "head" not in self.parts:
             model.set_output_embeddings(None)
         if "embedding" not in self.parts:  # one row, on which a patch can rehearse
@@ -69,17 +70,13 @@ def select(
     blocks = range(blocks, blocks + 1) if type(blocks) is int else blocks
     if not (isinstance(blocks, range) and blocks.step == 1 and 0 <= blocks.start <= blocks.stop <= spec.num_layers):
         raise KitError(f"blocks must be a range within range({spec.num_layers}), with no step; got {blocks!r}.")
-    chosen = {check_choice("each part", part, PARTS) for part in ([parts] if isinstance(parts, str) else parts)}
+    chosen = {check_choice("each part", part, PARTS) for part in as_list(parts)}
     if not blocks and not chosen:
         raise KitError("There is nothing to load: name some blocks or parts.")
     if spec.tie_embeddings and chosen - {"norm"}:
         chosen |= {"embedding", "head"}
     try:
-        patterns = tuple(map(re.compile, [ignore] if isinstance(ignore, str) else ignore))
+        patterns = tuple(map(re.compile, as_list(ignore)))
     except (re.error, TypeError) as error:
         raise KitError(f"ignore takes regular expressions: {error}") from error
     return Selection(spec, blocks, frozenset(chosen), patterns)
-
-
-def norm_name(decoder: Any) -> str:
-    return "final_layer_norm" if hasattr(decoder, "final_layer_norm") else "norm"

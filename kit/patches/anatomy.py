@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kit.config.fields import Fields
 from kit.config.rotary import RopeSpec
 from kit.config.rotary_keys import read_rope
-from kit.errors import KitError, check_index
+from kit.errors import KitError, as_list, check_index
 from kit.kernels import reference
 from kit.kernels.shapes import PAIRINGS
 
@@ -52,10 +52,23 @@ def blocks_of(model: Any) -> list[Any]:
     return [module for module in find_decoder(model).modules() if attentions.intersection(module.children())]
 
 
+def norms_of(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
+
+
+def final_norm_name(decoder: Any) -> str:
+    return "final_layer_norm" if hasattr(decoder, "final_layer_norm") else "norm"
+
+
+def forward_slot(module: nn.Module) -> str:
+    """accelerate wraps `forward` to move weights, and keeps the real one in `_old_forward`."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
 def select_layers(model: Any, layers: int | Iterable[int] | None) -> list[int]:
     """`layers` as sorted indices. None means all, and a negative index counts from the end."""
     count = len(attention_layers(model))
-    chosen = range(count) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+    chosen = range(count) if layers is None else as_list(layers)
     if not (indices := sorted({check_index("layer", layer, count) for layer in chosen})):
         raise KitError("layers is empty, so there is nothing to act on. Pass None for all of them.")
     return indices
@@ -110,6 +123,12 @@ def input_device(model: Any) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def hidden_dtype(model: Any) -> torch.dtype:
+    """The dtype of the hidden states, which no weight of a quantized model need have."""
+    token = torch.zeros(1, dtype=torch.long, device=input_device(model))
+    return find_decoder(model).get_input_embeddings()(token).dtype
+
+
 def cache_keyword(module: Any) -> str:
     """transformers renamed it."""
     return "cache" if "cache" in inspect.signature(type(module).forward).parameters else "past_key_values"
@@ -134,6 +153,14 @@ def supported_length(model: Any) -> float:
     claimed = getattr(config, "max_position_embeddings", None) or torch.inf
     rope = getattr(config, "rope_parameters", None) or {}
     return round(claimed * rope["factor"]) if rope.get("rope_type") == "dynamic" else claimed
+
+
+@contextmanager
+def final_states(model: Any) -> Iterator[list[Tensor]]:
+    """A list that gains the final hidden states [B, T, hidden] of each pass inside the block."""
+    states: list[Tensor] = []
+    with find_decoder(model).register_forward_hook(lambda _, __, out: states.append(out[0])):
+        yield states
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from kit.kernels.launching import tally
 from kit.patches.masks import shifted_spans, span_mask
 
 IMPLEMENTATION = "kit"
+NO_HOLES = "Pad on the left to generate, and on the right to train behind a tuned prompt"
 UNSUPPORTED = {"softcap": "soft-capped scores", "s_aux": "learned attention sinks", "position_bias": "a position bias"}
 
 
@@ -133,10 +134,10 @@ def attend(
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm or a rotation may leave these in fp32
         scale = q.shape[-1] ** -0.5 if scaling is None else scaling
         if module.training and (ratio := getattr(module, "_kit_group_ratio", None)):
-            if dense or not causal or q.shape[2] != k.shape[2]:
-                raise KitError(
-                    "shift_attention takes no cache, and no mask with holes. To generate, call model.eval()."
-                )
+            if dense:
+                raise KitError(f"shift_attention takes no mask with holes. {NO_HOLES}.")
+            if not causal or q.shape[2] != k.shape[2]:
+                raise KitError("shift_attention takes no cache. To generate, call model.eval().")
             attention_mask = shifted_spans(attention_mask, torch.arange(q.shape[2], device=q.device), q.shape[1], ratio)
         prefix = module.prefix_keys.shape[1] if hasattr(module, "prefix_keys") else 0
         if prefix:
@@ -150,9 +151,8 @@ def attend(
                 masks |= {"spans": attention_mask + prefix, "prefix": prefix}
             out = chosen.attention(q, k, v, scale=scale, **masks, **rotation).transpose(1, 2)
         elif chosen.backend == "triton" or chosen.own_attention is not None:
-            raise KitError(
-                f'These kernels cannot take {obstacle}. Pad on the left, or use backend="auto" to fall back.'
-            )
+            way_out = NO_HOLES if dense else "Switch it off"
+            raise KitError(f'These kernels cannot take {obstacle}. {way_out}, or use backend="auto" to fall back.')
         else:
             tally(f"torch fallback for {obstacle}")
             mask: Any = attention_mask if dense else _as_dense(attention_mask, q, k[:, :, prefix:], causal)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from kit import kernels
 from kit.errors import KitError
+from kit.kernels.dispatch import resolve_backend
 from kit.kernels.foreign import name_of
 from kit.kernels.tolerance import allowed_error, in_float64, largest_error
 from kit.patches.anatomy import (
@@ -23,6 +24,7 @@ from kit.patches.anatomy import (
     find_decoder,
     find_pairing,
     find_rotary,
+    forward_slot,
     head_size,
     input_device,
     plain_forward,
@@ -41,14 +43,14 @@ class KernelPatch(Patch):
         attributes: list[tuple[nn.Module, str, Any]] = []
         for module in (modules[layer] for layer in layers):
             attributes.append((module, "_kit_kernels", chosen))
-            attributes.append((module, _forward_slot(module), _DeferringForward(module, chosen, pairs)))
+            attributes.append((module, _free_slot(module), _DeferringForward(module, chosen, pairs)))
         details = {"layers": "all" if len(layers) == len(modules) else layers}
         super().__init__("use_kernels", model, attributes=attributes, kit_attention=True, details=details)
         self._chosen = chosen
 
     @property
     def backend(self) -> str:
-        return kernels.resolve_backend(self._chosen.backend, _empty_heads(self._decoder))
+        return resolve_backend(self._chosen.backend, _empty_heads(self._decoder))
 
     @property
     def launches(self) -> Counter[str]:
@@ -82,7 +84,7 @@ def use_kernels(
     decoder, indices, pairing = find_decoder(model), select_layers(model, layers), find_pairing(model)
     like = _empty_heads(decoder)
     chosen = Kernels(backend, pairing, attention, rope)
-    if kernels.resolve_backend(backend, like) == "triton" and like.is_cuda:
+    if resolve_backend(backend, like) == "triton" and like.is_cuda:
         check_against_reference(like, len(find_rotary(model).inv_freq), pairing)
     _rehearse(model, pairing, indices)
     return KernelPatch(model, chosen, indices)._apply()
@@ -115,10 +117,8 @@ class _DeferringForward:
         self.function.__kwdefaults__ = plain.__kwdefaults__
 
 
-def _forward_slot(module: nn.Module) -> str:
-    """accelerate wraps `forward` to move weights, and keeps the real one in `_old_forward`."""
-    slot = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-    current = vars(module).get(slot)
+def _free_slot(module: nn.Module) -> str:
+    current = vars(module).get(slot := forward_slot(module))
     untouched = current is None or getattr(current, "__func__", None) is type(module).forward
     if not untouched and not isinstance(current, _DeferringForward):
         raise KitError(f"Something else has replaced the forward of this {type(module).__name__}. Undo that first.")

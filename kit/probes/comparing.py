@@ -18,7 +18,7 @@ from kit.errors import KitError
 from kit.patches import scaling
 from kit.patches.patch import suspended
 from kit.probes.losses import hidden_and_head, loss_by_position
-from kit.probes.texts import as_batch, real_tokens
+from kit.probes.texts import as_documents
 from kit.training.loss import token_losses
 from kit.views import curves
 from kit.views.display import Tabulated, progress
@@ -114,17 +114,6 @@ def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes |
     """A curve for each labelled result of `loss_by_position`."""
     frames = {str(label): by_position(torch.atleast_2d(one).cpu()) for label, one in losses.items()}
     return curves.plot_losses(frames, trained_length, baseline=WINDOW, ax=ax)
-
-
-def as_documents(model: Any, inputs: Any) -> list[Tensor]:
-    """Each document's token ids, without padding."""
-    if isinstance(inputs, Mapping) and isinstance(inputs.get("input_ids"), list):  # a tokenizer's rows may be ragged
-        rows = inputs["input_ids"]
-        if rows and isinstance(rows[0], list):
-            inputs = [{key: value[index] for key, value in inputs.items()} for index in range(len(rows))]
-    several = isinstance(inputs, list | tuple) and len(inputs) > 0 and not isinstance(inputs[0], int)
-    batches = [as_batch(model, item) for item in (inputs if several else [inputs])]
-    return [ids[real] for batch in batches for ids, real in zip(batch["input_ids"], real_tokens(batch), strict=True)]
 
 
 def document_losses(model: Any, documents: Sequence[Tensor]) -> Tensor:

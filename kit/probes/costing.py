@@ -13,12 +13,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from kit.errors import KitError, check_choice, check_integer
+from kit.config.sizing import dtype_name
+from kit.errors import KitError, as_list, check_choice, check_integer
 from kit.generation.cache import new_cache
 from kit.generation.generating import generate
 from kit.patches.anatomy import blocks_of, cache_keyword, evaluating, find_outer
-from kit.probes.comparing import as_documents
 from kit.probes.losses import chunks_of, hidden_and_head
+from kit.probes.texts import as_documents
 from kit.probes.tracing import Trace, trace
 from kit.quantization.report import bytes_held, scheme_of
 from kit.quantization.schemes import OPTIONS, SCHEMES, quantize
@@ -63,8 +64,8 @@ def compare_quantization(
     length of the timed generation, and of each of the runs that are scored a token at a time.
     """
     if current := scheme_of(model):
-        raise KitError(f"This model is already quantized to {current}. Comparing schemes needs its floats.")
-    floats = str(find_outer(model).dtype).removeprefix("torch.")
+        raise KitError(f"This model is already quantized to {current}. Load its floats again to compare schemes.")
+    floats = dtype_name(find_outer(model).dtype)
     named, documents = _named(schemes, floats), as_documents(model, input_ids)
     new_tokens = check_integer("new_tokens", new_tokens)
     if min(map(len, documents)) < 2 or len(documents[0]) <= PROMPT_TOKENS + 1:
@@ -104,8 +105,7 @@ def quantized_copy(model: Any, scheme: str, **options: Any) -> Any:
 
 def _named(schemes: Any, taken: str) -> dict[str, dict[str, Any]]:
     if not isinstance(schemes, Mapping):
-        names = schemes if isinstance(schemes, list | tuple) else [schemes]
-        schemes = {check_choice("scheme", name, SCHEMES): name for name in names}
+        schemes = {check_choice("scheme", name, SCHEMES): name for name in as_list(schemes)}
     named = {str(label): dict(one) if isinstance(one, Mapping) else {"scheme": one} for label, one in schemes.items()}
     if not named or taken in named:
         raise KitError(f"schemes must hold at least one, and none labelled {taken!r}.")

@@ -34,7 +34,7 @@ class Outliers(Tabulated):
 def find_outliers(model: Any, input_ids: Any) -> Outliers:
     """Measure the weights of a float `model`, and what reaches them on `input_ids`."""
     if scheme := scheme_of(model):
-        raise KitError(f"This model is already quantized to {scheme}. Look for outliers in its floats.")
+        raise KitError(f"This model is already quantized to {scheme}. Load its floats again to look for outliers.")
     batch, rows = as_batch(model, input_ids), {}
     real = real_tokens(batch).flatten()
 

@@ -7,8 +7,9 @@ import pandas as pd
 from kit.config.scaling import describe_scaling
 from kit.patches import scaling
 from kit.patches.patch import suspended
-from kit.probes.comparing import as_documents, by_position, document_losses
+from kit.probes.comparing import by_position, document_losses
 from kit.probes.explaining import explain_rope, rope_of
+from kit.probes.texts import as_documents
 from kit.views.rope_lab import RopeLab
 
 

@@ -12,12 +12,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kit.errors import KitError, check_integer, check_number
+from kit.errors import KitError, as_list, check_integer, check_number
 from kit.patches import scaling
 from kit.patches.patch import suspended
-from kit.probes.losses import hidden_and_head, token_losses
+from kit.probes.losses import hidden_and_head
 from kit.probes.texts import as_batch
 from kit.probes.tracing import trace
+from kit.training.loss import token_losses
 from kit.views.curves import plot_passkey
 from kit.views.display import Tabulated, progress
 
@@ -139,6 +140,6 @@ def _keys(trials: int, seed: int) -> list[int]:
 
 
 def _listed(name: str, values: Any) -> list[Any]:
-    if not (values := list(values) if isinstance(values, Iterable) else [values]):
+    if not (values := as_list(values)):
         raise KitError(f"{name} is empty.")
     return values

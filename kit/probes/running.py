@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kit.patches.anatomy import attention_layers, evaluating, find_decoder, find_outer
+from kit.patches.anatomy import attention_layers, evaluating, final_states, find_outer
 from kit.patches.patch import Patch
 from kit.views.display import progress
 
@@ -18,7 +18,7 @@ def run_once(model: Any, batch: Mapping[str, Tensor], **options: Any) -> tuple[T
     The model's patches apply. Without `use_kernels`, attention is SDPA, whatever the config names: eager
     attention, and transformers' masks for padding and windows, are quadratic.
     """
-    layers, hidden = attention_layers(model), []
+    layers = attention_layers(model)
     if "logits_to_keep" in inspect.signature(find_outer(model).forward).parameters:
         options["logits_to_keep"] = 1
     with ExitStack() as stack:
@@ -27,7 +27,7 @@ def run_once(model: Any, batch: Mapping[str, Tensor], **options: Any) -> tuple[T
         bar = stack.enter_context(progress(total=len(layers), unit="layer"))
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(lambda *_: bar.update() and None))
-        stack.enter_context(find_decoder(model).register_forward_hook(lambda _, __, out: hidden.append(out[0])))
+        hidden = stack.enter_context(final_states(model))
         output = model(**batch, use_cache=False, output_attentions=False, output_hidden_states=False, **options)
     # Tuned prompts, if there are any, come first.
     return hidden[0][:, -batch["input_ids"].shape[1] :], getattr(output, "logits", None)

@@ -53,6 +53,17 @@ def as_batch(model: Any, inputs: Any) -> dict[str, Tensor]:
     return {key: value.to(input_device(model), torch.long) for key, value in batch.items()}
 
 
+def as_documents(model: Any, inputs: Any) -> list[Tensor]:
+    """Each document's token ids, without padding."""
+    if isinstance(inputs, Mapping) and isinstance(inputs.get("input_ids"), list):  # a tokenizer's rows may be ragged
+        rows = inputs["input_ids"]
+        if rows and isinstance(rows[0], list):
+            inputs = [{key: value[index] for key, value in inputs.items()} for index in range(len(rows))]
+    several = isinstance(inputs, list | tuple) and len(inputs) > 0 and not isinstance(inputs[0], int)
+    batches = [as_batch(model, item) for item in (inputs if several else [inputs])]
+    return [ids[real] for batch in batches for ids, real in zip(batch["input_ids"], real_tokens(batch), strict=True)]
+
+
 def real_tokens(batch: Mapping[str, Tensor]) -> Tensor:
     """Bool [B, T]: False at padding."""
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()

@@ -57,11 +57,11 @@ def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = No
     if len(recorded) < len(wanted):
         raise KitError(f"{type(model).__name__} does not pass keywords on to its attention, so it cannot be traced.")
 
-    rotation = None
+    rotation, depth = None, len(attention_layers(model))
     if pairing is not None and all(getattr(attention_layers(model)[layer], "use_rope", True) for layer in wanted):
         cos, sin = (table[..., : len(rotary.inv_freq)] for table in tables[:2])
         rotation = Rotation(cos, sin, pairing)
-    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), recorded, rotation)
+    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), recorded, depth, rotation)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -71,6 +71,7 @@ class Trace(Summarized):
     input_ids: Tensor
     _real: Tensor
     _layers: Mapping[int, RecordedLayer]
+    _depth: int  # of the model, from which a negative layer counts
     _rotation: Rotation | None
 
     @property
@@ -196,7 +197,7 @@ class Trace(Summarized):
         return self.input_ids.shape[1]
 
     def _locate(self, layer: int, head: int, batch: int) -> tuple[RecordedLayer, int, int]:
-        if (layer := check_integer("layer", layer, low=0)) not in self._layers:
+        if (layer := check_index("layer", layer, self._depth)) not in self._layers:
             raise KitError(f"This trace has layers {self.layers}, and not layer {layer}.")
         recorded = self._layers[layer]
         return recorded, check_index("head", head, self.num_heads), check_index("batch", batch, len(recorded.q))

@@ -6,7 +6,7 @@ import torch
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 
-from kit.patches.anatomy import input_device
+from kit.patches.anatomy import hidden_dtype
 from kit.patches.patch import ABSENT, edit_config
 from kit.quantization.experts import SeparateExperts, as_linear
 from kit.quantization.layers import PackedEmbedding, PackedLinear
@@ -19,7 +19,7 @@ MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4b
 def dequantize(outer: Any) -> None:
     """Give a transformers model ordinary layers with the weights that its quantized ones stand for."""
     embedding = outer.get_input_embeddings()
-    dtype = embedding(torch.zeros(1, dtype=torch.long, device=input_device(outer))).dtype
+    dtype = hidden_dtype(outer)
     packed_embedding = isinstance(embedding, PackedEmbedding)
     if packed_embedding:
         tied, weight = embedding.table is outer.get_output_embeddings(), _weight(embedding.table).to(dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
+from kit.config.sizing import dtype_name
 from kit.patches.anatomy import find_outer
 from kit.quantization.layers import PackedEmbedding
 from kit.views.display import Summarized
@@ -61,7 +62,7 @@ def describe(model: Any) -> Quantization:
         if isinstance(module, PackedEmbedding) and "table" not in module._modules:
             rows[name] = ("int8", "shared with the head")
         elif matrices:
-            held = HELD_AS.get(type(module).__name__, str(matrices[0].dtype).removeprefix("torch."))
+            held = HELD_AS.get(type(module).__name__, dtype_name(matrices[0].dtype))
             name = name.removesuffix(".table")
             rows[name] = (held, notes.get(name, ""))
     table = pd.DataFrame.from_dict(rows, "index", columns=["held_as", "note"]).rename_axis("module")

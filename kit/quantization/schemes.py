@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kit.config.sizing import dtype_name
-from kit.errors import KitError, check_choice
+from kit.errors import KitError, as_list, check_choice
 from kit.patches.anatomy import attention_layers, find_outer
 from kit.patches.patch import edit_config
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
@@ -44,9 +44,8 @@ def quantize(
     `compute_dtype`, and `double_quant`, which is on by default. `skip` has patterns of module names to leave alone.
     """
     outer, scheme = find_outer(model), check_choice("scheme", scheme, SCHEMES)
-    for (name, owner), value in zip(
-        OPTIONS.items(), (group_size, calibration, compute_dtype, double_quant), strict=True
-    ):
+    given = (group_size, calibration, compute_dtype, double_quant)
+    for (name, owner), value in zip(OPTIONS.items(), given, strict=True):
         if value is not None and scheme != owner:
             raise KitError(f'{name} is an option of "{owner}", and not of "{scheme}".')
     if (current := scheme_of(model)) == scheme:
@@ -169,7 +168,7 @@ def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> d
 
 
 def _check_patterns(outer: Any, skip: str | Iterable[str]) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    patterns = as_list(skip)
     for pattern in patterns:
         if not isinstance(pattern, str) or not any(_matches(name, [pattern]) for name, _ in outer.named_modules()):
             raise KitError(f'skip: {pattern!r} matches no module. Patterns are such as "down_proj" or "layers.0".')

@@ -29,7 +29,10 @@ def apply_family_settings(config: Any, *, dtype: Any = None, aux_loss_coef: floa
     """
     changes = family_settings(config, dtype, aux_loss_coef)
     for key, value in changes.items():
-        config.__setitem__(key, value) if isinstance(config, dict) else setattr(config, key, value)
+        if isinstance(config, dict):
+            config[key] = value
+        else:
+            setattr(config, key, value)
     return changes
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import peft
 from torch import nn
 
-from kit.errors import KitError, check_integer, check_number
-from kit.patches.anatomy import attention_layers, blocks_of, find_outer
+from kit.errors import KitError, as_list, check_integer, check_number
+from kit.patches.anatomy import attention_layers, blocks_of, find_outer, norms_of
 from kit.quantization.expanding import dequantize
 from kit.quantization.layers import PackedEmbedding, PackedLinear
 from kit.quantization.report import scheme_of
@@ -34,7 +34,7 @@ def add_lora(
     outer = find_outer(model)
     names = {module: name.removesuffix(".base_layer") for name, module in outer.named_modules()}
     linears = [name for module, name in names.items() if isinstance(module, nn.Linear | nn.Embedding)]
-    targets = default_targets(outer) if targets is None else [targets] if isinstance(targets, str) else list(targets)
+    targets = default_targets(outer) if targets is None else as_list(targets)
     for target in targets or [""]:
         if not any(f".{name}".endswith(f".{target}") for name in linears):
             raise KitError(f"targets: no linear layer is called {target!r}. Try {', '.join(default_targets(outer))}.")
@@ -43,7 +43,7 @@ def add_lora(
     if any(isinstance(module, PackedLinear | PackedEmbedding) for module in vocabulary):
         skip = [names[module].rpartition(".")[2] for module in vocabulary]
         raise KitError(f"train_embeddings needs them as floats. Quantize with skip={skip}.")
-    norms = [module for module in names if type(module).__name__.endswith(("RMSNorm", "LayerNorm")) and train_norms]
+    norms = norms_of(outer) if train_norms else []
     whole = {
         names[module].partition(".original_module")[0].partition(".modules_to_save")[0] for module in vocabulary + norms
     }

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 
 from kit.errors import KitError
+from kit.patches.anatomy import final_states
 
 LOGITS_AT_ONCE = 2**24
 IGNORED = -100
@@ -65,17 +66,16 @@ class ChunkedForward:
             return self.inner(**given)
 
     def _with_loss(self, given: dict[str, Any]) -> Any:
-        outer, hidden = self.outer, []
+        outer = self.outer
         labels, as_tuple = given.pop("labels"), given.pop("return_dict", None) is False
-        with outer.base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])):
+        with final_states(outer) as hidden:
             output = self.inner(**given | {"logits_to_keep": 1, "return_dict": True})
         targets = pad(labels, (-1, 1), value=IGNORED) if given.get("shift_labels") is None else given["shift_labels"]
         if targets.shape != hidden[0].shape[:2]:
             raise KitError(f"labels are {list(targets.shape)}, but the inputs are {list(hidden[0].shape[:2])}.")
         counted = (targets != IGNORED).to(hidden[0].device)
-        total = token_losses(
-            outer.get_output_embeddings(), hidden[0][counted], targets.to(counted.device)[counted]
-        ).sum()
+        rows, targets = hidden[0][counted], targets.to(counted.device)[counted]
+        total = token_losses(outer.get_output_embeddings(), rows, targets).sum()
         count = given.get("num_items_in_batch")
         loss = total / torch.as_tensor(counted.sum() if count is None else count).to(total.device)
         if output.get("aux_loss") is not None:

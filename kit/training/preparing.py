@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.integrations import deepspeed
 
 from kit.config.sizing import dtype_name
-from kit.errors import KitError, check_choice
-from kit.patches.anatomy import evaluating, find_decoder, find_outer, input_device
+from kit.errors import KitError, as_list, check_choice
+from kit.patches.anatomy import evaluating, final_states, find_outer, forward_slot, hidden_dtype, input_device, norms_of
 from kit.patches.attention import IMPLEMENTATION
 from kit.patches.patch import edit_config
 from kit.training.families import family_settings
@@ -47,14 +47,10 @@ def prepare_for_training(
     `dtype` is what the model computes in. A half type that the weights are not in runs under autocast.
     `fp32_norms` and `fp32_head` raise the norms, and the head's output, to fp32. It does not call `model.train()`.
     """
-    outer, decoder = find_outer(model), find_decoder(model)
-    held = _held_dtype(outer)
+    outer, held = find_outer(model), hidden_dtype(model)
     name = check_choice("dtype", dtype_name(dtype), ("auto", "float32", "bfloat16", "float16"))
     compute = held if name == "auto" else getattr(torch, name)
-    family, tags = (
-        family_settings(outer.config, compute, aux_loss_coef),
-        [tags] if isinstance(tags, str) else list(tags),
-    )
+    family = family_settings(outer.config, compute, aux_loss_coef)
     _rehearse(outer)
     before, old_config = _settings(outer), outer.config
     if attn_implementation not in (None, outer.config._attn_implementation):
@@ -65,17 +61,16 @@ def prepare_for_training(
         outer.router_aux_loss_coef = family["router_aux_loss_coef"]  # the model keeps its own copy
     if compute == torch.float32 != held:
         nn.Module.float(outer)
-    slot = "_old_forward" if hasattr(outer, "_hf_hook") else "forward"
-    inner = getattr(outer, slot)
+    inner = getattr(outer, slot := forward_slot(outer))
     autocast = None if compute in (held, torch.float32) else compute
     setattr(outer, slot, ChunkedForward(outer, inner.inner if isinstance(inner, ChunkedForward) else inner, autocast))
     _set_checkpointing(outer, checkpointing)
-    for norm in _norms(decoder) if fp32_norms else ():
+    for norm in norms_of(outer) if fp32_norms else ():
         if norm.weight.dtype != torch.float32:
             norm.float().forward = _InFloat32(norm)
     if fp32_head and _to_float32 not in (head := outer.get_output_embeddings())._forward_hooks.values():
         head.register_forward_hook(_to_float32)
-    outer.model_tags = list(dict.fromkeys([*(outer.model_tags or ()), *tags]))
+    outer.model_tags = list(dict.fromkeys([*(outer.model_tags or ()), *as_list(tags)]))
     _mark_zero3_leaves(outer)
 
     changes = {name: (before[name], value) for name, value in _settings(outer).items() if value != before[name]}
@@ -96,16 +91,8 @@ def _to_float32(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
     return logits.float()
 
 
-def _norms(decoder: nn.Module) -> list[Any]:
-    return [module for module in decoder.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
-
-
-def _held_dtype(outer: Any) -> torch.dtype:
-    return outer.get_input_embeddings()(torch.zeros(1, dtype=torch.long, device=input_device(outer))).dtype
-
-
 def _settings(outer: Any) -> dict[str, Any]:
-    forward, held = getattr(outer, "_old_forward", outer.forward), _held_dtype(outer)
+    forward, held = getattr(outer, forward_slot(outer)), hidden_dtype(outer)
     fp32_head = _to_float32 in outer.get_output_embeddings()._forward_hooks.values()
     return {
         "compute dtype": dtype_name(getattr(forward, "autocast", None) or held),
@@ -113,7 +100,7 @@ def _settings(outer: Any) -> dict[str, Any]:
         "loss": "chunked" if isinstance(forward, ChunkedForward) else "whole logits",
         "activation checkpointing": any(getattr(module, "gradient_checkpointing", False) for module in outer.modules()),
         "use_cache": outer.config.use_cache,
-        "norms": ", ".join(sorted({dtype_name(norm.weight.dtype) for norm in _norms(outer)})),
+        "norms": ", ".join(sorted({dtype_name(norm.weight.dtype) for norm in norms_of(outer)})),
         "head output": "float32" if fp32_head else dtype_name(held),
         "tags": ", ".join(outer.model_tags or ()) or None,
         "ZeRO-3 leaves": sum(bool(getattr(module, "_z3_leaf", False)) for module in outer.modules()),
@@ -127,9 +114,9 @@ def _rehearse(outer: Any) -> None:
         raise KitError(f"{type(outer).__name__} is not a causal language model with a head.")
     if deepspeed.is_deepspeed_zero3_enabled():  # the weights are partitioned, and cannot run yet
         return
-    ids, hidden = torch.arange(2, device=input_device(outer))[None], []
+    ids = torch.arange(2, device=input_device(outer))[None]
     forward = getattr(outer.forward, "inner", outer.forward)
-    with evaluating(outer), outer.base_model.register_forward_hook(lambda _, __, out: hidden.append(out[0])):
+    with evaluating(outer), final_states(outer) as hidden:
         logits = forward(input_ids=ids, use_cache=False, logits_to_keep=1).logits
         check_plain_head(outer, head, hidden[0], logits)
 

@@ -39,6 +39,21 @@ class _Connection:
         return args, given
 
 
+class _CurrentEmbedding(nn.Module):
+    """peft keeps the embedding that it found, which `quantize` may replace. This finds it anew at each call."""
+
+    def __init__(self, outer: Any) -> None:
+        super().__init__()
+        self.find = outer.get_input_embeddings
+
+    @property
+    def weight(self) -> Tensor:
+        return self.find().weight
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.find()(ids)
+
+
 def _before_block(index: int, _: nn.Module, args: Any, given: dict[str, Any]) -> Any:
     if "kit_prompts" not in given:
         return None
@@ -49,7 +64,7 @@ def _before_block(index: int, _: nn.Module, args: Any, given: dict[str, Any]) ->
 def connect_prompt(model: Any) -> None:
     if model.active_peft_config.peft_type == "PROMPT_TUNING":
         model.get_prompt = find_decoder(model)._kit_prompt = _Connection(model)
-        model.word_embeddings = find_outer(model).get_input_embeddings()  # peft's guess misses a packed one
+        model.word_embeddings = _CurrentEmbedding(find_outer(model))
 
 
 def disconnect_prompt(model: Any) -> None:

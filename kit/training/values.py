@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 
 from kit.errors import KitError, check_number
 from kit.files import open_checkpoint, replacing_files, tensors_in
-from kit.patches.anatomy import find_decoder, input_device
+from kit.patches.anatomy import final_states, find_decoder, input_device
 from kit.training.adapters import save_adapter
 
 FILES = ("value_head.safetensors", "value_head.bin")
@@ -47,9 +47,8 @@ class ValueModel(nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **options: Any
     ) -> ValueOutput:
         """Without `labels`, logits are for the last token only. `logits_to_keep=0` gives them all."""
-        hidden = []
         options = {"logits_to_keep": int(labels is None), "use_cache": False} | options
-        with find_decoder(self).register_forward_hook(lambda _, __, out: hidden.append(out[0])):
+        with final_states(self) as hidden:
             inner = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **options)
         summary: Any = self.v_head["summary"]
         text = hidden[0][:, -input_ids.shape[1] :].to(summary.weight)  # a tuned prompt comes first

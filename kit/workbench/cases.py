@@ -83,9 +83,8 @@ class Case:
             case "channel major":
                 return x.mT.contiguous().mT
             case "sliced":  # from a fused projection, with strides of its own for each tensor
-                return torch.nn.functional.pad(x, (8, 8 * seed, 0, 1), value=torch.nan)[:, :, :-1, 8:][
-                    ..., : x.shape[3]
-                ]
+                wider = torch.nn.functional.pad(x, (8, 8 * seed, 0, 1), value=torch.nan)
+                return wider[:, :, :-1, 8 : 8 + x.shape[3]]
         return x
 
     def _tables(self, device: Any) -> list[Tensor]:

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from kit import kernels
-from kit.errors import KitError
+from kit.errors import KitError, as_list
 from kit.kernels.foreign import accepted, name_of
 from kit.kernels.launching import launch_settings, triton_internals
 from kit.kernels.tiles import Tiles
@@ -144,7 +144,7 @@ def sweep_tiles(
 
 
 def _check_targets(targets: str | Sequence[str]) -> list[str]:
-    targets = [targets] if isinstance(targets, str) else list(targets)
+    targets = as_list(targets)
     # LLVM ends the process on a chip that it does not know, so the name is checked here.
     known = [*CHIPS, *AMD_SHARED_KB]
     for target in targets:

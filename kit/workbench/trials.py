@@ -15,9 +15,10 @@ from kit.errors import KitError
 from kit.patches.anatomy import attention_layers, find_decoder
 from kit.patches.fused import use_kernels
 from kit.patches.patch import suspended
-from kit.probes.losses import chunks_of, hidden_and_head, token_losses
+from kit.probes.losses import chunks_of, hidden_and_head
 from kit.probes.running import run_once
 from kit.probes.texts import as_batch, real_tokens
+from kit.training.loss import token_losses
 from kit.views.display import Summarized
 from kit.workbench.timing import median_milliseconds
 

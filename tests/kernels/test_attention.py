@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import kit
 from kit import kernels
+from kit.kernels.dispatch import resolve_backend
 from kit.kernels.launching import launch_settings
 from tests.kernels.helpers import DTYPES, assert_matches_float64, heads, randn, spans_of, tables
 from tests.tiny import DEVICE
@@ -182,7 +183,7 @@ def test_triton_never_falls_back(shape):
     with pytest.raises(kit.KitError, match='backend="triton" cannot run'):
         kernels.attention(*heads(**shape), backend="triton")
     assert assert_matches_float64("attention", heads(**shape), "torch")
-    assert kernels.resolve_backend("auto", heads(**shape)[0]) == "torch"
+    assert resolve_backend("auto", heads(**shape)[0]) == "torch"
 
 
 def test_without_triton_only_that_backend_refuses():

@@ -82,6 +82,7 @@ def test_a_streamed_model_holds_one_block_and_gives_the_same(tmp_path, kind):
     with kit.scale_rope(whole, "yarn", factor=2), kit.scale_rope(streamed, "yarn", factor=2), kit.use_kernels(streamed):
         torch.testing.assert_close(kit.loss_by_position(streamed, IDS), kit.loss_by_position(whole, IDS))
         torch.testing.assert_close(kit.trace(streamed, IDS).weights(1, 1), kit.trace(whole, IDS).weights(1, 1))
+    assert kit.load_report(streamed).device == f"{whole.device}, read as needed"
     assert set(held) == {1} and all(weight.is_meta for weight in layers.parameters())
     outs = [kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=3).token_ids for model in (whole, streamed)]
     assert outs[0] == outs[1]

@@ -140,6 +140,13 @@ def test_scores_that_apply_to_no_query_are_nan():
     assert scores[["previous", "duplicate", "induction"]].isna().all(axis=None)
 
 
+def test_a_negative_layer_counts_from_the_models_end():
+    traced = kit.trace(tiny_model(num_hidden_layers=3), token_ids(1, 9), layers=-2)
+    assert traced.layers == [1] and torch.equal(traced.weights(-2, 0), traced.weights(1, 0))
+    with pytest.raises(kit.KitError, match="not layer 2"):
+        traced.weights(-1, 0)
+
+
 @pytest.mark.hub
 def test_pythias_known_heads(real_model):
     half = torch.randint(1000, 30000, (4, 50), generator=torch.Generator().manual_seed(0))
@@ -184,7 +191,7 @@ def test_nothing_quadratic_is_allocated():
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (lambda trace: trace.weights(2, 0), r"layers \[0, 1\]"),
+        (lambda trace: trace.weights(2, 0), "layer must be a whole number from -2 to 1"),
         (lambda trace: trace.weights(0, 4), "head"),
         (lambda trace: trace.weights(0, 0, batch=2), "batch"),
         (lambda trace: trace.weights(0, 0, [150]), "rows"),

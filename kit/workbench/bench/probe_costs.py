@@ -15,15 +15,13 @@ from kit.probes.tracing import trace
 from kit.views.canvas import as_png
 from kit.workbench.bench.processes import in_fresh_processes, peak_gb
 from kit.workbench.bench.results import Goal, Results
-from kit.workbench.bench.subjects import PYTHIA, is_available, pythia_on
-
-GOAL_LENGTH = 8192
+from kit.workbench.bench.subjects import PYTHIA, goal_length, is_available, pythia_on
 
 
 def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Results:
     lengths = lengths or [2048, 4096, 8192, 16_384, 32_768]
     random_weights, method = _choose_weights(random_weights)
-    length = min(lengths, key=lambda n: abs(n - GOAL_LENGTH))
+    length = goal_length(lengths)
     tasks = [(_forward_pass, length), *((_trace_and_scores, n) for n in lengths), (_views, length)]
     plain, *traced, views = _measure_each(tasks, random_weights)
     main = traced[lengths.index(length)]
@@ -40,7 +38,7 @@ def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Result
 
 
 def measure_loss(lengths: Sequence[int] | None, random_weights: bool) -> Results:
-    length = min(lengths or [GOAL_LENGTH], key=lambda n: abs(n - GOAL_LENGTH))
+    length = goal_length(lengths)
     random_weights, method = _choose_weights(random_weights)
     stock, ours = _measure_each([(_transformers_loss, length), (_loss_by_position, length)], random_weights)
     goals = [

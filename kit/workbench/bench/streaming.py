@@ -51,7 +51,7 @@ def _write(folder: Path) -> int:
     (config := LlamaConfig(**SIZES, dtype="bfloat16")).save_pretrained(folder)
     with torch.device("meta"):
         shapes = [(name, weight.shape) for name, weight in LlamaForCausalLM(config).named_parameters()]
-    index = {}
+    index: dict[str, str] = {}
     for start in progress(range(0, len(shapes), TENSORS_IN_A_SHARD), desc="writing", unit="shard"):
         chosen = shapes[start : start + TENSORS_IN_A_SHARD]
         weights = {name: torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03) for name, shape in chosen}

@@ -1,6 +1,7 @@
 """The models that benchmarks run on, and stand-ins for a machine with no network."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from kit.probes.texts import sample_text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-70m"
+GOAL_LENGTH = 8192
 PYTHIA_SIZES = {
     "num_hidden_layers": 6,
     "hidden_size": 512,
@@ -21,6 +23,11 @@ PYTHIA_SIZES = {
     "intermediate_size": 2048,
     "vocab_size": 50_304,
 }
+
+
+def goal_length(lengths: Sequence[int] | None) -> int:
+    """Of the lengths that were asked for, the nearest to that at which the goals are set."""
+    return min(lengths or [GOAL_LENGTH], key=lambda length: abs(length - GOAL_LENGTH))
 
 
 def is_available(name: str) -> bool:

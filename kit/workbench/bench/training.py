@@ -15,10 +15,9 @@ from kit.patches.masks import shifted_spans
 from kit.patches.shifting import shift_attention
 from kit.training.lora import add_lora
 from kit.training.preparing import prepare_for_training
-from kit.workbench.bench.probe_costs import GOAL_LENGTH
 from kit.workbench.bench.processes import in_fresh_processes, peak_gb
 from kit.workbench.bench.results import Goal, Results
-from kit.workbench.bench.subjects import PYTHIA, is_available, pythia_on
+from kit.workbench.bench.subjects import PYTHIA, goal_length, is_available, pythia_on
 from kit.workbench.timing import median_milliseconds
 
 STEPS = ("stock loss", "prepared", "prepared and shifted")
@@ -26,7 +25,7 @@ HEADS, HEAD_SIZE = 8, 64
 
 
 def measure(lengths: Sequence[int] | None, random_weights: bool) -> Results:
-    length = min(lengths or [GOAL_LENGTH], key=lambda n: abs(n - GOAL_LENGTH))
+    length = goal_length(lengths)
     random_weights = random_weights or not is_available(PYTHIA)
     steps = pd.DataFrame(in_fresh_processes([partial(_lora_step, name, length, random_weights) for name in STEPS]))
     attention = _time_attention(length, device := choose_device("auto"))
