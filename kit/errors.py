@@ -26,6 +26,11 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if not (callable(tokenizer) and hasattr(tokenizer, "decode")):
+        raise KitError(f"tokenizer must be a tokenizer; got a {type(tokenizer).__name__}. Check the arguments' order.")
+
+
 def check_integer(name: str, value: Any, *, low: int = 1, high: int | None = None) -> int:
     """Return `value` as an int in [low, high]. NumPy and torch integers count; a bool does not."""
     if getattr(value, "ndim", None) == 0:

@@ -54,13 +54,22 @@ def read_spec(
         if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None:
             fields, own = preset_fields(_stand_in(checkpoint, family), overrides)
             return _translate(fields, find_family(own), "preset")
-        fields = Fields(checkpoint.config(), f"{checkpoint.name}/{checkpoint.config_name}", overrides)
+        fields = Fields(_config_of(checkpoint), f"{checkpoint.name}/{checkpoint.config_name}", overrides)
     return _translate(fields, *((chosen, "given") if chosen else recognise(fields, checkpoint)))
 
 
 def preset_for(family: str | None) -> str | None:
     """The preset that stands in for a missing config.json, given a loader's `family`."""
     return None if family is None else find_preset(family) or find_family(family).preset
+
+
+def _config_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    try:
+        return checkpoint.config()
+    except KitError as error:
+        if "/" in checkpoint.name or not (close := difflib.get_close_matches(checkpoint.name.lower(), PRESETS, 1, 0.8)):
+            raise
+        raise KitError(f"{error} Did you mean the preset {close[0]!r}?") from error
 
 
 def _stand_in(checkpoint: Checkpoint, family: str | None) -> str:

@@ -9,7 +9,7 @@ import torch
 from jinja2 import TemplateError
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from kit.errors import KitError, KitWarning, as_list, check_integer, check_number
+from kit.errors import KitError, KitWarning, as_list, check_integer, check_number, check_tokenizer
 from kit.generation.cache import new_cache
 from kit.generation.compiling import compiled_steps
 from kit.generation.steps import short_steps
@@ -39,6 +39,7 @@ def generate(
     `compile=True` compiles the decode step, once for each model.
     Further `options` (`temperature`, `top_p`, `cache_implementation`, ...) go to transformers' `generate`.
     """
+    check_tokenizer(tokenizer)
     max_new_tokens = check_integer("max_new_tokens", max_new_tokens)
     stops = [] if stop is None else as_list(stop)
     if not all(isinstance(string, str) and string for string in stops):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kit.errors import check_tokenizer
 from kit.views.display import Summarized
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def with_leading_space(tokenizer: Any, first_token: int, text: str) -> str:
 
 
 def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    check_tokenizer(tokenizer)
     texts = {token: with_leading_space(tokenizer, token, tokenizer.decode([token])) for token in set(ids)}
     return [texts[token] for token in ids]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kit.config.reading import preset_for, read_spec
 from kit.files import open_checkpoint
-from kit.loading.opening import Request, open_model
+from kit.loading.opening import Request, open_model, open_source
 from kit.loading.repairs import repair_spec
 from kit.loading.report import announce, load_report
 from kit.loading.tokenizing import open_tokenizer
@@ -87,7 +87,7 @@ def load_tokenizer(
     overrides: Mapping[str, Any] | None = None,
 ) -> Any:
     """The tokenizer half of `load`."""
-    checkpoint = open_checkpoint(source, revision, token)
+    checkpoint = open_source(source, revision, token)
     if checkpoint.config_name == "tokenizer.model":
         checkpoint = open_checkpoint(source := checkpoint.name)
     if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None and not preset_for(family):

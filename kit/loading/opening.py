@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from kit.config.native import alterations
+from kit.config.presets import find_preset
 from kit.config.reading import read_spec
 from kit.config.spec import ModelSpec
 from kit.errors import KitError, check_integer
@@ -62,7 +63,7 @@ class Request:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return open_checkpoint(self.source, self.revision, self.token)
+        return open_source(self.source, self.revision, self.token)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -70,6 +71,13 @@ class Request:
             self.source, family=self.family, revision=self.revision, token=self.token, overrides=self.overrides
         )
         return repair_spec(_loadable(spec), self.repairs)
+
+
+def open_source(source: Any, revision: str | None, token: str | bool | None) -> Checkpoint:
+    checkpoint = open_checkpoint(source, revision, token)
+    if find_preset(source) and not checkpoint.is_local:
+        raise KitError(f"{source!r} is a preset, which has sizes and no files. Give the model's Hub id or its folder.")
+    return checkpoint
 
 
 def _loadable(spec: ModelSpec) -> ModelSpec:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kit.config.scaling import named_scalings
-from kit.errors import KitError
+from kit.errors import KitError, check_integer
 from kit.patches import scaling
 from kit.patches.patch import suspended
 from kit.probes.losses import hidden_and_head, loss_by_position
@@ -112,8 +112,10 @@ def compare_rope(model: Any, input_ids: Any, scalings: Any) -> RopeComparison:
 
 def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes | None = None) -> Figure:
     """A curve for each labelled result of `loss_by_position`."""
+    if not (isinstance(losses, Mapping) and losses and all(isinstance(one, Tensor) for one in losses.values())):
+        raise KitError('losses must be a dict such as {"yarn": kit.loss_by_position(model, input_ids)}.')
     frames = {str(label): by_position(torch.atleast_2d(one).cpu()) for label, one in losses.items()}
-    return curves.plot_losses(frames, trained_length, baseline=WINDOW, ax=ax)
+    return curves.plot_losses(frames, check_integer("trained_length", trained_length), baseline=WINDOW, ax=ax)
 
 
 def document_losses(model: Any, documents: Sequence[Tensor]) -> Tensor:

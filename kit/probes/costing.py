@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from kit.config.sizing import dtype_name
-from kit.errors import KitError, as_list, check_choice, check_integer
+from kit.errors import KitError, as_list, check_choice, check_integer, check_tokenizer
 from kit.generation.cache import new_cache
 from kit.generation.generating import generate
 from kit.patches.anatomy import blocks_of, cache_keyword, evaluating, find_outer
@@ -63,6 +63,7 @@ def compare_quantization(
     `schemes` is a list of names, or a dict from labels to names or to `quantize`'s keywords. `new_tokens` is the
     length of the timed generation, and of each of the runs that are scored a token at a time.
     """
+    check_tokenizer(tokenizer)
     if current := scheme_of(model):
         raise KitError(f"This model is already quantized to {current}. Load its floats again to compare schemes.")
     floats = dtype_name(find_outer(model).dtype)

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kit.errors import KitError, as_list, check_integer, check_number
+from kit.errors import KitError, as_list, check_integer, check_number, check_tokenizer
 from kit.patches import scaling
 from kit.patches.patch import suspended
 from kit.probes.losses import hidden_and_head
@@ -114,6 +114,7 @@ def retrieval_heads(
 
 def build_prompt(tokenizer: Any, length: int, depth: float, key: int) -> Prompt:
     """Exactly `length` tokens, answer included, with the needle between two rounds of the filler."""
+    check_tokenizer(tokenizer)
     opening = tokenizer(OPENING)["input_ids"]
     anchor = tokenizer(".", add_special_tokens=False)["input_ids"]
 

@@ -184,7 +184,7 @@ class Trace(Summarized):
         tokens = [f"{i} " for i in ids] if tokenizer is None else token_texts(tokenizer, ids)
         pooled = partial(self.pooled, batch=batch, before=before)
         if before is None:
-            return AttentionView(tokens, self.head_scores, pooled, partial(self.weights, batch=batch))
+            return AttentionView(tokens, self.head_scores, pooled, partial(self.weights, batch=batch), self._depth)
         old, new = self._comparable(before).view(tokenizer, batch=batch), self.view(tokenizer, batch=batch)
         return old.change_to(new, pooled)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kit.errors import KitError
+from kit.errors import KitError, check_tokenizer
 from kit.patches.anatomy import find_outer
 from kit.patches.patch import edit_config
 from kit.quantization.layers import Int8Linear, PackedEmbedding
@@ -21,8 +21,7 @@ def resize_vocab(model: Any, tokenizer: Any, *, seed: int = 0) -> int:
     It grows to a multiple of 64, and never shrinks. A new row is the mean of the old ones plus noise, and the old
     tokens' logits stay as they were. An adapter that is saved later takes the new rows and the tokenizer along.
     """
-    if not hasattr(tokenizer, "get_vocab"):
-        raise KitError(f"resize_vocab takes a tokenizer; got a {type(tokenizer).__name__}.")
+    check_tokenizer(tokenizer)
     outer, needed = find_outer(model), max(len(tokenizer), max(tokenizer.get_vocab().values()) + 1)
     if needed > outer.config.vocab_size:
         count, generator = needed + -needed % MULTIPLE - outer.config.vocab_size, torch.Generator().manual_seed(seed)

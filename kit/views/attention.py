@@ -46,6 +46,7 @@ class AttentionView(Summarized):
     scores: Callable[[], pd.DataFrame]
     pooled: Callable[..., Any]
     weights: Callable[..., Any]
+    depth: int  # of the model, from which a negative layer counts
     sides: Mapping[str, "AttentionView"] = field(default_factory=dict)
 
     def change_to(self, after: "AttentionView", pooled: Callable[..., Any]) -> "AttentionView":
@@ -58,7 +59,7 @@ class AttentionView(Summarized):
         def weights(*where: Any) -> Any:
             return after.weights(*where) - self.weights(*where)
 
-        return AttentionView(self.tokens, scores, pooled, weights, {"before": self, "after": after})
+        return AttentionView(self.tokens, scores, pooled, weights, self.depth, {"before": self, "after": after})
 
     def explore(self, layer: int | None = None, head: int = 0, *, score: str = "entropy") -> "Explorer":
         """The three views below, linked, as a widget."""
@@ -91,6 +92,7 @@ class AttentionView(Summarized):
         cax: Axes | None = None,
     ) -> Figure:
         """One head's weights, pooled to fit the axes. Tokens are labelled when there are 40 or fewer."""
+        layer = check_index("layer", layer, self.depth)
         figure, ax = figure_and_axes(ax, 6.4, 5.2)
         # With more blocks than pixels, resampling could drop the one strong cell.
         size = max(1, min(MOST_BLOCKS, int(0.7 * min(ax.bbox.width, ax.bbox.height))))
@@ -122,7 +124,7 @@ class AttentionView(Summarized):
 
     def plot_query(self, layer: int, head: int, query: int, *, ax: Axes | None = None) -> Figure:
         """One query's weight on each key, with the strongest keys named."""
-        text = self.shade(layer, head, query)
+        layer, text = check_index("layer", layer, self.depth), self.shade(layer, head, query)
         figure, ax = figure_and_axes(ax, 7.5, 3.0)
         ax.plot(text.weights, drawstyle="steps-mid", linewidth=0.8, color="0.4")
         for rank, key in enumerate(strongest(text.weights)):

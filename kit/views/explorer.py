@@ -33,7 +33,7 @@ class Explorer(Panel):
         self._views = {"change": view, **view.sides} if view.sides else {"": view}
         scores, length = view.scores(), len(view.tokens)
         layers, heads = scores["layer"].unique().tolist(), scores["head"].unique().tolist()
-        if layer is not None and layer not in layers:
+        if layer is not None and (layer := check_index("layer", layer, view.depth)) not in layers:
             raise KitError(f"This trace has layers {layers}, and not layer {layer!r}.")
         score, head = check_choice("score", score, SCORE_LABELS), check_index("head", head, len(heads))
 
