@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+import kit
+from tools import write_api
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -17,5 +20,14 @@ def test_the_readmes_example_runs(capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (name, anchor)
+        assert (target := page.parent / (name or page.name)).exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (name, anchor)
+
+
+def test_the_reference_has_every_public_name_as_it_is_now():
+    page = write_api.PAGE.read_text()
+    assert page == write_api.render(), "If the change keeps old programs working, run python tools/write_api.py"
+    for module in (kit, kit.kernels, kit.workbench):
+        assert all(re.search(rf"`{module.__name__}\.{name}\b", page) for name in module.__all__)

@@ -29,7 +29,7 @@ def loss_by_position(model: Any, input_ids: Any) -> Tensor:
 
 
 def perplexity(model: Any, input_ids: Any) -> float:
-    """exp of the mean loss over all real tokens."""
+    """The exponential of the mean loss over all real tokens."""
     return loss_by_position(model, input_ids).nanmean().exp().item()
 
 

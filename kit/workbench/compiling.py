@@ -61,20 +61,20 @@ class CompileReport(Tabulated):
 
 
 def compile_report(
-    function: Any, *args: Any, targets: str | Sequence[str] = TARGETS, tiles: Tiles | None = None, **kwargs: Any
+    fn: Any, *args: Any, targets: str | Sequence[str] = TARGETS, tiles: Tiles | None = None, **kwargs: Any
 ) -> CompileReport:
-    """Compile, without running, what `function(*args, **kwargs)` would launch.
+    """Compile, without running, what `fn(*args, **kwargs)` would launch.
 
-    `function` is a `@triton.jit` kernel or any function that launches some. CPU tensors stand in for a GPU's:
+    `fn` is a `@triton.jit` kernel or any function that launches some. CPU tensors stand in for a GPU's:
     only their dtypes, shapes and strides matter. `tiles` replaces the table's in the kit's attention launchers.
     """
     internals = triton_internals()
     rows, ptx = [], {}
     for target in _check_targets(targets):
         with internals.recording() as launches, launch_settings(target=target, tiles=tiles):
-            _on_triton(function)(*args, **kwargs)
+            _on_triton(fn)(*args, **kwargs)
         if not launches:
-            raise KitError(f"{name_of(function)} launched no Triton kernel, so there is nothing to compile.")
+            raise KitError(f"{name_of(fn)} launched no Triton kernel, so there is nothing to compile.")
         seen, variants = set(), Counter[str]()
         for launch in launches:
             name = launch.kernel.__name__.removesuffix("_kernel")
@@ -92,7 +92,7 @@ def compile_report(
 
 
 def kernel_report(
-    attention: Callable[..., torch.Tensor] = kernels.attention,
+    fn: Callable[..., torch.Tensor] = kernels.attention,
     *,
     head_dim: int = 128,
     dtype: Any = torch.bfloat16,
@@ -102,26 +102,26 @@ def kernel_report(
 ) -> CompileReport:
     """`compile_report` of a prefill and a decode step, with 32 query and 8 KV heads and Q's rotation fused.
 
-    `options`, such as `window`, go to `attention`.
+    `options`, such as `window`, go to `fn`, which has the signature of `kernels.attention`.
     """
     q, k, v = random_heads(256, head_dim=head_dim, dtype=dtype, device="cpu")
     cos, sin = rotary_tables(256, head_dim // 2, dtype=q.dtype, device="cpu")
-    function = _on_triton(attention)
+    function = _on_triton(fn)
 
     def steps() -> None:
         for rows, training in ((slice(-1, None), False), (slice(None), backward)):
-            tables = {"cos": cos[:, rows], "sin": sin[:, rows]} if accepted(attention, ["cos"]) else {}
+            tables = {"cos": cos[:, rows], "sin": sin[:, rows]} if accepted(fn, ["cos"]) else {}
             with torch.set_grad_enabled(training):
                 out = function(q[:, :, rows].requires_grad_(training), k, v, **tables | options)
             if training:
                 out.backward(torch.empty_like(out))
 
-    steps.__name__ = name_of(attention)
+    steps.__name__ = name_of(fn)
     return compile_report(steps, targets=targets)
 
 
 def sweep_tiles(
-    function: Callable[..., Any], *args: Any, tiles: Iterable[Tiles], target: str = "sm_90", **kwargs: Any
+    fn: Callable[..., Any], *args: Any, tiles: Iterable[Tiles], target: str = "sm_90", **kwargs: Any
 ) -> pd.DataFrame:
     """`compile_report` for each of `tiles`, on a function that goes through the kit's attention launchers.
 
@@ -131,10 +131,10 @@ def sweep_tiles(
     rows = []
     for candidate in progress(list(tiles), desc="compiling"):
         try:
-            table = compile_report(function, *args, targets=target, tiles=candidate, **kwargs).table
+            table = compile_report(fn, *args, targets=target, tiles=candidate, **kwargs).table
             if args[0].is_cuda and table["fits"].all():
                 with launch_settings(tiles=candidate):
-                    table["ms"] = median_milliseconds(lambda: _on_triton(function)(*args, **kwargs), args[0].device)
+                    table["ms"] = median_milliseconds(lambda: _on_triton(fn)(*args, **kwargs), args[0].device)
             rows += [vars(candidate) | row for row in table.drop(columns="target").to_dict("records")]
         except KitError as error:
             if error.__cause__ is None:  # a bad argument, and not the compiler's verdict on these tiles
