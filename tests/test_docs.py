@@ -20,7 +20,8 @@ def test_the_readmes_example_runs(capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / (name or page.name)).exists(), name
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (name, anchor)
