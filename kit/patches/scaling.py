@@ -1,5 +1,6 @@
 """`scale_rope`: a new rotary module, and a config that saves it."""
 
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -125,7 +126,11 @@ def _config_changes(config: Any, rope: RopeSpec, length: int) -> dict[str, Any]:
 
 
 def _reads_back(config: Any, kind: str) -> bool:
+    # A length is a whole number, so with a factor such as 1.3 transformers would warn that the two disagree.
+    (logger := logging.getLogger("transformers.modeling_rope_utils")).addFilter(silence := lambda _: False)
     try:
         return type(config).from_dict(config.to_dict()).rope_parameters["rope_type"] == kind
     except Exception:  # transformers' validators raise several classes
         return False
+    finally:
+        logger.removeFilter(silence)

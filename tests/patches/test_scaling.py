@@ -1,4 +1,5 @@
 import copy
+import logging
 import math
 
 import pytest
@@ -160,3 +161,11 @@ def test_a_bad_request_leaves_the_earlier_scaling(kind, options, named):
 def test_a_model_with_no_rotary_embedding():
     with pytest.raises(kit.KitError, match="no rotary embedding"):
         kit.scale_rope(tiny_model("gpt2"), "linear", factor=2)
+
+
+def test_a_factor_that_gives_no_whole_length_is_kept_and_draws_no_warning(monkeypatch):
+    heard = []
+    monkeypatch.setattr(logging.getLogger("transformers.modeling_rope_utils"), "callHandlers", heard.append)
+    kit.scale_rope(model := tiny_model(), "yarn", factor=1.37)
+    assert logits(model).isfinite().all() and model.config.rope_parameters["factor"] == 1.37
+    assert heard == []

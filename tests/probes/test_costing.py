@@ -27,7 +27,7 @@ def test_the_figures_are_those_of_whole_logits_and_weights():
         assert result.layer_errors["coarse"][0] == pytest.approx(error.mean().item(), rel=1e-3)
     assert result.table["decode_kl"].is_monotonic_increasing and result.table["decode_kl"].iloc[0] < 1e-6
     assert all(figure._repr_png_() for figure in (result.plot(), result.plot_layers(), result.plot_heads("$fine$")))
-    with pytest.raises(kit.KitError, match="needs its floats"):
+    with pytest.raises(kit.KitError, match="Load its floats again"):
         kit.compare_quantization(model, tiny_tokenizer(), ids)
 
 
