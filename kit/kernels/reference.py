@@ -5,6 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+# On some CPUs, a process's first cos, sin or exp is now and then off by 1e-4 if several threads share it. That would
+# make a model's first pass differ from its later ones. A call too small to share comes first here.
+torch.ones(1, device="cpu").cos()
+
 
 def split_pairs(x: Tensor, pairs: int, pairing: str) -> tuple[Tensor, Tensor]:
     """The two channels of each rotary pair, as views of shape [..., pairs]."""
