@@ -80,6 +80,7 @@ def _step(
 def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
     # Casts to bf16 must round as they do without compiling. The checks of shapes repeat the graph's guards.
     options: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False, "triton.cudagraphs": on_gpu}
+    options["assert_indirect_indexing"] = False  # every index is in range, and torch 2.11 writes bad C++ for the check
     return torch.compile(_step, fullgraph=True, options=options)
 
 

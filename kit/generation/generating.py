@@ -73,8 +73,8 @@ def generate(
         show = stack.enter_context(closing(LiveText())).show if stream is True else stream or None
         continues = [isinstance(item, str) and not chat for item in prompts]
         watcher = Watcher(tokenizer, width, continues, eos, stops, show, bar)
+        stack.enter_context((outer := find_outer(model)).register_forward_hook(watcher.after_a_pass))
         if _takes_our_cache(model, options):
-            outer = find_outer(model)
             options[cache_keyword(outer)] = cache = new_cache(outer.config, keep_windows=not compile)
             stack.enter_context(short_steps(model))
             if compile:

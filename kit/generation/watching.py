@@ -80,12 +80,18 @@ class Watcher:
         self.seconds = [0.0] * len(continues)
         self.scores = _Scores()
         self.ranked: list[list[tuple[list[int], list[float]]]] = [[] for _ in continues]
-        self.start = time.perf_counter()
+        self.start, self.model_has_run = time.perf_counter(), False
+
+    def after_a_pass(self, *_: Any) -> None:
+        self.model_has_run = True
 
     def discount(self, seconds: float) -> None:
         self.start += seconds
 
     def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if not self.model_has_run:  # when it guesses ahead, transformers 5.17 also asks about the unchecked guess
+            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+        self.model_has_run = False
         for row, tokens in enumerate(input_ids[:, self.width :].tolist()):
             if self.finish[row] != "length":
                 continue

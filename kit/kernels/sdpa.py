@@ -117,4 +117,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, *, mask: Tensor | None 
     if group > 1 and q.is_cuda and (mask is not None or q.element_size() > 2):
         # The one CUDA kernel that takes masks and fp32 has no grouped heads.
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=group > 1)
+    if group > 1:  # a branch, since under torch.compile the comparison may be a symbol and no bool
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
