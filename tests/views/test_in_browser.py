@@ -46,6 +46,7 @@ def point_in(canvas, axes, across, down):
 def test_the_widgets_in_jupyterlab(page):
     canvas = page.locator(".jupyter-matplotlib-canvas-div canvas").first
     canvas.scroll_into_view_if_needed()
+    wait_for(lambda: canvas.evaluate("c => c.width * c.height"))  # it has no size until the kernel sends one
     seen = {wait_for(lambda: map_pixels(canvas))}
 
     def picture_changes():
