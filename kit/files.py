@@ -6,7 +6,7 @@ import pickle
 import tempfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +44,10 @@ class Checkpoint:
             path = Path(self.name, filename)
             return path if path.is_file() else None
         return self._download(filename)
+
+    def find_any(self, filenames: Iterable[str]) -> Path | None:
+        """The first of `filenames` that the checkpoint has. The later ones are not fetched."""
+        return next(filter(None, map(self.find, filenames)), None)
 
     def config(self) -> dict[str, Any]:
         path = self.find(self.config_name)

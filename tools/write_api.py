@@ -3,6 +3,7 @@
 import inspect
 import operator
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 import kit
@@ -43,7 +44,7 @@ SECTIONS = [
 ]
 
 
-def signature_of(function) -> str:
+def signature_of(function: Callable[..., object]) -> str:
     """With no annotations. A default that is a function shows as its name."""
     words = []
     for one in inspect.signature(function).parameters.values():

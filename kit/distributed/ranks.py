@@ -63,16 +63,16 @@ class Split(Summarized):
     def _note_the_call(self, decoder: Any, args: Any, given: dict[str, Any]) -> Any:
         if self._ended:
             raise KitError(f"This split model has stopped. {self._ended}")
-        patches = {patch.name: patch for patch in active_patches(self.model)}
+        patches = {patch.name for patch in active_patches(self.model)}
         changed = {"quantize": scheme_of(self.model) != self._scheme, "an adapter": hasattr(self.model, "peft_config")}
-        if local := [*patches.keys() - PASSING_PATCHES, *(name for name in changed if changed[name])]:
+        if local := [*patches - PASSING_PATCHES, *(name for name in changed if changed[name])]:
             raise KitError(f"{local[0]} would reach only the blocks of rank 0. A split model takes scale_rope alone.")
         cache: Any = given.get(cache_keyword(decoder))
         self._past = int(cache.get_seq_length()) if cache is not None else 0
         reordered = self._past and cache.layers[0].keys is not self._last_keys
         if reordered or getattr(given.get("attention_mask"), "ndim", 2) != 2:
             raise KitError("Each rank keeps one plain cache: no beam search, static cache or interleaved generations.")
-        self._cache, self._rope = cache, patches[scaling.NAME]._config if scaling.NAME in patches else None
+        self._cache, self._rope = cache, scaling.active_changes(self.model)
         self._inputs = {name: given[name] for name in ("attention_mask", "position_ids") if given.get(name) is not None}
 
     def _go_round(self, _: Any, args: tuple[Tensor]) -> tuple[Tensor]:
@@ -116,14 +116,17 @@ def load_split(
     join and for a pass, and `idle_timeout` for loading and between passes. They must agree on `name` and the spec.
     """
     loading: dict[str, Any] = {
+        "source": source,
         "dtype": dtype_name(dtype),
+        "device": str(device),
         "quantize": quantize,
         "family": family,
         "revision": revision,
         "token": token,
+        "overrides": overrides,
     }
     job = {
-        "loading": loading | {"source": source, "device": str(device), "overrides": overrides},
+        "loading": loading,
         "name": name,
         "timeout": check_number("timeout", timeout, above=0),
         "idle_timeout": check_number("idle_timeout", idle_timeout, above=0),
@@ -138,7 +141,7 @@ def load_split(
         store = dist.PrefixStore(f"kit/{store.add(f'kit/splits/{rank}', 1)}", store)  # a script may split twice
         return _join(job, store, rank, size, loopback=False)
 
-    size = check_integer("ranks", ranks, high=Request(source, **loading, overrides=overrides).spec.num_layers)
+    size = check_integer("ranks", ranks, high=Request(**loading).spec.num_layers)
     with ExitStack() as cleanup:
         meeting = str(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store"))
         for rank in range(1, size):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kit.errors import check_tokenizer
+from kit.errors import as_list, check_tokenizer
 from kit.views.display import Summarized
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Watcher:
     ) -> None:
         self.tokenizer, self.width, self.continues = tokenizer, width, continues
         self.stops, self.show, self.bar = stops, show, bar
-        self.eos = set(eos) if isinstance(eos, list | tuple) else {eos}
+        self.eos = set(as_list(eos))
         self.tokens: list[list[int]] = [[] for _ in continues]
         self.finish = ["length"] * len(continues)
         self.seconds = [0.0] * len(continues)

@@ -84,6 +84,7 @@ def _from_chatglm(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[
 def _fused_experts(count: int, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
     """Files hold three matrices for each expert, and the native classes two tensors for all of them."""
     waiting = defaultdict[str, dict[tuple[int, str], Tensor]](dict)
+    complete = set(product(range(count), MIXTRAL_NAMES.values()))
     for name, tensor in tensors:
         name = name.replace(".block_sparse_moe.", ".mlp.")
         if (found := EXPERT.fullmatch(name)) is None:
@@ -91,7 +92,7 @@ def _fused_experts(count: int, tensors: Tensors) -> Iterator[tuple[str, Tensor]]
             continue
         owner, index, matrix = found.groups()
         waiting[owner][int(index), MIXTRAL_NAMES.get(matrix, matrix)] = tensor
-        if waiting[owner].keys() == set(product(range(count), MIXTRAL_NAMES.values())):
+        if waiting[owner].keys() == complete:
             held = waiting.pop(owner)
             try:
                 gate, up, down = (torch.stack([held[i, one] for i in range(count)]) for one in MIXTRAL_NAMES.values())

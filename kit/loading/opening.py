@@ -137,18 +137,15 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
 
 
 def _check_combination(request: Request, selection: Selection | None, packed: str | None) -> None:
-    foreign = bool(request.spec.quantization) and not packed
-    clashes = {
-        "device_map cannot place the kit's packed layers, or quantize": request.placement
-        and (packed or request.quantize),
-        "device_map stands in for device and stream": request.placement
-        and (request.device != "auto" or request.stream),
-        "stream takes a float checkpoint, with no quantize or adapter": request.stream
-        and (request.spec.quantization or request.quantize or request.adapter),
-        f"A checkpoint in {request.spec.quantization} loads only as a whole": foreign and selection,
-    }
-    for problem in filter(clashes.get, clashes):
-        raise KitError(f"{problem}.")
+    saved = request.spec.quantization
+    if request.placement and (packed or request.quantize):
+        raise KitError("device_map cannot place the kit's packed layers, or quantize.")
+    if request.placement and (request.device != "auto" or request.stream):
+        raise KitError("device_map stands in for device and stream.")
+    if request.stream and (saved or request.quantize or request.adapter):
+        raise KitError("stream takes a float checkpoint, with no quantize or adapter.")
+    if saved and not packed and selection:
+        raise KitError(f"A checkpoint in {saved} loads only as a whole.")
 
 
 def _read(files: Mapping[Path, list[str]], encoder: Mapping[str, Tensor], selection: Selection) -> Tensors:

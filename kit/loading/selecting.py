@@ -25,7 +25,7 @@ PARTS = {
 class Selection:
     spec: ModelSpec
     blocks: range
-    parts: frozenset[str] = frozenset(PARTS)
+    parts: frozenset[str]
     ignore: tuple[re.Pattern[str], ...] = ()
 
     def wants(self, name: str) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from kit.errors import KitError
 from kit.loading.selecting import Selection
 from kit.loading.weights import read_weights
+from kit.patches.anatomy import final_norm_name
 
 Read = Callable[[Selection], Any]
 
@@ -30,9 +31,9 @@ def stream(model: Any, selection: Selection, read: Read, device: torch.device) -
     if spec.tie_embeddings and f"{names[embedding]}.weight" in weights:
         weights[f"{names[head]}.weight"] = weights.pop(f"{names[embedding]}.weight")
     head.weight = nn.Parameter(head.weight.detach())  # untied, since the embedding is emptied
-    for name, module in model.named_modules():
-        if module is head or (name.count(".") == 1 and "norm" in name):
-            _assign(module, f"{name}.", weights, None if module is head else dtype)
+    norm = getattr(model.base_model, final_norm_name(model.base_model))
+    _assign(norm, f"{names[norm]}.", weights, dtype)
+    _assign(head, f"{names[head]}.", weights, None)
     model.requires_grad_(False)
     model.save_pretrained = _refuse_to_save
 

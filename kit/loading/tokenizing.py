@@ -14,7 +14,7 @@ from kit.loading.repairs import repair_tokenizer
 
 def open_tokenizer(checkpoint: Checkpoint, spec: ModelSpec | None, repairs: list[str]) -> Any:
     # Given no vocabulary, transformers returns an empty tokenizer without a word.
-    if not any(map(checkpoint.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+    if not checkpoint.find_any(("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise KitError(
             f"{checkpoint.name!r} has no tokenizer.json, tokenizer.model or vocab.json. "
             "Use kit.load_model, and kit.load_tokenizer on another source."

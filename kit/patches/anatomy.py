@@ -56,6 +56,11 @@ def norms_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
 
 
+def mixtures_of(model: nn.Module) -> list[Any]:
+    """The modules that route tokens to experts."""
+    return [module for module in model.modules() if "experts" in module._modules]
+
+
 def final_norm_name(decoder: Any) -> str:
     return "final_layer_norm" if hasattr(decoder, "final_layer_norm") else "norm"
 

@@ -14,7 +14,7 @@ from kit.config.rotary_keys import read_rope
 from kit.config.scaling import scaled_rope
 from kit.errors import KitError, KitWarning
 from kit.patches.anatomy import find_decoder, find_pairing, head_size, live_rope, rotary_class
-from kit.patches.patch import Patch, edited_config, suspended
+from kit.patches.patch import Patch, active_patches, edited_config, suspended
 
 NAME = "scale_rope"
 TRAINED_LENGTH = "original_max_position_embeddings"
@@ -51,6 +51,11 @@ def rope_patch(model: Any, kind: str, *, length: int | None = None, **params: An
     details = {"scaling": f"{kind} x{rope.factor:g}", "theta": f"{rope.theta:,.10g}"}
     details["length"] = f"{rope.trained_length:,} to {length:,}"
     return _as_patch(model, rope, changes, details)
+
+
+def active_changes(model: Any) -> dict[str, Any] | None:
+    """The config values that the active scaling has set, which `saved_rope_patch` takes."""
+    return next((dict(patch._config) for patch in active_patches(model) if patch.name == NAME), None)
 
 
 def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:

@@ -57,11 +57,11 @@ def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = No
     if len(recorded) < len(wanted):
         raise KitError(f"{type(model).__name__} does not pass keywords on to its attention, so it cannot be traced.")
 
-    rotation, depth = None, len(attention_layers(model))
-    if pairing is not None and all(getattr(attention_layers(model)[layer], "use_rope", True) for layer in wanted):
+    rotation, modules = None, attention_layers(model)
+    if pairing is not None and all(getattr(modules[layer], "use_rope", True) for layer in wanted):
         cos, sin = (table[..., : len(rotary.inv_freq)] for table in tables[:2])
         rotation = Rotation(cos, sin, pairing)
-    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), recorded, depth, rotation)
+    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), recorded, len(modules), rotation)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -19,7 +19,6 @@ from kit.errors import KitError, KitWarning
 from kit.files import Checkpoint, read_json, replacing_files, tensors_in
 from kit.patches import scaling
 from kit.patches.anatomy import find_outer
-from kit.patches.patch import active_patches
 from kit.training.prompting import connect_prompt, disconnect_prompt
 from kit.training.vocabulary import added_rows, append_rows
 
@@ -35,7 +34,7 @@ def save_adapter(model: Any, folder: Any, *, tokenizer: Any = None, **options: A
     if not isinstance(model, peft.PeftModel):
         raise KitError("This model has no adapter. Pass what kit.add_lora or kit.add_prompt returned.")
     outer, rows = find_outer(model), added_rows(model)
-    rope = next((dict(patch._config) for patch in active_patches(model) if patch.name == scaling.NAME), None)
+    rope = scaling.active_changes(model)
     settings = {"version": FORMAT_VERSION, "rope": rope, "vocab_size": outer.config.vocab_size, "new_rows": bool(rows)}
     options.setdefault("save_embedding_layers", False)  # "auto" asks the Hub, and would save all rows for a few
     with replacing_files(folder) as staging:
@@ -69,7 +68,7 @@ class SavedAdapter:
 
 def open_adapter(checkpoint: Checkpoint) -> SavedAdapter:
     """Read and check all that is small, so that a bad adapter fails before the model loads."""
-    path, weights = checkpoint.find("adapter_config.json"), next(filter(None, map(checkpoint.find, WEIGHTS)), None)
+    path, weights = checkpoint.find("adapter_config.json"), checkpoint.find_any(WEIGHTS)
     if path is None or weights is None:
         raise KitError(f"{checkpoint.name!r} is not an adapter: it needs adapter_config.json and {WEIGHTS[0]}.")
     with _naming(checkpoint.name):

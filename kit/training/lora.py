@@ -7,7 +7,7 @@ import peft
 from torch import nn
 
 from kit.errors import KitError, as_list, check_integer, check_number
-from kit.patches.anatomy import attention_layers, blocks_of, find_outer, norms_of
+from kit.patches.anatomy import attention_layers, blocks_of, find_outer, mixtures_of, norms_of
 from kit.quantization.expanding import dequantize
 from kit.quantization.layers import PackedEmbedding, PackedLinear
 from kit.quantization.report import scheme_of
@@ -60,8 +60,7 @@ def add_lora(
 
 
 def default_targets(model: Any) -> list[str]:
-    routed = any("experts" in module._modules for module in model.modules())
-    parts = attention_layers(model) if routed else blocks_of(model)
+    parts = attention_layers(model) if mixtures_of(model) else blocks_of(model)
     names = (name for part in parts for name, module in part.named_modules() if isinstance(module, nn.Linear))
     return sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name in names if ".lora_" not in name})
 

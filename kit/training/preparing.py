@@ -12,7 +12,16 @@ from transformers.integrations import deepspeed
 
 from kit.config.sizing import dtype_name
 from kit.errors import KitError, as_list, check_choice
-from kit.patches.anatomy import evaluating, final_states, find_outer, forward_slot, hidden_dtype, input_device, norms_of
+from kit.patches.anatomy import (
+    evaluating,
+    final_states,
+    find_outer,
+    forward_slot,
+    hidden_dtype,
+    input_device,
+    mixtures_of,
+    norms_of,
+)
 from kit.patches.attention import IMPLEMENTATION
 from kit.patches.patch import edit_config
 from kit.training.families import family_settings
@@ -143,6 +152,6 @@ def _set_checkpointing(outer: Any, on: bool) -> None:
 
 def _mark_zero3_leaves(outer: Any) -> None:
     """Ranks that route to different experts would wait for each other's gathers for ever."""
-    routed = {type(module) for module in outer.modules() if "experts" in module._modules}
+    routed = {type(module) for module in mixtures_of(outer)}
     if routed and deepspeed.is_deepspeed_zero3_enabled():
         importlib.import_module("deepspeed.utils").set_z3_leaf_modules(outer, list(routed))

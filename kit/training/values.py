@@ -70,7 +70,7 @@ def add_value_head(model: Any, source: Any = None, *, dropout: float = 0.1) -> V
     inner = model.pretrained_model if isinstance(model, ValueModel) else model
     valued = ValueModel(inner, check_number("dropout", dropout, low=0, high=1))
     if source is not None:
-        if (path := next(filter(None, map(open_checkpoint(source).find, FILES)), None)) is None:
+        if (path := open_checkpoint(source).find_any(FILES)) is None:
             raise KitError(f"{str(source)!r} has no {FILES[0]}.")
         try:
             valued.v_head.load_state_dict({name.removeprefix("v_head."): x for name, x in tensors_in(path)})

@@ -1,8 +1,7 @@
 """How results show themselves: as a small table, in text and in HTML."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from html import escape
 from typing import Any
 
@@ -59,11 +58,11 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def progress(items: Any = None, *, hidden: bool = False, **options: Any) -> Any:
-    """A bar that appears once the work has taken two seconds, in a notebook or a terminal but not in a log."""
+def progress(items: Any = None, *, hidden: bool = False, delay: float = 2, **options: Any) -> Any:
+    """A bar that appears once the work has taken `delay` seconds, in a notebook or a terminal but not in a log."""
     from tqdm.auto import tqdm
 
-    return tqdm(items, delay=2, leave=False, disable=hidden or (False if in_notebook() else None), **options)
+    return tqdm(items, delay=delay, leave=False, disable=hidden or (False if in_notebook() else None), **options)
 
 
 class LiveText:
@@ -90,10 +89,6 @@ class LiveText:
             print()
 
 
-@contextmanager
-def passing_note(text: str) -> Iterator[None]:
+def passing_note(text: str) -> Any:
     """Show `text` for as long as the block runs, where a progress bar would show."""
-    from tqdm.auto import tqdm
-
-    with tqdm(desc=text, total=1, bar_format="{desc}", leave=False, disable=False if in_notebook() else None):
-        yield
+    return progress(desc=text, total=1, bar_format="{desc}", delay=0)
