@@ -29,6 +29,7 @@ from kit.loading.streaming import stream
 from kit.loading.weights import empty_model, fill, load_native, read_weights
 from kit.patches.attention import IMPLEMENTATION
 from kit.quantization import schemes
+from kit.quantization.bnb import keep_nf4_layout
 from kit.training.adapters import SavedAdapter, attach_adapter, open_adapter
 from kit.views.display import progress
 
@@ -131,6 +132,7 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     if scheme:
         notes += _quantize(model, scheme, adapter)
         torch.nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
+    keep_nf4_layout(model)
     chunk_half_head(model)
     model._kit_load_report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(request.repairs), tuple(notes))
     return model if adapter is None else attach_adapter(model, adapter)

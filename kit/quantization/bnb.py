@@ -15,6 +15,8 @@ OUTLIER_THRESHOLD = 6.0
 
 # LLM.int8 computes in fp16, and says so for every layer of every token.
 logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda record: "will be cast" not in str(record.msg))
+# On import, bitsandbytes asks for a package that only its repacked weights use. See `keep_nf4_layout`.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
 def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> Any:
@@ -41,8 +43,24 @@ def to_bnb(linear: nn.Linear, config: Any) -> nn.Module:
         options = {"compress_statistics": config.bnb_4bit_use_double_quant, "quant_type": "nf4"}
         new = layers.Linear4bit(*sizes, compute_dtype=config.bnb_4bit_compute_dtype, device="meta", **options)
         new.weight = layers.Params4bit(weight, requires_grad=False, module=new, **options)
+        keep_nf4_layout(new)
     new.bias = None if linear.bias is None else nn.Parameter(linear.bias.detach().clone())
     return new.to(linear.weight.device)  # which is what quantizes it
+
+
+def keep_nf4_layout(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights, as it does in the first eval pass on a CPU with AVX512-BF16.
+
+    A repacked layer passes no gradient back and dequantizes wrongly, and repacking fails at some widths.
+    """
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "support_avx512bf16_for_cpu")]
+    if any(getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False) for layer in layers):
+        raise KitError(
+            "bitsandbytes has repacked this model's 4-bit weights for inference on this CPU, so it cannot be trained. "
+            "Load it again with kit.load, which prevents that."
+        )
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = False
 
 
 def mark_as_bnb(model: Any, config: Any) -> None:

@@ -19,6 +19,7 @@ from kit.errors import KitError, KitWarning
 from kit.files import Checkpoint, read_json, replacing_files, tensors_in
 from kit.patches import scaling
 from kit.patches.anatomy import find_outer
+from kit.quantization.bnb import keep_nf4_layout
 from kit.training.prompting import connect_prompt, disconnect_prompt
 from kit.training.vocabulary import added_rows, append_rows
 
@@ -107,6 +108,7 @@ def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
 
 def without_adapter(model: Any) -> Any:
     """The transformers model, ready for a new adapter. So a cell that adds one can run again."""
+    keep_nf4_layout(find_outer(model))
     if hasattr(outer := find_outer(model), "peft_config") or hasattr(outer.base_model, "_kit_prompt"):
         warnings.warn("This replaces the adapter that the model had.", KitWarning, stacklevel=3)
     return remove_adapter(model)

@@ -24,6 +24,7 @@ from kit.patches.anatomy import (
 )
 from kit.patches.attention import IMPLEMENTATION
 from kit.patches.patch import edit_config
+from kit.quantization.bnb import keep_nf4_layout
 from kit.training.families import family_settings
 from kit.training.loss import ChunkedForward, check_plain_head
 from kit.views.display import Summarized
@@ -60,6 +61,7 @@ def prepare_for_training(
     name = check_choice("dtype", dtype_name(dtype), ("auto", "float32", "bfloat16", "float16"))
     compute = held if name == "auto" else getattr(torch, name)
     family = family_settings(outer.config, compute, aux_loss_coef)
+    keep_nf4_layout(outer)
     _rehearse(outer)
     before, old_config = _settings(outer), outer.config
     if attn_implementation not in (None, outer.config._attn_implementation):

@@ -50,10 +50,12 @@ def test_it_computes_the_rounded_model_and_saves_and_reloads(tmp_path, scheme, f
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "llm.int8"])
-def test_bitsandbytes_gives_what_transformers_would(folder, tmp_path, scheme):
+def test_bitsandbytes_gives_what_transformers_would(folder, tmp_path, scheme, monkeypatch):
     model = kit.load_model(folder, quantize=scheme, dtype="float32")
     settings = copy.deepcopy(model.config.quantization_config)
-    theirs = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map=model.device)
+    with monkeypatch.context() as on_an_older_cpu:
+        on_an_older_cpu.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+        theirs = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map=model.device)
     assert torch.equal(logits(model), logits(theirs)) and not torch.equal(logits(model), logits(kit.load_model(folder)))
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(kit.load_model(tmp_path / "saved", dtype="float32")), logits(model))
