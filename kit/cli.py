@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return open_lab(options.folder, rest)
         if rest:
             bench.error(f"unrecognized arguments: {' '.join(rest)}")
-        from kit.workbench.bench.running import run_benchmarks
+        from kit.bench.run import run_benchmarks
 
         return run_benchmarks(options.names, options.json, options.lengths, options.random_weights)
     except (KitError, OSError) as error:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kit
-from kit.distributed import ranks
+from kit.distributed import split_model
 from tests.tiny import padded_batch, tiny_model, tiny_tokenizer
 
 CPU = {"device": "cpu"}
@@ -99,8 +99,8 @@ def test_different_models_are_refused_on_every_rank(checkpoint, start):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="stops a process with a signal")
 def test_a_rank_that_hangs_runs_into_the_timeout(checkpoint, monkeypatch):
-    workers, real = [], ranks._start
-    monkeypatch.setattr(ranks, "_start", lambda job: workers.append(real(job)) or workers[-1])
+    workers, real = [], split_model._start
+    monkeypatch.setattr(split_model, "_start", lambda job: workers.append(real(job)) or workers[-1])
     with kit.load_split(checkpoint, ranks=2, **CPU) as split:
         split._links.timeout = 1
         workers[0].send_signal(signal.SIGSTOP)
@@ -114,7 +114,7 @@ def test_a_rank_that_hangs_runs_into_the_timeout(checkpoint, monkeypatch):
     [("meta-llama/Llama-3.1-8B", "Llama-3-1-8B-hf"), ("a/Llama-2-7b-hf", "Llama-2-7b-hf"), ("b", "b-hf"), (".", None)],
 )
 def test_the_name_drops_the_account(source, name):
-    assert ranks.model_name(source) == name
+    assert split_model.model_name(source) == name
 
 
 @pytest.mark.parametrize(("options", "message"), [({}, "torchrun"), ({"ranks": 5}, "from 1 to 4")])

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from kit.checkpoint import MAX_CONFIG_BYTES, Checkpoint
 from kit.config.decoder import read_decoder
 from kit.config.fields import Fields, count, flag, positive, size, token_ids
 from kit.config.spec import ModelSpec
 from kit.errors import check_integer
-from kit.files import MAX_CONFIG_BYTES, Checkpoint
 
 ROTATION = {"pairing": "adjacent", "share": 0.5}
 GLM4_VOCABULARY = 151_552

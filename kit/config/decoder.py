@@ -4,13 +4,23 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from kit.config.fields import REQUIRED, Check, Fields, flag, fraction, positive, size, text, token_id, token_ids
-from kit.config.rotary_keys import read_lengths, read_rope
+from kit.config.fields import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    REQUIRED,
+    Check,
+    Fields,
+    flag,
+    fraction,
+    positive,
+    size,
+    text,
+    token_id,
+    token_ids,
+)
+from kit.config.rope_keys import read_lengths, read_rope
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
-
-# In the config of a saved model whose layers the kit has changed.
-FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 1
 
 # A spec's field -> (transformers' usual key, check, default)
 USUAL: dict[str, tuple[str, Check, Any]] = {

@@ -18,6 +18,8 @@ fraction = partial(check_number, low=0, high=1)
 size = partial(check_integer, high=2**31)
 count = partial(size, low=0)
 token_id = partial(size, low=-1)  # early Llama conversions write -1 for "none"
+# In the config of a saved model whose layers the kit has changed.
+FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 1
 
 
 def flag(name: str, value: Any) -> bool:

@@ -4,8 +4,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, GlmConfig, GPTNeoXConfig
 
-from kit.config.decoder import FORMAT_KEY, FORMAT_VERSION
-from kit.config.spec import ModelSpec
+from kit.config.fields import FORMAT_KEY, FORMAT_VERSION
 from kit.errors import KitError
 
 
@@ -22,7 +21,7 @@ class AlteredGPTNeoXConfig(GPTNeoXConfig):
 ALTERED = {"glm": AlteredGlmConfig, "gpt_neox": AlteredGPTNeoXConfig}
 
 
-def alterations(spec: ModelSpec) -> dict[str, Any]:
+def alterations(spec: Any) -> dict[str, Any]:
     """What `spec` has that its transformers class lacks, as keys of the saved config."""
     if spec._model_type == "gpt_neox":
         return {"norm": "rms"} if spec.norm == "rms" else {}
@@ -31,7 +30,7 @@ def alterations(spec: ModelSpec) -> dict[str, Any]:
     return {}
 
 
-def native_config(spec: ModelSpec) -> Any:
+def native_config(spec: Any) -> Any:
     if spec.unsupported:
         raise KitError(f"This {spec.family} model cannot be built: {'; '.join(spec.unsupported)}.")
     native, eos = CONFIG_MAPPING[spec._model_type], spec.eos_token_id

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from kit.checkpoint import Checkpoint
 from kit.config import chatglm, families
 from kit.config.fields import Fields, list_of, text
 from kit.config.spec import ModelSpec
 from kit.errors import KitError, as_list
-from kit.files import Checkpoint
 
 Rewrite = Callable[[dict[str, Any]], Mapping[str, Any]]
 

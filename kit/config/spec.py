@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kit.config import sizing
-from kit.config.rotary import RopeSpec
-from kit.errors import check_index
-from kit.views.display import Summarized
+from kit.config.rope import RopeSpec
+from kit.display import Summarized
+from kit.dtypes import bits_of
+from kit.errors import check_index, check_integer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,15 +91,15 @@ class ModelSpec(Summarized):
     @property
     def num_parameters(self) -> int:
         """Of the loaded model, with a tied head counted once."""
-        return sum(sizing.count_parameters(self))
+        return sum(_count_parameters(self))
 
     def weight_bytes(self, dtype: Any = "bfloat16") -> int:
         """With "int8" or "int4", that is the blocks' matrices, and the rest stays in 16 bits. Scales are left out."""
-        return sizing.weight_bytes(self, dtype)
+        return _weight_bytes(self, dtype)
 
     def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
         """The KV cache after `length` tokens. A windowed layer keeps only its window."""
-        return sizing.cache_bytes(self, length, dtype, batch)
+        return _cache_bytes(self, length, dtype, batch)
 
     def layer(self, index: int) -> LayerSpec:
         """The rotary embedding and window of one layer."""
@@ -144,3 +144,33 @@ class ModelSpec(Summarized):
         }
         title = f"{self.family} model, {self.num_parameters / 1e9:.3g} billion parameters"
         return title, {label: value for label, value in rows.items() if value}
+
+
+def _count_parameters(spec: ModelSpec) -> tuple[int, int]:
+    """Those in the blocks' matrices, and all the rest."""
+    hidden, layers = spec.hidden_size, spec.num_layers
+    q_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    projections = 3 if spec.gated_mlp else 2
+    norm = hidden * (2 if spec.norm == "layer" else 1)
+    dense_layers = layers - (len(spec.experts.layers) if spec.experts else 0)
+
+    matrices = hidden * (layers * 2 * (q_width + kv_width) + dense_layers * projections * spec.intermediate_size)
+    rest = spec.vocab_size * hidden * (1 if spec.tie_embeddings else 2) + norm * (2 * layers + spec.final_norm)
+    rest += layers * (spec.qkv_bias * (q_width + 2 * kv_width) + spec.output_bias * hidden)
+    rest += layers * 2 * (spec.qk_norm * spec.head_dim + spec.prefix_length * kv_width)
+    rest += dense_layers * spec.mlp_bias * ((projections - 1) * spec.intermediate_size + hidden)
+    if experts := spec.experts:
+        matrices += len(experts.layers) * hidden * projections * (experts.count * experts.size + experts.shared_size)
+        rest += len(experts.layers) * hidden * (experts.count + experts.shared_gate)
+    return matrices, rest
+
+
+def _weight_bytes(spec: ModelSpec, dtype: Any) -> int:
+    (matrices, rest), bits = _count_parameters(spec), bits_of(dtype)
+    return (matrices * bits + rest * max(bits, 16)) // 8
+
+
+def _cache_bytes(spec: ModelSpec, length: int, dtype: Any, batch: int) -> int:
+    length, windowed = check_integer("length", length, low=0), len(spec.windowed_layers)
+    tokens = windowed * min(length, spec.sliding_window or 0) + (spec.num_layers - windowed) * length
+    return check_integer("batch", batch) * tokens * 2 * spec.num_kv_heads * spec.head_dim * bits_of(dtype) // 8

@@ -4,8 +4,7 @@ Shapes, here and throughout the kit: B batch, H query heads, Hkv key/value heads
 D head size, R the channels of a head that rotate.
 """
 
-from kit.kernels import reference
 from kit.kernels.dispatch import attention, rope
-from kit.kernels.launching import count_launches
+from kit.kernels.launch import count_launches
 
 __all__ = ["attention", "count_launches", "reference", "rope"]

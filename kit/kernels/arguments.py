@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kit.kernels.tiles import Tiles
+from kit.kernels.tile_sizes import Tiles
 
 PER_LENGTH = ("q_len", "k_len", "window", "prefix", "table_rows", "span_batch_stride", "span_head_stride")
 

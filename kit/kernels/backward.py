@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kit.kernels.arguments import PER_LENGTH, head_arguments, strides, tile_arguments
-from kit.kernels.launching import choose_tiles, launch
+from kit.kernels.launch import choose_tiles, launch
 from kit.kernels.tiling import FAR, LOG2_E, load_rows, plan_walk, sees, skip, store_rows, visible_keys
 
 

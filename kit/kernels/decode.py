@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kit.kernels.arguments import PER_LENGTH, head_arguments, strides, tile_arguments
-from kit.kernels.launching import choose_tiles, launch, target_of
+from kit.kernels.launch import choose_tiles, launch, target_of
 from kit.kernels.rotary import load_rotated
 from kit.kernels.tiling import (
     attend_tile,

@@ -14,10 +14,10 @@ from kit.errors import KitError
 from kit.kernels.arguments import mask_arguments, table_arguments
 from kit.kernels.backward import launch_backward
 from kit.kernels.decode import launch_decode, suits_decode
-from kit.kernels.foreign import needs_gradient, without_backward
-from kit.kernels.launching import SETTINGS, launch_settings
+from kit.kernels.launch import SETTINGS, launch_settings
 from kit.kernels.prefill import launch_prefill
 from kit.kernels.rotary import launch_rope
+from kit.kernels.user_functions import needs_gradient, without_backward
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:

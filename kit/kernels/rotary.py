@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kit.kernels.arguments import PER_LENGTH, head_arguments, strides, table_arguments
-from kit.kernels.launching import launch, target_of
+from kit.kernels.launch import launch, target_of
 from kit.kernels.tiling import load_rows, row_pointers, store_rows
 
 

@@ -8,12 +8,12 @@ import pandas as pd
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from kit.display import Tabulated
 from kit.errors import KitError
-from kit.loading.opening import Request, open_model
-from kit.loading.selecting import Selection, select
-from kit.patches.anatomy import cache_keyword, final_norm_name, input_device
+from kit.loading.build_model import Request, open_model
+from kit.loading.selection import Selection, select
+from kit.model.parts import cache_keyword, final_norm_name, input_device
 from kit.quantization.report import bytes_held
-from kit.views.display import Tabulated
 
 
 class Blocks(nn.Module):

@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kit.config.sizing import dtype_name
+from kit.display import Summarized, in_notebook
+from kit.dtypes import dtype_name
 from kit.errors import KitError
 from kit.quantization.report import scheme_of
-from kit.views.display import Summarized, in_notebook
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from kit.allocator import release_gaps
+from kit.checkpoint import Checkpoint, names_in
 from kit.config.spec import ModelSpec
+from kit.devices import release_gaps
 from kit.errors import KitError
-from kit.files import Checkpoint, names_in
-from kit.loading.altering import alter_layers
-from kit.loading.layouts import Tensors, saved_name
-from kit.quantization.restoring import keeps_its_dtype, restore_packed
+from kit.loading.altered_layers import alter_layers
+from kit.loading.convert_weights import Tensors, saved_name
+from kit.quantization.saved_format import keeps_its_dtype, restore_packed
 
 # Building a model changes process-wide state while it runs, torch's default dtype among it.
 _LOCK = threading.Lock()
@@ -126,3 +126,16 @@ def _check_outcome(
 def _some(names: Any, most: int = 4) -> str:
     names = sorted(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def spread(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:
+    """Place a model that is whole on the CPU, as transformers places one while it loads."""
+    from accelerate import dispatch_model, infer_auto_device_map
+
+    try:
+        if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+            device_map = infer_auto_device_map(model, max_memory, list(model._no_split_modules))
+        places = device_map if isinstance(device_map, dict) else {"": device_map}
+        dispatch_model(model, places, offload_dir=offload_folder, skip_keys=model._skip_keys_device_placement)
+    except (ValueError, RuntimeError) as error:
+        raise KitError(f"Could not place the model: {error}") from error

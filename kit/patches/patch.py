@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from torch import nn
 
+from kit.attention.interface import IMPLEMENTATION
+from kit.display import Summarized
 from kit.errors import KitError
-from kit.patches.anatomy import attention_layers, find_decoder
-from kit.patches.attention import IMPLEMENTATION
-from kit.views.display import Summarized
+from kit.model.parts import attention_layers, find_decoder
 
 ABSENT: Any = ...  # survives copying and pickling as itself
 

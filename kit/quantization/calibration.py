@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from kit.errors import KitError
-from kit.patches.anatomy import blocks_of, evaluating, find_decoder, find_outer, input_device
+from kit.model.parts import blocks_of, evaluating, find_decoder, find_outer, input_device
 
 WINDOW = 512
 MOST_TOKENS = 2**18

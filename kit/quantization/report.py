@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
-from kit.config.sizing import dtype_name
-from kit.patches.anatomy import find_outer
+from kit.display import Summarized
+from kit.dtypes import dtype_name
+from kit.model.parts import find_outer
 from kit.quantization.layers import PackedEmbedding
-from kit.views.display import Summarized
 
 METHOD, FORMAT_VERSION = "kit", 1  # in a saved config's quantization_config
 HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}

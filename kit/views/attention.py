@@ -8,26 +8,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize, SymLogNorm
+from matplotlib.colors import ListedColormap, LogNorm, Normalize, SymLogNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from kit.display import Summarized
 from kit.errors import check_choice, check_index
-from kit.views.canvas import colour, figure_and_axes, label_layers, legend
-from kit.views.display import Summarized
-from kit.views.text import ShadedText, strongest, token_label
+from kit.views.figures import SCORE_LABELS, colour, figure_and_axes, label_layers, legend
+from kit.views.shaded_text import ShadedText, strongest, token_label
 
 if TYPE_CHECKING:
     from kit.views.explorer import Explorer
 
-SCORE_LABELS = {
-    "entropy": "entropy (nats)",
-    "distance": "distance (tokens)",
-    "sink": "weight on the first token",
-    "previous": "weight on the previous token",
-    "duplicate": "weight on earlier copies",
-    "induction": "weight after earlier copies",
-}
 MOST_LABELS = 40
 MOST_BLOCKS = 256
 LOG_FLOOR = 1e-4
@@ -154,3 +147,15 @@ class AttentionView(Summarized):
     def _summary(self) -> tuple[str, dict[str, Any]]:
         title = f"View of {self._named('attention')} on {len(self.tokens):,} tokens"
         return title, {"methods": "explore, plot_heads, plot_map, plot_query, shade"}
+
+
+def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:
+    """`mask` is bool [2, queries, keys], for the lower and the upper half of the heads."""
+    figure, ax = figure_and_axes(ax, 6.4, 4.0)
+    shades = {"skipped": "0.88", "lower half of the heads": colour(5), "upper half": colour(4), "all heads": colour(2)}
+    kinds = np.ma.masked_array(mask[0] + 2 * mask[1], ~np.tri(mask.shape[1], dtype=bool))
+    ax.imshow(kinds, cmap=ListedColormap(list(shades.values())), vmin=-0.5, vmax=3.5, interpolation="nearest")
+    ax.set(xlabel="key position", ylabel="query position", title="Who sees which key")
+    handles = [Patch(color=shade, label=label) for label, shade in shades.items()]
+    legend(ax, handles=handles[::-1], loc="upper right")
+    return figure

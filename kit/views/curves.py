@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from kit.views.canvas import GREY, colour, figure_and_axes, legend
+from kit.views.figures import GREY, colour, figure_and_axes, legend
 
 
 def binned(frame: pd.DataFrame, bins: int) -> pd.DataFrame:

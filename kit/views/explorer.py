@@ -1,6 +1,6 @@
 """The attention explorer: an overview of heads, a zoomable map and shaded text, linked."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import ipywidgets as widgets
@@ -9,11 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from kit.errors import KitError, check_choice, check_index
-from kit.views.attention import SCORE_LABELS
-from kit.views.controls import Panel, compact, row
-
-if TYPE_CHECKING:
-    from kit.views.attention import AttentionView
+from kit.views.figures import SCORE_LABELS
+from kit.views.widgets import Panel, compact, row
 
 HELP = "Click a head to open it. On the map, click to pick a query, and drag to zoom in."
 MARK = "#009E73"
@@ -28,7 +25,7 @@ MAP, MAP_BAR = (0.49, 0.22, 0.40, 0.71), (0.902, 0.22, 0.012, 0.71)
 class Explorer(Panel):
     """Each control is an attribute, so `explorer.head.value = 3` does what a click does."""
 
-    def __init__(self, view: "AttentionView", layer: int | None, head: int, score: str) -> None:
+    def __init__(self, view: Any, layer: int | None, head: int, score: str) -> None:
         super().__init__(self._redraw)
         self._views = {"change": view, **view.sides} if view.sides else {"": view}
         scores, length = view.scores(), len(view.tokens)

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kit.views.canvas import GREY, as_png, colour, figure_and_axes, legend
-from kit.views.controls import Panel, compact, row
+from kit.views.figures import GREY, as_png, colour, figure_and_axes, legend
+from kit.views.widgets import Panel, compact, row
 
 
 def plot_memory(table: pd.DataFrame, memory_gb: float, title: str, *, ax: Axes | None = None) -> Figure:

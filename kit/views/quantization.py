@@ -6,7 +6,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from kit.views.canvas import GREY, colour, figure_and_axes, label_layers, legend
+from kit.views.figures import GREY, colour, figure_and_axes, label_layers, legend
 
 PLAIN = StrMethodFormatter("{x:g}")
 

@@ -8,9 +8,9 @@ import ipywidgets as widgets
 import pandas as pd
 
 from kit.errors import KitError
-from kit.views.canvas import as_png
-from kit.views.controls import Panel, compact, row
 from kit.views.curves import plot_losses
+from kit.views.figures import as_png
+from kit.views.widgets import Panel, compact, row
 
 # Each kind's controls.
 KINDS = {

@@ -1,9 +1,9 @@
 """Edit a kernel, check it, see what it costs on a chip, and try it on a model. Only timing needs a GPU."""
 
-from kit.kernels.tiles import Tiles
-from kit.workbench.checking import check_attention, check_rope
-from kit.workbench.compiling import compile_report, kernel_report, sweep_tiles
-from kit.workbench.editing import attention_with, edit, kernel_source, rope_with
+from kit.kernels.tile_sizes import Tiles
+from kit.workbench.checks import check_attention, check_rope
+from kit.workbench.compiler_report import compile_report, kernel_report, sweep_tiles
+from kit.workbench.editor import attention_with, edit, kernel_source, rope_with
 from kit.workbench.inputs import random_heads
 from kit.workbench.trials import trial
 

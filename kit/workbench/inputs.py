@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kit.devices import choose_device, choose_dtype
 from kit.errors import check_integer
-from kit.loading.placement import choose_device, choose_dtype
 
 
 def random_heads(

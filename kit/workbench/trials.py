@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from kit import kernels
+from kit.display import Summarized
 from kit.errors import KitError
-from kit.patches.anatomy import attention_layers, find_decoder
-from kit.patches.fused import use_kernels
+from kit.model.lm_head import chunks_of, token_losses
+from kit.model.parts import attention_layers, find_decoder
+from kit.model.tokens import as_batch, real_tokens
 from kit.patches.patch import suspended
-from kit.probes.losses import chunks_of, hidden_and_head
-from kit.probes.running import run_once
-from kit.probes.texts import as_batch, real_tokens
-from kit.training.loss import token_losses
-from kit.views.display import Summarized
+from kit.patches.use_kernels import use_kernels
+from kit.probes.forward_pass import run_once
+from kit.probes.loss import hidden_and_head
 from kit.workbench.timing import median_milliseconds
 
 

@@ -8,8 +8,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 import kit
 from kit.config import registry
 from kit.config.presets import PRESETS
-from kit.views.canvas import as_png
-from tests.config.test_reading import LLAMA
+from kit.views.figures import as_png
+from tests.config.test_read_spec import LLAMA
 from tests.foreign import CHATGLM
 from tests.tiny import FAMILIES, FURTHER_FAMILIES, logits, tiny_config, tiny_model, token_ids
 

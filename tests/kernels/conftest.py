@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from kit.kernels import sdpa
-from kit.kernels.launching import launch_settings
-from kit.kernels.tiles import Tiles
+from kit.kernels.launch import launch_settings
+from kit.kernels.tile_sizes import Tiles
 from tests.tiny import DEVICE
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kit
 from kit import kernels
 from kit.kernels.dispatch import resolve_backend
-from kit.kernels.launching import launch_settings
+from kit.kernels.launch import launch_settings
 from tests.kernels.helpers import DTYPES, assert_matches_float64, heads, randn, spans_of, tables
 from tests.tiny import DEVICE
 

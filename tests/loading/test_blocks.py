@@ -190,7 +190,7 @@ def test_patches_and_traces_on_a_model_offloaded_to_disk(tmp_path, kind):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_half_head_on_a_cpu_gives_fp32(tmp_path, monkeypatch, stream):
-    monkeypatch.setattr("kit.loading.heads.WEIGHTS_AT_ONCE", 64 * 100)
+    monkeypatch.setattr("kit.model.lm_head.WEIGHTS_AT_ONCE", 64 * 100)
     tiny_model().bfloat16().save_pretrained(tmp_path)
     head = kit.load_model(tmp_path, dtype="auto" if stream else "bfloat16", device="cpu", stream=stream).lm_head
     x = torch.randn(3, 64).bfloat16()

@@ -10,10 +10,10 @@ from matplotlib.backend_bases import MouseEvent
 from matplotlib.figure import Figure
 
 import kit
-from kit.probes.recorded import RecordedLayer
-from kit.probes.tracing import Trace
-from kit.views.canvas import as_png
-from kit.views.text import ShadedText, token_label
+from kit.attention.call import RecordedLayer
+from kit.probes.trace import Trace
+from kit.views.figures import as_png
+from kit.views.shaded_text import ShadedText, token_label
 from tests.tiny import tiny_model, tiny_tokenizer, token_ids
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

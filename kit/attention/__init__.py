@@ -1,0 +1,1 @@
+"""The attention call: one value that is both run and recorded."""

@@ -1,0 +1,88 @@
+"""transformers' attention masks, as the kernels' spans: two integers for each query, in place of a row."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+
+ROWS_AT_ONCE = 512
+
+
+def span_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    device: Any = "cpu",
+    **options: Any,
+) -> Tensor | None:
+    """The mask in the smallest form that holds it. The arguments are those of transformers' `sdpa_mask`.
+
+    None is the plain causal mask, aligned bottom-right. int32 [B, 1, Tq, 2] is each query's first and
+    one-past-last key. A bool [B, 1, Tq, Tk] is a mask that spans cannot hold: one with holes, or not causal.
+    """
+    is_causal = mask_function is causal_mask_function
+    # A static cache counts in a tensor, and ends in empty slots.
+    ends_at_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    if is_causal and ends_at_last_key and attention_mask is None:
+        return None
+
+    def dense(start: int, stop: int) -> Tensor:
+        return sdpa_mask(
+            batch_size=batch_size,
+            q_length=stop - start,
+            kv_length=kv_length,
+            q_offset=q_offset + start,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            device=device,
+            **options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
+        )
+
+    causal_stop = torch.arange(1, q_length + 1, device=device) + (q_offset - kv_offset)
+    if not is_causal:
+        # A window, packed texts or an overlay: measure transformers' own mask, a band of rows at a time.
+        starts = range(0, q_length, ROWS_AT_ONCE)
+        runs = [_run_of(dense(start, min(start + ROWS_AT_ONCE, q_length))[:, 0]) for start in starts]
+        first, stop, unbroken = (torch.cat(parts, dim=1) for parts in zip(*runs, strict=True))
+        fits = (unbroken & (stop <= causal_stop)).all()
+    else:
+        real = torch.ones(1, kv_length, dtype=torch.bool, device=device)
+        if attention_mask is not None:
+            real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
+        first, stop, unbroken = _run_of(real[:, None])
+        stop, fits = torch.minimum(stop, causal_stop), unbroken.all()
+    spans = torch.stack([torch.minimum(first, stop), stop], dim=-1).int()[:, None].expand(batch_size, -1, -1, -1)
+
+    if torch.compiler.is_compiling():
+        torch._assert_async(fits, "A compiled model on the kit's attention cannot take a mask with holes.")
+        return spans
+    if not fits:
+        return dense(0, q_length)
+    return None if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all() else spans.contiguous()
+
+
+def shifted_spans(spans: Tensor | None, positions: Tensor, heads: int, ratio: float) -> Tensor:
+    """`spans`, cut to each query's group: int32 [B or 1, heads, T, 2]. Padding changes no text's groups.
+
+    The published method rolls the sequence, which lets the first tokens see the last. Here they are a short group.
+    """
+    first, stop = (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
+    real = (first <= positions) & (positions < stop)
+    origin, size = real.byte().argmax(dim=1)[:, None, None], (real.sum(dim=1).double() * ratio).long().clamp(min=1)
+    shift = (torch.arange(heads, device=positions.device) >= heads // 2)[:, None] * (size[:, None, None] // 2)
+    start = positions - (positions - origin - shift) % size[:, None, None]
+    stop = torch.where(real, stop, 0)[:, None].expand_as(start)
+    return torch.stack([torch.maximum(start, first[:, None]).minimum(stop), stop], dim=-1).int()
+
+
+def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Along the last axis: where True starts, where it stops if it is one run, and whether it is."""
+    first = seen.byte().argmax(dim=-1)
+    runs = (seen[..., 1:] & ~seen[..., :-1]).sum(dim=-1) + seen[..., 0]
+    return first, first + seen.sum(dim=-1), runs <= 1

@@ -1,0 +1,60 @@
+"""Running benchmarks by name, and saving them with the machine that they ran on."""
+
+import importlib
+import json
+import platform
+import re
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kit.bench import convert, generate, kernels, probes, stream, train
+from kit.errors import KitError, check_choice, check_integer
+from kit.kernels.launch import HAS_TRITON
+
+FORMAT_VERSION = 1
+BENCHMARKS = {
+    "kernels": lambda lengths, _: kernels.measure(lengths),
+    "attention": probes.measure_trace,
+    "rope": probes.measure_loss,
+    "convert": lambda *_: convert.measure(),
+    "generate": lambda _, random_weights: generate.measure(random_weights),
+    "train": train.measure,
+    "stream": lambda *_: stream.measure(),
+}
+
+
+def run_benchmarks(names: Sequence[str], path: Path, lengths: Sequence[int] | None, random_weights: bool) -> int:
+    """Print each benchmark, and rewrite `path` after each, so that an interrupt loses only the current one."""
+    names = [check_choice("NAME", name, BENCHMARKS) for name in names or BENCHMARKS]
+    lengths = lengths and sorted({check_integer("each length", length, low=64, high=2**20) for length in lengths})
+    if path.is_dir() or not path.parent.is_dir():
+        raise KitError(f"--json must name a file in a folder that exists; got {path}.")
+    report: dict[str, Any] = {"version": FORMAT_VERSION, "machine": describe_machine(), "benchmarks": {}}
+    print(", ".join(f"{key} {value}" for key, value in report["machine"].items()), flush=True)
+    correct = True
+    for name in names:
+        results = BENCHMARKS[name](lengths, random_weights)
+        print(f"\n# {name}\n{results}", flush=True)
+        report["benchmarks"][name], correct = results.to_json(), correct and results.correct
+        partial = path.with_name(f".{path.name}.partial")
+        partial.write_text(json.dumps(report, indent=1))
+        partial.replace(path)
+    print(f"\nWrote {path}")
+    return 0 if correct else 1
+
+
+def describe_machine() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    packages = ["torch", "transformers", *["triton"] * HAS_TRITON]
+    return {
+        "date": date.today().isoformat(),
+        "cpu": named[1] if named else platform.processor(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+        **{package: importlib.import_module(package).__version__ for package in packages},
+    }

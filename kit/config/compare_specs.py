@@ -1,0 +1,90 @@
+"""Several specs at once: side by side, and against a device's memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from kit.config.presets import PRESETS
+from kit.config.read_spec import read_spec
+from kit.config.spec import ModelSpec
+from kit.display import Tabulated
+from kit.dtypes import bits_of, dtype_name
+from kit.errors import KitError, check_integer, check_number
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from kit.views.memory import MemoryPanel
+
+
+def compare_specs(sources: Any = None, *, differing: bool = False) -> pd.DataFrame:
+    """A column for each of `sources`, a list or a labelled dict of what `read_spec` reads; by default the presets.
+
+    `differing` leaves out the rows on which all agree.
+    """
+    table = pd.DataFrame({label: spec.table()["value"] for label, spec in _named_specs(sources).items()})
+    return table[table.map(str).nunique(axis=1) > 1] if differing else table
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryEstimate(Tabulated):
+    """Weights and KV cache, in GB of 10^9 bytes. Activations and the framework's own memory come on top."""
+
+    specs: Mapping[str, ModelSpec]
+    length: int
+    dtype: str
+    batch: int
+    memory_gb: float
+
+    @property
+    def table(self) -> pd.DataFrame:
+        cache_dtype = self.dtype if bits_of(self.dtype) >= 16 else "bfloat16"
+        sizes = {
+            label: (spec.weight_bytes(self.dtype), spec.cache_bytes(self.length, cache_dtype, batch=self.batch))
+            for label, spec in self.specs.items()
+        }
+        table = pd.DataFrame(sizes, index=["weights_gb", "cache_gb"]).T / 1e9
+        return table.assign(total_gb=table.sum(axis=1), fits=table.sum(axis=1) <= self.memory_gb)
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+        from kit.views.memory import plot_memory
+
+        return plot_memory(self.table, self.memory_gb, self._caption(), ax=ax)
+
+    def explore(self) -> "MemoryPanel":
+        """`plot`, with the length, dtype, batch and memory as controls."""
+        from kit.views.memory import MemoryPanel
+
+        settings = {name: getattr(self, name) for name in ("length", "dtype", "batch", "memory_gb")}
+        return MemoryPanel(lambda **changes: replace(self, **changes).plot(), **settings)
+
+    def _caption(self) -> str:
+        return f"{self.batch:,} x {self.length:,} tokens, {self.dtype} weights, {self.memory_gb:g} GB of memory"
+
+
+def estimate_memory(
+    sources: Any = None, *, length: int = 32_768, dtype: Any = "bfloat16", batch: int = 1, memory_gb: float = 80
+) -> MemoryEstimate:
+    """Will each of `sources`, as `compare_specs` takes them, fit? Under "int8" and "int4" the cache has 16 bits."""
+    length, batch = check_integer("length", length, high=2**31), check_integer("batch", batch, high=2**20)
+    bits_of(dtype)
+    memory_gb = check_number("memory_gb", memory_gb, above=0)
+    return MemoryEstimate(_named_specs(sources), length, dtype_name(dtype), batch, memory_gb)
+
+
+def _named_specs(sources: Any) -> dict[str, ModelSpec]:
+    sources = list(PRESETS) if sources is None else sources
+    if isinstance(sources, Mapping) and not {"model_type", "architectures"} & sources.keys():
+        named = {str(label): read_spec(source) for label, source in sources.items()}
+    else:
+        named = {}
+        for source in sources if isinstance(sources, list | tuple) else [sources]:
+            spec = read_spec(source)
+            label = source if isinstance(source, str) else getattr(source, "name", spec.family)
+            named[f"{label} ({len(named) + 1})" if label in named else label] = spec
+    if not named:
+        raise KitError("sources is empty.")
+    return named

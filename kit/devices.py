@@ -1,0 +1,49 @@
+"""Choosing a device and a dtype, and handing freed memory back to the system."""
+
+import ctypes
+import sys
+from typing import Any
+
+import torch
+
+from kit.dtypes import dtype_name
+from kit.errors import KitError, check_choice
+
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+WORTH_IT = 2**20
+
+
+def choose_device(device: Any) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise KitError(f'device must be "auto" or a torch device such as "cpu" or "cuda:0"; got {device!r}.') from error
+    present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
+    if chosen.type != "cpu" and not present:
+        raise KitError(f'This machine has no device {str(chosen)!r}. Use device="auto".')
+    return chosen
+
+
+def choose_dtype(dtype: Any, saved: str | None, device: torch.device) -> torch.dtype:
+    """The "auto" dtype is the checkpoint's half type on a GPU that has it, and otherwise fp32.
+
+    Most CPUs emulate half types, several times slower. And fp16 is no stand-in for bf16: it overflows.
+    """
+    name = check_choice("dtype", dtype_name(dtype), ("auto", *DTYPES))
+    if name != "auto":
+        return DTYPES[name]
+    if device.type == "cpu" or saved not in ("float16", "bfloat16"):
+        return torch.float32
+    if saved == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return torch.float32
+    return DTYPES[saved]
+
+
+def release_gaps(freed_bytes: int) -> None:
+    """glibc keeps the gaps that freed tensors leave between live ones. Over many blocks they add up to gigabytes."""
+    if _TRIM is not None and freed_bytes > WORTH_IT:
+        _TRIM(0)

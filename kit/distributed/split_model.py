@@ -1,0 +1,250 @@
+"""A model's blocks, split over ranks.
+
+Rank 0 has an ordinary model of the first blocks, the embedding and the head. A hook before its final norm takes the
+hidden states to each other rank in turn, so `generate` and the loss probes need to know nothing of it.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kit.devices import choose_device, choose_dtype
+from kit.display import Summarized
+from kit.distributed.messages import Links
+from kit.dtypes import dtype_name
+from kit.errors import KitError, check_integer, check_number
+from kit.loading.blocks import Blocks
+from kit.loading.build_model import Request, open_model
+from kit.loading.selection import PARTS, select
+from kit.model.parts import cache_keyword, final_norm_name
+from kit.patches.patch import Patch, active_patches
+from kit.patches.scale_rope import SCALE_ROPE, active_changes, saved_rope_patch
+from kit.quantization.report import scheme_of
+
+PASSING_PATCHES = {SCALE_ROPE, "probe", "short steps"}  # the first is sent on, and the rest change no result
+
+
+class Split(Summarized):
+    """`model` is on rank 0, and None elsewhere. Closing it, as a `with` block does, ends the other ranks."""
+
+    def __init__(self, model: Any, links: Links, ranges: list[range]) -> None:
+        self.model, self.ranges, self._links, self._cleanup = model, ranges, links, ExitStack()
+        self._ended: str | None = None if model else "This rank's work is done."
+        if model is not None:
+            decoder, self._scheme, self._last_keys = model.base_model, scheme_of(model), None
+            decoder.register_forward_pre_hook(self._note_the_call, with_kwargs=True)
+            getattr(decoder, final_norm_name(decoder)).register_forward_pre_hook(self._go_round)
+            model.requires_grad_(False).save_pretrained = self._refuse_to_save
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self, error: str | None = None) -> None:
+        if self._ended is None:
+            self._ended = error or "It was closed."
+            _dismiss(self._links, error)
+        self._cleanup.close()
+
+    def _note_the_call(self, decoder: Any, args: Any, given: dict[str, Any]) -> Any:
+        if self._ended:
+            raise KitError(f"This split model has stopped. {self._ended}")
+        patches = {patch.name for patch in active_patches(self.model)}
+        changed = {"quantize": scheme_of(self.model) != self._scheme, "an adapter": hasattr(self.model, "peft_config")}
+        if local := [*patches - PASSING_PATCHES, *(name for name in changed if changed[name])]:
+            raise KitError(f"{local[0]} would reach only the blocks of rank 0. A split model takes scale_rope alone.")
+        cache: Any = given.get(cache_keyword(decoder))
+        self._past = int(cache.get_seq_length()) if cache is not None else 0
+        reordered = self._past and cache.layers[0].keys is not self._last_keys
+        if reordered or getattr(given.get("attention_mask"), "ndim", 2) != 2:
+            raise KitError("Each rank keeps one plain cache: no beam search, static cache or interleaved generations.")
+        self._cache, self._rope = cache, active_changes(self.model)
+        self._inputs = {name: given[name] for name in ("attention_mask", "position_ids") if given.get(name) is not None}
+
+    def _go_round(self, _: Any, args: tuple[Tensor]) -> tuple[Tensor]:
+        hidden, header = args[0], {"past": self._past, "cached": self._cache is not None, "rope": self._rope}
+        try:
+            for rank in range(1, self._links.size):
+                self._links.send(rank, header, self._inputs | {"hidden": hidden})
+                hidden = self._links.receive(rank, self._links.timeout)[1]["hidden"]
+        except BaseException as error:  # after an interrupt too, the ranks are out of step
+            self.close(str(error) or "Rank 0 was interrupted. Load it again.")
+            raise
+        self._last_keys = None if self._cache is None else self._cache.layers[0].keys
+        return (hidden,)
+
+    def _refuse_to_save(self, *_: Any, **__: Any) -> None:
+        raise KitError("A split model cannot be saved: rank 0 has only its own blocks.")
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        rows = {f"rank {rank}": f"blocks {one.start} to {one.stop - 1}" for rank, one in enumerate(self.ranges)}
+        return f"A model over {len(rows)} ranks" + (" (stopped)" if self._ended else ""), rows
+
+
+def load_split(
+    source: Any,
+    *,
+    ranks: int | None = None,
+    name: str | None = None,
+    timeout: float = 120,
+    idle_timeout: float = 3600,
+    dtype: Any = "auto",
+    device: Any = "auto",
+    quantize: str | None = None,
+    family: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Split:
+    """Split a model evenly over the ranks of `torchrun`, or over this process and `ranks` - 1 new ones.
+
+    On every rank but 0, this serves until rank 0 closes the split. Ranks wait `timeout` seconds for each other to
+    join and for a pass, and `idle_timeout` for loading and between passes. They must agree on `name` and the spec.
+    """
+    loading: dict[str, Any] = {
+        "source": source,
+        "dtype": dtype_name(dtype),
+        "device": str(device),
+        "quantize": quantize,
+        "family": family,
+        "revision": revision,
+        "token": token,
+        "overrides": overrides,
+    }
+    job = {
+        "loading": loading,
+        "name": name,
+        "timeout": check_number("timeout", timeout, above=0),
+        "idle_timeout": check_number("idle_timeout", idle_timeout, above=0),
+    }
+    if ranks is None:
+        if "RANK" not in os.environ:
+            raise KitError("Pass ranks= to start them on this machine, or run this script under torchrun.")
+        try:
+            store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        except (RuntimeError, ValueError) as error:
+            raise KitError(f"The ranks could not meet within {timeout:g} s: {error}") from error
+        store = dist.PrefixStore(f"kit/{store.add(f'kit/splits/{rank}', 1)}", store)  # a script may split twice
+        return _join(job, store, rank, size, loopback=False)
+
+    size = check_integer("ranks", ranks, high=Request(**loading).spec.num_layers)
+    with ExitStack() as cleanup:
+        meeting = str(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store"))
+        for rank in range(1, size):
+            cleanup.callback(_end, _start(job | {"meeting": meeting, "rank": rank, "size": size}))
+        split = _join(job, dist.FileStore(meeting), 0, size, loopback=True)
+        split._cleanup = cleanup.pop_all()
+    return split
+
+
+def model_name(source: str) -> str | None:
+    """Petals' rule, under which copies in different accounts match. A folder has no name."""
+    if os.path.isdir(source):
+        return None
+    return re.sub(r"(-hf)?$", "-hf", source.rpartition("/")[2].replace(".", "-"), count=1)
+
+
+def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, *, loopback: bool) -> Split:
+    device = choose_device(job["loading"]["device"])
+    if device.type == "cuda" and device.index is None:
+        if (index := int(os.environ.get("LOCAL_RANK", rank))) >= torch.cuda.device_count():
+            raise KitError(f'Rank {rank} has no GPU of its own. Use fewer ranks, or device="cpu".')
+        torch.cuda.set_device(device := torch.device("cuda", index))
+    links = Links(store, rank, size, device, job["timeout"], loopback=loopback)
+    request = Request(**job["loading"] | {"device": device})
+    try:
+        _agree(links, _identity(request, job["name"]), job["idle_timeout"])
+        layers = request.spec.num_layers
+        check_integer("the number of ranks", size, high=layers)
+        ranges = [range(layers * i // size, layers * (i + 1) // size) for i in range(size)]
+        selection = select(request.spec, ranges[rank], () if rank else PARTS)
+        model = open_model(request, selection)
+        _agree(links, {}, job["idle_timeout"])
+        if rank:
+            _serve(links, Blocks(model, selection), job["idle_timeout"])
+    except BaseException as error:
+        _dismiss(links, f"Rank {rank} stopped: {error or type(error).__name__}")
+        raise
+    return Split(None if rank else model, links, ranges)
+
+
+def _identity(request: Request, name: str | None) -> dict[str, str]:
+    spec = request.spec
+    dtype = choose_dtype(request.dtype, spec._settings.get("dtype"), request.device)
+    values = {"name": name or model_name(request.checkpoint.name), "dtype": dtype, "quantize": request.quantize}
+    values |= spec.table()["value"].to_dict() | {"windows": spec.windowed_layers, "rope": vars(spec.rope)}
+    return {key: str(value) for key, value in values.items()}
+
+
+def _agree(links: Links, own: dict[str, str], timeout: float) -> None:
+    """A barrier, at which rank 0 compares every rank's values with its own."""
+    if links.rank:
+        links.send(0, own, timeout=timeout)
+        links.receive(0, timeout)
+        return
+    reports = {rank: links.receive(rank, timeout)[0] for rank in range(1, links.size)}
+    for rank, theirs in reports.items():
+        if key := next((key for key in own if theirs.get(key) != own[key]), None):
+            raise KitError(
+                f"The ranks hold different models: {key} is {own[key]} on 0 and {theirs.get(key)} on {rank}."
+            )
+    for rank in reports:
+        links.send(rank, {})
+
+
+@torch.no_grad()
+def _serve(links: Links, blocks: Blocks, idle_timeout: float) -> None:
+    cache, rope = None, None
+    while "past" in (header := (message := links.receive(0, idle_timeout))[0]):
+        if header["rope"] != rope:
+            rope = header["rope"]
+            (saved_rope_patch(blocks, rope) if rope else Patch(SCALE_ROPE, blocks))._apply()
+        if header["past"] == 0:
+            cache = blocks.new_cache() if header["cached"] else None
+        links.send(0, {}, {"hidden": blocks(**message[1], cache=cache)})
+
+
+def _dismiss(links: Links, error: str | None) -> None:
+    """Tell whoever is still listening, and then hang up, which the rest will notice."""
+    for peer in [0] if links.rank else range(1, links.size):
+        with suppress(KitError):
+            links.send(peer, {"error": error}, timeout=min(links.timeout, 5))
+    links.close()
+
+
+def _start(job: Mapping[str, Any]) -> subprocess.Popen[bytes]:
+    """In its own session, so that interrupting a notebook's cell does not reach it. The job may hold a token."""
+    text, command = json.dumps(job, default=str).encode(), [sys.executable, "-c", f"import {__name__} as m; m._work()"]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}, start_new_session=True
+    )
+    assert process.stdin is not None
+    with process.stdin:
+        process.stdin.write(text)
+    return process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+
+
+def _work() -> None:
+    job = json.load(sys.stdin)
+    with suppress(KitError):  # rank 0 reports it
+        _join(job, dist.FileStore(job["meeting"]), job["rank"], job["size"], loopback=True)

@@ -1,0 +1,128 @@
+"""Following a generation step by step, and what it comes to."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kit.display import Summarized
+from kit.errors import as_list
+from kit.model.tokens import token_texts, with_leading_space
+
+if TYPE_CHECKING:
+    from kit.views.token_choices import Choices
+
+RUNNERS_UP = 4
+
+
+@dataclass(frozen=True, repr=False)
+class Generation(Summarized):
+    """One continuation. `token_ids` ends with what stopped it, and `text` ends just before.
+
+    `finish` is "length", "eos" or "stop". `tokens_per_second` includes the time to read the prompt, and not
+    that to compile.
+    """
+
+    text: str
+    token_ids: list[int]
+    tokens_per_second: float
+    finish: str
+    _choices: Sequence[tuple[str, float, list[tuple[str, float]]]] = field(default=(), compare=False)
+
+    def choices(self) -> "Choices":
+        """Each token's probability and its runners-up, after any penalties and before temperature, top-k or top-p."""
+        import pandas as pd
+
+        from kit.views.token_choices import Choices
+
+        return Choices(pd.DataFrame(self._choices, columns=["token", "probability", "runners_up"]).rename_axis("step"))
+
+    def __str__(self) -> str:
+        return self.text
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        title = f"{len(self.token_ids)} tokens at {self.tokens_per_second:.3g} a second, ended by {self.finish}"
+        return title, {"text": self.text}
+
+
+class _Scores(dict[int, torch.Tensor]):
+    """A logits processor that changes nothing, and keeps the probabilities by position."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self[input_ids.shape[1]] = scores.softmax(dim=-1)
+        return scores
+
+
+class Watcher:
+    """Called by transformers after each step: keeps each row's tokens, streams, and says which rows are done."""
+
+    def __init__(
+        self, tokenizer: Any, width: int, continues: list[bool], eos: Any, stops: list[str], show: Any, bar: Any
+    ) -> None:
+        self.tokenizer, self.width, self.continues = tokenizer, width, continues
+        self.stops, self.show, self.bar = stops, show, bar
+        self.eos = set(as_list(eos))
+        self.tokens: list[list[int]] = [[] for _ in continues]
+        self.finish = ["length"] * len(continues)
+        self.seconds = [0.0] * len(continues)
+        self.scores = _Scores()
+        self.ranked: list[list[tuple[list[int], list[float]]]] = [[] for _ in continues]
+        self.start, self.model_has_run = time.perf_counter(), False
+
+    def after_a_pass(self, *_: Any) -> None:
+        self.model_has_run = True
+
+    def discount(self, seconds: float) -> None:
+        self.start += seconds
+
+    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        if not self.model_has_run:  # when it guesses ahead, transformers 5.17 also asks about the unchecked guess
+            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+        self.model_has_run = False
+        for row, tokens in enumerate(input_ids[:, self.width :].tolist()):
+            if self.finish[row] != "length":
+                continue
+            for step in range(len(self.tokens[row]), len(tokens)):
+                self._rank(row, tokens[step], self.scores[self.width + step][row])
+            self.tokens[row], self.seconds[row] = tokens, time.perf_counter() - self.start
+            if self.stops and any(map(self._decode(row).__contains__, self.stops)):
+                self.finish[row] = "stop"
+            elif tokens[-1] in self.eos:
+                self.finish[row] = "eos"
+        self.scores.clear()
+        if self.show is not None:
+            self.show(self._settled_text())
+        self.bar.update()
+        return torch.tensor([finish != "length" for finish in self.finish], device=input_ids.device)
+
+    def results(self) -> list[Generation]:
+        return [
+            Generation(self._text(row), tokens, len(tokens) / self.seconds[row], self.finish[row], self._named(row))
+            for row, tokens in enumerate(self.tokens)
+        ]
+
+    def _rank(self, row: int, token: int, probabilities: torch.Tensor) -> None:
+        others = [other for other in probabilities.topk(RUNNERS_UP + 1).indices.tolist() if other != token]
+        ids = [token, *others[:RUNNERS_UP]]
+        self.ranked[row].append((ids, probabilities[ids].tolist()))
+
+    def _named(self, row: int) -> list[tuple[str, float, list[tuple[str, float]]]]:
+        steps = [list(zip(token_texts(self.tokenizer, ids), shares, strict=True)) for ids, shares in self.ranked[row]]
+        return [(*chosen, others) for chosen, *others in steps]
+
+    def _decode(self, row: int) -> str:
+        tokens = self.tokens[row]
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return with_leading_space(self.tokenizer, tokens[0], text) if self.continues[row] else text
+
+    def _text(self, row: int) -> str:
+        text = self._decode(row)
+        return text[: min((text.find(stop) for stop in self.stops if stop in text), default=None)]
+
+    def _settled_text(self) -> str:
+        """The text without an ending that may yet become a character or a stop string."""
+        text = self._text(0).rstrip("\ufffd")
+        begun = [n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
+        return text[: len(text) - max(begun, default=0)]

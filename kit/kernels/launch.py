@@ -1,0 +1,79 @@
+"""The one door through which kernels launch, and the settings that the workbench and tests put on it."""
+
+import importlib.util
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.errors import KitError
+from kit.kernels.tile_sizes import Tiles, look_up_tiles
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+@dataclass(frozen=True)
+class Settings:
+    tiles: Tiles | None = None  # in place of the table's
+    target: str | None = None  # the chip to choose tiles for, in place of the tensors' own
+    kernels: Mapping[str, Any] = field(default_factory=dict)  # edited kernels, by the name that they replace
+    counters: tuple[Counter[str], ...] = ()
+
+
+SETTINGS: ContextVar[Settings] = ContextVar("kit_launch_settings", default=Settings())  # noqa: B039 (frozen)
+
+
+@contextmanager
+def launch_settings(**changes: Any) -> Iterator[None]:
+    """Change fields of `Settings` for this thread, inside the block."""
+    token = SETTINGS.set(replace(SETTINGS.get(), **changes))
+    try:
+        yield
+    finally:
+        SETTINGS.reset(token)
+
+
+@contextmanager
+def count_launches(counter: Counter[str] | None = None) -> Iterator[Counter[str]]:
+    """Count what runs inside the block: Triton kernels by name, and PyTorch calls as "torch ..."."""
+    counter = Counter() if counter is None else counter
+    with launch_settings(counters=(*SETTINGS.get().counters, counter)):
+        yield counter
+
+
+def tally(name: str) -> None:
+    if not torch.compiler.is_compiling():
+        for counter in SETTINGS.get().counters:
+            counter[name] += 1
+
+
+def target_of(x: Tensor) -> str | None:
+    """The chip that a launch on `x` is meant for, or None for the interpreter."""
+    if (target := SETTINGS.get().target) is not None or not x.is_cuda:
+        return target
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(x.device))
+
+
+def choose_tiles(kernel: str, q: Tensor) -> Tiles:
+    return SETTINGS.get().tiles or look_up_tiles(kernel, target_of(q), q.shape[-1], q.element_size())
+
+
+def triton_internals() -> ModuleType:
+    if not HAS_TRITON:
+        raise KitError("This needs triton, which is not installed (it exists for Linux only).")
+    return importlib.import_module("kit.kernels.triton_internals")
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+    """Run `kernel`: compiled if its first argument is on a GPU, and interpreted if not."""
+    name = kernel.__name__.removesuffix("_kernel")
+    chosen = SETTINGS.get().kernels.get(name, kernel)
+    with torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting():
+        chosen[grid](*args, **kwargs, enable_fp_fusion=True)
+    tally(name if chosen is kernel else f"edited {name}")

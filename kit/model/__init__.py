@@ -1,0 +1,1 @@
+"""The live model: its layers, rotary embeddings, LM head and token inputs."""

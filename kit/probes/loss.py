@@ -1,0 +1,48 @@
+"""Loss at each position, with the LM head applied to a few hundred tokens at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.errors import KitError
+from kit.model.lm_head import check_plain_head, token_losses
+from kit.model.parts import evaluating, find_outer
+from kit.model.tokens import as_batch, real_tokens
+from kit.probes.forward_pass import run_once
+
+
+@torch.no_grad()
+def loss_by_position(model: Any, input_ids: Any) -> Tensor:
+    """The loss in nats, fp32 [B, T - 1]: entry t is for predicting token t + 1.
+
+    It is NaN where either token is padding, so average it with `nanmean`.
+    """
+    batch = as_batch(model, input_ids)
+    ids, real = batch["input_ids"], real_tokens(batch)
+    if ids.shape[1] < 2:
+        raise KitError("A loss needs at least two tokens.")
+    hidden, head = hidden_and_head(model, batch)
+    losses = token_losses(head, hidden[:, :-1], ids[:, 1:])
+    return losses.masked_fill(~(real[:, :-1] & real[:, 1:]).to(losses.device), torch.nan)
+
+
+def perplexity(model: Any, input_ids: Any) -> float:
+    """The exponential of the mean loss over all real tokens."""
+    return loss_by_position(model, input_ids).nanmean().exp().item()
+
+
+def hidden_and_head(model: Any, batch: Mapping[str, Tensor]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The final hidden states, and the function that turns any of them into fp32 logits."""
+    outer = find_outer(model)
+    if (module := outer.get_output_embeddings()) is None:
+        raise KitError(f"{type(outer).__name__} has no language-model head.")
+
+    def head(hidden: Tensor) -> Tensor:
+        with evaluating(module):
+            return module(hidden).float()
+
+    hidden, own = run_once(model, batch)
+    check_plain_head(outer, head, hidden, own)
+    return hidden, head

@@ -1,0 +1,203 @@
+"""`quantize`: choose the layers, replace them, and record it in the config."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kit.display import progress
+from kit.dtypes import dtype_name
+from kit.errors import KitError, as_list, check_choice
+from kit.model.parts import attention_layers, find_outer
+from kit.patches.patch import edit_config
+from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
+from kit.quantization.calibration import calibrate, calibration_ids
+from kit.quantization.experts import SeparateExperts, is_fused_experts
+from kit.quantization.layers import GROUP_SIZES, PackedEmbedding
+from kit.quantization.report import FORMAT_VERSION, METHOD, Quantization, describe, scheme_of
+from kit.quantization.rounding import to_int4, to_int8
+
+SCHEMES = ("int8", "int4", "nf4", "llm.int8")
+DEFAULT_GROUP_SIZE = 32
+# Each option, and the one scheme that takes it.
+OPTIONS = {"group_size": "int4", "calibration": "int4", "compute_dtype": "nf4", "double_quant": "nf4"}
+
+
+def quantize(
+    model: Any,
+    scheme: str,
+    *,
+    skip: str | Iterable[str] = (),
+    group_size: int | None = None,
+    calibration: Any = None,
+    tokenizer: Any = None,
+    compute_dtype: Any = None,
+    double_quant: bool | None = None,
+) -> Quantization:
+    """Quantize the weights of `model` in place, with no undo. A failure or an interrupt leaves it as it was.
+
+    "int8" and "int4" are the kit's, and hold the embedding and the head in int8. "int4" takes a `group_size`, and
+    `calibration`, text or token ids, for GPTQ. "nf4" and "llm.int8" are bitsandbytes'; "nf4" takes a
+    `compute_dtype`, and `double_quant`, which is on by default. `skip` has patterns of module names to leave alone.
+    """
+    outer, scheme = find_outer(model), check_choice("scheme", scheme, SCHEMES)
+    given = (group_size, calibration, compute_dtype, double_quant)
+    for (name, owner), value in zip(OPTIONS.items(), given, strict=True):
+        if value is not None and scheme != owner:
+            raise KitError(f'{name} is an option of "{owner}", and not of "{scheme}".')
+    if (current := scheme_of(model)) == scheme:
+        return describe(model)
+    if current is not None:
+        raise KitError(f"This model is already quantized to {current}. Load it again for {scheme}.")
+    if (group_size := DEFAULT_GROUP_SIZE if group_size is None else group_size) not in GROUP_SIZES:
+        raise KitError(f"group_size must be one of {GROUP_SIZES}; got {group_size!r}.")
+    attention_layers(model)  # refuses what is not a decoder
+    if any(parameter.is_meta for parameter in outer.parameters()):
+        raise KitError("Some of this model's weights are offloaded. Quantize it while it is whole.")
+    ids = None if calibration is None else calibration_ids(model, calibration, tokenizer)
+
+    notes: dict[str, str] = {}
+    with _replacing(outer) as replace, torch.no_grad():
+        if scheme in ("int8", "int4"):
+            settings = _pack(outer, scheme, skip, group_size, ids, replace, notes)
+        else:
+            settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, replace, notes)
+    record(model, settings, notes)
+    return describe(model)
+
+
+def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
+    """Make a quantized model say so, and save as it is held."""
+    outer = find_outer(model)
+    edit_config(model, {"quantization_config": settings})
+    outer._kit_quantization_notes = notes
+    if isinstance(settings, dict):
+        outer._weight_conversions = []  # or saving would apply the renames of the float checkpoint
+    else:
+        mark_as_bnb(outer, settings)
+
+
+def packed_settings(scheme: str) -> dict[str, Any]:
+    return {"quant_method": METHOD, "version": FORMAT_VERSION, "scheme": scheme}
+
+
+def _pack(
+    outer: Any, scheme: str, skip: Any, group_size: int, ids: Tensor | None, replace: Any, notes: dict[str, str]
+) -> dict[str, Any]:
+    patterns = _check_patterns(outer, skip)
+    for name, module in list(outer.named_modules()):
+        if is_fused_experts(module) and not _matches(name, patterns):
+            replace(name, SeparateExperts(module))
+    linears = _choose_linears(outer, patterns, notes)
+    _pack_vocabulary(outer, patterns, replace, notes)
+
+    with progress(total=len(linears), desc=scheme, unit="layer") as bar:
+
+        def pack_one(name: str, hessian: Tensor | None = None) -> None:
+            weight, bias = linears[name].weight, _detached(linears[name].bias)
+            if scheme == "int4" and weight.shape[1] % group_size:
+                notes[name] = "padded to whole groups"
+            if ids is not None and hessian is None:
+                notes[name] = "not reached by the calibration text"
+            replace(name, to_int8(weight, bias) if scheme == "int8" else to_int4(weight, bias, group_size, hessian))
+            bar.update()
+
+        if ids is not None:
+            calibrate(outer, ids, linears, pack_one)
+        for name in [name for name, linear in linears.items() if outer.get_submodule(name) is linear]:
+            pack_one(name)
+    return packed_settings(scheme)
+
+
+def _pack_vocabulary(outer: Any, patterns: list[str], replace: Any, notes: dict[str, str]) -> None:
+    """The head and the embedding, in int8. If they are tied, they share one tensor or both stay as they are."""
+    names = {module: name for name, module in outer.named_modules()}
+    head, embedding = outer.get_output_embeddings(), outer.get_input_embeddings()
+    tied = head is not None and head.weight is embedding.weight
+    free = {
+        one: type(one) in (nn.Linear, nn.Embedding) and not _matches(names[one], patterns)
+        for one in (head, embedding)
+        if one
+    }
+    if tied and not all(free.values()):
+        notes |= {names[one]: "tied to a module that stays" for one in free if free[one]}
+        return
+    if free.get(head):
+        replace(names[head], table := to_int8(head.weight, _detached(head.bias), centred=True))
+    if free[embedding]:
+        table = table if tied else to_int8(embedding.weight, None)
+        replace(names[embedding], PackedEmbedding(table, embedding.weight.dtype, embedding.padding_idx, tied=tied))
+
+
+def _hand_to_bnb(
+    outer: Any, scheme: str, skip: Any, compute_dtype: Any, double_quant: bool, replace: Any, notes: dict[str, str]
+) -> Any:
+    if outer.config.model_type.startswith("kit_"):
+        raise KitError(f'"{scheme}" cannot save a model with a tuned prefix or changed layers. Use "int8" or "int4".')
+    dtype = check_choice("compute_dtype", dtype_name(compute_dtype or outer.dtype), ("float32", "bfloat16", "float16"))
+    linears = _choose_linears(outer, _check_patterns(outer, skip), notes)
+    kept = [name for name, module in outer.named_modules() if isinstance(module, nn.Linear) and name not in linears]
+    config = bnb_config(scheme, getattr(torch, dtype), double_quant, kept)
+    for name in progress(linears, desc=scheme, unit="layer"):
+        replace(name, to_bnb(linears[name], config))
+    return config
+
+
+def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> dict[str, nn.Linear]:
+    """The blocks' linear layers. Every other matrix but the head and the embedding gets a note that says why not."""
+    linears, vocabulary = {}, (outer.get_output_embeddings(), outer.get_input_embeddings())
+    for name, module in outer.named_modules():
+        if _matches(name, patterns):
+            notes[name] = "skipped by pattern"
+        elif ".lora_" in name:
+            notes[name] = "an adapter"
+        elif type(module) is nn.Linear and module not in vocabulary and module.out_features > 1:
+            linears[name] = module
+        elif module not in vocabulary:
+            notes[name] = (
+                'experts, which "int8" and "int4" take' if is_fused_experts(module) else "a router or other part"
+            )
+    if not linears:
+        raise KitError("No linear layer is left to quantize.")
+    if broken := next((name for name, linear in linears.items() if not linear.weight.isfinite().all()), None):
+        raise KitError(f"{broken} has weights that are not finite.")
+    return linears
+
+
+def _check_patterns(outer: Any, skip: str | Iterable[str]) -> list[str]:
+    patterns = as_list(skip)
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not any(_matches(name, [pattern]) for name, _ in outer.named_modules()):
+            raise KitError(f'skip: {pattern!r} matches no module. Patterns are such as "down_proj" or "layers.0".')
+    return patterns
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """A pattern is a glob for any run of whole parts of a name, so "layers.1" is not "layers.10"."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def _detached(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.detach().clone()
+
+
+@contextmanager
+def _replacing(outer: nn.Module) -> Iterator[Any]:
+    """Give a function that replaces a submodule, and put every one back if the block fails."""
+    replaced: list[tuple[str, nn.Module]] = []
+
+    def replace(name: str, new: nn.Module) -> None:
+        replaced.append((name, old := outer.get_submodule(name)))
+        if (bias := getattr(new, "bias", None)) is not None:
+            bias.requires_grad_(getattr(old, "bias").requires_grad)  # noqa: B009
+        outer.set_submodule(name, new.train(old.training))
+
+    try:
+        yield replace
+    except BaseException:
+        for name, old in reversed(replaced):
+            outer.set_submodule(name, old)
+        raise

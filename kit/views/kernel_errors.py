@@ -1,0 +1,39 @@
+"""Figures of where a kernel is wrong."""
+
+import textwrap
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from kit.views.figures import figure_and_axes
+
+NOT_FINITE = "#0072B2"
+
+
+def plot_errors(errors: np.ndarray, quantity: str, case: str, *, ax: Axes | None = None) -> Figure:
+    """`errors` [B, H, T, D] is in units of the allowed error. Each head is a panel of tokens by channels."""
+    figure, ax = figure_and_axes(ax, 7.0, 3.8)
+    batch, heads, tokens, channels = errors.shape
+    panels = errors.transpose(2, 0, 1, 3).reshape(tokens, -1)
+    image = ax.imshow(
+        np.maximum(panels, 1e-3),
+        cmap=colormaps["YlOrRd"].with_extremes(under="0.93", bad=NOT_FINITE),
+        norm=LogNorm(1, panels[np.isfinite(panels)].max(initial=10)),
+        aspect="auto",
+        interpolation="nearest",
+    )
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="channel", ylabel="token", title=textwrap.fill(f"Error in the {quantity}: {case}", 60))
+    if batch * heads > 1:
+        starts = np.arange(batch * heads) * channels - 0.5
+        ax.vlines(starts[1:], -0.5, tokens - 0.5, color="black", linewidth=0.8)
+        ax.set_xticks(starts + channels / 2, [f"{row}, {head}" for row, head in np.ndindex(batch, heads)])
+        ax.set_xlabel("channels of each (batch row, head)")
+    label = "error / limit (grey: within it" + ("" if np.isfinite(panels).all() else "; blue: NaN") + ")"
+    figure.colorbar(image, ax=ax, extend="min", label=label)
+    return figure

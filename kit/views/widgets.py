@@ -1,0 +1,75 @@
+"""What the widgets share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from kit.display import as_plain_text
+from kit.errors import KitError
+
+
+class Panel(widgets.VBox):
+    """Controls and pictures, over a status line. Jupyter hides a callback's exception, so the line shows it."""
+
+    def __init__(self, refresh: Callable[[], None]) -> None:
+        super().__init__()
+        self.status = widgets.HTML()
+        self._refresh, self._held = refresh, False
+
+    def follow(self, *controls: Any) -> None:
+        for control in controls:
+            control.observe(self._on_change, "value")
+
+    def button(self, description: str, action: Callable[[], None]) -> Any:
+        def on_click(_: Any) -> None:
+            with self.changing():
+                action()
+
+        button = widgets.Button(description=description, layout={"width": "auto"})
+        button.on_click(on_click)
+        return button
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Change any number of controls inside the block, and redraw once at its end."""
+        if self._held:
+            yield
+            return
+        self._held = True
+        try:
+            try:
+                yield
+            finally:
+                self._refresh()
+            self.say("")
+        except KitError as error:
+            self.say(str(error))
+        except KeyboardInterrupt:
+            self.say("Interrupted.")
+        except Exception as error:
+            self.say(f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            self._held = False
+
+    def say(self, message: str) -> None:
+        self.status.value = message and as_plain_text(f"<b>{escape(message)}</b>")
+
+    def _on_change(self, _: Any) -> None:
+        with self.changing():
+            pass
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} widget: run the notebook to use it."
+
+
+def row(*controls: Any) -> Any:
+    return widgets.HBox(controls, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+def compact(width: int) -> dict[str, Any]:
+    """Keywords for a control `width` pixels wide whose label is never cut."""
+    return {"layout": {"width": f"{width}px", "margin": "2px 14px 2px 0"}, "style": {"description_width": "initial"}}

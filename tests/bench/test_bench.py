@@ -1,0 +1,123 @@
+"""That the benchmarks run and add up. Whether they meet their goals is for `kit bench` to say."""
+
+import json
+import os
+
+import pandas as pd
+import pytest
+import torch
+
+import kit
+from kit import cli, kernels, workbench
+from kit.bench import convert, generate, kernel_baselines, probes, stream, train
+from kit.bench import kernels as bench_kernels
+from kit.bench.models import PYTHIA_SIZES
+from kit.bench.results import in_fresh_processes
+from tests.tiny import DEVICE, PYTHIA, SMOLLM
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_kernels, "HAS_TRITON", False)  # the compile reports have their own tests
+
+    def run(*arguments):
+        status = cli.main(["bench", *arguments, "--random-weights", "--json", str(tmp_path / "out.json")])
+        return status, json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
+
+    return run
+
+
+def test_kernels(bench):
+    status, report = bench("kernels", "--lengths", "128")
+    times = pd.DataFrame(report["benchmarks"]["kernels"]["times"]).set_index(["contender", "step"])
+    assert status == 0 and report["version"] == 1
+    for name in ("kit torch", "transformers eager"):
+        assert list(times.loc[name].index) == list(bench_kernels.STEPS) and (times.loc[name, "error"] <= 1).all()
+    assert ("kit triton" in times.index) == (DEVICE == "cuda")  # an interpreter's time is never reported
+    prefill = times.loc["kit torch", "prefill"]
+    assert prefill["TFLOP/s"] * prefill["ms"] * 1e9 == pytest.approx(2 * (8 if DEVICE == "cpu" else 32) * 128**3, 1e-3)
+
+
+def test_a_wrong_kernel_gets_no_time_and_fails_the_run(bench, monkeypatch):
+    monkeypatch.setattr(kernels, "rope", lambda x, *_, **__: x)
+    status, report = bench("kernels", "--lengths", "64")
+    row = next(row for row in report["benchmarks"]["kernels"]["times"] if row["contender"] == "kit torch")
+    assert (status, row["note"], row["ms"]) == (1, "WRONG", None)
+
+
+def test_gpu_goals_from_made_up_times():
+    ms = {"kit triton": (1, 2, 3), "SDPA flash": (None, 3, 2.9), "SDPA cuDNN": (None, 1, 2), "copy": (0.9, None, None)}
+    table = pd.DataFrame(ms, index=pd.Index(["rope", "prefill", "decode"], name="step")).reset_index()
+    goals = bench_kernels.gpu_goals(table.melt("step", var_name="contender", value_name="ms").assign(tokens=4096))
+    assert [(goal.value, goal.met) for goal in goals] == [(1.5, True), (1.5, False), (0.9, True)]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_flex_contenders_block_mask(monkeypatch):
+    masks = []
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, block_mask, **__: masks.append(block_mask))
+    kernel_baselines._flex(*workbench.random_heads(300, heads=2, kv_heads=1))()
+    assert masks[0].to_dense()[0, 0].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    assert masks[0].kv_indices[0, 0, :, 0].tolist() == masks[0].full_kv_num_blocks[0, 0].tolist() == [0, 1, 2]
+
+
+def test_probe_costs(bench, capsys, monkeypatch):
+    monkeypatch.setattr(probes, "in_fresh_processes", lambda calls: [call() for call in calls])
+    status, report = bench("attention", "rope", "--lengths", "64")
+    attention, rope = report["benchmarks"].values()
+    assert status == 0 and "random weights" in capsys.readouterr().out
+    plain, traced = attention["costs"]
+    assert attention["goals"][0]["value"] == pytest.approx(traced["seconds"] / plain["seconds"], rel=1e-3)
+    assert len(attention["views"]) == 5 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
+
+
+def test_each_measurement_has_its_own_process():
+    assert len({os.getpid(), *in_fresh_processes([os.getpid] * 2)}) == 3
+
+
+def test_conversion_costs(bench, monkeypatch):
+    monkeypatch.setattr(convert, "CONFIG", convert.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
+    monkeypatch.setattr(convert, "in_fresh_processes", lambda calls: [call() for call in calls])
+    costs = bench("convert")[1]["benchmarks"]["convert"]["costs"]
+    assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 1]
+
+
+def test_training_costs(bench, monkeypatch):
+    monkeypatch.setattr(train, "in_fresh_processes", lambda calls: [call() for call in calls])
+    report = bench("train", "--lengths", "64")[1]["benchmarks"]["train"]
+    full, shifted = report["attention"]
+    assert len(report["steps"]) == 3 and report["goals"][2]["value"] == pytest.approx(shifted["ms"] / full["ms"], 1e-3)
+
+
+def test_streaming_costs(bench, monkeypatch):
+    monkeypatch.setattr(stream, "SIZES", stream.SIZES | {"num_hidden_layers": 1, "hidden_size": 64})
+    monkeypatch.setattr(stream, "in_fresh_processes", lambda calls: [call() for call in calls])
+    report = bench("stream")[1]["benchmarks"]["stream"]
+    assert [row["probe"] for row in report["costs"]] == ["trace", "loss_by_position"] and not report["goals"][0]["met"]
+
+
+def test_generation_costs(bench, monkeypatch):
+    monkeypatch.setattr(generate, "SIZES", generate.SIZES | {"num_hidden_layers": 1, "vocab_size": 256})
+    monkeypatch.setattr(generate, "NEW_TOKENS", 3)
+    monkeypatch.setattr(generate, "PAGE_TOKENS", 8)
+    monkeypatch.setattr(generate, "generate", lambda *args, compile=False, **options: kit.generate(*args, **options))
+    report = bench("generate")[1]["benchmarks"]["generate"]
+    assert [row["ratio"] == 1 for row in report["speed"]] == [True, False, False, False, False]
+    assert report["goals"][-1]["value"] == pytest.approx(0.25, abs=0.01)
+    assert "ppl" not in report["quality"][0]  # random weights have none worth telling
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "sizes"), [(PYTHIA, PYTHIA_SIZES), (SMOLLM, generate.SIZES)], ids=["pythia", "smollm"]
+)
+def test_a_stand_in_has_its_models_sizes(real_model, name, sizes):
+    assert sizes.items() <= real_model(name)[0].config.to_dict().items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [(["speed"], "kernels"), (["--lengths", "0"], "length"), (["--json", "no/x.json"], "folder")],
+)
+def test_bad_arguments_are_named(arguments, named, capsys):
+    assert cli.main(["bench", *arguments]) == 1 and named in capsys.readouterr().err

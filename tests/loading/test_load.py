@@ -1,0 +1,190 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import kit
+from kit.devices import choose_dtype
+from tests.tiny import SMOLLM, logits, tiny_model, tiny_tokenizer
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_sharded_folder_gives_the_model_that_was_saved(tmp_path, family):
+    saved = tiny_model(family)
+    saved.save_pretrained(tmp_path, max_shard_size="100KB")
+    model = kit.load_model(tmp_path)
+    assert type(model) is type(saved) and not model.training
+    assert torch.equal(logits(model), logits(saved))
+
+
+def test_a_pickled_checkpoint(folder):
+    torch.save(tiny_model().state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert torch.equal(logits(kit.load_model(folder)), logits(tiny_model()))
+    (folder / "pytorch_model.bin").write_bytes((folder / "pytorch_model.bin").read_bytes()[:9000])
+    with pytest.raises(kit.KitError, match=r"pytorch_model\.bin is cut short"):
+        kit.load_model(folder)
+
+
+def test_the_report_shows_what_is_in_use(folder):
+    (folder / "README.md").write_text("---\nlicense: other\nlicense_name: <b>mine</b>\n---\n")
+    model, _ = kit.load(folder, dtype="bfloat16", device="cpu", attn_implementation="eager")
+    report = kit.load_report(model)
+    assert (report.dtype, report.device, report.attention) == ("bfloat16", "cpu", "eager")
+    assert (report.licence, report.repairs) == ("<b>mine</b>", ())
+    assert "&lt;b&gt;mine" in report._repr_html_()
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
+def test_common_faults_are_mended_and_reported(folder, tmp_path_factory, caplog):
+    tiny_tokenizer().save_pretrained(folder)
+    edit_json(folder / "config.json", pad_token_id=-1, use_cache=False, pretraining_tp=2)
+    edit_json(
+        folder / "generation_config.json",
+        do_sample=False,
+        temperature=0.9,
+        pad_token_id=-1,
+        use_cache=False,
+        repetition_penalty=1.2,
+    )
+    model, tokenizer = kit.load(folder)
+
+    generation = model.generation_config
+    assert tokenizer.pad_token_id == model.config.pad_token_id == generation.pad_token_id == tokenizer.eos_token_id
+    assert model.config.use_cache and generation.use_cache and model.config.pretraining_tp == 1
+    assert (generation.do_sample, generation.temperature, generation.repetition_penalty) == (False, None, 1.2)
+    for fault in ("pad_token_id was -1", "use_cache", "pretraining_tp", "temperature=0.9", "no pad token"):
+        assert fault in repr(kit.load_report(model)) and fault in caplog.text
+    model.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
+    assert kit.load_report(kit.load_model(saved)).repairs == ()
+
+
+def test_sampling_settings_that_agree_are_kept(folder):
+    edit_json(folder / "generation_config.json", temperature=0.6, do_sample=True, eos_token_id=[3, 4])
+    generation = kit.load_model(folder).generation_config
+    assert (generation.do_sample, generation.temperature, generation.eos_token_id) == (True, 0.6, [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"), "lacks.*layers.1.mlp.up_proj"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "lacks.*lm_head"),
+        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"norm.weight is \[3\], not \[64\]"),
+        (lambda tensors: tensors.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}), "q_proj.bias"),
+    ],
+)
+def test_weights_that_do_not_match_are_named(folder, edit, message):
+    edit_weights(folder, edit)
+    with pytest.raises(kit.KitError, match=message):
+        kit.load(folder)
+
+
+def test_layers_that_an_override_cuts_are_noted(folder):
+    model = kit.load_model(folder, overrides={"num_layers": 1})
+    assert len(model.model.layers) == 1 and "layers.1" in kit.load_report(model).notes[0]
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_a_damaged_shard_is_named(tmp_path, damage):
+    tiny_model().save_pretrained(tmp_path, max_shard_size="100KB")
+    damage(shard := sorted(tmp_path.glob("*.safetensors"))[1])
+    with pytest.raises(kit.KitError, match=shard.name):
+        kit.load_model(tmp_path)
+
+
+def test_a_folder_with_no_tokenizer(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(kit.KitError, match=r"no tokenizer\.json"):
+        kit.load(tmp_path)
+
+
+def test_a_folder_with_only_a_tokenizer(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert kit.load_tokenizer(tmp_path).pad_token == "</s>"
+
+
+def test_a_checkpoints_code_is_never_run(folder):
+    (folder / "custom.py").write_text("raise SystemExit('ran')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"})
+    model, _ = kit.load(folder)
+    assert "not run" in kit.load_report(model).notes[0]
+
+
+def test_a_config_with_a_byte_order_mark_loads(folder):
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-16")
+    assert torch.equal(logits(kit.load(folder)[0]), logits(tiny_model()))
+
+
+def test_two_loads_at_once(folder):
+    dtypes = [torch.float32, torch.bfloat16] * 2
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(lambda dtype: kit.load_model(folder, dtype=dtype), dtypes))
+    assert [{p.dtype for p in model.parameters()} for model in models] == [{dtype} for dtype in dtypes]
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("saved", "device", "capability", "expected"),
+    [
+        ("bfloat16", "cpu", None, torch.float32),
+        ("bfloat16", "cuda", (8, 0), torch.bfloat16),
+        ("bfloat16", "cuda", (7, 5), torch.float32),
+        ("float16", "cuda", (7, 5), torch.float16),
+        (None, "cuda", (9, 0), torch.float32),
+    ],
+)
+def test_the_automatic_dtype(monkeypatch, saved, device, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert choose_dtype("auto", saved, torch.device(device)) == expected
+
+
+@pytest.mark.parametrize(
+    "option", [{"dtype": "int8"}, {"device": "gpu"}, {"device": "cuda:99"}, {"attn_implementation": "fast"}]
+)
+def test_bad_options_are_named(folder, option):
+    with pytest.raises(kit.KitError, match=next(iter(option.values()))):
+        kit.load(folder, **option)
+
+
+def test_revision_and_token_reach_every_download(folder, monkeypatch):
+    from huggingface_hub.errors import EntryNotFoundError
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    seen = []
+
+    def download(name, filename, *, revision, token):
+        seen.append((name, revision, token))
+        if not (folder / filename).exists():
+            raise EntryNotFoundError(filename)
+        return folder / filename
+
+    def from_folder(load):
+        def from_pretrained(name, *, revision, token, **options):
+            seen.append((name, revision, token))
+            return load(folder, **options)
+
+        return from_pretrained
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    for auto in (AutoModelForCausalLM, AutoTokenizer):
+        monkeypatch.setattr(auto, "from_pretrained", from_folder(auto.from_pretrained))
+    kit.load("some/model", revision="step1", token="secret")
+    assert set(seen) == {("some/model", "step1", "secret")}
+
+
+@pytest.mark.hub
+def test_the_licence_comes_from_the_hub(real_model):
+    assert kit.load_report(real_model(SMOLLM)[0]).licence == "apache-2.0"

@@ -1,0 +1,139 @@
+from functools import partial
+
+import pytest
+import torch
+
+import kit
+from kit import kernels, workbench
+from kit.kernels import reference
+from kit.views.figures import as_png
+from kit.workbench.cases import Case
+
+right = partial(kernels.attention, backend="torch")
+
+
+def top_left_mask(q, k, v, **options):
+    keys = min(q.shape[2], k.shape[2]) if options.get("causal", True) else k.shape[2]
+    return right(q, k[:, :, :keys], v[:, :, :keys], **options)
+
+
+def interleaved_groups(q, k, v, **options):
+    return right(q, *(x.repeat(1, q.shape[1] // k.shape[1], 1, 1) for x in (k, v)), **options)
+
+
+def ragged_tile_unwritten(q, k, v, **options):
+    out, rows = torch.empty_like(q), q.shape[2] // 64 * 64 or q.shape[2]
+    out[:, :, :rows] = right(q, k, v, **options)[:, :, :rows]
+    return out
+
+
+def ignored_stride(q, k, v, **options):
+    return right(q, k.as_strided(k.shape, torch.empty(k.shape).stride()), v, **options)
+
+
+def window_off_by_one(q, k, v, window=None, **options):
+    return right(q, k, v, window=window and window + 1, **options)
+
+
+def padded_head_scale(q, k, v, scale=None, **options):
+    return right(q, k, v, scale=scale or (1 << (q.shape[3] - 1).bit_length()) ** -0.5, **options)
+
+
+def nan_for_a_blind_query(q, k, v, **options):
+    out = right(q, k, v, **options)
+    return out / out.any(dim=-1, keepdim=True)
+
+
+def first_rows_spans(q, k, v, spans=None, **options):
+    return right(q, k, v, spans=spans if spans is None else spans[:1], **options)
+
+
+def ignored(keyword):
+    return lambda *tensors, **options: right(*tensors, **{name: v for name, v in options.items() if name != keyword})
+
+
+def no_running_maximum(q, k, v, **options):
+    overflow = lambda score, *_: score.float().exp().log()  # noqa: E731
+    return reference.attention(q, k, v, score_mod=overflow, **options)
+
+
+def half_precision_inside(q, k, v, **options):
+    return right(q.half(), k.half(), v.half(), **options).to(q.dtype)
+
+
+def scales_q_in_place(q, k, v, scale=None, **options):
+    return right(q.mul_(scale or q.shape[3] ** -0.5), k, v, scale=1, **options)
+
+
+# Each fault, and what its smallest case must look like.
+FAULTS = {
+    "mask alignment": (top_left_mask, lambda case: case == Case(1, 1)),
+    "GQA mapping": (interleaved_groups, lambda case: (case.kv_heads, case.group, case.queries) == (2, 2, 1)),
+    "ragged last tile": (ragged_tile_unwritten, lambda case: case == Case(65)),
+    "ignored stride": (ignored_stride, lambda case: case.layout != "contiguous"),
+    "window edge": (window_off_by_one, lambda case: case.window == 1),
+    "scale of the padded head": (padded_head_scale, lambda case: case.head_dim == 80),
+    "empty rows": (nan_for_a_blind_query, lambda case: case.cached < 0 or case.spans),
+    "spans of one batch row": (first_rows_spans, lambda case: case.spans and case.batch == 2),
+    "prefix": (ignored("prefix"), lambda case: case.prefix),
+    "pairing": (ignored("pairing"), lambda case: case.pairing == "adjacent"),
+    "always causal": (ignored("causal"), lambda case: not case.causal),
+    "overflow": (no_running_maximum, lambda case: case.gain > 1),
+    "low precision": (half_precision_inside, lambda case: case == Case()),
+    "changed input": (scales_q_in_place, lambda case: case == Case()),
+    "exception": (lambda q, k, v: q @ k, lambda case: case == Case()),
+    "wrong dtype": (lambda q, k, v: right(q, k, v).float(), lambda case: case.dtype != torch.float32),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught_and_shrunk(fault):
+    function, is_telling = FAULTS[fault]
+    check = workbench.check_attention(function)
+    assert not check.passed and is_telling(check.smallest.case), check
+    assert str(check.smallest.case) in repr(check)
+
+
+ROPE_FAULTS = {
+    "sign": lambda x, cos, sin, **options: reference.rope(x, cos, -sin, **options),
+    "pairing": lambda x, cos, sin, **_: reference.rope(x, cos, sin),
+    "one row's table": lambda x, cos, sin, **options: reference.rope(x, cos[:1], sin[:1], **options),
+    "rest lost": lambda x, cos, sin, **options: (
+        reference.rope(x, cos, sin, **options) * (torch.arange(x.shape[3], device=x.device) < 2 * cos.shape[2])
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", ROPE_FAULTS)
+def test_a_planted_rope_fault_is_caught(fault):
+    assert "off by" in workbench.check_rope(ROPE_FAULTS[fault]).smallest.problem
+
+
+@pytest.mark.parametrize("name", ["attention", "rope"])
+def test_the_kits_own_kernels_pass_with_gradients(backend, name):
+    check = getattr(workbench, f"check_{name}")(partial(getattr(kernels, name), backend=backend), gradients=True)
+    assert check.passed and not check.skipped, check
+    assert all(launch.startswith("torch") == (backend == "torch") for launch in check.launches)
+
+
+def test_a_wrong_gradient_is_caught_on_request():
+    def detached_keys(q, k, v, **options):
+        return right(q, k.detach(), v, **options)
+
+    assert workbench.check_attention(detached_keys).passed
+    assert "gradient of k" in workbench.check_attention(detached_keys, gradients=True).smallest.problem
+
+
+def test_keywords_that_a_function_lacks_are_reported_as_untested():
+    check = workbench.check_attention(lambda q, k, v, window=None: right(q, k, v, window=window))
+    assert check.passed and "spans=" in repr(check) and "window" not in check.skipped
+
+
+def test_the_picture_shows_where_the_error_lies():
+    figure = workbench.check_attention(ragged_tile_unwritten).plot()
+    assert figure.axes[0].images[0].get_array().mask.any(axis=1).nonzero()[0].tolist() == [64] and as_png(figure)
+
+
+def test_a_broken_reference_is_an_error_and_no_verdict():
+    with pytest.raises(kit.KitError, match="reference itself"):
+        workbench.check_attention(right, reference=lambda q, k, v: 1 / 0)
