@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import tempfile
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -227,19 +226,3 @@ def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise KitError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
-
-
-@contextmanager
-def replacing_files(folder: Any) -> Iterator[Path]:
-    """A place to write files, which move into `folder` only once all of them are whole. Its other files stay."""
-    if not isinstance(folder, str | os.PathLike) or Path(folder).expanduser().is_file():
-        raise KitError(f"Expected the path of a folder to save in; got {str(folder)!r}.")
-    try:
-        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-            yield Path(staging)
-            for path in [path for path in Path(staging).rglob("*") if path.is_file()]:
-                (target := folder / path.relative_to(staging)).parent.mkdir(exist_ok=True)
-                path.replace(target)
-    except OSError as error:
-        raise KitError(f"Could not save in {folder}: {error}") from error

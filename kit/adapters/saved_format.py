@@ -17,11 +17,12 @@ from torch import Tensor
 
 from kit.adapters.new_tokens import added_rows, append_rows
 from kit.adapters.prompt_hooks import connect_prompt, disconnect_prompt
-from kit.checkpoint import Checkpoint, read_json, replacing_files, tensors_in
+from kit.checkpoint import Checkpoint, read_json, tensors_in
 from kit.errors import KitError, KitWarning
 from kit.model.parts import find_outer
 from kit.patches.scale_rope import active_changes, saved_rope_patch
 from kit.quantization.bnb import keep_nf4_layout
+from kit.writing import replacing_files
 
 SETTINGS, NEW_ROWS, FORMAT_VERSION = "kit_adapter.json", "new_rows.safetensors", 1
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

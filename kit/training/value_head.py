@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from kit.adapters.saved_format import save_adapter
-from kit.checkpoint import open_checkpoint, replacing_files, tensors_in
+from kit.checkpoint import open_checkpoint, tensors_in
 from kit.errors import KitError, check_number
 from kit.model.parts import final_states, find_decoder, input_device
+from kit.writing import replacing_files
 
 FILES = ("value_head.safetensors", "value_head.bin")
 
