@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
 from kit.errors import KitError
+from kit.model.changes import replace_forward
 
 WEIGHTS_AT_ONCE = 2**22
 HALF = (torch.float16, torch.bfloat16)
@@ -21,22 +22,17 @@ def chunk_half_head(model: Any) -> None:
     """Make a half-precision head on a CPU compute in fp32. Half types are slow there, and round large logits badly."""
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and head.weight.is_cpu and head.weight.dtype in HALF and "forward" not in vars(head):
-        head.forward = _InChunks(head)  # type: ignore[method-assign, assignment]
+        replace_forward(head, _forward_in_fp32)
 
 
-class _InChunks:
+def _forward_in_fp32(head: nn.Linear, x: Tensor) -> Tensor:
     """Gives fp32 logits, and holds only a few rows of the weight in fp32."""
-
-    def __init__(self, head: nn.Linear) -> None:
-        self.head = head
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self.head.weight, self.head.bias
-        if not weight.is_cpu or weight.dtype not in HALF:  # it has been moved or cast since
-            return linear(x, weight, bias)
-        x, rows = x.float(), max(1, WEIGHTS_AT_ONCE // weight.shape[1])
-        logits = torch.cat([linear(x, chunk.float()) for chunk in weight.split(rows)], dim=-1)
-        return logits if bias is None else logits + bias
+    weight, bias = head.weight, head.bias
+    if not weight.is_cpu or weight.dtype not in HALF:  # it has been moved or cast since
+        return linear(x, weight, bias)
+    x, rows = x.float(), max(1, WEIGHTS_AT_ONCE // weight.shape[1])
+    logits = torch.cat([linear(x, chunk.float()) for chunk in weight.split(rows)], dim=-1)
+    return logits if bias is None else logits + bias
 
 
 def rows_at_once(hidden: Tensor, head: Head) -> int:

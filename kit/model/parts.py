@@ -97,7 +97,9 @@ def head_size(config: Any) -> int:
 def final_states(model: Any) -> Iterator[list[Tensor]]:
     """A list that gains the final hidden states [B, T, hidden] of each pass inside the block."""
     states: list[Tensor] = []
-    with find_decoder(model).register_forward_hook(lambda _, __, out: states.append(out[0])):
+    decoder = find_decoder(model)
+    # The replicas that nn.DataParallel makes share one table of hooks.
+    with decoder.register_forward_hook(lambda module, _, out: states.append(out[0]) if module is decoder else None):
         yield states
 
 

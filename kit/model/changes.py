@@ -1,0 +1,98 @@
+"""Changing a live model safely: against Ctrl-C, other threads, copying, pickling and `nn.DataParallel`."""
+
+import functools
+import inspect
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from kit.model.parts import find_decoder, forward_slot
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Attribute = tuple[nn.Module, str, Any]
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict)}
+
+
+def all_or_nothing(function: Function) -> Function:
+    """Decorate a function whose first parameter is `model`, so that an error or Ctrl-C leaves the model as it was.
+
+    That covers each module's attributes, children, parameters, buffers and hooks, but not writes into a tensor or a
+    config. Threads take turns: only one is inside such a function for a given model.
+    """
+
+    @functools.wraps(function)
+    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with _LOCKS.setdefault(find_decoder(model), threading.RLock()):
+            restore = _snapshot(model)
+            try:
+                return function(model, *args, **kwargs)
+            except BaseException:
+                restore()
+                raise
+
+    return cast(Function, guarded)
+
+
+def _snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that puts back the present state of `model`. No tensor is copied."""
+    tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for name, value in table.items() if name in _MODULE_TABLES]
+    refills = [step for table in tables for step in (table.clear, functools.partial(table.update, table.copy()))]
+    weights = [(weight, weight.data, weight.requires_grad) for weight in model.parameters()]
+    grad_enabled = torch.is_grad_enabled()
+
+    def restore() -> None:
+        # Python handles signals between bytecodes, so a second Ctrl-C cannot cut this one call short.
+        deque(map(operator.call, refills), maxlen=0)
+        for weight, data, requires_grad in weights:
+            if weight.dtype != data.dtype:  # `module.float()` swaps the data inside a parameter
+                weight.data = data
+            weight.requires_grad = requires_grad
+        torch.set_grad_enabled(grad_enabled)
+
+    return restore
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bound:
+    """`function` as a method of one module. Unlike a bound method, it can be pickled."""
+
+    function: Callable[..., Any]
+    module: nn.Module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:  # `Trainer` and `generate` read that of `forward`
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+
+def forward_attributes(module: nn.Module, function: Callable[..., Any]) -> list[Attribute]:
+    """The attributes that make `function(module, ...)` the forward of `module`, and of its copies and replicas."""
+    return [
+        (module, forward_slot(module), Bound(function, module)),
+        (module, "_replicate_for_data_parallel", Bound(_replicate, module)),
+    ]
+
+
+def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
+    for attribute in forward_attributes(module, function):
+        setattr(*attribute)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's attributes, so without this a replica would run the original."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name, value in vars(module).items():
+        if isinstance(value, Bound) and value.module is module:
+            setattr(replica, name, Bound(value.function, replica))
+    return replica
