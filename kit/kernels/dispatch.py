@@ -1,5 +1,6 @@
 """The two public kernels: check the arguments, choose a backend, and call it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import reference
 from kit.kernels.launch import HAS_TRITON, tally
+from kit.kernels.options import Options
 from kit.kernels.sdpa import sdpa_attention
 from kit.kernels.user_functions import needs_gradient
 
@@ -86,8 +88,11 @@ def attention(
     pairing: str = "halves",
     score_mod: Any = None,
     backend: str = "auto",
-) -> Tensor:
-    """softmax(q k^T * scale) v for `q` [B, H, Tq, D] and `k`, `v` [B, Hkv, Tk, D]; shaped like `q`.
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(q k^T * scale) v, as [B, H, Tq, Dv], for `q` [B, H, Tq, D], `k` [B, Hkv, Tk, D], `v` [B, Hkv, Tk, Dv].
 
     Query i stands at position p = i + Tk - Tq. It sees key j where all of these hold:
     - `causal`: j <= p;
@@ -95,10 +100,18 @@ def attention(
     - `spans`, int32 [B or 1, H or 1, Tq, 2]: first <= j < stop.
     The first `prefix` keys are exempt from the last two. A query that sees no key gives zeros.
 
+    `softcap=c` turns each scaled score into c * tanh(score / c). `sinks` [H] are logits that join each softmax's
+    denominator. `return_lse=True` gives `(out, lse)`, where `lse`, fp32 [B, H, Tq], is the natural log of that
+    denominator, or -inf where it is empty. `kernels.merge` joins two such results. All of these have gradients.
+
     With `cos` and `sin`, `q` is rotated on the way in, as by `rope`; `k` arrives rotated.
     `score_mod` is a `@triton.jit` function `(score, batch, head, position, key) -> score`, applied to scaled
     scores before the mask. It always runs on Triton, and has no gradient.
     """
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_heads(name, x)
+    if _autocasting(q):  # as in SDPA, which leaves float64 alone
+        q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     check_attention_inputs(q, k, v, spans)
     check_choice("pairing", pairing, PAIRINGS)
     if cos is not None or sin is not None:
@@ -111,17 +124,45 @@ def attention(
             raise KitError('score_mod is compiled into the Triton kernels, so it cannot use backend="torch".')
         backend = "triton"
     on_triton = _on_triton(backend, q, cos, sin)
-    if q.numel() == 0 or k.numel() == 0:
-        return torch.zeros_like(q)
+    softcap = None if softcap is None else check_number("softcap", softcap, above=0)
+    check_sinks(q, sinks)
     if scale <= 0:  # both backends scale after masking with -inf
         q, scale = q * scale, 1.0
+    options = Options(spans, cos, sin, sinks, pairing, bool(causal), window, prefix, scale, softcap, bool(return_lse))
 
-    if on_triton:
+    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
+        return reference.attention(q, k, v, sinks=sinks, return_lse=return_lse)
+    if on_triton and softcap is None and sinks is None and not return_lse and v.shape == k.shape:
         return ops.attention(q, k, v, spans, cos, sin, pairing, bool(causal), window, prefix, scale, score_mod)
+    if backend == "triton":
+        raise KitError('The Triton kernels take no softcap, sinks, return_lse or V head size. Use backend="torch".')
     if cos is not None and sin is not None:
         q = rope(q, cos, sin, pairing=pairing, backend="torch")
     tally("torch attention")
-    return sdpa_attention(q, k, v, spans, bool(causal), window, prefix, scale)
+    with without_autocast(q):
+        out, lse = sdpa_attention(q, k, v, options)
+    return (out, lse) if return_lse else out
+
+
+def _autocasting(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
+
+
+def check_sinks(q: Tensor, sinks: Tensor | None) -> None:
+    if sinks is not None and not (
+        isinstance(sinks, Tensor)
+        and sinks.is_floating_point()
+        and sinks.shape == q.shape[1:2]
+        and sinks.device == q.device
+    ):
+        raise KitError(
+            f"sinks must be a float tensor [{q.shape[1]}] on {q.device}, with one logit for each query head; "
+            f"got {_describe(sinks)}. To keep the first keys visible to every query, use prefix=."
+        )
 
 
 def check_heads(name: str, x: Tensor) -> None:
@@ -152,11 +193,9 @@ def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None, pairing: str
 
 
 def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_heads(name, x)
     batch, heads, q_len, head_dim = q.shape
     if not (
-        k.shape == v.shape
+        k.shape[:3] == v.shape[:3]
         and (k.shape[0], k.shape[3]) == (batch, head_dim)
         and k.shape[1] > 0
         and heads % k.shape[1] == 0
@@ -164,8 +203,8 @@ def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None
         and q.device == k.device == v.device
     ):
         raise KitError(
-            "q must be [B, H, Tq, D] and both k and v [B, Hkv, Tk, D], with H a multiple of Hkv and one dtype "
-            f"and device; got q {_describe(q)}, k {_describe(k)}, v {_describe(v)}."
+            "q must be [B, H, Tq, D], k [B, Hkv, Tk, D] and v [B, Hkv, Tk, Dv], with H a multiple of Hkv and one "
+            f"dtype and device; got q {_describe(q)}, k {_describe(k)}, v {_describe(v)}."
         )
     if spans is not None and not (
         isinstance(spans, Tensor)

@@ -1,6 +1,7 @@
 """What the kernels compute, in the plainest PyTorch. `attention` here builds the whole score matrix."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,12 +41,12 @@ def visible(
 
     A query's position is the index of its own key, so query i of Tq is at i + Tk - Tq.
     """
-    distance = (positions[:, None] - keys)[None, None]
-    seen = torch.ones_like(distance, dtype=torch.bool) if window is None else distance < window
+    positions = positions[None, None, :, None]
+    seen = keys > positions - (2**30 if window is None else window)
     if spans is not None:
         seen = seen & (keys >= spans[..., :1]) & (keys < spans[..., 1:])
     seen = seen | (keys < prefix)
-    return seen & (distance >= 0) if causal else seen
+    return seen & (keys <= positions) if causal else seen
 
 
 def attention(
@@ -62,7 +63,11 @@ def attention(
     sin: Tensor | None = None,
     pairing: str = "halves",
     score_mod: Callable[..., Tensor] | None = None,
-) -> Tensor:
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    extra: tuple[Tensor, ...] = (),
+) -> Any:
     """`kit.kernels.attention`, step by step in the dtype of its inputs. Here `score_mod` is in PyTorch."""
     if cos is not None and sin is not None:
         q = rope(q, cos, sin, pairing=pairing)
@@ -71,8 +76,19 @@ def attention(
     positions, keys = (torch.arange(start, k_len, device=q.device) for start in (k_len - q_len, 0))
     seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     if score_mod is not None:
         batch, head = (torch.arange(size, device=q.device)[:, None, None] for size in q.shape[:2])
-        scores = score_mod(scores, batch[:, None], head, positions[:, None], keys).to(q.dtype)
-    weights = scores.masked_fill(~seen, torch.finfo(scores.dtype).min).softmax(dim=-1)
-    return (weights * seen) @ v
+        indices = (batch[:, None], head, positions[:, None], keys)
+        scores = (score_mod(scores, *indices, extra) if extra else score_mod(scores, *indices)).to(q.dtype)
+    logits = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
+    empty = logits.isneginf().all(dim=-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    out = logits.softmax(dim=-1).masked_fill(empty, 0)[..., :k_len] @ v
+    if not return_lse:
+        return out
+    lse = logits.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(dim=-1)
+    return out, lse.masked_fill(empty[..., 0], -torch.inf)

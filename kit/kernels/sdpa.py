@@ -1,51 +1,78 @@
-"""The PyTorch backend of attention: SDPA, with masks built for one band of queries at a time."""
+"""The PyTorch backend of attention. It takes one band of queries at a time, so memory is linear in length.
 
+A band goes to SDPA where that is enough. SDPA has no soft cap, and returns its log-sum-exp only on a CPU and
+without a gradient, so the other calls compute the band's scores themselves.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from kit.kernels.options import DECODE_QUERIES, Options
 from kit.kernels.reference import visible
+from kit.kernels.shared_softmax import Attended, add_sinks, merge
+from kit.kernels.user_functions import needs_gradient
 
 BAND = 512
-SHORTEST_BLOCKS = 32  # on average, for a call each to beat a mask
+SHORTEST_BLOCKS = 32  # the average block length above which one call for each block beats a mask
+SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}  # on a CPU, few enough to stay in its cache
+
+_cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+Band = Callable[[Tensor, Tensor, Tensor, int, Options], tuple[Tensor, ...]]
 
 
-def sdpa_attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, causal: bool, window: int | None, prefix: int, scale: float
-) -> Tensor:
-    """Attention on a rotated `q`, in memory linear in length, forward and backward."""
-    q_len, k_len = q.shape[2], k.shape[2]
-    # SDPA leaves its fused kernels for a quadratic one unless channels are adjacent in memory.
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    if spans is None and (window is None or window >= k_len):
-        if not causal or q_len == 1:
-            return _sdpa(q, k, v, scale)
-        if q_len == k_len:  # SDPA's own causal mask aligns top-left, so it serves only a square
-            return _sdpa(q, k, v, scale, causal=True)
-    blockwise = causal and window is None and not prefix and BAND < q_len == k_len and not _capturing(q)
-    if blockwise and spans is not None and (out := _attend_blocks(q, k, v, spans, scale)) is not None:
-        return out
+def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
+    """The output for a rotated `q`, and its log-sum-exp if `options` ask for it."""
+    needs_lse = options.return_lse or options.sinks is not None
+    if options.softcap is not None or (needs_lse and (not q.is_cpu or needs_gradient(q, k, v))):
+        scores_in_a_row = q.shape[0] * q.shape[1] * k.shape[2]
+        rows = min(max(SCORES_AT_ONCE.get(q.device.type, 2**24) // scores_in_a_row, 32), BAND)
+        widened = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v)]
+        out, lse = _in_bands(_band_by_scores, rows, widened, options)
+    elif needs_lse:
+        out, lse = _fused_with_lse(*_for_fused_kernels(q, k, v), options)
+    else:
+        return _fused(*_for_fused_kernels(q, k, v), options)[..., : v.shape[3]], None
+    out = out[..., : v.shape[3]]
+    if options.sinks is not None:
+        out, lse = add_sinks((out, lse), options.sinks)
+    return out.to(q.dtype), lse
 
-    bands = []
-    for start in range(0, q_len, BAND):
-        rows = slice(start, start + BAND)
-        attend = partial(
-            _attend_band,
-            position=start + k_len - q_len,
-            spans=None if spans is None else spans[:, :, rows],
-            causal=causal,
-            window=window,
-            prefix=prefix,
-            scale=scale,
-        )
-        if q_len > BAND and torch.is_grad_enabled():
-            # Saved for the backward pass, the bands' masks would add up to [Tq, Tk].
-            attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-        bands.append(attend(q[:, :, rows], k, v))
-    return bands[0] if len(bands) == 1 else torch.cat(bands, dim=2)
+
+def _for_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """SDPA falls back to a quadratic kernel unless all heads have one size, with channels adjacent in memory."""
+    size = max(q.shape[3], v.shape[3])
+    q, k, v = (x if x.shape[3] == size else pad(x, (0, size - x.shape[3])) for x in (q, k, v))
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    return q, k, v
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    if _needs_no_mask(q, k, options):
+        return _sdpa(q, k, v, options.scale, causal=options.causal and q.shape[2] > 1)
+    if options.spans is not None and options.causal and options.window is None and not options.prefix:
+        worth_looking = BAND < q.shape[2] == k.shape[2] and not _capturing(q)
+        if worth_looking and (out := _attend_blocks(q, k, v, options.spans, options.scale)) is not None:
+            return out
+    return _in_bands(_band_by_sdpa, BAND, [q, k, v], options)[0]
+
+
+def _fused_with_lse(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
+    if _needs_no_mask(q, k, options):
+        return _cpu_flash(q, k, v, is_causal=options.causal and q.shape[2] > 1, scale=options.scale)
+    return _in_bands(_band_by_cpu_flash, BAND, [q, k, v], options)
+
+
+def _needs_no_mask(q: Tensor, k: Tensor, options: Options) -> bool:
+    """SDPA's own causal mask aligns top-left, so it serves only a square. A single query needs none."""
+    if options.spans is not None or (options.window is not None and options.window < k.shape[2]):
+        return False
+    return not options.causal or q.shape[2] == 1 or q.shape[2] == k.shape[2]
 
 
 def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Tensor | None:
@@ -74,38 +101,99 @@ def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float)
     return torch.cat(rows).masked_fill(blind[..., None], 0)
 
 
-def _attend_band(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    position: int,
-    spans: Tensor | None,
-    causal: bool,
-    window: int | None,
-    prefix: int,
-    scale: float,
-) -> Tensor:
-    """Attend from queries that start at `position`, reading only the keys that they might see."""
-    rows = q.shape[2]
-    first = 0 if window is None else max(position - window + 1, 0)
-    stop = max(position + rows, 1) if causal else k.shape[2]
-    # Reading the spans waits for the device, which a decode step or a captured graph cannot afford.
-    if spans is not None and rows > 1 and not _capturing(q):
-        first = max(first, int(spans[..., 0].min()))
-        stop = min(stop, max(int(spans[..., 1].max()), prefix, 1))
-    first = min(first, stop - 1)
+def _in_bands(attend: Band, rows: int, heads: list[Tensor], options: Options) -> tuple[Tensor, ...]:
+    """Call `attend` on `rows` queries at a time, with their first position and their spans, and join the results."""
+    q, k, v = heads
+    if q.shape[2] <= rows:
+        return attend(q, k, v, k.shape[2] - q.shape[2], options)
+    if needs_gradient(q, k, v):
+        # If they were saved for the backward pass, the bands' masks and scores would add up to [Tq, Tk].
+        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+    bands = []
+    for index, band in enumerate(q.split(rows, dim=2)):
+        start = index * rows
+        spans = None if options.spans is None else options.spans[:, :, start : start + rows]
+        bands.append(attend(band, k, v, start + k.shape[2] - q.shape[2], options._replace(spans=spans)))
+    return tuple(torch.cat(pieces, dim=2) for pieces in zip(*bands, strict=True))
 
-    keys = torch.arange(first, stop, device=q.device)
-    if (sinks := min(prefix, first)) > 0:
-        keys = torch.cat([torch.arange(sinks, device=q.device), keys])
-        k, v = k[:, :, keys], v[:, :, keys]
-    else:
-        k, v = k[:, :, first:stop], v[:, :, first:stop]
-    positions = torch.arange(position, position + rows, device=q.device)
-    seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
+
+def _band_by_sdpa(q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> tuple[Tensor]:
+    k, v, seen, blind = _select_keys(q, k, v, position, options, _reachable_keys(q, k, position, options))
+    return (_sdpa(q, k, v, options.scale, mask=seen).masked_fill(blind, 0),)
+
+
+def _band_by_scores(q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> Attended:
+    k, v, seen, blind = _select_keys(q, k, v, position, options, _reachable_keys(q, k, position, options))
+    by_kv_head, by_head = (*k.shape[:2], -1), (*q.shape[:3], -1)  # a group's heads share one product
+    scores = ((q * options.scale).reshape(*by_kv_head, q.shape[3]) @ k.mT).view(by_head)
+    if options.softcap is not None:
+        scores = options.softcap * (scores / options.softcap).tanh_()
+    scores = torch.where(seen, scores, -torch.inf)
+    peak = scores.detach().amax(dim=-1, keepdim=True)
+    weights = scores.sub_(peak).exp_()
+    total = weights.sum(dim=-1, keepdim=True)
+    out = (weights.reshape(*by_kv_head, k.shape[2]) @ v).view(by_head) / total
+    return out.masked_fill(blind, 0), (peak + total.log()).masked_fill(blind, -torch.inf)[..., 0]
+
+
+def _band_by_cpu_flash(q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> Attended:
+    """The keys that every query sees need no mask, so they get a call of their own."""
+    *prefix, (first, stop) = _reachable_keys(q, k, position, options)
+    clear_first, clear_stop = _keys_seen_by_all(q, k, position, options)
+    apart = q.shape[2] > 1 and clear_stop - clear_first >= BAND
+    edges = [*prefix, (first, clear_first), (clear_stop, stop)] if apart else [*prefix, (first, stop)]
+    parts = []
+    if apart:
+        parts.append(_cpu_flash(q, *(x[:, :, clear_first:clear_stop] for x in (k, v)), scale=options.scale))
+    if edges := [(start, end) for start, end in edges if start < end]:
+        k, v, seen, blind = _select_keys(q, k, v, position, options, edges)
+        out, lse = _cpu_flash(q, k, v, attn_mask=torch.where(seen, 0, -torch.inf).to(q.dtype), scale=options.scale)
+        parts.append((out.masked_fill_(blind, 0), lse.masked_fill_(blind[..., 0], -torch.inf)))
+    return parts[0] if len(parts) == 1 else merge(*parts)
+
+
+def _reachable_keys(q: Tensor, k: Tensor, position: int, options: Options) -> list[tuple[int, int]]:
+    """Ranges that hold at least one key, and every key that the queries from `position` on might see."""
+    first = 0 if options.window is None else max(position - options.window + 1, 0)
+    stop = max(position + q.shape[2], 1) if options.causal else k.shape[2]
+    if options.spans is not None and _may_read_spans(q):
+        first = max(first, int(options.spans[..., 0].min()))
+        stop = min(stop, max(int(options.spans[..., 1].max()), options.prefix, 1))
+    first = min(first, stop - 1)
+    return [(0, min(options.prefix, first)), (first, stop)] if options.prefix and first else [(first, stop)]
+
+
+def _keys_seen_by_all(q: Tensor, k: Tensor, position: int, options: Options) -> tuple[int, int]:
+    """A range, which may be empty, of keys that each of the queries from `position` on sees."""
+    first = 0 if options.window is None else max(position + q.shape[2] - options.window, 0)
+    stop = position + 1 if options.causal else k.shape[2]
+    if options.spans is None:
+        return first, stop
+    if not _may_read_spans(q):
+        return 0, 0
+    return max(first, int(options.spans[..., 0].max())), min(stop, int(options.spans[..., 1].min()))
+
+
+def _select_keys(
+    q: Tensor, k: Tensor, v: Tensor, position: int, options: Options, ranges: list[tuple[int, int]]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The keys and values in `ranges`, their mask, and which queries see none of them.
+
+    The mask shows every key to such a query, which keeps its softmax finite. The caller must discard its result.
+    """
+    keys = torch.cat([torch.arange(start, stop, device=q.device) for start, stop in ranges])
+    chosen = slice(*ranges[0]) if len(ranges) == 1 else keys
+    positions = torch.arange(position, position + q.shape[2], device=q.device)
+    seen = visible(
+        positions, keys, causal=options.causal, window=options.window, spans=options.spans, prefix=options.prefix
+    )
     blind = ~seen.any(dim=-1, keepdim=True)
-    return _sdpa(q, k, v, scale, mask=seen | blind).masked_fill(blind, 0)
+    return k[:, :, chosen], v[:, :, chosen], seen | blind, blind
+
+
+def _may_read_spans(q: Tensor) -> bool:
+    """Reading a value waits for the device, which a decode step or a captured graph cannot afford."""
+    return (q.is_cpu or q.shape[2] > DECODE_QUERIES) and not _capturing(q)
 
 
 def _capturing(x: Tensor) -> bool:

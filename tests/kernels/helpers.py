@@ -11,10 +11,10 @@ def randn(*shape, dtype=torch.float32, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
 
 
-def heads(batch=1, q_heads=2, kv_heads=1, q_len=40, k_len=None, head_dim=16, dtype=torch.float32):
+def heads(batch=1, q_heads=2, kv_heads=1, q_len=40, k_len=None, head_dim=16, dtype=torch.float32, v_dim=None):
     k_len = q_len if k_len is None else k_len
-    shapes = [(q_heads, q_len), (kv_heads, k_len), (kv_heads, k_len)]
-    return [randn(batch, *shape, head_dim, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    shapes = [(q_heads, q_len, head_dim), (kv_heads, k_len, head_dim), (kv_heads, k_len, v_dim or head_dim)]
+    return [randn(batch, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
 def tables(batch, tokens, pairs):
@@ -33,10 +33,16 @@ def assert_matches_float64(name, tensors, backend, *, gradients=False, **options
     kernel, reference = getattr(kernels, name), getattr(kernels.reference, name)
 
     def run(function, inputs, **extra):
+        """The output, any log-sum-exp, and the gradients through both of the inputs and any sinks."""
         inputs = [x.detach().requires_grad_(gradients) for x in inputs]
-        out = function(*inputs, **options, **extra)
-        d_out = randn(*out.shape, dtype=tensors[0].dtype, seed=9).to(out.dtype)
-        return [out, *(torch.autograd.grad(out, inputs, d_out) if gradients else ())]
+        leaves = list(inputs)
+        if options.get("sinks") is not None:
+            extra["sinks"] = options["sinks"].to(inputs[0].dtype).detach().requires_grad_(gradients)
+            leaves.append(extra["sinks"])
+        outs = function(*inputs, **options | extra)
+        outs = outs if options.get("return_lse") else [outs]
+        d_outs = [randn(*out.shape, dtype=tensors[0].dtype, seed=9).to(out.dtype) for out in outs]
+        return [*outs, *(torch.autograd.grad(outs, leaves, d_outs) if gradients else ())]
 
     before = [x.clone() for x in tensors]
     with kernels.count_launches() as launches:

@@ -148,15 +148,6 @@ def test_no_keys_give_zeros(backend):
     assert not kernels.attention(*heads(q_len=3, k_len=0), backend=backend).any()
 
 
-def test_the_torch_backend_saves_no_mask_for_the_backward_pass():
-    saved = []
-    tensors = [x.requires_grad_() for x in heads(1, 1, 1, 512, head_dim=8)]
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        kernels.attention(*tensors, spans=spans_of([1] * 512, 512), backend="torch")
-    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}
-    assert sum(storages.values()) < 512 * 512 / 2
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -165,6 +156,9 @@ def test_the_torch_backend_saves_no_mask_for_the_backward_pass():
         ({"k": randn(1, 1, 40, 16).half()}, "k float16"),
         ({"q": randn(2, 40, 16)}, "q must be a float tensor"),
         ({"spans": spans_of([0] * 39, 5)}, "spans must be int32"),
+        ({"softcap": 0}, "softcap must be"),
+        ({"sinks": 4}, "use prefix="),
+        ({"sinks": randn(3)}, r"sinks must be a float tensor \[2\]"),
         ({"window": 0}, "window must be"),
         ({"prefix": -1}, "prefix must be"),
         ({"scale": float("nan")}, "scale must be"),

@@ -31,3 +31,14 @@ def test_attention_one_query_at_a_time(causal, window, prefix, q_len, k_len):
         keys = [j for j in keys if j <= position or not causal]
         weights = (k[0, head // 3, keys] @ q[0, head, i] / 8**0.5).softmax(dim=0)
         torch.testing.assert_close(out[0, head, i], weights @ v[0, head // 3, keys])
+
+
+def test_the_soft_cap_the_sinks_and_the_log_sum_exp_one_query_at_a_time():
+    torch.manual_seed(0)
+    q, k, v, sinks = (torch.randn(shape).double() for shape in ((1, 2, 5, 8), (1, 1, 4, 8), (1, 1, 4, 3), (2,)))
+    out, lse = reference.attention(q, k, v, softcap=0.7, sinks=sinks, return_lse=True)
+    for head, i in itertools.product(range(2), range(5)):
+        powers = (0.7 * (k[0, 0, :i] @ q[0, head, i] / 8**0.5 / 0.7).tanh()).exp()
+        denominator = powers.sum() + sinks[head].exp()
+        torch.testing.assert_close(out[0, head, i], powers @ v[0, 0, :i] / denominator)
+        torch.testing.assert_close(lse[0, head, i], denominator.log())
