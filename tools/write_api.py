@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import kit
+import kit.workbench
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRODUCTION = """# API reference
@@ -37,7 +38,8 @@ SECTIONS = [
     (
         "Kernels",
         "kernels",
-        "kernels.rope kernels.attention kernels.count_launches kernels.reference.rope kernels.reference.attention",
+        "kernels.rope kernels.attention kernels.merge kernels.count_launches kernels.reference.rope "
+        " kernels.reference.attention",
     ),
     ("Workbench", "workbench", " ".join(f"workbench.{name}" for name in kit.workbench.__all__)),
     ("Errors", "loading", "KitError KitWarning"),
