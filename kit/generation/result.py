@@ -9,7 +9,7 @@ import torch
 
 from kit.display import Summarized
 from kit.errors import as_list
-from kit.model.tokens import token_texts, with_leading_space
+from kit.model.token_text import lone_token_text, with_leading_space
 
 if TYPE_CHECKING:
     from kit.views.token_choices import Choices
@@ -109,7 +109,10 @@ class Watcher:
         self.ranked[row].append((ids, probabilities[ids].tolist()))
 
     def _named(self, row: int) -> list[tuple[str, float, list[tuple[str, float]]]]:
-        steps = [list(zip(token_texts(self.tokenizer, ids), shares, strict=True)) for ids, shares in self.ranked[row]]
+        steps = [
+            [(lone_token_text(self.tokenizer, token), share) for token, share in zip(ids, shares, strict=True)]
+            for ids, shares in self.ranked[row]
+        ]
         return [(*chosen, others) for chosen, *others in steps]
 
     def _decode(self, row: int) -> str:

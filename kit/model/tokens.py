@@ -1,4 +1,4 @@
-"""A model's token inputs: checked ids, padding, positions, and the text of each token."""
+"""A model's token inputs: checked ids, padding and positions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kit.errors import KitError, check_tokenizer
+from kit.errors import KitError
 from kit.model.parts import find_decoder, input_device
 
 
@@ -49,18 +49,6 @@ def as_documents(model: Any, inputs: Any) -> list[Tensor]:
 def real_tokens(batch: Mapping[str, Tensor]) -> Tensor:
     """Bool [B, T]: False at padding."""
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
-
-
-def with_leading_space(tokenizer: Any, first_token: int, text: str) -> str:
-    """Decoded `text` as it reads in mid-text. SentencePiece drops the space before the first word."""
-    spaced = (tokenizer.convert_ids_to_tokens(first_token) or "").startswith("\u2581")
-    return " " + text if spaced and not text.startswith(" ") else text
-
-
-def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    check_tokenizer(tokenizer)
-    texts = {token: with_leading_space(tokenizer, token, tokenizer.decode([token])) for token in set(ids)}
-    return [texts[token] for token in ids]
 
 
 def positions_from_mask(mask: Tensor, args: tuple[Any, ...], given: dict[str, Any]) -> Tensor:

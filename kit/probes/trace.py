@@ -17,7 +17,8 @@ from kit.display import Summarized
 from kit.errors import KitError, check_choice, check_index, check_integer
 from kit.model.parts import attention_layers, select_layers
 from kit.model.rotary import find_pairing, find_rotary
-from kit.model.tokens import as_batch, real_tokens, token_texts
+from kit.model.token_text import token_texts
+from kit.model.tokens import as_batch, real_tokens
 from kit.probes.forward_pass import run_once
 from kit.probes.head_scores import score_heads
 from kit.probes.pair_scores import PairScores, Rotation, pair_usage, split_score

@@ -1,0 +1,65 @@
+"""The text of each token, as it was typed."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from kit.errors import check_tokenizer
+
+SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    r"""A string for each token of a text. Joined, they give the text.
+
+    A character that spans several tokens belongs to the first of them, so the others may be empty. A byte that
+    is part of no character shows as an escape, such as `\xf0`.
+    """
+    check_tokenizer(tokenizer)
+    known = {token: _token_bytes(tokenizer, token) for token in set(ids)}
+    pieces = [known[token] for token in ids]
+    if pieces and _spaces_dropped(tokenizer, ids[0]):
+        pieces[0] = pieces[0][1:]  # SentencePiece added this space, and nobody typed it
+    data = b"".join(pieces)
+    sizes = (len(char.encode(errors="surrogateescape")) for char in data.decode(errors="surrogateescape"))
+    edges = list(accumulate(sizes, initial=0))
+    cuts = [edges[bisect_left(edges, cut)] for cut in accumulate(map(len, pieces), initial=0)]
+    return [data[start:stop].decode(errors="backslashreplace") for start, stop in pairwise(cuts)]
+
+
+def lone_token_text(tokenizer: Any, token: int) -> str:
+    """One token as it reads in the middle of a text. Part of a character shows as escaped bytes."""
+    return _token_bytes(tokenizer, token).decode(errors="backslashreplace")
+
+
+def with_leading_space(tokenizer: Any, first_token: int, text: str) -> str:
+    """Decoded `text` as it reads in the middle of a text. SentencePiece drops the space before the first word."""
+    return " " * _spaces_dropped(tokenizer, first_token) + text
+
+
+def _spaces_dropped(tokenizer: Any, first_token: int) -> int:
+    whole, decoded = lone_token_text(tokenizer, first_token), _decode(tokenizer, first_token)
+    return max(0, (len(whole) - len(whole.lstrip(" "))) - (len(decoded) - len(decoded.lstrip(" "))))
+
+
+def _token_bytes(tokenizer: Any, token: int) -> bytes:
+    """`decode` alone would lose a leading space, and the bytes of an incomplete character."""
+    if (piece := tokenizer.convert_ids_to_tokens(token)) is None:
+        return f"<id {token}>".encode()  # a model may have more embedding rows than its tokenizer has tokens
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(byte[1])
+    text = _decode(tokenizer, token)
+    if SENTENCEPIECE_SPACE in piece and SENTENCEPIECE_SPACE not in text:
+        return piece.replace(SENTENCEPIECE_SPACE, " ").encode()
+    if "\N{REPLACEMENT CHARACTER}" in text and set(piece) <= BYTE_OF_LETTER.keys():
+        return bytes(BYTE_OF_LETTER[letter] for letter in piece)
+    return text.encode()
+
+
+def _decode(tokenizer: Any, token: int) -> str:
+    return tokenizer.decode([token], clean_up_tokenization_spaces=False)
