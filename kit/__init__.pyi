@@ -1,6 +1,6 @@
 # The public names. `lazy_loader` reads this file at run time, and type checkers read it too.
 from .adapters.lora import add_lora as add_lora
-from .adapters.lora import merge_adapter as merge_adapter
+from .adapters.merge import merge_adapter as merge_adapter
 from .adapters.new_tokens import resize_vocab as resize_vocab
 from .adapters.prompt_tuning import add_prompt as add_prompt
 from .adapters.saved_format import save_adapter as save_adapter
@@ -42,4 +42,5 @@ from .probes.trace import trace as trace
 from .quantization.quantize import quantize as quantize
 from .training.family_settings import apply_family_settings as apply_family_settings
 from .training.prepare import prepare_for_training as prepare_for_training
+from .training.save import save as save
 from .training.value_head import add_value_head as add_value_head

@@ -1,9 +1,10 @@
-"""Writing a file or a folder so that a failure leaves what was there before."""
+"""Writing a file or a folder so that a failure or an interrupt leaves what was there before."""
 
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,78 @@ def replacing_file(path: Any) -> Iterator[Path]:
     if not isinstance(path, str | os.PathLike) or os.path.isdir(os.path.expanduser(path)):
         raise KitError(f"Expected the path of a file to save in; got {str(path)!r}.")
     path = Path(path).expanduser()
-    with replacing_files(path.parent) as staging:
+    with _staging(path.parent) as staging:
         yield staging / path.name
+        _flush(staging / path.name)
+        (staging / path.name).replace(path)
 
 
 @contextmanager
-def replacing_files(folder: Any) -> Iterator[Path]:
-    """A place to write files, which move into `folder` only once all of them are whole. Its other files stay."""
-    if not isinstance(folder, str | os.PathLike) or Path(folder).expanduser().is_file():
-        raise KitError(f"Expected the path of a folder to save in; got {str(folder)!r}.")
+def replacing_files(folder: Any, outdated: Callable[[Path], Iterable[Path]] = lambda _: ()) -> Iterator[Path]:
+    """An empty folder to write in. If the block succeeds, all of its files move into `folder`; otherwise none does.
+
+    `outdated(staging)` lists files of `folder` to remove in the same step. Every other file stays.
+    """
+    with _staging(folder := as_folder(folder)) as staging:
+        yield staging
+        new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+        old = {*new, *(path.relative_to(folder) for path in outdated(staging))}
+        for name in new:
+            _flush(staging / name)
+        # Configs leave first and arrive last, so that a killed process leaves no mixture that would load.
+        leaving = sorted((name for name in old if (folder / name).is_file()), key=_is_config, reverse=True)
+        _exchange(folder, staging, leaving, sorted(new, key=_is_config))
+
+
+def as_folder(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not str(folder) or os.path.isfile(os.path.expanduser(folder)):
+        raise KitError(f"Expected the path of a folder to save in; got {str(folder)[:200]!r}.")
+    return Path(folder).expanduser()
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """It lies inside `folder`, because a rename cannot cross file systems."""
+    is_new = not os.path.exists(folder)
     try:
-        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
             yield Path(staging)
-            for path in [path for path in Path(staging).rglob("*") if path.is_file()]:
-                (target := folder / path.relative_to(staging)).parent.mkdir(exist_ok=True)
-                path.replace(target)
     except (OSError, SafetensorError) as error:
-        raise KitError(f"Could not save in {folder}: {error}") from error
+        raise KitError(f"Could not save in {folder}, so its files are as they were: {error}") from error
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # only if nothing arrived
+
+
+def _exchange(folder: Path, staging: Path, leaving: list[Path], arriving: list[Path]) -> None:
+    backup = folder / staging.name.replace(".partial-", ".replaced-")
+    moves = [(folder / name, backup / name) for name in leaving] + [
+        (staging / name, folder / name) for name in arriving
+    ]
+    started, finished = [], False
+    try:
+        backup.mkdir()
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            started.append((source, target))
+            source.replace(target)
+        finished = True
+        shutil.rmtree(backup, ignore_errors=True)
+    except BaseException:
+        for source, target in [] if finished else reversed(started):
+            if not os.path.lexists(source):
+                target.replace(source)
+        shutil.rmtree(backup, ignore_errors=True)
+        raise
+
+
+def _flush(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    with path.open("r+b") as file:
+        os.fsync(file)
+
+
+def _is_config(name: Path) -> bool:
+    return name.name.endswith("config.json")

@@ -5,15 +5,18 @@ from typing import Any
 
 import peft
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from kit.adapters.saved_format import remove_adapter, saving_whole, without_adapter
+from kit.adapters.base_weights import vocabulary_names
+from kit.adapters.wrapping import with_adapter, without_adapter
 from kit.errors import KitError, as_list, check_integer, check_number
-from kit.model.parts import attention_layers, blocks_of, find_outer, mixtures_of, norms_of
-from kit.quantization.dequantize import dequantize
-from kit.quantization.layers import PackedEmbedding, PackedLinear
-from kit.quantization.report import scheme_of
+from kit.model.changes import all_or_nothing
+from kit.model.parts import blocks_of, find_decoder, mixtures_of, norms_of
+from kit.quantization.embedding import PackedEmbedding
+from kit.quantization.layers import PackedLinear
 
 
+@all_or_nothing
 def add_lora(
     model: Any,
     *,
@@ -24,59 +27,76 @@ def add_lora(
     train_embeddings: bool = False,
     train_norms: bool = False,
 ) -> Any:
-    """A peft model around `model`, which it changes in place. On a quantized model, that is QLoRA.
+    """Add a LoRA adapter to `model` in place, and return the peft model around it. On a quantized model, this is QLoRA.
 
-    `alpha` is twice the rank by default. `targets` are the ends of module names: by default every linear layer of the
-    blocks, or in a mixture of experts, of the attention. `train_embeddings` trains the embedding and the head whole.
+    `alpha` is twice the rank by default. `targets` are the ends of module names. By default they are all linear
+    modules of the layers or, in an MoE, those of the attention. A vision tower is never a target.
+    `train_embeddings` trains the embedding and the head in full, and `train_norms` the norms.
     """
     rank, dropout = check_integer("rank", rank, high=4096), check_number("dropout", dropout, low=0, high=1)
     alpha = 2 * rank if alpha is None else check_number("alpha", alpha, above=0)
-    outer = find_outer(model)
-    names = {module: name.removesuffix(".base_layer") for name, module in outer.named_modules()}
-    linears = [name for module, name in names.items() if isinstance(module, nn.Linear | nn.Embedding)]
-    targets = default_targets(outer) if targets is None else as_list(targets)
-    for target in targets or [""]:
-        if not any(f".{name}".endswith(f".{target}") for name in linears):
-            raise KitError(f"targets: no linear layer is called {target!r}. Try {', '.join(default_targets(outer))}.")
+    outer = without_adapter(model)
+    in_text = {*find_decoder(outer).modules(), outer.get_output_embeddings()}
+    modules = {name: module for name, module in outer.named_modules() if module in in_text}
+    chosen = _default_targets(outer) if targets is None else _named_targets(outer, modules, as_list(targets))
 
-    vocabulary = [outer.get_input_embeddings(), outer.get_output_embeddings()] if train_embeddings else []
-    if any(isinstance(module, PackedLinear | PackedEmbedding) for module in vocabulary):
-        skip = [names[module].rpartition(".")[2] for module in vocabulary]
-        raise KitError(f"train_embeddings needs them as floats. Quantize with skip={skip}.")
-    norms = norms_of(outer) if train_norms else []
-    whole = {
-        names[module].partition(".original_module")[0].partition(".modules_to_save")[0] for module in vocabulary + norms
-    }
+    vocabulary = vocabulary_names(outer) if train_embeddings else []
+    if any(isinstance(modules[name], PackedLinear | PackedEmbedding) for name in vocabulary):
+        raise KitError(f"train_embeddings needs them as floats. Quantize with skip={_last_parts(vocabulary)}.")
+    if both := sorted(set(vocabulary).intersection(chosen)):
+        raise KitError(f"train_embeddings trains {both[0]} in full, so it cannot be among the targets too.")
+    norms = set(norms_of(outer) if train_norms else ())
+    whole = vocabulary + [name for name, module in modules.items() if module in norms]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=alpha,  # type: ignore[arg-type]
         lora_dropout=dropout,
-        target_modules=targets,
-        modules_to_save=sorted({name.rpartition(".")[2] for name in whole}) or None,
-        ensure_weight_tying=train_embeddings and outer.config.tie_word_embeddings,
+        target_modules=_shortened(outer, chosen),
+        modules_to_save=_shortened(outer, whole) or None,
+        fan_in_fan_out=all(isinstance(modules[name], Conv1D) for name in chosen),
+        ensure_weight_tying=train_embeddings and len({modules[name].weight for name in vocabulary}) == 1,
     )
-    return saving_whole(peft.get_peft_model(without_adapter(model), config))
+    try:
+        return with_adapter(outer, config)
+    except ValueError as error:
+        raise KitError(f"peft cannot add this adapter to {type(outer).__name__}: {error}") from error
 
 
-def default_targets(model: Any) -> list[str]:
-    parts = attention_layers(model) if mixtures_of(model) else blocks_of(model)
-    names = (name for part in parts for name, module in part.named_modules() if isinstance(module, nn.Linear))
-    return sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name in names if ".lora_" not in name})
+def _default_targets(outer: Any) -> list[str]:
+    parts = blocks = blocks_of(outer)
+    if mixtures_of(outer):  # the attention, or what a hybrid has in its place: they know their slot in the cache
+        parts = [child for block in blocks for child in block.children() if hasattr(child, "layer_idx")]
+        parts = [part for part in parts if not mixtures_of(part)]
+    inside = {module for part in parts for module in part.modules()}
+    # Mamba's fused kernels read the weight of `out_proj`, and would pass over an adapter on it.
+    inside -= {module.out_proj for module in inside if all(hasattr(module, name) for name in ("D", "out_proj"))}
+    return [name for name, module in outer.named_modules() if module in inside and _is_linear(module)]
 
 
-def merge_adapter(model: Any) -> Any:
-    """The transformers model with the adapter added into its weights. `model` is used up.
+def _named_targets(outer: Any, modules: dict[str, nn.Module], targets: list[Any]) -> list[str]:
+    names = [name for name, module in modules.items() if _is_linear(module) or isinstance(module, nn.Embedding)]
+    found = [[name for name in names if f".{name}".endswith(f".{target}")] for target in targets or [""]]
+    for target, matches in zip(targets or [""], found, strict=True):
+        if not matches:
+            known = ", ".join(_last_parts(_default_targets(outer)))
+            raise KitError(f"targets: no linear layer is called {target!r}. Try {known}.")
+    return sorted({name for matches in found for name in matches})
 
-    A quantized model comes back as floats, since rounding it again would erase a small update.
-    """
-    if not isinstance(model, peft.PeftModel) or model.active_peft_config.is_prompt_learning:
-        raise KitError("merge_adapter takes a model with a LoRA adapter. A tuned prompt has no weights to go into.")
-    if scheme := scheme_of(model):
-        if scheme not in ("int8", "int4", "nf4", "fp4", "llm.int8"):
-            raise KitError(f"A {scheme} model cannot be turned into floats. Load the adapter on the float model.")
-        config = model.active_peft_config
-        state = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-        dequantize(base := remove_adapter(model))
-        peft.set_peft_model_state_dict(model := peft.get_peft_model(base, config), state)
-    return model.merge_and_unload().requires_grad_()
+
+def _is_linear(module: nn.Module) -> bool:
+    """Some routers are subclasses of Linear that return several tensors."""
+    return (
+        isinstance(module, nn.Linear | Conv1D) and not hasattr(module, "num_experts") and not hasattr(module, "top_k")
+    )
+
+
+def _shortened(outer: Any, names: list[str]) -> list[str]:
+    """The last parts of `names`, as adapters usually list them, unless those would match other modules too."""
+    short = _last_parts(names)
+    matched = {name for name, _ in outer.named_modules() if name.rpartition(".")[2] in short}
+    return short if matched == set(names) else names
+
+
+def _last_parts(names: list[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from kit.errors import KitError, check_tokenizer
-from kit.model.parts import find_outer
+from kit.model.changes import all_or_nothing
+from kit.model.parts import find_decoder, find_outer
 from kit.patches.patch import edit_config
-from kit.quantization.layers import Int8Linear, PackedEmbedding
+from kit.quantization.embedding import PackedEmbedding
+from kit.quantization.layers import Int8Linear
 from kit.quantization.rounding import int8_levels
 
 MULTIPLE = 64
 
 
+@all_or_nothing
 def resize_vocab(model: Any, tokenizer: Any, *, seed: int = 0) -> int:
     """Give `model` a row for every token of `tokenizer`, in place, and return its number of rows.
 
@@ -22,28 +25,30 @@ def resize_vocab(model: Any, tokenizer: Any, *, seed: int = 0) -> int:
     tokens' logits stay as they were. An adapter that is saved later takes the new rows and the tokenizer along.
     """
     check_tokenizer(tokenizer)
-    outer, needed = find_outer(model), max(len(tokenizer), max(tokenizer.get_vocab().values()) + 1)
-    if needed > outer.config.vocab_size:
-        count, generator = needed + -needed % MULTIPLE - outer.config.vocab_size, torch.Generator().manual_seed(seed)
-        rows = {}
-        for name, table in _tables(outer).items():
-            weight = _floats(table).cpu()
-            # Small beside the rows' own spread, or a new token's logit could drown the old ones.
-            noise = (
-                torch.randn(count, weight.shape[1], generator=generator) * weight.std(dim=0) / weight.shape[1] ** 0.5
-            )
-            rows[f"{name}.weight"] = weight.mean(dim=0) + noise
-            if getattr(table, "bias", None) is not None:
-                rows[f"{name}.bias"] = table.bias.detach().mean().repeat(count)
-        append_rows(model, rows)
-    outer._kit_tokenizer = tokenizer
-    return outer.config.vocab_size
+    needed = max(len(tokenizer), max(tokenizer.get_vocab().values()) + 1)
+    if needed > (size := find_decoder(model).config.vocab_size):
+        append_rows(model, new_rows(model, needed + -needed % MULTIPLE - size, seed))
+    find_outer(model)._kit_tokenizer = tokenizer
+    return find_decoder(model).config.vocab_size
+
+
+def new_rows(model: Any, count: int, seed: int | None) -> dict[str, Tensor]:
+    """`count` rows for each table: the mean of its rows, plus noise unless `seed` is None."""
+    rows, generator = {}, torch.Generator().manual_seed(seed or 0)
+    for name, table in _tables(find_outer(model)).items():
+        weight = _floats(table).cpu()
+        # The noise is small beside the rows' own spread, or a new token's logit could drown the old ones.
+        noise = torch.randn(count, weight.shape[1], generator=generator) * weight.std(dim=0) / weight.shape[1] ** 0.5
+        rows[f"{name}.weight"] = weight.mean(dim=0) + noise * (seed is not None)
+        if getattr(table, "bias", None) is not None:
+            rows[f"{name}.bias"] = table.bias.detach().mean().repeat(count)
+    return rows
 
 
 def append_rows(model: Any, rows: Mapping[str, Tensor]) -> None:
     """`rows` are named as `added_rows` names them."""
     outer = find_outer(model)
-    old_size, tables = outer.config.vocab_size, _tables(outer)
+    old_size, tables = find_decoder(model).config.vocab_size, _tables(outer)
     if {f"{name}.weight" for name in tables} != {name for name in rows if name.endswith(".weight")}:
         raise KitError("The new tokens' rows are for a model whose head is tied differently.")
     grown = {name: _grown(table, rows[f"{name}.weight"], rows.get(f"{name}.bias")) for name, table in tables.items()}
@@ -56,7 +61,7 @@ def append_rows(model: Any, rows: Mapping[str, Tensor]) -> None:
             table.refresh()
     if "embedding" not in tables and not isinstance(embedding, PackedEmbedding):
         embedding.weight = tables["head"].weight
-    embedding.num_embeddings = outer.vocab_size = outer.base_model.vocab_size = size
+    embedding.num_embeddings = outer.vocab_size = find_decoder(model).vocab_size = size
     edit_config(model, {"vocab_size": size})
     vars(outer).setdefault("_kit_loaded_vocab", old_size)
 

@@ -10,63 +10,59 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from kit.model.changes import Bound, replace_method
 from kit.model.parts import blocks_of, find_decoder, find_outer
 from kit.model.tokens import positions_from_mask
 
-
-class _Connection:
-    """Stands in for peft's `get_prompt`, which is called before exactly those passes that start with the prompt."""
-
-    def __init__(self, model: Any) -> None:
-        decoder = find_decoder(model)
-        self.model, self.width, self.pending = model, decoder.config.hidden_size, list[Tensor]()
-        self.hooks = [decoder.register_forward_pre_hook(self.before_decoder, with_kwargs=True)]
-        for index, block in list(enumerate(blocks_of(model)))[1:]:
-            self.hooks.append(block.register_forward_pre_hook(partial(_before_block, index), with_kwargs=True))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        slices = type(self.model).get_prompt(self.model, *args, **kwargs).split(self.width, dim=-1)
-        self.pending = list(slices)
-        return slices[0]
-
-    def before_decoder(self, _: nn.Module, args: Any, given: dict[str, Any]) -> Any:
-        slices, self.pending = self.pending, []
-        if len(slices) > 1:  # as a keyword, a checkpointed block has them again when it runs again
-            given = given | {"kit_prompts": slices}
-        mask = given.get("attention_mask")
-        if given.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
-            given = given | {"position_ids": positions_from_mask(mask, args, given)}
-        return args, given
+SLICES = "kit_prompts"
 
 
-class _CurrentEmbedding(nn.Module):
-    """peft keeps the embedding that it found, which `quantize` may replace. This finds it anew at each call."""
-
-    def __init__(self, outer: Any) -> None:
-        super().__init__()
-        self.find = outer.get_input_embeddings
-
-    @property
-    def weight(self) -> Tensor:
-        return self.find().weight
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.find()(ids)
-
-
-def _before_block(index: int, _: nn.Module, args: Any, given: dict[str, Any]) -> Any:
-    if "kit_prompts" not in given:
-        return None
-    hidden, prompt = args[0], given["kit_prompts"][index]
-    return (hidden + pad(prompt.to(hidden), (0, 0, 0, hidden.shape[1] - prompt.shape[1])), *args[1:]), given
-
-
-def connect_prompt(model: Any) -> None:
-    if model.active_peft_config.peft_type == "PROMPT_TUNING":
-        model.get_prompt = find_decoder(model)._kit_prompt = _Connection(model)
-        model.word_embeddings = _CurrentEmbedding(find_outer(model))
+def connect_prompt(tuned: Any) -> None:
+    if tuned.active_peft_config.peft_type != "PROMPT_TUNING":
+        return
+    replace_method(tuned, "get_prompt", _first_slice)
+    del tuned.word_embeddings  # peft keeps the embedding that it found, which `quantize` may replace
+    tuned.word_embeddings = _CurrentEmbedding(_embed, tuned)
+    hooks = [find_decoder(tuned).register_forward_pre_hook(_before_decoder, with_kwargs=True)]
+    for index, block in list(enumerate(blocks_of(tuned)))[1:]:
+        hooks.append(block.register_forward_pre_hook(partial(_before_block, index), with_kwargs=True))
+    find_outer(tuned)._kit_prompt = hooks
 
 
 def disconnect_prompt(model: Any) -> None:
-    for hook in getattr(vars(find_decoder(model)).pop("_kit_prompt", None), "hooks", ()):
+    for hook in vars(find_outer(model)).pop("_kit_prompt", ()):
         hook.remove()
+
+
+class _CurrentEmbedding(Bound):
+    @property
+    def weight(self) -> Tensor:
+        return find_outer(self.module).get_input_embeddings().weight
+
+
+def _embed(tuned: Any, ids: Tensor) -> Tensor:
+    return find_outer(tuned).get_input_embeddings()(ids)
+
+
+def _first_slice(tuned: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for peft's `get_prompt`, which is called before exactly those passes that start with the prompt."""
+    decoder, width = find_decoder(tuned), find_outer(tuned).get_input_embeddings().embedding_dim
+    slices = type(tuned).get_prompt(tuned, *args, **kwargs).split(width, dim=-1)
+    decoder._kit_next_slices = slices
+    return slices[0]
+
+
+def _before_decoder(decoder: nn.Module, args: Any, given: dict[str, Any]) -> Any:
+    if len(slices := vars(decoder).pop("_kit_next_slices", ())) > 1:
+        given = given | {SLICES: slices}  # as a keyword, a checkpointed layer has them again when it runs again
+    mask = given.get("attention_mask")
+    if given.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
+        given = given | {"position_ids": positions_from_mask(mask, args, given)}
+    return args, given
+
+
+def _before_block(index: int, _: nn.Module, args: Any, given: dict[str, Any]) -> Any:
+    if SLICES not in given:
+        return None
+    hidden, prompt = args[0], given[SLICES][index]
+    return (hidden + pad(prompt.to(hidden), (0, 0, 0, hidden.shape[1] - prompt.shape[1])), *args[1:]), given

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from kit.adapters.saved_format import SavedAdapter, attach_adapter, open_adapter
+from kit.adapters.load_adapter import attach_adapter, fit_base, open_adapter
 from kit.attention.interface import IMPLEMENTATION
 from kit.checkpoint import Checkpoint, names_in, open_checkpoint, read_json, tensors_in
 from kit.config.native import alterations
@@ -144,8 +144,9 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
             spread(model, **request.placement)
     if packed:
         record(model, packed_settings(packed), {})
+    floats = [] if adapter is None else fit_base(model, adapter)
     if scheme:
-        notes += _quantize(model, scheme, adapter)
+        notes += _quantize(model, scheme, floats)
         torch.nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
     keep_nf4_layout(model)
     chunk_half_head(model)
@@ -197,11 +198,9 @@ def _fill(
     fill(model, checkpoint, spec, weights, notes)
 
 
-def _quantize(model: Any, scheme: str, adapter: SavedAdapter | None) -> list[str]:
-    """Leave as floats what the adapter holds whole, and return notes on any matrix that is treated specially."""
-    whole = [] if adapter is None else getattr(adapter.config, "modules_to_save", None) or []
-    names = [name for name, _ in model.named_modules()]
-    groups = quantize(model, scheme, skip=[one for one in whole if any(n.endswith(one) for n in names)]).groups
+def _quantize(model: Any, scheme: str, floats: list[str]) -> list[str]:
+    """Quantize all but `floats`, and return notes on any matrix that is treated specially."""
+    groups = quantize(model, scheme, skip=floats).groups
     return [f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held]
 
 

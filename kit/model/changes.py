@@ -89,10 +89,15 @@ def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
         setattr(*attribute)
 
 
+def replace_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """As `replace_forward`, for any other method."""
+    vars(module).update({name: Bound(function, module), "_replicate_for_data_parallel": Bound(_replicate, module)})
+
+
 def _replicate(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies a module's attributes, so without this a replica would run the original."""
     replica = type(module)._replicate_for_data_parallel(module)
     for name, value in vars(module).items():
         if isinstance(value, Bound) and value.module is module:
-            setattr(replica, name, Bound(value.function, replica))
+            setattr(replica, name, type(value)(value.function, replica))
     return replica

@@ -17,11 +17,13 @@ MOST_TOKENS = 2**18
 
 
 def calibration_ids(model: Any, calibration: Any, tokenizer: Any) -> Tensor:
-    """Text, texts or token ids, cut into windows [n, at most WINDOW]."""
+    """A text, texts, documents or token ids, cut into windows [n, at most WINDOW]."""
     texts = [calibration] if isinstance(calibration, str) else calibration
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         rows = (tokenizer or _own_tokenizer(model))(list(texts), verbose=False)["input_ids"]
         calibration = [token for row in rows for token in row]
+    elif isinstance(texts, list | tuple) and texts and all(getattr(one, "ndim", 0) == 1 for one in texts):
+        calibration = [token for document in texts for token in document.tolist()]
     given = calibration if isinstance(calibration, Mapping) else {"input_ids": calibration}
     try:
         ids = torch.as_tensor(given["input_ids"])
@@ -33,7 +35,7 @@ def calibration_ids(model: Any, calibration: Any, tokenizer: Any) -> Tensor:
         raise KitError(f"calibration has {len(ids):,} tokens. It takes 2 to {MOST_TOKENS:,}, and some 8,000 do well.")
     if ids.is_floating_point() or ids.min() < 0 or ids.max() >= config.vocab_size:
         raise KitError(f"calibration has ids outside this model's 0 to {config.vocab_size - 1:,}.")
-    window = min(WINDOW, len(ids), getattr(config, "max_position_embeddings", WINDOW))
+    window = min(WINDOW, len(ids), getattr(config, "max_position_embeddings", None) or WINDOW)
     return ids[: len(ids) // window * window].view(-1, window).to(input_device(model), torch.long)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from kit.errors import KitError
 from kit.quantization.nibbles import ROW_MULTIPLE, cpu_order, pack, unpack_transposed
 
 GROUP_SIZES = (32, 64, 128, 256)
@@ -39,6 +40,8 @@ class PackedLinear(nn.Linear):
         self.has_product = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise KitError("the model casts a layer's input to the dtype of its weight, which is now an integer")
         is_step = x.ndim == 3 and x.shape[1] == 1 and len(x) <= MOST_PACKED_ROWS
         if is_step and self.has_product and x.is_cpu and not x.requires_grad:
             return self.step()(x.squeeze(1).contiguous()).unsqueeze(1).to(x.dtype)
@@ -159,28 +162,6 @@ class Int4Linear(PackedLinear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.has_product = self.order is not None and self.order == cpu_order()  # a pickle may come from another CPU
-
-
-class PackedEmbedding(nn.Embedding):
-    """The rows of an `Int8Linear`. If `tied`, that is the model's head, which owns and saves it."""
-
-    _like: Tensor
-
-    def __init__(self, table: Int8Linear, dtype: torch.dtype, padding_idx: int | None, *, tied: bool) -> None:
-        nn.Module.__init__(self)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = table.out_features, table.in_features, padding_idx
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2.0, False, False
-        self.register_buffer("_like", table.scales.new_empty(0, dtype=dtype), persistent=False)  # follows `to`
-        self.table: Int8Linear
-        (object.__setattr__ if tied else setattr)(self, "table", table)
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return self.table.weight
-
-    def forward(self, ids: Tensor) -> Tensor:
-        rows = self.table._levels(ids) * self.table.scales[ids][..., None]
-        return (rows if self.table.offset is None else rows + self.table.offset).to(self._like.dtype)
 
 
 def _shifted(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """`quantize`: choose the layers, replace them, and record it in the config."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,12 +10,14 @@ from torch import Tensor, nn
 from kit.display import progress
 from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice
-from kit.model.parts import attention_layers, find_outer
+from kit.model.changes import all_or_nothing
+from kit.model.parts import evaluating, find_decoder, find_outer, input_device
 from kit.patches.patch import edit_config
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
 from kit.quantization.calibration import calibrate, calibration_ids
+from kit.quantization.embedding import PackedEmbedding, can_pack
 from kit.quantization.experts import SeparateExperts, is_fused_experts
-from kit.quantization.layers import GROUP_SIZES, PackedEmbedding
+from kit.quantization.layers import GROUP_SIZES
 from kit.quantization.report import FORMAT_VERSION, METHOD, Quantization, describe, scheme_of
 from kit.quantization.rounding import to_int4, to_int8
 
@@ -26,6 +27,7 @@ DEFAULT_GROUP_SIZE = 32
 OPTIONS = {"group_size": "int4", "calibration": "int4", "compute_dtype": "nf4", "double_quant": "nf4"}
 
 
+@all_or_nothing
 def quantize(
     model: Any,
     scheme: str,
@@ -54,18 +56,18 @@ def quantize(
         raise KitError(f"This model is already quantized to {current}. Load it again for {scheme}.")
     if (group_size := DEFAULT_GROUP_SIZE if group_size is None else group_size) not in GROUP_SIZES:
         raise KitError(f"group_size must be one of {GROUP_SIZES}; got {group_size!r}.")
-    attention_layers(model)  # refuses what is not a decoder
     if any(parameter.is_meta for parameter in outer.parameters()):
         raise KitError("Some of this model's weights are offloaded. Quantize it while it is whole.")
     ids = None if calibration is None else calibration_ids(model, calibration, tokenizer)
 
     notes: dict[str, str] = {}
-    with _replacing(outer) as replace, torch.no_grad():
+    with torch.no_grad():
         if scheme in ("int8", "int4"):
-            settings = _pack(outer, scheme, skip, group_size, ids, replace, notes)
+            settings = _pack(outer, scheme, skip, group_size, ids, notes)
         else:
-            settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, replace, notes)
+            settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, notes)
     record(model, settings, notes)
+    _check_it_runs(outer, scheme)
     return describe(model)
 
 
@@ -85,14 +87,14 @@ def packed_settings(scheme: str) -> dict[str, Any]:
 
 
 def _pack(
-    outer: Any, scheme: str, skip: Any, group_size: int, ids: Tensor | None, replace: Any, notes: dict[str, str]
+    outer: Any, scheme: str, skip: Any, group_size: int, ids: Tensor | None, notes: dict[str, str]
 ) -> dict[str, Any]:
     patterns = _check_patterns(outer, skip)
     for name, module in list(outer.named_modules()):
-        if is_fused_experts(module) and not _matches(name, patterns):
-            replace(name, SeparateExperts(module))
+        if is_fused_experts(module) and not _matches(name, patterns) and not name.endswith(".base_layer"):
+            _replace(outer, name, SeparateExperts(module))
     linears = _choose_linears(outer, patterns, notes)
-    _pack_vocabulary(outer, patterns, replace, notes)
+    _pack_vocabulary(outer, patterns, notes)
 
     with progress(total=len(linears), desc=scheme, unit="layer") as bar:
 
@@ -102,7 +104,9 @@ def _pack(
                 notes[name] = "padded to whole groups"
             if ids is not None and hessian is None:
                 notes[name] = "not reached by the calibration text"
-            replace(name, to_int8(weight, bias) if scheme == "int8" else to_int4(weight, bias, group_size, hessian))
+            _replace(
+                outer, name, to_int8(weight, bias) if scheme == "int8" else to_int4(weight, bias, group_size, hessian)
+            )
             bar.update()
 
         if ids is not None:
@@ -112,28 +116,32 @@ def _pack(
     return packed_settings(scheme)
 
 
-def _pack_vocabulary(outer: Any, patterns: list[str], replace: Any, notes: dict[str, str]) -> None:
+def _pack_vocabulary(outer: Any, patterns: list[str], notes: dict[str, str]) -> None:
     """The head and the embedding, in int8. If they are tied, they share one tensor or both stay as they are."""
     names = {module: name for name, module in outer.named_modules()}
-    head, embedding = outer.get_output_embeddings(), outer.get_input_embeddings()
+    head, embedding = _vocabulary(outer)
     tied = head is not None and head.weight is embedding.weight
-    free = {
-        one: type(one) in (nn.Linear, nn.Embedding) and not _matches(names[one], patterns)
-        for one in (head, embedding)
-        if one
-    }
+    free = {embedding: can_pack(embedding)} | ({} if head is None else {head: type(head) is nn.Linear})
+    free = {one: packs and not _matches(names[one], patterns) for one, packs in free.items()}
     if tied and not all(free.values()):
         notes |= {names[one]: "tied to a module that stays" for one in free if free[one]}
         return
     if free.get(head):
-        replace(names[head], table := to_int8(head.weight, _detached(head.bias), centred=True))
+        # Centred on the checkpoint's rows, it is the same whether new tokens come before quantizing or after.
+        table = to_int8(head.weight, _detached(head.bias), centred=True, rows=vars(outer).get("_kit_loaded_vocab"))
+        _replace(outer, names[head], table)
     if free[embedding]:
         table = table if tied else to_int8(embedding.weight, None)
-        replace(names[embedding], PackedEmbedding(table, embedding.weight.dtype, embedding.padding_idx, tied=tied))
+        _replace(outer, names[embedding], PackedEmbedding(table, embedding, tied=tied))
+
+
+def _vocabulary(outer: Any) -> list[Any]:
+    """The head and the embedding, under any LoRA."""
+    return [getattr(one, "base_layer", one) for one in (outer.get_output_embeddings(), outer.get_input_embeddings())]
 
 
 def _hand_to_bnb(
-    outer: Any, scheme: str, skip: Any, compute_dtype: Any, double_quant: bool, replace: Any, notes: dict[str, str]
+    outer: Any, scheme: str, skip: Any, compute_dtype: Any, double_quant: bool, notes: dict[str, str]
 ) -> Any:
     if outer.config.model_type.startswith("kit_"):
         raise KitError(f'"{scheme}" cannot save a model with a tuned prefix or changed layers. Use "int8" or "int4".')
@@ -142,26 +150,30 @@ def _hand_to_bnb(
     kept = [name for name, module in outer.named_modules() if isinstance(module, nn.Linear) and name not in linears]
     config = bnb_config(scheme, getattr(torch, dtype), double_quant, kept)
     for name in progress(linears, desc=scheme, unit="layer"):
-        replace(name, to_bnb(linears[name], config))
+        _replace(outer, name, to_bnb(linears[name], config))
     return config
 
 
 def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> dict[str, nn.Linear]:
-    """The blocks' linear layers. Every other matrix but the head and the embedding gets a note that says why not."""
-    linears, vocabulary = {}, (outer.get_output_embeddings(), outer.get_input_embeddings())
+    """The text decoder's linear layers. Every other matrix but the head and the embedding gets a note on why not."""
+    linears, vocabulary, decoder = {}, _vocabulary(outer), set(find_decoder(outer).modules())
     for name, module in outer.named_modules():
         if _matches(name, patterns):
             notes[name] = "skipped by pattern"
-        elif ".lora_" in name:
+        elif ".lora_" in name or _matches(name, ["modules_to_save", "original_module"]):
             notes[name] = "an adapter"
-        elif type(module) is nn.Linear and module not in vocabulary and module.out_features > 1:
+        elif module in vocabulary:
+            continue
+        elif module not in decoder:
+            notes[name] = "outside the text decoder"
+        elif type(module) is nn.Linear and module.out_features > 1:
             linears[name] = module
-        elif module not in vocabulary:
-            notes[name] = (
-                'experts, which "int8" and "int4" take' if is_fused_experts(module) else "a router or other part"
-            )
+        elif is_fused_experts(module) and not name.endswith(".base_layer"):
+            notes[name] = 'experts, which "int8" and "int4" take'
+        else:
+            notes[name] = "a router or other part"
     if not linears:
-        raise KitError("No linear layer is left to quantize.")
+        raise KitError(f"No linear layer is left to quantize in {type(outer).__name__}. Only nn.Linear counts as one.")
     if broken := next((name for name, linear in linears.items() if not linear.weight.isfinite().all()), None):
         raise KitError(f"{broken} has weights that are not finite.")
     return linears
@@ -184,20 +196,23 @@ def _detached(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.detach().clone()
 
 
-@contextmanager
-def _replacing(outer: nn.Module) -> Iterator[Any]:
-    """Give a function that replaces a submodule, and put every one back if the block fails."""
-    replaced: list[tuple[str, nn.Module]] = []
+def _replace(outer: nn.Module, name: str, new: Any) -> None:
+    old: Any = outer.get_submodule(name)
+    if getattr(new, "bias", None) is not None:
+        new.bias.requires_grad_(old.bias.requires_grad)
+    outer.set_submodule(name, new.train(old.training))
 
-    def replace(name: str, new: nn.Module) -> None:
-        replaced.append((name, old := outer.get_submodule(name)))
-        if (bias := getattr(new, "bias", None)) is not None:
-            bias.requires_grad_(getattr(old, "bias").requires_grad)  # noqa: B009
-        outer.set_submodule(name, new.train(old.training))
 
+def _check_it_runs(outer: Any, scheme: str) -> None:
+    """A model's own code may read a layer's weight in place of calling the layer."""
+    runs = outer if outer.get_output_embeddings() is not None else find_decoder(outer)
     try:
-        yield replace
-    except BaseException:
-        for name, old in reversed(replaced):
-            outer.set_submodule(name, old)
-        raise
+        with evaluating(outer):
+            runs(input_ids=torch.zeros(1, 2, dtype=torch.long, device=input_device(outer)), use_cache=False)
+    except (KitError, RuntimeError, AttributeError, ValueError, IndexError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise KitError(
+            f"{type(outer).__name__} does not run with {scheme} layers ({error}), so it is unchanged. "
+            "Use skip= to leave out the modules whose weights it reads directly."
+        ) from error

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kit.display import Summarized
 from kit.dtypes import dtype_name
 from kit.model.parts import find_outer
-from kit.quantization.layers import PackedEmbedding
+from kit.quantization.embedding import PackedEmbedding
 
 METHOD, FORMAT_VERSION = "kit", 1  # in a saved config's quantization_config
 HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}
@@ -59,7 +59,7 @@ def describe(model: Any) -> Quantization:
     notes = getattr(outer, "_kit_quantization_notes", {})
     for name, module in outer.named_modules():
         matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
-        if isinstance(module, PackedEmbedding) and "table" not in module._modules:
+        if isinstance(module, PackedEmbedding) and module.tied:
             rows[name] = ("int8", "shared with the head")
         elif matrices:
             held = HELD_AS.get(type(module).__name__, dtype_name(matrices[0].dtype))

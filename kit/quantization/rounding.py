@@ -12,13 +12,13 @@ DAMPING = 0.01
 LAZY_COLUMNS = 128
 
 
-def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False) -> Int8Linear:
+def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False, rows: int | None = None) -> Int8Linear:
     """Symmetric, with a scale for each row.
 
-    `centred` keeps the mean row apart in fp32. A head needs that: its logits can share an offset near 1,000, at
-    which bf16 rounds to the nearest 4.
+    `centred` keeps the mean of the first `rows` rows apart in fp32. A head needs that: its logits can share an offset
+    near 1,000, at which bf16 rounds to the nearest 4.
     """
-    offset = weight.mean(dim=0, dtype=torch.float32) if centred else None
+    offset = weight[:rows].mean(dim=0, dtype=torch.float32) if centred else None
     return Int8Linear(*int8_levels(weight, offset), bias, offset)
 
 
@@ -34,7 +34,7 @@ def to_int4(weight: Tensor, bias: Tensor | None, group_size: int, hessian: Tenso
     """16 even levels for each group of columns. `hessian` [in, in], the sum of x x^T over inputs, turns on GPTQ."""
     rows, width = weight.shape
     padding = -width % group_size
-    grouped = pad(weight.float()[None], (0, padding), mode="replicate").view(rows, -1, group_size)
+    grouped = pad(weight.float()[None], (0, padding), mode="replicate").reshape(rows, -1, group_size)
     importance = grouped.new_ones(width) if hessian is None else hessian.diagonal()
     step, centre = _choose_grids(grouped, pad(importance, (0, padding)).view(-1, group_size))
     if hessian is None:
@@ -70,10 +70,11 @@ def _compensated(weight: Tensor, hessian: Tensor, step: Tensor, centre: Tensor) 
     Columns with the largest inputs go first. The grids are fixed beforehand, so the order leaves no trace in the file.
     """
     order = hessian.diagonal().argsort(descending=True)
-    hessian = hessian[order][:, order].double()
+    hessian = hessian[order][:, order].cpu().double()  # not every device has float64
     hessian.diagonal().add_(DAMPING * hessian.diagonal().mean() + 1e-30)
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
-    spread = (spread / spread.diagonal()[:, None]).float()  # row i: how far each later column moves for i's error
+    # Row i says how far each later column moves for the error of column i.
+    spread = (spread / spread.diagonal()[:, None]).float().to(weight.device)
 
     columns, step, centre = (x.T[order].contiguous() for x in (weight, step, centre))
     levels = torch.empty_like(columns)

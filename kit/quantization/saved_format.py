@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from kit.devices import release_gaps
 from kit.errors import KitError
+from kit.quantization.embedding import PackedEmbedding
 from kit.quantization.experts import SeparateExperts, is_fused_experts
-from kit.quantization.layers import GROUP_SIZES, Int4Linear, Int8Linear, PackedEmbedding, PackedLinear
+from kit.quantization.layers import GROUP_SIZES, Int4Linear, Int8Linear, PackedLinear
 from kit.quantization.report import FORMAT_VERSION, METHOD
 
 PARTS = ("weight", "scales", "groups", "offset")
@@ -36,7 +37,6 @@ def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
         if is_fused_experts(module) and f"{name}.down_proj.0.weight" in weights:
             model.set_submodule(name, SeparateExperts(module))
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    dtype, padding = embedding.weight.dtype, embedding.padding_idx
     tied = head is not None and head.weight is embedding.weight
     for name, module in list(model.named_modules()):
         owner = f"{name}.table" if module is embedding else name
@@ -45,9 +45,9 @@ def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
         parts = {part: weights.pop(f"{owner}.{part}") for part in PARTS if f"{owner}.{part}" in weights}
         layer: Any = _build(owner, parts, module)
         if module is embedding:
-            layer = PackedEmbedding(layer, dtype, padding, tied=False)
+            layer = PackedEmbedding(layer, embedding, tied=False)
         elif module is head and tied:
-            model.set_input_embeddings(PackedEmbedding(layer, dtype, padding, tied=True))
+            model.set_input_embeddings(PackedEmbedding(layer, embedding, tied=True))
         model.set_submodule(name, layer)
         release_gaps(layer.weight.nbytes)
 

@@ -14,10 +14,12 @@ from kit.attention.interface import IMPLEMENTATION
 from kit.display import Summarized
 from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice
+from kit.model.changes import all_or_nothing, replace_forward
 from kit.model.lm_head import check_plain_head
 from kit.model.parts import (
     evaluating,
     final_states,
+    find_decoder,
     find_outer,
     forward_slot,
     hidden_dtype,
@@ -27,8 +29,9 @@ from kit.model.parts import (
 )
 from kit.patches.patch import edit_config
 from kit.quantization.bnb import keep_nf4_layout
+from kit.quantization.dequantize import dequantize_head
 from kit.training.chunked_loss import ChunkedForward
-from kit.training.family_settings import family_settings
+from kit.training.family_settings import ROUTER_WEIGHT, family_settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +45,7 @@ class Preparation(Summarized):
         return "Prepared for training" + ("" if rows else ": nothing to change"), rows
 
 
+@all_or_nothing
 def prepare_for_training(
     model: Any,
     *,
@@ -52,34 +56,39 @@ def prepare_for_training(
     fp32_head: bool = False,
     aux_loss_coef: float | None = None,
     tags: str | Iterable[str] = "kit",
+    eval_logits: bool = False,
 ) -> Preparation:
-    """Set `model` up for long texts, in place: a chunked loss, activation checkpointing, and no cache.
+    """Set `model` up for training on long sequences, in place: a chunked loss, activation checkpointing, no cache.
 
     `dtype` is what the model computes in. A half type that the weights are not in runs under autocast.
-    `fp32_norms` and `fp32_head` raise the norms, and the head's output, to fp32. It does not call `model.train()`.
+    `fp32_norms` and `fp32_head` raise the norms, and the head's output, to fp32. Given `labels`, the model returns no
+    logits; `eval_logits` keeps them in eval mode, for `Trainer.predict`. It does not call `model.train()`.
     """
     outer, held = find_outer(model), hidden_dtype(model)
     name = check_choice("dtype", dtype_name(dtype), ("auto", "float32", "bfloat16", "float16"))
     compute = held if name == "auto" else getattr(torch, name)
-    family = family_settings(outer.config, compute, aux_loss_coef)
+    old_config = find_decoder(model).config
+    family = family_settings(old_config, compute, aux_loss_coef, None)
+    if aux_loss_coef is not None and not (mixtures_of(outer) and hasattr(outer, ROUTER_WEIGHT)):
+        raise KitError(f"aux_loss_coef weights the router loss of an MoE, and {type(outer).__name__} computes none.")
     keep_nf4_layout(outer)
     _rehearse(outer)
-    before, old_config = _settings(outer), outer.config
-    if attn_implementation not in (None, outer.config._attn_implementation):
+    before = _settings(outer)
+    if attn_implementation not in (None, old_config._attn_implementation):
         _set_attention(model, attn_implementation)
 
     edit_config(model, family | {"use_cache": False})
-    if "router_aux_loss_coef" in family:
-        outer.router_aux_loss_coef = family["router_aux_loss_coef"]  # the model keeps its own copy
+    if ROUTER_WEIGHT in family:
+        outer.router_aux_loss_coef = family[ROUTER_WEIGHT]  # the model keeps its own copy
     if compute == torch.float32 != held:
         nn.Module.float(outer)
-    inner = getattr(outer, slot := forward_slot(outer))
+    dequantize_head(outer)  # each chunk of the loss would expand it again, and trl reads it as floats
     autocast = None if compute in (held, torch.float32) else compute
-    setattr(outer, slot, ChunkedForward(outer, inner.inner if isinstance(inner, ChunkedForward) else inner, autocast))
+    replace_forward(outer, ChunkedForward(_plain_forward(outer), autocast, eval_logits))
     _set_checkpointing(outer, checkpointing)
-    for norm in norms_of(outer) if fp32_norms else ():
+    for norm in _weighted_norms(outer) if fp32_norms else ():
         if norm.weight.dtype != torch.float32:
-            norm.float().forward = _InFloat32(norm)
+            replace_forward(norm.float(), _norm_in_float32)
     if fp32_head and _to_float32 not in (head := outer.get_output_embeddings())._forward_hooks.values():
         head.register_forward_hook(_to_float32)
     outer.model_tags = list(dict.fromkeys([*(outer.model_tags or ()), *as_list(tags)]))
@@ -89,14 +98,24 @@ def prepare_for_training(
     return Preparation(changes | {key: (getattr(old_config, key, None), value) for key, value in family.items()})
 
 
-class _InFloat32:
-    """A norm's `forward`, which gives back the dtype that it got, so that the next layer needs no autocast."""
+def _plain_forward(outer: Any) -> Any:
+    """The unbound forward under the chunked loss: the class's, or one that another library installed."""
+    forward = getattr(outer, forward_slot(outer))
+    return _chunked(outer).inner if _chunked(outer) else getattr(forward, "__func__", type(outer).forward)
 
-    def __init__(self, norm: nn.Module) -> None:
-        self.norm = norm
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return type(self.norm).forward(self.norm, x.float()).to(x.dtype)
+def _chunked(outer: Any) -> Any:
+    function = getattr(getattr(outer, forward_slot(outer)), "function", None)
+    return function if isinstance(function, ChunkedForward) else None
+
+
+def _weighted_norms(outer: Any) -> list[Any]:
+    return [norm for norm in norms_of(outer) if getattr(norm, "weight", None) is not None]
+
+
+def _norm_in_float32(norm: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """It gives back the dtype that it got, so that the next layer needs no autocast."""
+    return type(norm).forward(norm, x.float(), *args, **kwargs).to(x.dtype)
 
 
 def _to_float32(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
@@ -104,15 +123,17 @@ def _to_float32(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
 
 
 def _settings(outer: Any) -> dict[str, Any]:
-    forward, held = getattr(outer, forward_slot(outer)), hidden_dtype(outer)
+    forward, held, config = _chunked(outer), hidden_dtype(outer), find_decoder(outer).config
     fp32_head = _to_float32 in outer.get_output_embeddings()._forward_hooks.values()
     return {
         "compute dtype": dtype_name(getattr(forward, "autocast", None) or held),
-        "attention": outer.config._attn_implementation,
-        "loss": "chunked" if isinstance(forward, ChunkedForward) else "whole logits",
+        "attention": config._attn_implementation,
+        "loss": "chunked" if forward else "whole logits",
+        "eval_logits": bool(forward and forward.eval_logits),
         "activation checkpointing": any(getattr(module, "gradient_checkpointing", False) for module in outer.modules()),
-        "use_cache": outer.config.use_cache,
-        "norms": ", ".join(sorted({dtype_name(norm.weight.dtype) for norm in norms_of(outer)})),
+        "use_cache": getattr(config, "use_cache", False),
+        "norms": ", ".join(sorted({dtype_name(norm.weight.dtype) for norm in _weighted_norms(outer)})),
+        "head weight": dtype_name(outer.get_output_embeddings().weight.dtype),
         "head output": "float32" if fp32_head else dtype_name(held),
         "tags": ", ".join(outer.model_tags or ()) or None,
         "ZeRO-3 leaves": sum(bool(getattr(module, "_z3_leaf", False)) for module in outer.modules()),
@@ -127,9 +148,8 @@ def _rehearse(outer: Any) -> None:
     if deepspeed.is_deepspeed_zero3_enabled():  # the weights are partitioned, and cannot run yet
         return
     ids = torch.arange(2, device=input_device(outer))[None]
-    forward = getattr(outer.forward, "inner", outer.forward)
     with evaluating(outer), final_states(outer) as hidden:
-        logits = forward(input_ids=ids, use_cache=False, logits_to_keep=1).logits
+        logits = outer(input_ids=ids, use_cache=False, logits_to_keep=1).logits
         check_plain_head(outer, head, hidden[0], logits)
 
 

@@ -1,6 +1,8 @@
 """A value head, for reward models. Its file and tensor names are those that trl used."""
 
 from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -9,11 +11,15 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from kit.adapters.saved_format import save_adapter
+from kit.adapters.base_weights import changed_names
+from kit.adapters.new_tokens import added_rows
+from kit.adapters.saved_format import find_adapter, write_adapter
 from kit.checkpoint import open_checkpoint, tensors_in
 from kit.errors import KitError, check_number
-from kit.model.parts import final_states, find_decoder, input_device
-from kit.writing import replacing_files
+from kit.model.parts import final_states, find_decoder, find_outer, input_device
+from kit.patches.scale_rope import active_changes
+from kit.quantization.report import scheme_of
+from kit.saving import saving, write_model
 
 FILES = ("value_head.safetensors", "value_head.bin")
 
@@ -27,18 +33,21 @@ class ValueOutput(ModelOutput):
     values: Tensor | None = None
 
 
-class ValueModel(nn.Module):
-    """`pretrained_model` with a number for each token. What this lacks, such as `generate`, is that model's."""
+class ValueModel(peft.PeftModel):
+    """`pretrained_model`, with a value for each token. Any other attribute, such as `generate`, is that model's.
+
+    It counts as a peft model because `Trainer` calls `save_pretrained` on nothing else. It inherits no behaviour.
+    """
 
     def __init__(self, model: Any, dropout: float) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.pretrained_model, self.training = model, model.training
         summary = nn.Linear(find_decoder(model).config.hidden_size, 1, device=input_device(model), dtype=torch.float32)
         self.v_head = nn.ModuleDict({"dropout": nn.Dropout(dropout), "summary": summary}).train(model.training)
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return super().__getattr__(name)
+            return nn.Module.__getattr__(self, name)
         except AttributeError:
             if name.startswith("_") or name == "pretrained_model":
                 raise
@@ -55,15 +64,44 @@ class ValueModel(nn.Module):
         text = hidden[0][:, -input_ids.shape[1] :].to(summary.weight)  # a tuned prompt comes first
         return ValueOutput(inner.loss, inner.logits, summary(self.v_head["dropout"](text))[..., 0].float())
 
-    def save_pretrained(self, folder: Any) -> None:
-        """The head, and any adapter. A plain model is saved too, unless it is frozen."""
-        inner = self.pretrained_model
-        with replacing_files(folder) as staging:
-            if isinstance(inner, peft.PeftModel):
-                save_adapter(inner, staging)
-            elif any(weight.requires_grad for weight in inner.parameters()):
-                inner.save_pretrained(staging)
-            save_file(self.v_head.state_dict(prefix="v_head."), staging / FILES[0], metadata={"format": "pt"})
+    def get_base_model(self) -> Any:
+        return find_outer(self)
+
+    def save_pretrained(self, folder: Any, **options: Any) -> None:  # type: ignore[override]
+        """Save the head, and any adapter. A plain model is saved too, unless it is frozen and as it was loaded."""
+        if options.get("is_main_process", True):
+            self.write(folder, None, keep_model=True, **options)
+
+    def write(self, folder: Any, tokenizer: Any, *, keep_model: bool, **options: Any) -> None:
+        outer, tuned, by_trainer = find_outer(self), find_adapter(self), "state_dict" in options
+        gathered = options.pop("state_dict", None) or {}  # `Trainer` passes the weights if they are sharded
+        head = _part(gathered, "v_head.") or self.v_head.state_dict()
+        head, inner = {f"v_head.{name}": x for name, x in head.items()}, _part(gathered, "pretrained_model.")
+        whole = tuned is None and _differs_from_its_checkpoint(outer)
+        with saving(self, folder, tokenizer, keep_model=keep_model and not whole) as staging:
+            if tuned is not None:
+                write_adapter(tuned, staging, state_dict=inner or None, **options)
+            elif whole:  # `Trainer` resumes from the model's file alone, so there the head goes into it too
+                write_model(outer, staging, state_dict=(inner or outer.state_dict()) | head if by_trainer else None)
+            save_file(head, staging / FILES[0], metadata={"format": "pt"})
+
+    def load_adapter(self, model_id: Any, *args: Any, **options: Any) -> Any:
+        """`Trainer` resumes through this, so it also loads a head that was saved with the adapter."""
+        outcome = self.pretrained_model.load_adapter(model_id, *args, **options)
+        if path := open_checkpoint(model_id).find_any(FILES):
+            _load_head(self, path)
+        return outcome
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """It also takes the inner model's weights under their own names, as `save_pretrained` writes them."""
+        own = ("v_head.", "pretrained_model.")
+        named = {name if name.startswith(own) else own[1] + name: tensor for name, tensor in state_dict.items()}
+        return super().load_state_dict(named, strict, assign)
+
+
+for _name in vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.Module)):
+    if not _name.startswith("__"):
+        setattr(ValueModel, _name, property(attrgetter(f"pretrained_model.{_name}")))
 
 
 def add_value_head(model: Any, source: Any = None, *, dropout: float = 0.1) -> ValueModel:
@@ -73,8 +111,21 @@ def add_value_head(model: Any, source: Any = None, *, dropout: float = 0.1) -> V
     if source is not None:
         if (path := open_checkpoint(source).find_any(FILES)) is None:
             raise KitError(f"{str(source)!r} has no {FILES[0]}.")
-        try:
-            valued.v_head.load_state_dict({name.removeprefix("v_head."): x for name, x in tensors_in(path)})
-        except RuntimeError as error:
-            raise KitError(f"{path} does not fit this model: {error}") from error
+        _load_head(valued, path)
     return valued
+
+
+def _load_head(valued: ValueModel, path: Path) -> None:
+    try:
+        valued.v_head.load_state_dict({name.removeprefix("v_head."): x for name, x in tensors_in(path)})
+    except RuntimeError as error:
+        raise KitError(f"{path} does not fit this model: {error}") from error
+
+
+def _differs_from_its_checkpoint(outer: Any) -> bool:
+    trained = any(weight.requires_grad for weight in outer.parameters())
+    return bool(trained or changed_names(outer) or active_changes(outer) or scheme_of(outer) or added_rows(outer))
+
+
+def _part(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}

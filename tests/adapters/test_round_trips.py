@@ -197,7 +197,7 @@ def test_bad_adapters_are_named_and_a_failed_save_loses_nothing(folder, tmp_path
     (tuned := kit.add_lora(kit.load_model(folder))).save_pretrained(saved)
     files = {path: path.read_bytes() for path in saved.iterdir()}
     train(tuned, steps=1)
-    with pytest.raises(AttributeError):
+    with pytest.raises(kit.KitError, match="must be a tokenizer"):
         kit.save_adapter(tuned, saved, tokenizer="not one")
     assert {path: path.read_bytes() for path in saved.iterdir()} == files
 

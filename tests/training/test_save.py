@@ -1,0 +1,198 @@
+"""Whatever is saved loads with the same logits, and a save never costs an older one."""
+
+import signal
+import warnings
+from contextlib import contextmanager
+
+import peft
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+import kit
+from kit.quantization.report import scheme_of
+from tests.adapters.helpers import contents, pretend_training
+from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
+
+
+def grow(model, tokenizer):
+    tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), len(tokenizer) + 70)])
+    kit.resize_vocab(model, tokenizer)
+
+
+STEPS = {
+    "scale": lambda model, _: kit.scale_rope(model, "yarn", factor=4),
+    "int8": lambda model, _: kit.quantize(model, "int8"),
+    "int4": lambda model, _: kit.quantize(model, "int4"),
+    "nf4": lambda model, _: kit.quantize(model, "nf4"),
+    "lora": lambda model, _: pretend_training(kit.add_lora(model)),
+    "lora on the head": lambda model, _: pretend_training(kit.add_lora(model, targets="lm_head")),
+    "lora on the embedding": lambda model, _: pretend_training(kit.add_lora(model, targets=["embed_tokens", "q_proj"])),
+    "lora and embeddings": lambda model, _: pretend_training(
+        kit.add_lora(model, train_embeddings=True, train_norms=True)
+    ),
+    "prompt": lambda model, _: pretend_training(kit.add_prompt(model, length=2, deep=True)),
+    "prepare": lambda model, _: kit.prepare_for_training(model),
+    "resize": grow,
+    "merge": lambda model, _: kit.merge_adapter(model),
+}
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("untied", "tied", "moe")}
+    for name, folder in folders.items():
+        model = tiny_model("mixtral" if name == "moe" else "llama", tie_word_embeddings=name == "tied")
+        kit.save(model, folder, tokenizer=tiny_tokenizer(pad_token="<pad>"))
+    return folders
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=25)
+@given(st.sampled_from(["untied", "tied", "moe"]), st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6))
+@example("tied", ["lora on the head", "merge", "lora"])
+@example("tied", ["resize", "lora on the embedding", "merge", "resize", "lora"])
+@example("untied", ["lora and embeddings", "int8"])
+@example("tied", ["resize", "int4", "lora", "prepare", "merge", "prompt"])
+@example("moe", ["lora", "merge", "int8", "lora"])
+def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases, tmp_path_factory, base, steps):
+    model, tokenizer = kit.load(bases[base])
+    folder = tmp_path_factory.mktemp("saved")
+    (folder / "notes.txt").write_text("mine")
+    for step in steps:
+        before, files = logits(model), contents(folder)
+        try:
+            result = STEPS[step](model, tokenizer)
+        except kit.KitError:
+            assert torch.equal(logits(model), before)
+            continue
+        model = result if isinstance(result, torch.nn.Module) else model
+        if step == "merge":
+            assert_same_logits(logits(model), before)
+        try:
+            kit.save(model, folder, tokenizer=tokenizer)
+        except kit.KitError as error:
+            assert "and then quantized" in str(error) and contents(folder) == files
+            continue
+        if isinstance(model, peft.PeftModel):
+            loaded, its_tokenizer = kit.load(bases[base], adapter=folder, quantize=scheme_of(model))
+        else:
+            loaded, its_tokenizer = kit.load(folder)
+        ids = torch.cat([token_ids(1, 20), torch.tensor([[len(tokenizer) - 1]], device=DEVICE)], dim=1)
+        assert_same_logits(logits(loaded, ids), logits(model, ids))
+        assert len(its_tokenizer) == len(tokenizer) and (folder / "notes.txt").read_text() == "mine"
+
+
+@contextmanager
+def full_disk():
+    resource = pytest.importorskip("resource")
+    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits), signal.signal(signal.SIGXFSZ, handler)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, kit.add_lora, kit.add_value_head])
+def test_a_full_disk_leaves_the_older_save(tmp_path, wrap):
+    tiny_model().save_pretrained(tmp_path, max_shard_size="100KB")
+    files, model = contents(tmp_path), wrap(tiny_model())
+    for folder in (tmp_path, tmp_path / "new"):
+        with pytest.raises(kit.KitError, match="as they were"), full_disk():
+            kit.save(model, folder)
+        assert contents(tmp_path) == files
+
+
+def test_an_older_models_files_go_and_the_users_stay(folder):
+    tiny_model().save_pretrained(folder, max_shard_size="100KB")
+    mine = {"README.md": b"card", "model_notes.json": b"{}", "optimizer.bin": b"state"}
+    for name, data in (mine | {"pytorch_model.bin": b"stale"}).items():
+        (folder / name).write_bytes(data)
+    tokenizer_files = {"tokenizer.json", "tokenizer_config.json"}
+    model_files = {"config.json", "generation_config.json", "model.safetensors"}
+    adapter_files = {"adapter_config.json", "adapter_model.safetensors", "kit_adapter.json"}
+    for model, expected in [
+        (tiny_model(), model_files | tokenizer_files),  # the tokenizer still fits
+        (tiny_model(vocab_size=300), model_files),
+        (kit.add_value_head(kit.add_lora(tiny_model())), adapter_files | {"value_head.safetensors"}),
+        (kit.add_lora(tiny_model()), adapter_files),
+        (tiny_model(), model_files),
+    ]:
+        kit.save(model, folder)
+        assert contents(folder).keys() == expected | mine.keys() and mine.items() <= contents(folder).items()
+
+
+def test_a_model_saves_over_its_own_folder_but_its_adapter_does_not(folder):
+    kit.scale_rope(model := kit.load_model(folder), "linear", factor=4)
+    expected = logits(model)
+    kit.save(model, folder)
+    assert torch.equal(logits(kit.load(folder)[0]), expected) and torch.equal(logits(model), expected)
+    with pytest.raises(kit.KitError, match="holds the model that this adapter needs"):
+        kit.save(kit.add_lora(model), folder)
+
+
+def test_an_older_adapters_files_do_not_win(folder, tmp_path_factory):
+    saved = tmp_path_factory.mktemp("adapter")
+    grow(*(first := kit.load(folder)))
+    kit.add_lora(first[0]).save_pretrained(saved)
+    model, tokenizer = kit.load(folder)
+    (tuned := pretend_training(kit.add_lora(model))).save_pretrained(saved, safe_serialization=False)
+    loaded, its_tokenizer = kit.load(folder, adapter=saved)
+    assert len(its_tokenizer) == len(tokenizer) and torch.equal(logits(loaded), logits(tuned))
+
+    tokenizer.save_pretrained(saved), tuned.save_pretrained(saved)
+    assert (saved / "tokenizer.json").exists()  # this one is the user's
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+@pytest.mark.parametrize("use_up", [kit.merge_adapter, kit.add_lora, kit.add_prompt])
+def test_a_used_up_adapter_does_not_overwrite_its_save(folder, tmp_path_factory, scheme, use_up):
+    tuned = pretend_training(kit.add_lora(kit.load_model(folder, quantize=scheme)))
+    tuned.save_pretrained(saved := tmp_path_factory.mktemp("adapter"))
+    files = contents(saved)
+    with warnings.catch_warnings(action="ignore"):
+        use_up(tuned)
+    for again in (tuned.save_pretrained, lambda path: kit.save(tuned, path), lambda _: kit.merge_adapter(tuned)):
+        with pytest.raises(kit.KitError, match="no longer in its model"):
+            again(saved)
+    assert contents(saved) == files
+
+
+def test_the_model_under_a_lora_saves_the_adapter_or_refuses(folder, tmp_path_factory):
+    pretend_training(tuned := kit.add_lora(model := kit.load_model(folder)))
+    with pytest.raises(kit.KitError, match=r"kit\.save"):
+        model.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
+    kit.save(model, saved)
+    assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(model))
+
+    tuned.merge_and_unload().save_pretrained(whole := tmp_path_factory.mktemp("whole"))
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(whole).to(DEVICE)), logits(model))
+    kit.save(second := pretend_training(kit.add_lora(model), seed=2), saved)
+    assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(second))
+
+
+def test_weights_that_the_user_unfroze_are_saved_with_the_adapter(folder, tmp_path_factory):
+    tuned = kit.add_lora(model := kit.load_model(folder))
+    model.model.norm.requires_grad_()
+    kit.save(pretend_training(tuned), saved := tmp_path_factory.mktemp("adapter"))
+    assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(tuned))
+    (saved / "base_weights.safetensors").unlink()
+    with pytest.raises(kit.KitError, match="lacks base_weights"):
+        kit.load_model(folder, adapter=saved)
+
+
+def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
+    target = folder / "new"
+    for model, where, message in [
+        (kit.load_model(folder, stream=True), target, "streamed"),
+        (kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]), target, "part of a model"),
+        (tiny_model().model, target, "no LM head"),
+        (str(target), tiny_model(), "Expected a transformers"),
+        (tiny_model(), folder / "config.json", "path of a folder"),
+    ]:
+        with pytest.raises(kit.KitError, match=message):
+            kit.save(model, where)
+        assert not target.exists()
