@@ -30,7 +30,9 @@ from .patches.use_kernels import use_kernels as use_kernels
 from .probes.compare_quantization import compare_quantization as compare_quantization
 from .probes.compare_rope import compare_rope as compare_rope
 from .probes.compare_rope import plot_losses as plot_losses
+from .probes.documents import documents as documents
 from .probes.explain_rope import explain_rope as explain_rope
+from .probes.fit_rope import fit_rope as fit_rope
 from .probes.loss import loss_by_position as loss_by_position
 from .probes.loss import perplexity as perplexity
 from .probes.outliers import find_outliers as find_outliers

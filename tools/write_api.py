@@ -24,8 +24,8 @@ SECTIONS = [
     (
         "Long texts",
         "rope",
-        "loss_by_position perplexity plot_losses compare_rope explain_rope rope_lab passkey retrieval_heads "
-        "sample_text",
+        "documents sample_text loss_by_position perplexity plot_losses compare_rope fit_rope explain_rope rope_lab "
+        "passkey retrieval_heads",
     ),
     ("Quantization", "quantization", "quantize compare_quantization find_outliers"),
     (

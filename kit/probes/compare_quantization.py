@@ -18,9 +18,10 @@ from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice, check_integer, check_tokenizer
 from kit.generation.cache import new_cache
 from kit.generation.generate import generate
+from kit.model.changes import all_or_nothing
 from kit.model.lm_head import chunks_of
 from kit.model.parts import blocks_of, cache_keyword, evaluating, find_outer
-from kit.model.tokens import as_documents
+from kit.model.tokens import as_documents, opening_of, opening_tokens, whole_pieces
 from kit.probes.loss import hidden_and_head
 from kit.probes.trace import Trace, trace
 from kit.quantization.quantize import OPTIONS, SCHEMES, quantize
@@ -56,6 +57,8 @@ class QuantizationComparison(Tabulated):
         return views.plot_head_shifts(shifts.unstack("head"), label, ax=ax)
 
 
+@all_or_nothing
+@torch.no_grad()
 def compare_quantization(
     model: Any, tokenizer: Any, input_ids: Any, schemes: Any = ("int8", "int4"), *, new_tokens: int = 32
 ) -> QuantizationComparison:
@@ -73,7 +76,8 @@ def compare_quantization(
     if min(map(len, documents)) < 2 or len(documents[0]) <= PROMPT_TOKENS + 1:
         raise KitError(f"The first text needs more than {PROMPT_TOKENS + 1} tokens, and every other at least 2.")
     length = min(len(documents[0]), PROMPT_TOKENS + new_tokens + 1)
-    runs, start = documents[0].unfold(0, length, length)[:DECODED_ROWS], documents[0][None, :INSPECTED_TOKENS]
+    pieces = whole_pieces(documents[0], length, len(opening_of(model, documents[0], tokenizer)))
+    runs, start = torch.stack(pieces[:DECODED_ROWS]), documents[0][None, :INSPECTED_TOKENS]
     exact = [hidden_and_head(model, {"input_ids": ids[None]}) for ids in documents]
     exact_runs, (exact_trace, exact_outputs) = hidden_and_head(model, {"input_ids": runs}), _inspect(model, start)
 
@@ -148,7 +152,7 @@ def _means(scores: Tensor, prefix: str) -> dict[str, float]:
 
 
 def _speed(model: Any, tokenizer: Any, ids: Tensor, new_tokens: int) -> float:
-    prompt = tokenizer.decode(ids)
+    prompt = tokenizer.decode(ids[len(opening_tokens(tokenizer)) :])  # `generate` adds those again
     runs = [generate(model, tokenizer, prompt, max_new_tokens=new_tokens, eos_token_id=None) for _ in range(2)]
     return max(run.tokens_per_second for run in runs)
 

@@ -1,11 +1,11 @@
-"""`compare_rope`: several scalings on the same documents, against a model that sees only recent text."""
+"""`compare_rope`: ways to read past the trained length, against a model that sees only recent text."""
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
@@ -13,18 +13,19 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from kit.config.rope_scalings import named_scalings
 from kit.display import Tabulated, progress
 from kit.errors import KitError, check_integer
+from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
-from kit.model.tokens import as_documents
-from kit.patches.patch import suspended
-from kit.patches.scale_rope import SCALE_ROPE, checkpoint_rope, rope_patch
+from kit.model.rotary import live_rope
+from kit.model.tokens import as_documents, opening_of
+from kit.patches.scale_rope import checkpoint_rope
 from kit.probes.loss import hidden_and_head, loss_by_position
+from kit.probes.methods import applied, as_loaded, named_methods, patches_for
 from kit.views import curves
+from kit.views.curves import RECENT
 
-WINDOW = "recent text only"
-# Perplexities closer than this are not told apart.
+# Perplexities closer than this are a tie. The baseline's windows alone, which are not always full, can cost that much.
 MARGIN = 1.02
 
 
@@ -32,9 +33,10 @@ MARGIN = 1.02
 class RopeComparison(Tabulated):
     """`losses` has a tensor [documents, T - 1] for each row of `table`, NaN past a document's end.
 
-    `short_ppl` is the perplexity of the first `trained_length` tokens, run alone, and `short_cost` its ratio
-    to that of the model as loaded. `long_ppl` is the perplexity of all later tokens, and `vs_recent` its ratio
-    to that of the baseline which sees only recent text. Only a ratio below 1 shows that distant text helps.
+    `short_ppl` is the perplexity of the first `trained_length` tokens, run alone, and `short_cost` is its ratio
+    to that of the model as loaded. `long_ppl` is the perplexity of all later tokens, and `vs_recent` is its ratio
+    to that of the baseline, which sees only recent text. Only a ratio below 1 shows that distant text helps.
+    With several documents, `vs_recent_low` and `vs_recent_high` are a 95% interval for that ratio.
     """
 
     table: pd.DataFrame
@@ -43,18 +45,34 @@ class RopeComparison(Tabulated):
 
     @property
     def conclusion(self) -> str:
-        scaled = self.table["vs_recent"].iloc[1:].drop(WINDOW).dropna()
-        if scaled.empty:
-            return f"Without scaling, perplexity is {self.table['vs_recent'].iloc[0]:.3g} times that on recent text."
-        best, ratio = scaled.idxmin(), scaled.min()
-        if ratio * MARGIN < 1:
-            return f"{best} uses distant text: its perplexity is {1 - ratio:.0%} below that on recent text alone."
-        if ratio <= MARGIN:
-            return f"{best} holds up, but gains nothing from distant text: it ties with recent text alone."
-        return (
-            f"None of these works without training: the best, {best}, has {ratio:.2f} times the perplexity of "
-            "reading recent text alone."
-        )
+        """It calls a difference only where the interval excludes 1, and the ratio is more than 2% from 1."""
+        rows = self.table.drop(RECENT).sort_values("vs_recent")
+        only_as_loaded = len(rows) == 1
+        rows = rows if only_as_loaded else rows.drop(self.table.index[0])
+        ratio = rows["vs_recent"]
+        low, high = (rows.get(f"vs_recent_{end}", ratio) for end in ("low", "high"))
+        better, worse = (ratio * MARGIN < 1) & (high < 1), (ratio > MARGIN) & (low > 1)
+        label = better.idxmax() if better.any() else (~worse).idxmax()
+        if "vs_recent_low" in rows:
+            evidence = f"The 95% interval of the ratio is {low[label]:.3g} to {high[label]:.3g}."
+        else:
+            evidence = "This is from one long document. Pass several to get an interval."
+
+        times = f"{ratio[label]:.2f} times the perplexity of reading recent text alone"
+        if better[label]:
+            finding = (
+                f"{label} uses distant text: its perplexity is {1 - ratio[label]:.0%} below that on recent text alone."
+            )
+        elif worse[label]:
+            finding = f"None of these works without training: the best, {label}, has {times}."
+            finding = f"As loaded, the model has {times}." if only_as_loaded else finding
+        elif low[label] * MARGIN >= 1 and high[label] <= MARGIN:
+            finding = (
+                f"{label} holds up, but its perplexity gains nothing from distant text: it ties with recent text alone."
+            )
+        else:
+            finding = f"These documents show no clear difference between {label} and recent text alone."
+        return f"{finding} {evidence}"
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
         return plot_losses(self.losses, self.trained_length, ax=ax)
@@ -63,51 +81,44 @@ class RopeComparison(Tabulated):
         return self.conclusion
 
 
-def compare_rope(model: Any, input_ids: Any, scalings: Any) -> RopeComparison:
+@dataclass(frozen=True)
+class Losses:
+    """[documents, T - 1], NaN past a document's end. `short` starts with the first trained length, run alone."""
+
+    whole: Tensor
+    short: Tensor
+
+
+@all_or_nothing
+def compare_rope(model: Any, input_ids: Any, scalings: Any, *, tokenizer: Any = None) -> RopeComparison:
     """Loss by position under each of `scalings`, as loaded, and on recent text only. The model is left as it was.
 
-    `input_ids` is one or more documents: a tensor, a tokenizer's output, or a list of rows of any lengths.
-    `scalings` is a list of kinds, (kind, factor) pairs or dicts of `scale_rope`'s keywords, or a dict that labels
-    them. One with no factor is scaled to the longest document.
+    `input_ids` is one or more documents: the result of `kit.documents`, a tensor, or a tokenizer's output.
+    `scalings` is a list, or a dict that labels its entries. An entry is a kind of scaling or remapping, a dict of
+    keywords for `scale_rope` or `remap_positions`, a fit, or a function that takes the model and returns a patch.
+    A scaling with no factor reaches the longest document. `tokenizer` is needed only if texts open with special
+    tokens other than the config's BOS, as GLM's do.
     """
     own, documents = checkpoint_rope(model), as_documents(model, input_ids)
     trained, longest = own.trained_length, max(map(len, documents))
     if longest <= trained:
         raise KitError(f"The longest document has {longest:,} tokens. It must pass the trained length, {trained:,}.")
-    named = named_scalings(scalings, longest)
-    patches = {label: rope_patch(model, **options) for label, options in named.items()}
-    loaded = "unscaled" if own.kind == "default" else f"own: {own.label}"
-    if taken := named.keys() & {loaded, WINDOW}:
+    if min(map(len, documents)) < 2:
+        raise KitError("One of the documents is a single token, which has no loss. Leave it out.")
+    openings = [opening_of(model, ids, tokenizer) for ids in documents]
+    named, loaded = named_methods(scalings, longest), "unscaled" if own.kind == "default" else f"own: {own.label}"
+    if taken := named.keys() & {loaded, RECENT}:
         raise KitError(f"Every comparison has a row called {taken.pop()!r}. Give your scaling another label.")
 
-    losses, short = {}, {}
-    with suspended(model, SCALE_ROPE), progress(total=len(named) + 2, unit="scaling") as bar:
-        for label, rope in ({loaded: own} | {label: patch.rope for label, patch in patches.items()}).items():
-            with patches.get(label, nullcontext()):
-                losses[label] = short[label] = document_losses(model, documents)
-                if rope.kind in ("dynamic", "longrope"):  # these turn differently on a short text
-                    short[label] = document_losses(model, [ids[:trained] for ids in documents])
+    measured = {}
+    with as_loaded(model), progress(total=len(named) + 2, unit="method") as bar:
+        patches = {label: patches_for(model, method) for label, method in named.items()}
+        for label in (loaded, *named):
+            with applied(patches.get(label, [])):
+                measured[label] = measure(model, documents, trained, may_follow_length=callable(named.get(label)))
             bar.update()
-        losses[WINDOW] = _stack(
-            [_recent_text_losses(model, ids, trained, short[loaded][i]) for i, ids in enumerate(documents)]
-        )
-        short[WINDOW] = short[loaded]
-
-    def perplexities(of: Mapping[str, Tensor], part: slice) -> pd.Series:
-        return pd.Series({label: curve[:, part].nanmean().exp().item() for label, curve in of.items()})
-
-    within, beyond = perplexities(short, slice(trained - 1)), perplexities(losses, slice(trained - 1, None))
-    columns = {
-        "short_ppl": within,
-        "short_cost": within / within[loaded],
-        "long_ppl": beyond,
-        "vs_recent": beyond / beyond[WINDOW],
-    }
-    step = trained * math.ceil(longest / trained / 8)
-    for start in range(0, longest, step):
-        stop = min(start + step, longest)
-        columns[f"ppl {start}-{stop}"] = perplexities(losses, slice(max(start - 1, 0), stop - 1))
-    return RopeComparison(pd.DataFrame(columns).rename_axis("scaling"), losses, trained)
+        measured[RECENT] = measure_recent_text(model, documents, openings, trained, measured[loaded])
+    return RopeComparison(summary(measured, trained), {label: one.whole for label, one in measured.items()}, trained)
 
 
 def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes | None = None) -> Figure:
@@ -115,12 +126,60 @@ def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes |
     if not (isinstance(losses, Mapping) and losses and all(isinstance(one, Tensor) for one in losses.values())):
         raise KitError('losses must be a dict such as {"yarn": kit.loss_by_position(model, input_ids)}.')
     frames = {str(label): by_position(torch.atleast_2d(one).cpu()) for label, one in losses.items()}
-    return curves.plot_losses(frames, check_integer("trained_length", trained_length), baseline=WINDOW, ax=ax)
+    return curves.plot_losses(frames, check_integer("trained_length", trained_length), baseline=RECENT, ax=ax)
 
 
-def document_losses(model: Any, documents: Sequence[Tensor]) -> Tensor:
-    """[documents, longest - 1]. One at a time, since dynamic scaling follows the length of a whole batch."""
-    return _stack([loss_by_position(model, ids)[0] for ids in documents])
+def measure(model: Any, documents: Sequence[Tensor], trained_length: int, *, may_follow_length: bool = False) -> Losses:
+    """One document at a time, since dynamic scaling and longrope depend on the length of the text."""
+    whole = _stack([loss_by_position(model, ids)[0] for ids in documents])
+    if may_follow_length or live_rope(model).kind in ("dynamic", "longrope"):
+        return Losses(whole, _stack([loss_by_position(model, ids[:trained_length])[0] for ids in documents]))
+    return Losses(whole, whole)
+
+
+@torch.no_grad()
+def measure_recent_text(
+    model: Any, documents: Sequence[Tensor], openings: Sequence[Tensor], window: int, loaded: Losses
+) -> Losses:
+    """Score each document in overlapping windows, each token after at least three quarters of a window.
+
+    Every window starts with its document's special tokens, `openings`. `loaded` already has the first window.
+    """
+    rows = []
+    for ids, opening, known in zip(documents, openings, loaded.short, strict=True):
+        losses, step = [known[: min(window, len(ids)) - 1]], max(window // 4, 1)
+        for start in progress(range(window, len(ids), step), desc=RECENT, unit="window"):
+            stop = min(start + step, len(ids))
+            recent = torch.cat([opening, ids[stop - window + len(opening) : stop]])
+            hidden, head = hidden_and_head(model, {"input_ids": recent[None]})
+            losses.append(token_losses(head, hidden[0, start - stop - 1 : -1], ids[start:stop]).cpu())
+        rows.append(torch.cat(losses))
+    return Losses(_stack(rows), loaded.short)
+
+
+def summary(measured: Mapping[str, Losses], trained: int) -> pd.DataFrame:
+    """The table of a `RopeComparison`. `measured` starts with the model as loaded."""
+
+    def perplexities(positions: slice, part: str = "whole") -> pd.Series:
+        means = {label: getattr(one, part)[:, positions].nanmean() for label, one in measured.items()}
+        return pd.Series({label: mean.exp().item() for label, mean in means.items()})
+
+    late = slice(trained - 1, None)
+    within, beyond = perplexities(slice(trained - 1), "short"), perplexities(late)
+    columns = {"short_ppl": within, "short_cost": within / within.iloc[0]}
+    columns |= {"long_ppl": beyond, "vs_recent": beyond / beyond.get(RECENT, math.nan)}
+    unknown = torch.full_like(next(iter(measured.values())).whole, torch.nan)
+    baseline = measured[RECENT].whole if RECENT in measured else unknown
+    if (counted := baseline[:, late].isfinite().any(dim=1)).sum() > 1:
+        errors = {label: _margin_of_error((one.whole - baseline)[counted, late]) for label, one in measured.items()}
+        columns["vs_recent_low"] = columns["vs_recent"] / np.exp(pd.Series(errors))
+        columns["vs_recent_high"] = columns["vs_recent"] * np.exp(pd.Series(errors))
+    longest = baseline.shape[1] + 1
+    step = trained * math.ceil(longest / trained / 8)
+    for start in range(0, longest, step):
+        stop = min(start + step, longest)
+        columns[f"ppl {start}-{stop}"] = perplexities(slice(max(start - 1, 0), stop - 1))
+    return pd.DataFrame(columns).rename_axis("scaling")
 
 
 def by_position(losses: Tensor) -> pd.DataFrame:
@@ -128,19 +187,25 @@ def by_position(losses: Tensor) -> pd.DataFrame:
 
 
 def _stack(rows: Sequence[Tensor]) -> Tensor:
-    return pad_sequence([row.cpu() for row in rows], batch_first=True, padding_value=torch.nan)
+    """NaN marks the end of a document, so a loss that is NaN becomes infinite. It must not drop out of a mean."""
+    rows = [row.cpu().nan_to_num(torch.inf, torch.inf) for row in rows]
+    return pad_sequence(rows, batch_first=True, padding_value=torch.nan)
 
 
-def _recent_text_losses(model: Any, ids: Tensor, window: int, known: Tensor) -> Tensor:
-    """Score `ids` in overlapping windows, each token after at least three quarters of a window.
+def _margin_of_error(differences: Tensor) -> float:
+    """Half the width of a 95% interval for the mean of `differences` [documents, T], which are NaN past an end.
 
-    `known` starts with the losses of the first window.
+    Tokens of one document are not independent, so the sample is the documents, each weighted by its tokens.
     """
-    done = min(window, len(ids))
-    losses = [known[: done - 1]]
-    while done < len(ids):
-        stop = min(done + max(window // 4, 1), len(ids))
-        hidden, head = hidden_and_head(model, {"input_ids": ids[None, stop - window : stop]})
-        losses.append(token_losses(head, hidden[:, done - stop - 1 : -1], ids[None, done:stop])[0].cpu())
-        done = stop
-    return torch.cat(losses)
+    sums, counts, documents = differences.nansum(dim=1), (~differences.isnan()).sum(dim=1), len(differences)
+    if not sums.isfinite().all():
+        return 0.0
+    residuals = sums - counts * sums.sum() / counts.sum()
+    return _student_t(documents - 1) * float(residuals.std() * math.sqrt(documents) / counts.sum())
+
+
+def _student_t(degrees: int) -> float:
+    """The 97.5% quantile. With t = sqrt(degrees) tan(a), the density is proportional to cos(a)^(degrees - 1)."""
+    edges = np.linspace(0, math.pi / 2, 10_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))

@@ -1,4 +1,4 @@
-"""What scalings do to a rotary embedding, from its spec alone."""
+"""`explain_rope`: what scalings and remappings do to a rotary embedding, from its spec alone."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,24 +10,32 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kit.config.read_spec import read_spec
+from kit.config.remapping import REMAPPINGS, Remapping, new_remapping
 from kit.config.rope import RopeSpec
-from kit.config.rope_scalings import named_scalings, scaled_rope
+from kit.config.rope_scalings import scaled_rope
 from kit.display import Tabulated
-from kit.errors import check_integer
+from kit.errors import KitError, check_integer
+from kit.patches.scale_rope import checkpoint_rope
+from kit.probes.methods import named_methods
 from kit.views import rope as views
 from kit.views.figures import new_figure
+
+MOST_DISTANCES = 8192
 
 
 @dataclass(frozen=True, repr=False)
 class RopeExplanation(Tabulated):
     """`pairs` has a `RopeSpec.table` for each scaling, the unscaled one first, and `table` is their summary.
 
-    `decay` is the score between a query and an identical key by distance, were every pair used alike.
+    `decay` is the score between a query and an identical key at each distance, if all pairs were used equally.
+    `distances` has a column for each remapping: the distance that the last token uses for each true distance, or
+    NaN where the key is hidden.
     """
 
     pairs: Mapping[str, pd.DataFrame]
     decay: pd.DataFrame
     trained_length: int
+    distances: pd.DataFrame
 
     @property
     def table(self) -> pd.DataFrame:
@@ -36,11 +44,16 @@ class RopeExplanation(Tabulated):
         return unscaled[["wavelength", "trained_turns", "full_turn"]].assign(**stretches)
 
     def plot(self, *, ax: Any = None) -> Figure:
-        """The three figures below, side by side. `ax` is three axes."""
-        first, second, third = new_figure(12.5, 3.9).subplots(1, 3) if ax is None else ax
-        self.plot_wavelengths(ax=first)
-        self.plot_stretch(ax=second)
-        return self.plot_decay(ax=third)
+        """The first three figures below, and the fourth if there is a remapping. `ax` has axes for each."""
+        plots = [self.plot_wavelengths, self.plot_stretch, self.plot_decay]
+        if self.distances.empty:
+            ax = new_figure(12.5, 4.3).subplots(1, 3) if ax is None else ax
+        else:
+            ax, plots = new_figure(10, 8).subplots(2, 2) if ax is None else ax, [*plots, self.plot_distances]
+        if len(axes := np.ravel(ax)) != len(plots):
+            raise KitError(f"ax must be {len(plots)} axes, one for each figure; got {len(axes)}.")
+        figures = [plot(ax=one) for plot, one in zip(plots, axes, strict=True)]
+        return figures[0]
 
     def plot_wavelengths(self, *, ax: Axes | None = None) -> Figure:
         return views.plot_wavelengths(self.pairs, self.trained_length, ax=ax)
@@ -51,22 +64,34 @@ class RopeExplanation(Tabulated):
     def plot_decay(self, *, ax: Axes | None = None) -> Figure:
         return views.plot_decay(self.decay, self.trained_length, ax=ax)
 
+    def plot_distances(self, *, ax: Axes | None = None) -> Figure:
+        return views.plot_distances(self.distances, self.trained_length, ax=ax)
+
     def _caption(self) -> str:
         unfinished = (~self.table["full_turn"]).sum()
         return f"{unfinished} of {len(self.table)} pairs never finished a turn in {self.trained_length:,} tokens."
 
 
 def explain_rope(source: Any, scalings: Any = (), *, length: int | None = None) -> RopeExplanation:
-    """Compare `scalings`, as `compare_rope` takes them, on a spec or on anything that `read_spec` reads.
+    """Compare scalings, fits and remappings on a model, a spec, or anything that `read_spec` reads.
 
-    `length` is the text length to look at, and to reach where a scaling has no factor. By default that is four
-    times the trained length, or further if a scaling reaches further. No weights are needed.
+    `scalings` is as for `compare_rope`. `length` is the text length to look at, and to reach where a scaling has no
+    factor. By default that is four times the trained length, or more if a scaling reaches further. No weights are
+    needed.
     """
     own = rope_of(source)
     reach = 4 * own.trained_length if length is None else check_integer("length", length, low=2, high=2**31)
-    named = named_scalings(scalings, max(reach, own.trained_length))
     ropes = {"unscaled": own.unscaled()} | ({} if own.kind == "default" else {f"own: {own.label}": own})
-    ropes |= {label: scaled_rope(own, **options) for label, options in named.items()}
+    remappings = {}
+    for label, options in named_methods(scalings, max(reach, own.trained_length)).items():
+        if not isinstance(options, dict):
+            raise KitError(f"explain_rope runs no model, so it cannot show what {label} does. Use compare_rope.")
+        if label in ropes:
+            raise KitError(f"Every explanation has a column called {label!r}. Give your scaling another label.")
+        if options["kind"] in REMAPPINGS:
+            remappings[label] = new_remapping(own.trained_length, **options)
+        else:
+            ropes[label] = scaled_rope(own, **options)
     furthest = length or max(reach, *(round(rope.factor * rope.trained_length) for rope in ropes.values()))
 
     pairs = {label: rope.table(length) for label, rope in ropes.items()}
@@ -80,14 +105,22 @@ def explain_rope(source: Any, scalings: Any = (), *, length: int | None = None) 
         speeds = pairs[label]["frequency"].to_numpy()[:, None]
         mean_cosine = np.cos(speeds * middles) * np.sin(speeds * widths / 2) / (widths * np.sin(speeds / 2))
         decay[label] = rope.attention_factor**2 * mean_cosine.mean(axis=0)
-    return RopeExplanation(pairs, pd.DataFrame(decay, index=pd.Index(middles, name="distance")), own.trained_length)
+    decays = pd.DataFrame(decay, index=pd.Index(middles, name="distance"))
+    return RopeExplanation(pairs, decays, own.trained_length, _distances(remappings, furthest))
+
+
+def _distances(remappings: Mapping[str, Remapping], length: int) -> pd.DataFrame:
+    """Every distance in a short text. In a long one, an even sample and the places where a remapping changes."""
+    corners = [at for one in remappings.values() for at in (one.window - 1, one.window, length - one.sinks)]
+    true = np.union1d(np.linspace(0, length - 1, min(length, MOST_DISTANCES)).round(), corners).astype(int)
+    true = true[(true >= 0) & (true < length)]
+    used = {label: one.distances(np.array(length - 1), length - 1 - true) for label, one in remappings.items()}
+    return pd.DataFrame(used, index=pd.Index(true, name="distance"))
 
 
 def rope_of(source: Any) -> RopeSpec:
     if isinstance(source, RopeSpec):
         return source
     if hasattr(source, "modules"):
-        from kit.patches.scale_rope import checkpoint_rope
-
         return checkpoint_rope(source)
     return read_spec(source).rope

@@ -1,19 +1,24 @@
 """`find_outliers`: the few large values that set a quantizer's grid for all the rest."""
 
+import math
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import pandas as pd
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from kit.display import Tabulated
 from kit.errors import KitError, check_choice
+from kit.model.changes import all_or_nothing
 from kit.model.parts import blocks_of
-from kit.model.tokens import as_batch, real_tokens
+from kit.model.tokens import as_sequences
 from kit.probes.forward_pass import run_once
 from kit.quantization.report import scheme_of
 from kit.views.quantization import plot_outliers
@@ -21,8 +26,11 @@ from kit.views.quantization import plot_outliers
 
 @dataclass(frozen=True, repr=False)
 class Outliers(Tabulated):
-    """A row for each linear layer of each block. `weight` and `activation` are the largest magnitude among its
-    weights and its inputs, over their root mean square. `channel` is where that input is."""
+    """`table` has a row for each linear module of each layer.
+
+    `weight` is the largest magnitude among its weights, divided by their root mean square. `activation` is the same
+    for its inputs, and `channel` is the channel that holds the largest input.
+    """
 
     table: pd.DataFrame
 
@@ -31,26 +39,32 @@ class Outliers(Tabulated):
         return plot_outliers(ratios.unstack("module", sort=False), which, ax=ax)
 
 
+@all_or_nothing
 def find_outliers(model: Any, input_ids: Any) -> Outliers:
-    """Measure the weights of a float `model`, and what reaches them on `input_ids`."""
+    """Measure the weights of a float `model`, and the activations that reach them on `input_ids`."""
     if scheme := scheme_of(model):
         raise KitError(f"This model is already quantized to {scheme}. Load its floats again to look for outliers.")
-    batch, rows = as_batch(model, input_ids), {}
-    real = real_tokens(batch).flatten()
+    sequences = as_sequences(model, input_ids)
+    weights: dict[tuple[int, str], float] = {}
+    inputs: dict[tuple[int, str], list[tuple[Tensor, float, int]]] = defaultdict(list)
 
     def measure(key: tuple[int, str], linear: Any, args: tuple[Tensor]) -> None:
-        x = args[0].flatten(0, -2)[real.to(args[0].device)]
-        channel = int(x.abs().amax(dim=0).argmax())
-        rows[key] = {"weight": _peak(linear.weight), "activation": _peak(x), "channel": channel}
+        if (x := args[0].flatten(0, -2).float()).numel():  # an expert may get no token
+            inputs[key].append((x.abs().amax(dim=0).cpu(), float(x.square().sum()), x.numel()))
+            if key not in weights:
+                weights[key] = float(linear.weight.abs().max() / linear.weight.float().square().mean().sqrt())
 
     with ExitStack() as stack:
         for layer, block in enumerate(blocks_of(model)):
             for name, module in block.named_modules():
-                if isinstance(module, nn.Linear):
+                if isinstance(module, nn.Linear | Conv1D):
                     stack.enter_context(module.register_forward_pre_hook(partial(measure, (layer, name))))
-        run_once(model, batch)
+        for sequence in sequences:  # alone, since dynamic RoPE follows the longest sequence of a batch
+            run_once(model, sequence)
+    rows = {}
+    for key, calls in inputs.items():
+        peaks, squares, counts = zip(*calls, strict=True)
+        peak, channel = torch.stack(peaks).amax(dim=0).max(dim=0)
+        activation = float(peak / math.sqrt(sum(squares) / sum(counts)))
+        rows[key] = {"weight": weights[key], "activation": activation, "channel": int(channel)}
     return Outliers(pd.DataFrame.from_dict(rows, "index").rename_axis(["layer", "module"]))
-
-
-def _peak(values: Tensor) -> float:
-    return float(values.abs().max() / values.float().square().mean().sqrt())

@@ -1,33 +1,85 @@
 """`rope_lab`: connects the RoPE widget to a model."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
+from torch import Tensor
 
-from kit.config.rope_scalings import describe_scaling
-from kit.model.tokens import as_documents
-from kit.patches.patch import suspended
-from kit.patches.scale_rope import SCALE_ROPE, rope_patch
-from kit.probes.compare_rope import by_position, document_losses
+from kit.config.remapping import REMAPPINGS
+from kit.model.changes import all_or_nothing
+from kit.model.tokens import as_documents, opening_of
+from kit.patches.patch import Patch
+from kit.probes.compare_rope import Losses, by_position, measure, measure_recent_text, summary
 from kit.probes.explain_rope import explain_rope, rope_of
+from kit.probes.methods import applied, as_loaded, named_methods, patches_for
+from kit.views.curves import RECENT
 from kit.views.rope_lab import RopeLab
+
+LOADED = "as loaded"
 
 
 def rope_lab(source: Any, input_ids: Any = None) -> RopeLab:
-    """A widget for trying scalings on a model, a spec, or anything that `read_spec` reads.
+    """A widget for trying scalings and remappings on a model, a spec, or anything that `read_spec` reads.
 
-    Given a model and documents, as `compare_rope` takes them, a button measures the loss. The model is scaled
-    only while it is being measured.
+    Given a model and documents, a button measures the current setting as `compare_rope` does. The model is patched
+    only while it is measured. `.runs` is a table of every run so far, with the line of code that applies it.
     """
     rope = rope_of(source)
-    documents = None if input_ids is None else as_documents(source, input_ids)
+    runs = None if input_ids is None else _Runs(source, as_documents(source, input_ids), rope.trained_length)
 
-    def explain(options: dict[str, Any]) -> Any:
-        return explain_rope(rope, {describe_scaling(**options): options})
+    def explain(options: dict[str, Any]) -> Figure:
+        if options["kind"] not in REMAPPINGS:
+            return explain_rope(rope, [options]).plot()
+        length = None if runs is None else max(2, *map(len, runs.documents))
+        return explain_rope(rope, [options], length=length).plot_distances()
 
-    def measure(options: dict[str, Any] | None) -> tuple[str, pd.DataFrame]:
-        with suspended(source, SCALE_ROPE) if options is None else rope_patch(source, **options):
-            losses = by_position(document_losses(source, documents or []))
-        return "as loaded" if options is None else describe_scaling(**options), losses
+    return RopeLab(rope.theta, rope.pairs, rope.trained_length, explain, runs)
 
-    return RopeLab(rope.theta, rope.pairs, rope.trained_length, explain, documents and measure)
+
+class _Runs:
+    """The settings that have been measured on one model. Each result is kept as soon as it is there."""
+
+    def __init__(self, model: Any, documents: list[Tensor], trained_length: int) -> None:
+        self.model, self.documents, self.trained_length = model, documents, trained_length
+        self.clear()
+
+    def clear(self) -> None:
+        self._measured: dict[str, Losses] = {}
+        self._code: dict[str, str] = {}
+
+    @property
+    def table(self) -> pd.DataFrame:
+        if not self._measured:
+            return pd.DataFrame()
+        table = summary(self._measured, self.trained_length).rename_axis("run")
+        return table.assign(code=[self._code.get(label, "") for label in self._measured])
+
+    @property
+    def curves(self) -> dict[str, pd.DataFrame]:
+        return {label: by_position(losses.whole) for label, losses in self._measured.items()}
+
+    def add(self, options: dict[str, Any]) -> Iterator[str]:
+        """Measure any missing baseline and then `options`, yielding each label before its run."""
+        (label,), code = named_methods([options], self.trained_length), _as_code(**options)
+        if self._code.get(label, code) != code:  # a label leaves out the factors of single pairs
+            label = f"{label} (run {len(self._code) + 1})"
+        patches = patches_for(self.model, options)
+        for name in [*(name for name in (LOADED, RECENT) if name not in self._measured), label]:
+            yield name
+            self._code[label] = code
+            self._measured[name] = all_or_nothing(self._run)(self.model, name, patches if name == label else [])
+
+    def _run(self, model: Any, name: str, patches: list[Patch]) -> Losses:
+        with as_loaded(model), applied(patches):
+            if name != RECENT:
+                return measure(model, self.documents, self.trained_length)
+            openings = [opening_of(model, ids) for ids in self.documents]
+            return measure_recent_text(model, self.documents, openings, self.trained_length, self._measured[LOADED])
+
+
+def _as_code(kind: str, **options: Any) -> str:
+    function = "remap_positions" if kind in REMAPPINGS else "scale_rope"
+    keywords = "".join(f", {name}={value!r}" for name, value in options.items())
+    return f'kit.{function}(model, "{kind}"{keywords})'

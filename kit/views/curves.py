@@ -13,6 +13,8 @@ from matplotlib.ticker import MaxNLocator
 
 from kit.views.figures import GREY, colour, figure_and_axes, legend
 
+RECENT = "recent text only"  # the label of the baseline that reads no distant text
+
 
 def binned(frame: pd.DataFrame, bins: int) -> pd.DataFrame:
     """Means over runs of rows, indexed by the middle of each run."""

@@ -1,14 +1,17 @@
-"""The RoPE widget: a scaling's controls, its analytic plots, and the losses measured so far."""
+"""The RoPE widget: the controls of a scaling or a remapping, what it does, and every run so far."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
+from matplotlib.figure import Figure
 
+from kit.display import as_plain_text
 from kit.errors import KitError
-from kit.views.curves import plot_losses
+from kit.views.curves import RECENT, plot_losses
 from kit.views.figures import as_png
 from kit.views.widgets import Panel, compact, row
 
@@ -22,72 +25,68 @@ KINDS = {
     "longrope": ("factor", "short_factor", "long_factor", "attention_factor"),
     "stretch": ("stretch", "attention_factor"),
     "default": ("rope_theta",),
+    "rerope": ("window", "damping"),
+    "leaky": ("factor", "window", "damping"),
+    "self_extend": ("window", "group", "damping"),
+    "sinks": ("window", "sinks"),
 }
 PER_PAIR = ("short_factor", "long_factor", "stretch")
+USUAL = {"beta_fast": 32, "beta_slow": 1, "low_freq_factor": 1, "high_freq_factor": 4, "damping": 0}
 
 
 class RopeLab(Panel):
-    """`options` is the current setting, as keywords of `scale_rope`. `losses` holds each measured curve."""
+    """`options` is the current setting, as keywords of `scale_rope` or `remap_positions`.
+
+    `runs` has a row for each run so far, with the columns of `compare_rope` and the line of `code` that applies the
+    setting. `losses` holds the loss by position of the model as loaded and of each setting.
+    """
 
     def __init__(
-        self, theta: float, pairs: int, trained_length: int, explain: Callable[[dict[str, Any]], Any], measure: Any
+        self, theta: float, pairs: int, trained_length: int, explain: Callable[[dict[str, Any]], Figure], runs: Any
     ) -> None:
+        """`runs` measures settings and keeps the results, or is None if there is no model."""
         super().__init__(self._redraw)
-        self._explain, self._measure, self._trained_length = explain, measure, trained_length
-        self.losses: dict[str, pd.DataFrame] = {}
-        self.kind = widgets.Dropdown(description="kind", options=list(KINDS), **compact(140))
-
-        def slider(name: str, value: float, low: float, high: float, step: float = 0.25) -> Any:
-            options = {"min": low, "max": high, "step": step, "readout_format": ".2f", "continuous_update": False}
-            return widgets.FloatLogSlider(description=name, value=value, base=2, **options, **compact(300))
-
-        def text(name: str, value: str, width: int) -> Any:
-            return widgets.Text(
-                description=name, value=value, placeholder="auto", continuous_update=False, **compact(width)
-            )
-
-        slow_half = " ".join(["1"] * (pairs // 2) + ["4"] * (pairs - pairs // 2))
-        controls = [
-            slider("factor", 4, 0, 6),
-            slider("beta_fast", 32, 0, 8),
-            slider("beta_slow", 1, -3, 4),
-            slider("low_freq_factor", 1, -3, 4),
-            slider("high_freq_factor", 4, 0, 7),
-            slider("rope_theta", theta, math.log2(theta) - 2, math.log2(theta) + 10, step=0.01),
-            text("attention_factor", "", 180),
-            text("short_factor", " ".join(["1"] * pairs), 420),
-            text("long_factor", slow_half, 420),
-            text("stretch", slow_half, 420),
-        ]
-        self.controls = {control.description: control for control in controls}
+        self._explain, self._runs, self._trained_length = explain, runs, trained_length
+        self._explained: dict[str, Any] = {}
+        self.runs, self.losses = pd.DataFrame(), dict[str, pd.DataFrame]()
+        self.kind = widgets.Dropdown(description="kind", options=list(KINDS), **compact(160))
+        self.controls = {control.description: control for control in _new_controls(theta, pairs, trained_length)}
         self.analytic, self.measured = (
-            widgets.Image(format="png", layout={"max_width": "100%", "object_fit": "contain"}) for _ in range(2)
+            widgets.Image(
+                format="png", layout={"max_width": "100%", "object_fit": "contain", "align_self": "flex-start"}
+            )
+            for _ in range(2)
         )
-        self.measured.layout.width = "810px"
-        self.follow(self.kind, *controls)
-        buttons = [self.button("measure", self.measure), self.button("clear", self.losses.clear)] if measure else []
-        self.children = [row(self.kind, *controls), self.analytic, row(*buttons, self.status), self.measured]
+        self.listing = widgets.HTML()
+        self.follow(self.kind, *self.controls.values())
+        buttons = [] if runs is None else [self.button("measure", self.measure), self.button("clear", self.clear)]
+        controls = row(self.kind, *self.controls.values())
+        self.children = [controls, self.analytic, row(*buttons, self.status), self.listing, self.measured]
         self._redraw()
 
     @property
     def options(self) -> dict[str, Any]:
         values = {name: self._read(name) for name in KINDS[self.kind.value]}
-        usual = {"beta_fast": 32, "beta_slow": 1, "low_freq_factor": 1, "high_freq_factor": 4}
-        return {"kind": self.kind.value} | {name: v for name, v in values.items() if v != usual.get(name)}
+        return {"kind": self.kind.value} | {name: value for name, value in values.items() if value != USUAL.get(name)}
 
     def measure(self) -> None:
-        """Add the loss under the current setting to the plot, and the first time, that of the model as loaded."""
+        """Run the model with the current setting. The baselines run first, unless they are there already."""
         with self.changing():
-            for options in [self.options] if self.losses else [self.options, None]:
-                self.say("Measuring...")
-                label, losses = self._measure(options)
-                if options and not options.keys().isdisjoint(PER_PAIR):  # too many numbers to tell apart in a label
-                    label = f"{label} (run {max(len(self.losses), 1)})"
-                self.losses[label] = losses
-                self.measured.value = as_png(plot_losses(self.losses, self._trained_length, baseline="as loaded"))
+            if self._runs is None:
+                raise KitError("There is nothing to measure. Pass a model and documents to kit.rope_lab.")
+            for label in self._runs.add(self.options):
+                self._show_runs()
+                self.say(f"Measuring: {label}")
+
+    def clear(self) -> None:
+        """Forget every run. That includes the baselines, which are out of date if the model has changed."""
+        with self.changing():
+            self._runs.clear()
 
     def _read(self, name: str) -> Any:
         value = self.controls[name].value
+        if isinstance(value, float):  # a logarithmic slider gives sixteen digits
+            return float(f"{value:.{8 if name == 'rope_theta' else 3}g}")
         if not isinstance(value, str):
             return value
         try:
@@ -99,5 +98,66 @@ class RopeLab(Panel):
     def _redraw(self) -> None:
         for name, control in self.controls.items():
             control.layout.display = None if name in KINDS[self.kind.value] else "none"
+        self._show_runs()
+        if (options := self.options) != self._explained:
+            self.analytic.value, self._explained = as_png(self._explain(options)), options
+
+    def _show_runs(self) -> None:
+        if self._runs is not None and not (table := self._runs.table).equals(self.runs):
+            curves: Mapping[str, pd.DataFrame] = self._runs.curves
+            self.losses = {label: curve for label, curve in curves.items() if label != RECENT}
+            self.listing.value = _as_html(table) if curves else ""
+            self.measured.value = as_png(plot_losses(curves, self._trained_length, baseline=RECENT)) if curves else b""
+            self.runs = table
         self.measured.layout.display = None if self.losses else "none"
-        self.analytic.value = as_png(self._explain(self.options).plot())
+
+
+def _new_controls(theta: float, pairs: int, trained_length: int) -> list[Any]:
+    def slider(name: str, value: float, low: float, high: float, step: float = 0.25) -> Any:
+        options = {"min": low, "max": high, "step": step, "readout_format": ".2f", "continuous_update": False}
+        return widgets.FloatLogSlider(description=name, value=value, base=2, **options, **compact(300))
+
+    def whole(name: str, value: int, low: int, high: int) -> Any:
+        return widgets.IntSlider(value, low, high, description=name, continuous_update=False, **compact(300))
+
+    def text(name: str, value: str, width: int) -> Any:
+        return widgets.Text(
+            description=name, value=value, placeholder="auto", continuous_update=False, **compact(width)
+        )
+
+    slow_half = " ".join(["1"] * (pairs // 2) + ["4"] * (pairs - pairs // 2))
+    return [
+        slider("factor", 4, 0, 6),
+        slider("beta_fast", 32, 0, 8),
+        slider("beta_slow", 1, -3, 4),
+        slider("low_freq_factor", 1, -3, 4),
+        slider("high_freq_factor", 4, 0, 7),
+        slider("rope_theta", theta, math.log2(theta) - 2, math.log2(theta) + 10, step=0.01),
+        text("short_factor", " ".join(["1"] * pairs), 420),
+        text("long_factor", slow_half, 420),
+        text("stretch", slow_half, 420),
+        text("attention_factor", "", 180),
+        whole("window", trained_length // 2, 1, trained_length),
+        whole("group", 8, 1, 64),
+        whole("sinks", 4, 0, 32),
+        widgets.FloatSlider(0, min=0, max=2, description="damping", continuous_update=False, **compact(300)),
+    ]
+
+
+def _as_html(runs: pd.DataFrame) -> str:
+    """The best setting is bold, and one click selects a line of code."""
+    figures = [name for name in runs if name != "code" and not name.startswith("ppl ")]
+    settings = runs["long_ppl"][runs["code"] != ""].dropna()
+    cell = '<td style="padding:0 10px;text-align:{}">{}</td>'
+    lines = [
+        "".join(
+            [cell.format("left", "run"), *(cell.format("right", name) for name in figures), cell.format("left", "code")]
+        )
+    ]
+    for label, run in runs.iterrows():
+        name = f"<b>{escape(label)}</b>" if len(settings) and label == settings.idxmin() else escape(label)
+        numbers = (cell.format("right", "" if math.isnan(run[column]) else f"{run[column]:,.3f}") for column in figures)
+        code = f'<code style="user-select:all">{escape(run["code"])}</code>' if run["code"] else ""
+        lines.append("".join([cell.format("left", name), *numbers, cell.format("left", code)]))
+    rows = "".join(f'<tr style="border-bottom:1px solid #8884">{line}</tr>' for line in lines)
+    return as_plain_text(f'<table style="border-collapse:collapse">{rows}</table>')

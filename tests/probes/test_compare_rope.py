@@ -1,10 +1,11 @@
-from dataclasses import replace
-
+import pandas as pd
 import pytest
 import torch
 
 import kit
-from tests.tiny import TRAINED, logits, tiny_model, token_ids
+from kit.probes.compare_rope import RopeComparison
+from tests.probes.special_tokens import BOS, framing_tokenizer
+from tests.tiny import TRAINED, logits, padded_batch, tiny_model, token_ids
 
 DOCUMENTS = [token_ids(1, 64)[0], token_ids(1, 41, seed=1)[0]]
 
@@ -35,12 +36,91 @@ def test_the_baseline_sees_only_recent_text():
         assert min(abs(baseline[target - 1] - option) for option in options) < 1e-4
 
 
+@pytest.mark.parametrize(("template", "in_config"), [("<s> $A", True), ("<s> <pad> $A", False), ("$A", True)])
+def test_the_baselines_windows_open_as_the_document_does(template, in_config):
+    model, tokenizer, seen = tiny_model(bos_token_id=BOS if in_config else None), framing_tokenizer(template), []
+    (ids,), opening = kit.documents("Some ordinary text that goes on for a while.", tokenizer), template.count("<")
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0][0].cpu()))
+    result = kit.compare_rope(model, ids, [], tokenizer=None if in_config else tokenizer)
+    windows = [window for window in seen if len(window) == TRAINED]
+    assert len(windows) > 4 and all((window == BOS).sum() == bool(opening) for window in windows)
+    expected = kit.loss_by_position(model, torch.cat([ids[:opening], ids[opening - TRAINED :]]))[0, -1]
+    assert result.losses["recent text only"][0, -1].item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_text_depends_on_neither_its_padding_nor_its_batch(kind):
+    model, batch = tiny_model(), padded_batch(64, (0, 30, 52))
+    scaling = {"kind": kind, "factor": 4} | ({"long_factor": [3] * 8} if kind == "longrope" else {})
+    together = kit.compare_rope(model, batch, {"x": scaling}).losses["x"]
+    texts = [ids[real.bool()] for ids, real in zip(*batch.values(), strict=True)]
+    kit.scale_rope(model, **scaling)
+    for row, ids in zip(together, texts, strict=True):
+        torch.testing.assert_close(row[: len(ids) - 1], kit.loss_by_position(model, ids)[0].cpu())
+    last = {key: value[2:] for key, value in batch.items()}
+    assert kit.find_outliers(model, last).table.equals(kit.find_outliers(model, texts[2]).table)
+
+
+@pytest.mark.parametrize(("count", "quantile"), [(2, 12.7062), (3, 4.3027), (6, 2.5706)])
+def test_the_interval_is_students_by_documents(count, quantile):
+    documents = [*token_ids(count, 20), token_ids(1, 9)[0]]  # the last does not reach the trained length
+    result = kit.compare_rope(tiny_model(), documents, ["yarn"])
+    gaps = (result.losses["yarn"] - result.losses["recent text only"])[:count, TRAINED - 1 :].mean(dim=1)
+    expected = [(gaps.mean() + sign * quantile * gaps.std() / count**0.5).exp().item() for sign in (-1, 1)]
+    assert result.table.loc["yarn", ["vs_recent_low", "vs_recent_high"]].tolist() == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize(
-    ("ratio", "said"), [(0.8, "uses distant text"), (1.01, "gains nothing"), (1.5, "None of these works")]
+    ("ratio", "interval", "said"),
+    [
+        (0.8, None, "yarn uses distant text"),
+        (1.01, None, "gains nothing"),
+        (1.5, None, "None of these works"),
+        (0.8, (0.7, 0.9), "yarn uses distant text"),
+        (0.8, (0.6, 1.05), "no clear difference between yarn"),
+        (1.0, (0.9, 1.1), "no clear difference"),
+        (1.0, (0.99, 1.01), "ties"),
+        (1.5, (0.9, 2.5), "no clear difference"),
+        (1.5, (1.2, 1.9), "None of these works"),
+    ],
 )
-def test_the_conclusion(ratio, said):
-    result = kit.compare_rope(tiny_model(), DOCUMENTS[0], ["linear", "yarn"])
-    assert said in repr(replace(result, table=result.table.assign(vs_recent=[9, 2, ratio, 1])))
+def test_the_conclusion_claims_no_more_than_the_interval(ratio, interval, said):
+    table = pd.DataFrame({"vs_recent": [9, 2, ratio, 1]}, ["unscaled", "linear", "yarn", "recent text only"])
+    if interval:
+        table = table.assign(vs_recent_low=[8, 1.9, interval[0], 1], vs_recent_high=[10, 2.1, interval[1], 1])
+    assert said in repr(RopeComparison(table, {}, TRAINED))
+
+
+def test_functions_that_return_a_patch():
+    def both(model):
+        kit.ablate_heads(model, [(0, 1)])
+        return kit.scale_rope(model, "dynamic", factor=4)
+
+    model = tiny_model()
+    own = kit.ablate_heads(model, [(1, 1)])
+    result = kit.compare_rope(
+        model, DOCUMENTS[0], [both, lambda model: kit.scale_rope(model, "yarn", factor=4), "yarn"]
+    )
+    assert kit.active_patches(model) == [own] and torch.equal(result.losses["function 2"], result.losses["yarn"])
+    assert "vs_recent_low" not in result.table
+    both(model)
+    assert torch.equal(result.losses["both"], kit.loss_by_position(model, DOCUMENTS[0]).cpu())
+    assert result.table["short_ppl"]["both"] == pytest.approx(kit.perplexity(model, DOCUMENTS[0][:TRAINED]))
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda model: kit.scale_rope(model, "yarn", factor=2) and None, "must return its patch"),
+        (lambda _: kit.scale_rope(tiny_model(), "yarn", factor=2), "another model"),
+        (lambda: None, "only argument"),
+    ],
+)
+def test_a_function_that_gives_no_patch_is_named_and_leaves_none(function, named):
+    model = tiny_model()
+    with pytest.raises(kit.KitError, match=named):
+        kit.compare_rope(model, DOCUMENTS, [function])
+    assert kit.active_patches(model) == []
 
 
 def test_a_checkpoint_with_its_own_scaling_is_a_row_and_no_warning():

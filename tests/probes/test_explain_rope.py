@@ -31,3 +31,22 @@ def test_decay_is_the_score_of_a_rotated_vector_on_itself():
         assert value == pytest.approx(scores[start:stop].mean().item())
         start = stop
     assert start == 500
+
+
+def test_the_distance_that_each_remapping_uses():
+    methods = {"sinks": {"window": 4, "sinks": 2}, "self_extend": {"window": 4, "group": 2}, "rerope": {"window": 4}}
+    explained = kit.explain_rope(LLAMA_70B, methods | {"leaky": {"window": 4, "factor": 2}}, length=10)
+    expected = {
+        "sinks": [0, 1, 2, 3, np.nan, np.nan, np.nan, np.nan, 4, 5],
+        "self_extend": [0, 1, 2, 3, 4, 4, 5, 5, 6, 6],
+        "rerope": [0, 1, 2, 3, 4, 4, 4, 4, 4, 4],
+        "leaky": [0, 1, 2, 3, 4, 4.5, 5, 5.5, 6, 6.5],
+    }
+    np.testing.assert_array_equal(explained.distances.T, list(expected.values()))
+    assert len(explained.plot().axes) == 4
+
+
+@pytest.mark.parametrize("length", [4097, 10_000, 2**20])
+def test_a_remapping_with_no_options_stays_in_the_trained_range(length):
+    used = kit.explain_rope(LLAMA_70B, ["rerope", "leaky", "self_extend", "sinks"], length=length).distances.max()
+    assert (used < 4096).all() and (used >= 2048).all()

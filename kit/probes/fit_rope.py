@@ -1,0 +1,239 @@
+"""`fit_rope`: a factor for each RoPE dimension pair, found by gradient descent with the weights frozen.
+
+LongRoPE (Ding et al., 2024) searches for the same factors by evolution. A step reads only a sample of a long text, with
+its tokens at their true distances, as in PoSE (Zhu et al., 2024).
+"""
+
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from kit.config.rope import RopeSpec
+from kit.config.rope_scalings import scaled_rope
+from kit.display import Tabulated, progress
+from kit.errors import KitError, KitWarning, check_integer, check_number
+from kit.model.changes import all_or_nothing
+from kit.model.lm_head import token_losses
+from kit.model.parts import evaluating, final_states, find_decoder
+from kit.model.rotary import find_rotary, rotary_class
+from kit.model.tokens import as_documents, opening_of, whole_pieces
+from kit.patches.patch import Patch, suspended
+from kit.patches.scale_rope import checkpoint_rope, rope_patch
+from kit.probes.loss import hidden_and_head
+from kit.probes.methods import as_loaded
+from kit.views import rope as views
+from kit.views.figures import new_figure
+
+RUNS = 4  # of consecutive tokens in a step's sample. The last is scored.
+VALIDATIONS = 3  # after that of the start. Each is a pass over the whole length.
+VALIDATED_TOKENS = 1024  # in each text, spread over its length, since the LM head can cost as much as the layers
+FULL_PACE_TURNS = 8  # A pair that turned more often in training gets a smaller share of the learning rate.
+ATTENTION_PACE = 0.25  # the attention factor's share
+
+
+@dataclass(frozen=True, repr=False)
+class RopeFit(Tabulated):
+    """`kit.scale_rope(model, **fit.options)` applies the factors of `best_step`.
+
+    `history` has a row for each step, with losses in nats. Step 0 is YaRN, where the fit starts. `held_out` is
+    False if there was so little text that the fit was validated on the text that it learned from.
+    """
+
+    rope: RopeSpec
+    yarn: RopeSpec
+    history: pd.DataFrame
+    best_step: int
+    held_out: bool
+    interrupted: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return _as_options(self.rope)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The factor of each RoPE dimension pair, beside YaRN's."""
+        return pd.DataFrame({"yarn": self.yarn.table()["stretch"], "fitted": self.rope.table()["stretch"]})
+
+    def plot(self, *, ax: Any = None) -> Figure:
+        """The two figures below, side by side. `ax` is two axes."""
+        first, second = new_figure(10, 3.6).subplots(1, 2) if ax is None else ax
+        self.plot_factors(ax=first)
+        return self.plot_history(ax=second)
+
+    def plot_factors(self, *, ax: Axes | None = None) -> Figure:
+        return views.plot_stretch({"yarn": self.yarn.table(), "fitted": self.rope.table()}, ax=ax)
+
+    def plot_history(self, *, ax: Axes | None = None) -> Figure:
+        return views.plot_fit_history(self.history, self.best_step, ax=ax)
+
+    def _caption(self) -> str:
+        start, best = (math.exp(self.history["validation_loss"][step]) for step in (0, self.best_step))
+        text = "the validation text" if self.held_out else "the text that it was fitted on"
+        result = (
+            f"Step {self.best_step} was best: a perplexity of {best:.3g} on {text}, where YaRN has {start:.3g}."
+            if self.best_step
+            else "No step was found to be better than YaRN, so these are YaRN's factors."
+        )
+        note = f"Interrupted after step {self.history.index[-1]}. " if self.interrupted else ""
+        return f"{note}{result} The attention factor is {self.rope.attention_factor:.3g}."
+
+
+@all_or_nothing
+def fit_rope(
+    model: Any,
+    documents: Any,
+    *,
+    length: int,
+    validation: Any = None,
+    steps: int = 15,
+    tokens_per_step: int = 2048,
+    learning_rate: float = 0.1,
+    seed: int = 0,
+) -> RopeFit:
+    """Fit a `longrope` scaling for texts of `length` tokens, starting from YaRN. The model is left as it was.
+
+    `documents` and `validation` are texts of at least `length` tokens, as from `kit.documents`. They are cut into
+    pieces of that length, and by default the last piece is held out for validation. The result has the step with
+    the lowest validation loss past the trained length. An interrupt ends the fit and returns the best step so far.
+    """
+    own = checkpoint_rope(model)
+    length = check_integer("length", length, low=own.trained_length + 1, high=2**24)
+    steps = check_integer("steps", steps, high=100_000)
+    tokens = min(check_integer("tokens_per_step", tokens_per_step, low=2 * RUNS), length)
+    rate = check_number("learning_rate", learning_rate, above=0, high=10)
+    generator = torch.Generator().manual_seed(check_integer("seed", seed, low=0, high=2**63))
+    texts = _pieces("documents", model, documents, length)
+    held_out = validation is not None or len(texts) > 1
+    if validation is None:
+        texts, validated = texts[:-1] or texts, texts[-1:]
+    else:
+        validated = _pieces("validation", model, validation, length)
+
+    yarn = scaled_rope(own, "yarn", length=length)
+    factors = [*yarn.table()["stretch"], yarn.attention_factor]
+    start, initial = _with_factors(yarn, factors), torch.tensor(factors).log()
+    change = torch.zeros_like(initial, requires_grad=True)
+    # Far away, a small change of a fast pair is a whole turn, so its gradient is mostly noise. It takes short steps.
+    paces = torch.tensor([*(FULL_PACE_TURNS / yarn.table()["trained_turns"]).clip(upper=1), ATTENTION_PACE])
+    optimizer = torch.optim.Adam([change], lr=rate)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    validated_steps = {math.ceil(steps * (index + 1) / VALIDATIONS) for index in range(VALIDATIONS)}
+    order = torch.randperm(len(texts), generator=generator)
+
+    ropes, training, validating, interrupted = {0: start}, {0: math.nan}, {}, False
+    with as_loaded(model), suspended(model, "use_kernels"), progress(total=steps, desc="fit", unit="step") as bar:
+        head = model.get_output_embeddings()
+        try:
+            validating[0] = _validation_loss(model, start, validated)
+            for step in range(1, steps + 1):
+                positions = _sample(length, tokens, own.trained_length, generator)
+                with torch.enable_grad(), _differentiable(model, start, (initial + paces * change).exp()):
+                    loss = _last_run_loss(model, head, texts[order[step % len(texts)]], positions)
+                    (change.grad,) = torch.autograd.grad(loss, change)
+                if change.grad.isfinite().all():
+                    optimizer.step()
+                    decay.step()
+                ropes[step] = _with_factors(yarn, (initial + paces * change).exp().tolist())
+                training[step] = loss.item()
+                if step in validated_steps:
+                    validating[step] = _validation_loss(model, ropes[step], validated)
+                bar.set_postfix_str(f"best validation loss {min(validating.values()):.3f}", refresh=False)
+                bar.update()
+        except KeyboardInterrupt:
+            if not validating:
+                raise
+            interrupted = True
+    if not math.isfinite(validating[0]) or (not interrupted and decay.last_epoch == 0):
+        raise KitError("The loss or its gradient is not finite, so nothing could be fitted. Load the model in float32.")
+    history = pd.DataFrame({"training_loss": training, "validation_loss": validating}).rename_axis("step")
+    best = int(history["validation_loss"].idxmin())
+    return RopeFit(ropes[best], yarn, history, best, held_out, interrupted)
+
+
+def _pieces(name: str, model: Any, texts: Any, length: int) -> list[Tensor]:
+    """Every whole piece of `length` tokens in `texts`."""
+    given = as_documents(model, texts)
+    if (short := sum(len(ids) < length for ids in given)) == len(given):
+        raise KitError(f"{name} needs a text of {length:,} tokens, and its longest has {max(map(len, given)):,}.")
+    if short:
+        message = f"Left out {short:,} of the {len(given):,} texts in {name}, which are shorter than {length:,} tokens."
+        warnings.warn(message, KitWarning, stacklevel=4)
+    return [piece for ids in given for piece in whole_pieces(ids, length, len(opening_of(model, ids)))]
+
+
+def _with_factors(yarn: RopeSpec, factors: list[float]) -> RopeSpec:
+    """`factors` ends with the attention factor. Texts within the trained length keep their unscaled frequencies."""
+    params = {"short_factor": (1.0,) * yarn.pairs, "long_factor": tuple(factors[:-1]), "attention_factor": factors[-1]}
+    return replace(yarn, kind="longrope", params=params)
+
+
+def _as_options(rope: RopeSpec) -> dict[str, Any]:
+    params = {name: list(value) if isinstance(value, tuple) else value for name, value in rope.params.items()}
+    return {"kind": "longrope", "factor": rope.factor, **params}
+
+
+def _sample(length: int, tokens: int, trained_length: int, generator: torch.Generator) -> Tensor:
+    """`tokens` positions in `RUNS` runs. The first run opens the text, and the last ends past the trained length."""
+    end = int(torch.randint(max(tokens, (trained_length + length + 1) // 2), length + 1, (), generator=generator))
+    skipped = torch.randint(end - tokens + 1, (RUNS,), generator=generator).sort().values
+    skipped[0], skipped[-1] = 0, end - tokens
+    return torch.arange(tokens) + skipped[torch.arange(tokens) * RUNS // tokens]
+
+
+def _last_run_loss(model: Any, head: Any, text: Tensor, positions: Tensor) -> Tensor:
+    positions = positions.to(text.device)[None]
+    ids, scored = text[positions], positions.shape[1] // RUNS - 1
+    with final_states(model) as states:
+        # Without a mask, transformers would take each jump in the positions for the start of another text.
+        model(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            position_ids=positions,
+            use_cache=False,
+            logits_to_keep=1,
+        )
+    return token_losses(head, states[0][:, -scored - 1 : -1], ids[:, -scored:]).mean()
+
+
+def _validation_loss(model: Any, rope: RopeSpec, texts: list[Tensor]) -> float:
+    """The loss past the trained length of the very scaling that would be returned, reading each text whole."""
+    step = math.ceil((len(texts[0]) - rope.trained_length) / VALIDATED_TOKENS)
+    losses = []
+    with rope_patch(model, **_as_options(rope)), torch.no_grad():
+        for ids in texts:
+            hidden, head = hidden_and_head(model, {"input_ids": ids[None]})
+            before, targets = hidden[0, rope.trained_length - 1 : -1 : step], ids[rope.trained_length :: step]
+            losses.append(token_losses(head, before, targets))
+    return torch.cat(losses).mean().item()
+
+
+@contextmanager
+def _differentiable(model: Any, start: RopeSpec, factors: Tensor) -> Iterator[None]:
+    """Inside the block, cos and sin are functions of `factors`, the last of which is the attention factor."""
+    unscaled = torch.tensor(start.unscaled().frequencies(), dtype=torch.float32)
+
+    def tables(_: Any, args: Any, given: dict[str, Any], __: Any) -> Any:
+        rotary = rotary_class(model)(find_decoder(model).config)
+        rotary.inv_freq, rotary.attention_scaling = unscaled / factors[:-1], factors[-1]
+        # The family's own function knows the layout of its tables. Its decorators switch gradients off.
+        return inspect.unwrap(type(rotary).forward)(rotary, *args, **given)
+
+    with (
+        rope_patch(model, **_as_options(start)),
+        Patch("fit_rope", model, kit_attention=True),
+        find_rotary(model).register_forward_hook(tables, with_kwargs=True),
+        evaluating(model),
+        torch.enable_grad(),
+    ):
+        yield

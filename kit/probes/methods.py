@@ -1,0 +1,97 @@
+"""The ways to read past the trained length that a probe can compare: scalings, remappings, fits and users' patches."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from kit.config.remapping import REMAPPINGS, describe_remapping
+from kit.config.rope_scalings import KINDS, named_scalings
+from kit.errors import KitError, check_choice
+from kit.model.parts import find_decoder
+from kit.patches.patch import Patch, active_patches, suspended
+from kit.patches.scale_rope import SCALE_ROPE, rope_patch
+
+# The keywords of `scale_rope` or `remap_positions` with a "kind", or a function from a model to a patch.
+Method = dict[str, Any] | Callable[[Any], Patch]
+EXAMPLE = 'lambda model: kit.remap_positions(model, "rerope", window=512)'
+
+
+def named_methods(methods: Any, length: int) -> dict[str, Method]:
+    """`methods`, as `compare_rope` takes them, by label. One that does not say how far to reach reaches `length`."""
+    is_one = (
+        isinstance(methods.get("kind"), str) if isinstance(methods, Mapping) else not isinstance(methods, list | tuple)
+    )
+    methods = [methods] if is_one else methods
+    named: dict[str, Method] = {}
+    for label, entry in methods.items() if isinstance(methods, Mapping) else ((None, entry) for entry in methods):
+        for name, method in _named(entry, label, length, len(named) + 1).items():
+            if name in named:
+                raise KitError(f"Two methods are both called {name!r}. Pass a dict, with a label for each.")
+            named[name] = method
+    return named
+
+
+def _named(entry: Any, label: Any, length: int, number: int) -> Mapping[str, Method]:
+    """Empty for an entry that stands for the model as loaded, which every comparison has."""
+    method: Method
+    match entry:
+        case Patch():
+            raise KitError(f"Pass a function that makes the patch, such as {EXAMPLE}. Undo {entry.name} first.")
+        case object(options=Mapping() as options):  # a fit
+            name, method = "fitted", dict(options)
+        case _ if callable(entry):
+            name, method = getattr(entry, "__name__", "<lambda>").replace("<lambda>", f"function {number}"), entry
+        case str(kind) if kind in REMAPPINGS:
+            return _named({"kind": kind}, label, length, number)
+        case (str(kind), given) if kind in REMAPPINGS:
+            options = given if isinstance(given, Mapping) else {"window": given}
+            return _named({"kind": kind, **options}, label, length, number)
+        case Mapping() if (
+            check_choice("kind", entry.get("kind", entry.get("rope_type", label)), (*KINDS, *REMAPPINGS)) in REMAPPINGS
+        ):
+            options = {"kind": label, **entry}
+            name, method = describe_remapping(**options), {"length": length} | options
+        case _:
+            return named_scalings([entry] if label is None else {str(label): entry}, length)
+    return {name if label is None else str(label): method}
+
+
+def patches_for(model: Any, method: Method) -> list[Patch]:
+    """The patches of `method`, checked but not left on the model. `applied` puts them on."""
+    if isinstance(method, dict):
+        check_choice("kind", method["kind"], (*KINDS, *REMAPPINGS))
+        return [rope_patch(model, **method)]
+    try:
+        inspect.signature(method).bind(model)
+    except TypeError as error:
+        raise KitError(f"A function must take the model as its only argument, such as {EXAMPLE}.") from error
+    before = active_patches(model)
+    with ExitStack() as stack:
+        try:
+            returned = method(model)
+        finally:  # it may have applied more patches than it returns
+            made = [stack.enter_context(patch) for patch in active_patches(model) if patch not in before]
+    for patch in returned if isinstance(returned, list | tuple) and returned else [returned]:
+        if not isinstance(patch, Patch):
+            raise KitError(f"A function must return its patch, as {EXAMPLE} does; got {type(patch).__name__}.")
+        if patch._decoder is not find_decoder(model):
+            raise KitError("A function must patch the model that it is given. This one patched another model.")
+        if patch not in made:
+            made.append(patch)
+    return made
+
+
+@contextmanager
+def applied(patches: list[Patch]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+@contextmanager
+def as_loaded(model: Any) -> Iterator[None]:
+    """Inside the block, `model` has neither `scale_rope` nor `remap_positions`. Its other patches stay."""
+    with suspended(model, SCALE_ROPE), suspended(model, "remap_positions"):
+        yield

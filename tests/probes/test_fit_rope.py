@@ -1,0 +1,87 @@
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import kit
+from tests.tiny import TRAINED, assert_same_logits, logits, tiny_model, token_ids
+
+LENGTH = 4 * TRAINED
+TEXTS = list(token_ids(3, LENGTH))
+
+
+def late_loss(model, options, ids):
+    with kit.scale_rope(model, **options):
+        return kit.loss_by_position(model, ids)[0, TRAINED - 1 :].mean().item()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "glm"])
+def test_it_lowers_the_loss_and_leaves_the_model(family):
+    model = tiny_model(family)
+    patch, before = kit.scale_rope(model, "ntk", factor=2), logits(model)
+    fit = kit.fit_rope(model, TEXTS[0], length=LENGTH, steps=9, learning_rate=0.02)
+    assert kit.active_patches(model) == [patch] and torch.equal(logits(model), before)
+    assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
+
+    losses = fit.history["validation_loss"]
+    assert fit.best_step > 0 and losses[fit.best_step] == losses.min() and not fit.held_out
+    assert losses[0] == pytest.approx(late_loss(model, {"kind": "yarn", "factor": 4}, TEXTS[0]), rel=1e-5)
+    assert losses.min() == pytest.approx(late_loss(model, fit.options, TEXTS[0]), rel=1e-5)
+
+
+def test_a_step_reads_its_sample_at_true_distances_and_never_the_validation_text():
+    model, calls = tiny_model(), []
+    model.register_forward_pre_hook(lambda _, args, given: calls.append(given), with_kwargs=True)
+    fit = kit.fit_rope(model, TEXTS, length=LENGTH, steps=6, tokens_per_step=16)
+    samples = [call for call in calls if call["input_ids"].shape[1] == 16]
+    assert len(samples) == 6 and fit.held_out
+    for call in samples:
+        positions = call["position_ids"][0]
+        assert positions[0] == 0 and positions[-1] >= TRAINED and (positions.diff() > 0).all()
+        assert any(torch.equal(call["input_ids"][0], ids[positions]) for ids in TEXTS[:2])
+    assert fit.history["validation_loss"].min() == pytest.approx(late_loss(model, fit.options, TEXTS[2]), rel=1e-5)
+
+
+def test_the_result_saves_as_plain_longrope_and_repeats(tmp_path):
+    model, options = tiny_model(), {"length": LENGTH, "validation": TEXTS[0], "steps": 3, "learning_rate": 0.02}
+    fit = kit.fit_rope(model, TEXTS[:1], **options)
+    with torch.no_grad():
+        assert fit.best_step and fit.options == kit.fit_rope(model, TEXTS[:1], **options).options
+    assert fit.plot()._repr_png_() and "where YaRN has" in repr(fit)
+    assert list(kit.compare_rope(model, TEXTS, [fit]).table.index) == ["unscaled", "fitted", "recent text only"]
+    kit.scale_rope(model, **fit.options)
+    model.save_pretrained(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path).to(model.device)
+    assert stock.config.rope_parameters["rope_type"] == "longrope"
+    assert_same_logits(logits(stock, TEXTS[1][None]), logits(model, TEXTS[1][None]))
+
+
+def test_an_interrupt_returns_the_best_step_so_far(monkeypatch):
+    model, options = tiny_model(), {"length": LENGTH, "steps": 9, "learning_rate": 0.02}
+    whole, before = kit.fit_rope(model, TEXTS[0], **options), logits(model)
+    module, calls = sys.modules["kit.probes.fit_rope"], iter(range(4))
+    loss = module._last_run_loss
+
+    def interrupted(*args):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return loss(*args)
+
+    monkeypatch.setattr(module, "_last_run_loss", interrupted)
+    fit = kit.fit_rope(model, TEXTS[0], **options)
+    assert fit.interrupted and fit.best_step == 3 and fit.history.equals(whole.history[:5])
+    assert kit.active_patches(model) == [] and torch.equal(logits(model), before)
+
+
+def test_short_texts_and_bad_requests_are_named():
+    model = tiny_model()
+    with pytest.warns(kit.KitWarning, match="1 of the 2 texts"):
+        kit.fit_rope(model, [TEXTS[0], TEXTS[1][:40]], length=LENGTH, steps=1)
+    for named, options in {
+        "longest has 64": {"length": 65},
+        "length": {"length": TRAINED},
+        "steps": {"steps": 0},
+    }.items():
+        with pytest.raises(kit.KitError, match=named):
+            kit.fit_rope(model, TEXTS, **{"length": LENGTH} | options)
