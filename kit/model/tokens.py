@@ -1,6 +1,5 @@
 """A model's token inputs: checked ids, padding, positions, and the special tokens that open a text."""
 
-import inspect
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -21,15 +20,13 @@ def as_batch(model: Any, inputs: Any) -> dict[str, Tensor]:
     """Checked keyword arguments for `model`, each [B, T].
 
     `inputs` is token ids [T] or [B, T], a tokenizer's output, or a list of these. Sequences of different lengths
-    are padded on the right. Positions count from each sequence's first real token.
+    are padded on the right.
     """
     batch, *others = _batches(model, inputs)
     if others:
         batch = _padded([row for one in (batch, *others) for row in _rows(one)])
-    if not (real := real_tokens(batch)).any():
+    if not real_tokens(batch).any():
         raise KitError("attention_mask hides every token, so there is no text to read.")
-    if "position_ids" not in batch and _padding_moves_positions(model, real):
-        batch["position_ids"] = _positions(real)
     return batch
 
 
@@ -96,15 +93,6 @@ def positions_from_mask(mask: Tensor, args: tuple[Any, ...], given: dict[str, An
 
 def _positions(real: Tensor) -> Tensor:
     return (real.long().cumsum(dim=1) - 1).clamp(min=0)
-
-
-def _padding_moves_positions(model: Any, real: Tensor) -> bool:
-    """Padding before a token shifts it. Padding after a text matters too: some RoPE scalings follow the length."""
-    decoder = find_decoder(model)
-    has_tuned_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    if real.all() or has_tuned_prompt or "position_ids" not in inspect.signature(decoder.forward).parameters:
-        return False
-    return bool(getattr(decoder.config, "rope_parameters", None) or (real[:, 1:] & ~real[:, :-1]).any())
 
 
 def _batches(model: Any, inputs: Any) -> list[dict[str, Tensor]]:

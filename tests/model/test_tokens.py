@@ -23,7 +23,6 @@ def test_ways_to_pass_sequences_of_different_lengths(model):
         batch = as_batch(model, inputs)
         real = batch["attention_mask"].bool()
         assert batch["input_ids"][real].tolist() == [5, 6, 7, 8, 9]
-        assert batch["position_ids"][real].tolist() == [0, 1, 2, 0, 1] and batch["position_ids"][1].max() == 1
     assert [ids.tolist() for ids in as_documents(model, list(np.array(rows[0])))] == rows[:1]
 
 
