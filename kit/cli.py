@@ -74,6 +74,9 @@ def open_lab(folder: Path, flags: Sequence[str]) -> int:
     quickstart = copy_notebooks(folder)[0]
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     command += [f"--LabApp.default_url=/lab/tree/{quickstart.name}", *flags]
+    # This turns on the saving of widget state. The user's own settings still apply, and stay as they are.
+    config = [os.environ.get("JUPYTER_CONFIG_PATH"), str(Path(__file__).with_name("lab_config"))]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, config))
     if os.name != "posix":
         return subprocess.call(command)
     sys.stdout.flush()

@@ -60,9 +60,30 @@ def in_notebook() -> bool:
 
 def progress(items: Any = None, *, hidden: bool = False, delay: float = 2, **options: Any) -> Any:
     """A bar that appears once the work has taken `delay` seconds, in a notebook or a terminal but not in a log."""
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
+    if in_notebook():
+        options |= {"file": _PassingLine(), "position": 0, "ncols": 80, "ascii": False, "mininterval": 0.25}
     return tqdm(items, delay=delay, leave=False, disable=hidden or (False if in_notebook() else None), **options)
+
+
+class _PassingLine:
+    """A file that shows the last line written to it in a cell's output, and nothing once that line is blank.
+
+    tqdm's own notebook bar is a widget, which stays in a saved notebook: dead, or red after an interrupt.
+    """
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        data = {"text/plain": text.strip()} if text.strip() else {}
+        if self._handle is not None:
+            self._handle.update(data, raw=True)
+        elif data:
+            self._handle = display(data, raw=True, display_id=True)
 
 
 class LiveText:

@@ -11,9 +11,10 @@ from typing import Any
 import nbformat
 from nbclient import NotebookClient
 
+from kit.views.saved_notebook import keep_widgets_visible
+
 MAX_BYTES = 600_000
 LOCAL = (Path.home(), Path(tempfile.gettempdir()), Path(__file__).resolve().parents[1])
-WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def with_parameters(notebook: Any, parameters: Mapping[str, Any]) -> Any:
@@ -28,20 +29,9 @@ def with_parameters(notebook: Any, parameters: Mapping[str, Any]) -> Any:
 
 def execute(path: Path, parameters: Mapping[str, Any] | None = None) -> Any:
     notebook = with_parameters(nbformat.read(path, as_version=4), parameters or {})
-    NotebookClient(
-        notebook, timeout=900, record_timing=False, store_widget_state=False, coalesce_streams=True
-    ).execute()
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = [output for output in map(_without_widget, cell.outputs) if output is not None]
-    return notebook
-
-
-def _without_widget(output: Any) -> Any:
-    """A widget needs a live kernel. Progress bars go, and a cell's result keeps its text."""
-    if output.get("data", {}).pop(WIDGET, None) and output.output_type != "execute_result":
-        return None
-    return output
+    NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute()
+    keep_widgets_visible(notebook, keep_state=False)
+    return nbformat.from_dict(notebook)
 
 
 def problems(notebook: Any) -> list[str]:

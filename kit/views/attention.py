@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from kit.display import Summarized
-from kit.errors import check_choice, check_index
-from kit.views.figures import SCORE_LABELS, colour, figure_and_axes, label_layers, legend
+from kit.errors import KitError, check_choice, check_index
+from kit.views.figures import GREY, SCORE_LABELS, colour, figure_and_axes, label_layers, legend
 from kit.views.shaded_text import ShadedText, strongest, token_label
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class AttentionView(Summarized):
     """Ways to look at the attention on one text. `Trace.view` makes one.
 
     The callbacks have the signatures of `Trace.head_scores`, `Trace.pooled` and `Trace.weights`. A view of a
-    change holds the two views that it compares in `sides`.
+    change holds the two views that it compares in `sides`. `marks` names positions, such as the end of a prompt,
+    and `quantity` names what `weights` gives.
     """
 
     tokens: Sequence[str]
@@ -41,6 +43,8 @@ class AttentionView(Summarized):
     weights: Callable[..., Any]
     depth: int  # of the model, from which a negative layer counts
     sides: Mapping[str, "AttentionView"] = field(default_factory=dict)
+    marks: Mapping[str, int] = field(default_factory=dict)
+    quantity: str = "weight"
 
     def change_to(self, after: "AttentionView", pooled: Callable[..., Any]) -> "AttentionView":
         """`after` minus this view. Pooling does not commute with that, so the caller pools the difference."""
@@ -52,13 +56,30 @@ class AttentionView(Summarized):
         def weights(*where: Any) -> Any:
             return after.weights(*where) - self.weights(*where)
 
-        return AttentionView(self.tokens, scores, pooled, weights, self.depth, {"before": self, "after": after})
+        return replace(after, scores=scores, pooled=pooled, weights=weights, sides={"before": self, "after": after})
+
+    def locate(self, layer: int, head: int) -> tuple[int, int]:
+        """A layer and head of this view, checked. Negative numbers count from the model's last."""
+        scores, layer = self.scores(), check_index("layer", layer, self.depth)
+        if layer not in (layers := scores["layer"].unique().tolist()):
+            raise KitError(f"This trace has layers {layers}, and not layer {layer}.")
+        return layer, check_index("head", head, scores["head"].nunique())
 
     def explore(self, layer: int | None = None, head: int = 0, *, score: str = "entropy") -> "Explorer":
-        """The three views below, linked, as a widget."""
+        """A widget that links the grid of heads, one head's map and the shaded text."""
         from kit.views.explorer import Explorer
 
         return Explorer(self, layer, head, score)
+
+    def to_html(self, path: Any, heads: Any = None) -> Path:
+        """Write the explorer as one file, with maps for `heads`: a list of (layer, head).
+
+        By default it takes the heads with the highest scores, as many as fit in about 2 MB. For a text of over
+        384 tokens, each head keeps a pooled map and every query's largest weights. The page says what it lacks.
+        """
+        from kit.views.export import write_html
+
+        return write_html(self, path, heads)
 
     def plot_heads(self, score: str = "entropy", *, ax: Axes | None = None, cax: Axes | None = None) -> Figure:
         """Every head, coloured by a column of `head_scores`. `cax` takes the colour bar."""
@@ -111,8 +132,9 @@ class AttentionView(Summarized):
             else:
                 axis.set_major_locator(MaxNLocator(5, integer=True))
                 axis.set_label_text(f"{name} position")
+        self._draw_marks(ax, keys, queries)
         pooling = "" if tall == wide == 1 else f" ({mode} of {tall} x {wide})"
-        figure.colorbar(image, ax=ax, cax=cax, label=self._named("weight") + pooling)
+        figure.colorbar(image, ax=ax, cax=cax, label=self._named(self.quantity) + pooling)
         return figure
 
     def plot_query(self, layer: int, head: int, query: int, *, ax: Axes | None = None) -> Figure:
@@ -126,13 +148,26 @@ class AttentionView(Summarized):
             legend(ax, loc="upper left", bbox_to_anchor=(1, 1), title="strongest keys")
         title = f"layer {layer}, head {head}, query {len(text.tokens) - 1:,} {token_label(text.tokens[-1])}"
         ax.set_title(title, parse_math=False)
-        ax.set(xlabel="key position", ylabel=self._named("weight"))
+        ax.set(xlabel="key position", ylabel=self._named(self.quantity))
+        self._draw_marks(ax, range(len(text.tokens)))
         return figure
 
     def shade(self, layer: int, head: int, query: int) -> ShadedText:
         """The text up to `query`, shaded by the weight that it gives each token."""
         stop = check_index("query", query, len(self.tokens)) + 1
         return ShadedText(self.tokens[:stop], np.asarray(self.weights(layer, head, stop - 1, slice(stop))))
+
+    def _draw_marks(self, ax: Axes, keys: range, queries: range = range(0)) -> None:
+        line: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 0.8}
+        text: dict[str, Any] = {"color": GREY, "fontsize": "x-small", "ha": "right"}
+        for name, position in self.marks.items():
+            if position in keys[1:]:
+                ax.axvline(position - 0.5, **line)
+            if position in queries[1:]:
+                ax.axhline(position - 0.5, **line)
+                ax.text(0.99, position - 0.5, name, transform=ax.get_yaxis_transform(), va="bottom", **text)
+            elif position in keys[1:]:
+                ax.text(position - 0.5, 0.98, name, transform=ax.get_xaxis_transform(), va="top", rotation=90, **text)
 
     def _named(self, quantity: str) -> str:
         return f"change in {quantity}" if self.sides else quantity
@@ -146,7 +181,7 @@ class AttentionView(Summarized):
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         title = f"View of {self._named('attention')} on {len(self.tokens):,} tokens"
-        return title, {"methods": "explore, plot_heads, plot_map, plot_query, shade"}
+        return title, {"methods": "explore, to_html, plot_heads, plot_map, plot_query, shade"}
 
 
 def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:

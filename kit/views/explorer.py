@@ -1,80 +1,92 @@
-"""The attention explorer: an overview of heads, a zoomable map and shaded text, linked."""
+"""The attention explorer as a widget. The browser draws it, and the kernel sends it tiles of the map."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import ipywidgets as widgets
-import matplotlib
+import traitlets
+from anywidget import AnyWidget
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from kit.errors import KitError, check_choice, check_index
-from kit.views.figures import SCORE_LABELS
-from kit.views.widgets import Panel, compact, row
+from kit.errors import KitError, check_choice, check_number
+from kit.views.figures import SCORE_LABELS, as_png, colour, new_figure
+from kit.views.front_end import SCRIPT, STYLE
+from kit.views.packets import EXACT_TOKENS, about_packet, tile_packet
+from kit.views.widgets import close_parts, with_picture
 
-HELP = "Click a head to open it. On the map, click to pick a query, and drag to zoom in."
-MARK = "#009E73"
+CONTROLS = ("side", "score", "layer", "head", "mode", "log_scale", "query", "rows", "cols")
 NARROWEST = 8
-DRAG_PIXELS = 5
-
-# Fixed places, since a layout engine would double the time of a redraw.
-HEADS, HEADS_BAR = (0.055, 0.22, 0.215, 0.71), (0.28, 0.22, 0.012, 0.71)
-MAP, MAP_BAR = (0.49, 0.22, 0.40, 0.71), (0.902, 0.22, 0.012, 0.71)
 
 
-class Explorer(Panel):
-    """Each control is an attribute, so `explorer.head.value = 3` does what a click does."""
+class Explorer(AnyWidget):
+    """Each of `CONTROLS` is an attribute, so `explorer.head.value = 3` does what a click does.
+
+    `rows` and `cols` hold the first and last query and key in view. `close()` frees the trace.
+    """
+
+    _esm, _css = SCRIPT, STYLE
+
+    view = traitlets.Dict().tag(sync=True)  # the value of each control
+    message = traitlets.Unicode().tag(sync=True)
+    about = traitlets.Bytes().tag(sync=True)
+    overview = traitlets.Bytes().tag(sync=True)
+    detail = traitlets.Bytes().tag(sync=True)
+    row = traitlets.Bytes().tag(sync=True)
 
     def __init__(self, view: Any, layer: int | None, head: int, score: str) -> None:
-        super().__init__(self._redraw)
-        self._views = {"change": view, **view.sides} if view.sides else {"": view}
-        scores, length = view.scores(), len(view.tokens)
+        score, scores, last = check_choice("score", score, SCORE_LABELS), view.scores(), len(view.tokens) - 1
         layers, heads = scores["layer"].unique().tolist(), scores["head"].unique().tolist()
-        if layer is not None and (layer := check_index("layer", layer, view.depth)) not in layers:
-            raise KitError(f"This trace has layers {layers}, and not layer {layer!r}.")
-        score, head = check_choice("score", score, SCORE_LABELS), check_index("head", head, len(heads))
+        layer, head = view.locate(layers[0] if layer is None else layer, head)
+        sides = {"change": view, **view.sides} if view.sides else {"": view}
+        super().__init__(about=about_packet(sides))
+        self._sides, self._changing = sides, False
+        self._sent: dict[str, Any] = {}
 
-        self.side = widgets.Dropdown(description="show", options=list(self._views), **compact(140))
-        self.score = widgets.Dropdown(description="score", options=list(SCORE_LABELS), value=score, **compact(150))
-        self.layer = widgets.Dropdown(description="layer", options=layers, value=layer or layers[0], **compact(100))
-        self.head = widgets.Dropdown(description="head", options=heads, value=head, **compact(100))
-        self.mode = widgets.Dropdown(description="pool", options=["max", "mean"], **compact(120))
-        self.log_scale = widgets.Checkbox(description="log colour", indent=False, **compact(100))
-        self.query = widgets.BoundedIntText(description="query", value=length - 1, max=length - 1, **compact(140))
-        self.rows, self.cols = (
-            widgets.IntRangeSlider(
-                description=name, value=(0, length - 1), max=length - 1, continuous_update=False, **compact(330)
-            )
-            for name in ("queries", "keys")
-        )
-        self.text = widgets.HTML()
-        self.figure = Figure(figsize=(10, 5.2), dpi=90)
-        self._heads, self._heads_bar, self._map, self._map_bar = map(
-            self.figure.add_axes, (HEADS, HEADS_BAR, MAP, MAP_BAR)
-        )
-        self._drawn: dict[Any, Any] = {}
-        self._marks: list[Any] = []
-        self._pressed: Any = None
-        self.canvas = self._make_canvas()
+        # The front end draws controls of its own. These check the values, and are what Python code sets.
+        self.side = widgets.Dropdown(description="show", options=list(sides))
+        self.score = widgets.Dropdown(description="score", options=list(SCORE_LABELS), value=score)
+        self.layer = widgets.Dropdown(description="layer", options=layers, value=layer)
+        self.head = widgets.Dropdown(description="head", options=heads, value=head)
+        self.mode = widgets.Dropdown(description="pool", options=["max", "mean"])
+        self.log_scale = widgets.Checkbox(description="log colour")
+        self.query = widgets.BoundedIntText(description="query", value=last, max=last)
+        self.rows = widgets.IntRangeSlider(description="queries", value=(0, last), max=last)
+        self.cols = widgets.IntRangeSlider(description="keys", value=(0, last), max=last)
+        for name in CONTROLS:
+            getattr(self, name).observe(self._update, "value")
+        self._update()
+        self.observe(self._follow_browser, "view")
 
-        choices = [self.score, self.layer, self.head, self.mode, self.log_scale, self.query]
-        zooms = {"zoom in": 0.25, "zoom out": 4, "whole text": length}
-        buttons = [self.button(name, lambda by=by: self.zoom(by)) for name, by in zooms.items()]  # type: ignore[misc]
-        self.follow(self.side, *choices, self.rows, self.cols)
-        self.children = [
-            row(*([self.side] if view.sides else []), *choices),
-            row(self.rows, self.cols, *buttons),
-            widgets.Label(HELP),
-            self.canvas,
-            self.status,
-            self.text,
-        ]
-        self._redraw()
+    @property
+    def figure(self) -> Figure:
+        """The grid of heads and the map as they are now, drawn with matplotlib."""
+        figure, layer, head = new_figure(9, 3.8), self.layer.value, self.head.value
+        heads, heads_bar, weights, weights_bar = figure.subplots(1, 4, width_ratios=[12, 1, 24, 1])
+        rows, cols = (slice(slider.lower, slider.upper + 1) for slider in (self.rows, self.cols))
+        self._shown.plot_heads(self.score.value, ax=heads, cax=heads_bar)
+        options: dict[str, Any] = {"mode": self.mode.value, "log": self.log_scale.value}
+        self._shown.plot_map(layer, head, rows, cols, **options, ax=weights, cax=weights_bar)
+        heads.add_patch(Rectangle((head - 0.5, self.layer.index - 0.5), 1, 1, fill=False, color=colour(2), lw=2.5))
+        return figure
+
+    @property
+    def text(self) -> SimpleNamespace:
+        """Its `value` is the shaded text of the current query, as HTML."""
+        shaded = self._shown.shade(self.layer.value, self.head.value, self.query.value)
+        return SimpleNamespace(value=shaded._repr_html_())
+
+    @property
+    def status(self) -> SimpleNamespace:
+        """Its `value` is the error that the last change in the browser caused, or an empty string."""
+        return SimpleNamespace(value=self.message)
 
     def zoom(self, by: float) -> None:
         """Multiply the map's extent by `by`, about the query and the key that it weighs most within view."""
-        text = self._views[self.side.value].shade(self.layer.value, self.head.value, self.query.value)
-        length = self.query.max + 1
+        by, length = check_number("by", by, above=0), self.query.max + 1
+        text = self._shown.shade(self.layer.value, self.head.value, self.query.value)
         (top, bottom), (left, right) = self.rows.value, self.cols.value
         in_view = abs(text.weights[left : right + 1])
         centres = (
@@ -87,69 +99,65 @@ class Explorer(Panel):
                 start = min(max(centre - extent // 2, 0), length - extent)
                 slider.value = (start, start + extent - 1)
 
-    def _make_canvas(self) -> Any:
-        """ipympl's canvas, made by hand so that the user's matplotlib backend stays as it is."""
-        with patch.object(matplotlib, "use"):  # which ipympl calls when it is imported
-            from ipympl.backend_nbagg import Canvas, FigureManager
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Change any number of controls inside the block, and compute tiles once at its end."""
+        outer, self._changing = self._changing, True
+        try:
+            yield
+        finally:
+            self._changing = outer
+        self._update()
 
-        canvas = Canvas(self.figure)
-        FigureManager(canvas, 0)
-        canvas.header_visible = canvas.footer_visible = canvas.toolbar_visible = canvas.resizable = False
-        canvas.mpl_connect("button_press_event", self._on_press)
-        canvas.mpl_connect("motion_notify_event", self._on_move)
-        canvas.mpl_connect("button_release_event", self._on_release)
-        return canvas
+    def close(self) -> None:
+        """Remove the widget, and let go of its trace."""
+        self._sides = {}
+        close_parts(self, *(vars(self)[name] for name in CONTROLS if name in vars(self)))
+        super().close()
 
-    def _on_press(self, event: Any) -> None:
-        self._pressed = event if event.inaxes is self._map else None
-        if event.inaxes is self._heads:
-            with self.changing():
-                self.layer.index = min(max(round(event.ydata), 0), len(self.layer.options) - 1)
-                self.head.index = min(max(round(event.xdata), 0), len(self.head.options) - 1)
+    @property
+    def _shown(self) -> Any:
+        if not self._sides:
+            raise KitError("This explorer is closed. Call view.explore() for a new one.")
+        return self._sides[self.side.value]
 
-    def _on_move(self, event: Any) -> None:
-        if self._pressed is not None and event.inaxes is self._map:
-            x, y = self._pressed.xdata, self._pressed.ydata
-            self._marks[-1].set_bounds(x, y, event.xdata - x, event.ydata - y)
-            self.canvas.draw_idle()
-
-    def _on_release(self, event: Any) -> None:
-        start, self._pressed = self._pressed, None
-        if start is None:
+    def _follow_browser(self, change: Any) -> None:
+        if self._changing or change.new == self._values():
             return
-        key, query = self._map.transData.inverted().transform((event.x, event.y))  # also outside the axes
-        with self.changing():
-            if max(abs(event.x - start.x), abs(event.y - start.y)) < DRAG_PIXELS:
-                self.query.value = round(start.ydata)
-                return
-            for slider, ends in ((self.rows, (start.ydata, query)), (self.cols, (start.xdata, key))):
-                slider.value = sorted(min(max(round(end), slider.lower), slider.upper) for end in ends)
+        # Jupyter hides a callback's exception, so the widget shows it.
+        try:
+            with self.changing():
+                for name, value in change.new.items():
+                    getattr(self, name).value = value
+        except (Exception, KeyboardInterrupt) as error:
+            self.message = f"{type(error).__name__}: {error}"
 
-    def _redraw(self) -> None:
-        view, layer, head = self._views[self.side.value], self.layer.value, self.head.value
-        rows, cols = (slice(slider.lower, slider.upper + 1) for slider in (self.rows, self.cols))
-        while self._marks:
-            self._marks.pop().remove()
-        self._draw(self._heads, self._heads_bar, view.plot_heads, self.score.value)
-        options = {"mode": self.mode.value, "log": self.log_scale.value}
-        self._draw(self._map, self._map_bar, view.plot_map, layer, head, rows, cols, **options)
+    def _values(self) -> dict[str, Any]:
+        """With lists for ranges, as they come from the browser."""
+        values = {name: getattr(self, name).value for name in CONTROLS}
+        return values | {"rows": list(values["rows"]), "cols": list(values["cols"])}
 
-        outline: dict[str, Any] = {"fill": False, "edgecolor": MARK}
-        self._marks = [
-            self._heads.add_patch(Rectangle((head - 0.5, self.layer.index - 0.5), 1, 1, linewidth=2.5, **outline)),
-            self._map.add_patch(
-                Rectangle((cols.start - 1, self.query.value - 0.5), cols.stop - cols.start + 1, 1, **outline)
-            ),
-            self._map.add_patch(Rectangle((0, 0), 0, 0, linestyle="--", **outline)),  # the box being dragged
-        ]
-        self.text.value = view.shade(layer, head, self.query.value)._repr_html_()
-        self.canvas.draw_idle()
+    def _update(self, _: Any = None) -> None:
+        """Send the controls' values, and each tile that the browser does not have yet."""
+        if self._changing:
+            return
+        view, query, whole = self._shown, self.query.value, (0, self.query.max)
+        head, region = (self.side.value, self.layer.value, self.head.value), (self.rows.value, self.cols.value)
+        tiles = {"row": (*head, "max", (query, query), (0, query))}
+        if region != (whole, whole) and len(view.tokens) > EXACT_TOKENS:
+            tiles["detail"] = (*head, self.mode.value, *region)
+        tiles["overview"] = (*head, self.mode.value, whole, whole)  # last, since it takes the longest
+        self.view, self.message = self._values(), ""
+        for kind, tile in tiles.items():
+            if self._sent.get(kind) != tile:
+                setattr(self, kind, tile_packet(view, kind, *tile))
+                self._sent[kind] = tile
 
-    def _draw(self, ax: Any, bar: Any, plot: Any, *args: Any, **options: Any) -> None:
-        """Call `plot` on fresh axes, unless they show that already."""
-        if self._drawn.pop(ax, None) != (plot, args, options):
-            ax.clear()
-            bar.clear()
-            bar.set_axes_locator(None)  # each colour bar would wrap the last one's
-            plot(*args, **options, ax=ax, cax=bar)
-        self._drawn[ax] = (plot, args, options)
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        if not self._sides:
+            return {"text/plain": "A closed explorer."}
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        return with_picture(data, as_png(self.figure)), metadata
+
+    def __repr__(self) -> str:
+        return "Explorer widget: run the notebook to use it."

@@ -18,7 +18,8 @@ MAX_RUNS = 8000  # about 1 MB of HTML
 def token_label(token: str, longest: int = 14) -> str:
     """`token` for a figure: spaces made visible, and what the fonts cannot draw escaped.
 
-    To see other scripts, add a font that has them to matplotlib's `rcParams["font.family"]`.
+    An empty token, which holds the rest of a character, shows as an ellipsis. To see other scripts, add a font that
+    has them to matplotlib's `rcParams["font.family"]`.
     """
     fonts = [
         font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
@@ -28,7 +29,7 @@ def token_label(token: str, longest: int = 14) -> str:
         char
         if char.isprintable() and any(font.get_char_index(ord(char)) for font in fonts)
         else char.encode("unicode_escape").decode()
-        for char in token.replace(" ", "\N{MIDDLE DOT}")
+        for char in token.replace(" ", "\N{MIDDLE DOT}") or "\N{HORIZONTAL ELLIPSIS}"
     )
     return label if len(label) <= longest else label[: longest - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
@@ -49,18 +50,23 @@ class ShadedText:
         return f"Query {len(self.tokens) - 1:,} {self.tokens[-1]!r}. Strongest keys: {keys or 'none above 0.005'}"
 
     def _repr_html_(self) -> str:
-        peak = max(np.abs(self.weights).max(), 1e-9)
-        shades = np.sign(self.weights) * np.floor(SHADES * np.sqrt(np.abs(self.weights) / peak))
+        # An empty token holds the rest of a character, which takes the shade of its strongest token.
+        starts = [index for index, token in enumerate(self.tokens) if token or index == 0]
+        high, low = np.maximum.reduceat(self.weights, starts), np.minimum.reduceat(self.weights, starts)
+        weights = np.repeat(np.where(high >= -low, high, low), np.diff([*starts, len(self.tokens)]))
+        shades = np.sign(weights) * np.floor(SHADES * np.sqrt(np.abs(weights) / max(np.abs(weights).max(), 1e-9)))
+        last = starts[-1]
         runs = [
             _shade([token for token, _ in run], shade)
-            for shade, run in itertools.groupby(zip(self.tokens[:-1], shades, strict=False), key=lambda pair: pair[1])
+            for shade, run in itertools.groupby(zip(self.tokens[:last], shades, strict=False), key=lambda pair: pair[1])
         ]
         if len(runs) > MAX_RUNS:
             runs = ["<i>[earlier text left out]</i>", *runs[-MAX_RUNS:]]
-        query = f'<span style="outline:2px solid #009E73">{_shade(self.tokens[-1:], shades[-1])}</span>'
+        query = f'<span style="outline:2px solid #009E73">{_shade(self.tokens[last:], shades[-1])}</span>'
         # In a reversed column the box opens scrolled to its end, where the query is.
         box = "max-height:14em;overflow-y:auto;display:flex;flex-direction:column-reverse"
-        text = f'<div style="white-space:pre-wrap;font-family:monospace;line-height:1.4">{"".join(runs)}{query}</div>'
+        style = "white-space:pre-wrap;unicode-bidi:plaintext;font-family:monospace;line-height:1.4"
+        text = f'<div style="{style}">{"".join(runs)}{query}</div>'
         return as_plain_text(f'<b>{escape(repr(self))}</b><div style="{box}">{text}</div>')
 
 

@@ -1,5 +1,6 @@
 """What the widgets share."""
 
+import base64
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from html import escape
@@ -17,6 +18,7 @@ class Panel(widgets.VBox):
     def __init__(self, refresh: Callable[[], None]) -> None:
         super().__init__()
         self.status = widgets.HTML()
+        self._inherited = {*vars(self), "_inherited"}
         self._refresh, self._held = refresh, False
 
     def follow(self, *controls: Any) -> None:
@@ -35,6 +37,8 @@ class Panel(widgets.VBox):
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Change any number of controls inside the block, and redraw once at its end."""
+        if self.comm is None:
+            raise KitError("This widget is closed. Make a new one.")
         if self._held:
             yield
             return
@@ -58,12 +62,43 @@ class Panel(widgets.VBox):
     def say(self, message: str) -> None:
         self.status.value = message and as_plain_text(f"<b>{escape(message)}</b>")
 
+    def close(self) -> None:
+        """Remove the widget, and drop its private attributes, which may hold a model. Public results stay."""
+        close_parts(self)
+        super().close()
+        for name in vars(self).keys() - getattr(self, "_inherited", vars(self)):
+            if name.startswith("_") and name != "_repr_mimebundle_":
+                delattr(self, name)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        images = (part.value for part in _parts(self) if isinstance(part, widgets.Image) and part.value)
+        return with_picture(super()._repr_mimebundle_(**options), next(images, None))
+
     def _on_change(self, _: Any) -> None:
         with self.changing():
             pass
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} widget: run the notebook to use it."
+
+
+def with_picture(data: dict[str, Any], png: bytes | None) -> dict[str, Any]:
+    """A widget's output, with a picture to show wherever the widget cannot run."""
+    return data if png is None else data | {"image/png": base64.b64encode(png).decode()}
+
+
+def close_parts(widget: Any, *others: Any) -> None:
+    """Close what is inside `widget`, and `others`. ipywidgets keeps each alive until then, with its callbacks."""
+    for part in [*_parts(widget), *others, *(part for other in others for part in _parts(other))]:
+        part.close()
+
+
+def _parts(widget: Any) -> Iterator[Any]:
+    for value in widget._trait_values.values():  # not `getattr`, which would make a layout that nobody asked for
+        for part in value if isinstance(value, tuple) else [value]:
+            if isinstance(part, widgets.Widget):
+                yield part
+                yield from _parts(part)
 
 
 def row(*controls: Any) -> Any:

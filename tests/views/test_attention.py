@@ -6,7 +6,6 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from matplotlib.backend_bases import MouseEvent
 from matplotlib.figure import Figure
 
 import kit
@@ -79,29 +78,6 @@ def test_a_change_is_after_minus_before():
     assert np.array_equal(explorer.figure.axes[2].images[0].get_array(), before.weights(1, 1))
 
 
-def press_and_release(explorer, ax, start, stop):
-    for name, point in (("button_press_event", start), ("motion_notify_event", stop), ("button_release_event", stop)):
-        explorer.canvas.callbacks.process(name, MouseEvent(name, explorer.canvas, *ax.transData.transform(point), 1))
-
-
-def test_the_explorer_follows_the_pointer(trace):
-    backend = matplotlib.rcParams._get_backend_or_none()
-    explorer = trace.view(tiny_tokenizer()).explore()
-    heads, _, weights, _ = explorer.figure.axes
-    press_and_release(explorer, heads, (3, 1), (3, 1))
-    press_and_release(explorer, weights, (100, 150), (130, 180))
-    assert np.allclose([*explorer.rows.value, *explorer.cols.value], [150, 180, 100, 130], atol=1)
-    rows, cols = (slice(low, high + 1) for low, high in (explorer.rows.value, explorer.cols.value))
-    assert np.array_equal(weights.images[0].get_array(), trace.weights(1, 3, rows, cols))
-    press_and_release(explorer, weights, (110, 160), (110, 160))
-    assert "Query 160" in explorer.text.value
-    explorer.zoom(1000)
-    assert explorer.rows.value == explorer.cols.value == (0, 299) and explorer.status.value == ""
-    assert matplotlib.rcParams._get_backend_or_none() == backend
-
-
-def test_one_token_can_be_explored():
-    explorer = kit.trace(tiny_model(), [7]).view().explore(score="induction")
-    explorer.log_scale.value = True
-    explorer.zoom(0.25)
-    assert as_png(explorer.figure) and explorer.status.value == ""
+def test_a_character_takes_the_shade_of_its_strongest_token():
+    html = ShadedText(["注", "", "", " a", "意", ""], np.array([0, 0, 1, 0, 0, 0.0]))._repr_html_()
+    assert '0.80)">注</span> a<span style="outline:2px solid #009E73">意</span>' in html

@@ -1,77 +1,106 @@
+import json
+import re
+
 import pytest
 
-from kit.views.explorer import HEADS, MAP
-from tests.browser import running_in_lab, wait_for
+import kit
+from kit.views.saved_notebook import STATE, VIEW
+from tests.browser import ExplorerOnPage, running_in_lab, wait_for, wait_for_kernel, write_notebook
+from tests.tiny import tiny_model, token_ids
 
-nbformat = pytest.importorskip("nbformat")
 pytest.importorskip("triton")
+pytestmark = pytest.mark.jupyter
 
+TEXT = "注意 </script><b>$x$</b>\n\n   תדר 😀"
 CELLS = [
-    "import kit\nfrom tests.tiny import *\nmodel, ids = tiny_model(max_position_embeddings=100), token_ids(1, 400)",
+    "import kit\nfrom tests.tiny import *\nmodel, ids = tiny_model(max_position_embeddings=100), token_ids(1, 1000)",
     "kit.trace(model, ids).view(tiny_tokenizer()).explore()",
-    "kit.rope_lab(model, ids)",
+    f"kit.trace(model, tiny_tokenizer()({TEXT!r})).view(tiny_tokenizer()).explore()",
+    "kit.rope_lab(model, ids[:, :400])",
     "kit.estimate_memory().explore()",
     "kit.workbench.edit('rope')",
 ]
 
 
 @pytest.fixture(scope="module")
-def page(tmp_path_factory):
-    path = tmp_path_factory.mktemp("lab") / "widgets.ipynb"
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)), metadata=kernel), path)
+def path(tmp_path_factory):
+    return write_notebook(tmp_path_factory.mktemp("lab") / "widgets.ipynb", CELLS)
+
+
+@pytest.fixture(scope="module")
+def page(path):
     with running_in_lab(path) as page:
-        page.get_by_role("button", name="measure").wait_for()
+        page.locator(".kit-explorer").first.wait_for()
+        wait_for_kernel(page)
         yield page
 
 
-def map_pixels(canvas):
-    """A checksum of the inside of the map alone, so that a new title or outline does not count as a change."""
-    return canvas.evaluate(
-        """(c, [x, y, w, h]) => c.getContext("2d")
-            .getImageData(c.width * x, c.height * (1.05 - y - h), c.width * w, c.height * (h - 0.1))
-            .data.reduce((sum, value) => (sum * 31 + value) % 1e9, 0)""",
-        MAP,
-    )
+@pytest.fixture(scope="module")
+def trace():
+    return kit.trace(tiny_model(max_position_embeddings=100), token_ids(1, 1000))
 
 
-def point_in(canvas, axes, across, down):
-    box, (left, bottom, width, height) = canvas.bounding_box(), axes
-    return box["x"] + box["width"] * (left + across * width), box["y"] + box["height"] * (
-        1 - bottom - height * (1 - down)
-    )
+def assert_shows_exact_weight(explorer, trace, layer, head):
+    explorer.point(0.3, 0.6)
+    query, key, weight = explorer.weight_shown()
+    assert 0 < weight == pytest.approx(trace.weights(layer, head, query, key).item(), rel=1e-3)
 
 
-@pytest.mark.jupyter
-def test_the_widgets_in_jupyterlab(page):
-    canvas = page.locator(".jupyter-matplotlib-canvas-div canvas").first
-    canvas.scroll_into_view_if_needed()
-    wait_for(lambda: canvas.evaluate("c => c.width * c.height"))  # it has no size until the kernel sends one
-    seen = {wait_for(lambda: map_pixels(canvas))}
+def run_command(page, name, arguments=None):
+    page.evaluate("async ([name, args]) => void await jupyterapp.commands.execute(name, args)", [name, arguments or {}])
 
-    def picture_changes():
-        wait_for(lambda: map_pixels(canvas) not in seen, 30)
-        page.wait_for_timeout(1000)
-        seen.add(map_pixels(canvas))
 
-    page.wait_for_timeout(1000)
-    seen.add(map_pixels(canvas))
-    page.mouse.click(*point_in(canvas, HEADS, 0.9, 0.75))
-    picture_changes()
-    assert [page.get_by_label(name, exact=True).input_value() for name in ("layer", "head")] == ["1", "3"]
-    page.get_by_label("head", exact=True).select_option("2")
-    picture_changes()
+def test_the_explorer(page, trace):
+    explorer = ExplorerOnPage(page)
+    size = explorer.root.bounding_box()
+    assert size["height"] < 580 and size["x"] + size["width"] < 1280
 
-    page.mouse.move(*point_in(canvas, MAP, 0.25, 0.5))
+    explorer.root.locator('[data-layer="1"][data-head="3"]').click()
+    page.keyboard.press("ArrowLeft")
+    explorer.settle()
+    explorer.point_at(602, 302)
+    *ends, largest = re.search(
+        r"block of queries (.+) to (.+) and keys (.+) to (.+), max (.+)", explorer.read("readout")
+    ).groups()
+    top, bottom, left, right = map(int, ends)
+    block = trace.weights(1, 2, slice(top, bottom + 1), slice(left, right + 1))
+    assert block.shape == (4, 4) and float(largest) == pytest.approx(block.max().item(), rel=0.06)
+
+    explorer.zoom(0.25, 0.75, halvings=5)
+    assert_shows_exact_weight(explorer, trace, 1, 2)
+    assert explorer.root.locator(".kit-rows .kit-word").count() in (31, 32)
+    (top, _), (left, _) = explorer.in_view()
+    explorer.point(0.75, 0.5)
     page.mouse.down()
-    page.mouse.move(*point_in(canvas, MAP, 0.5, 0.75), steps=3)
+    page.mouse.move(*explorer.point(0.25, 0.5))
     page.mouse.up()
-    picture_changes()
-    page.get_by_role("button", name="zoom in").click()
-    picture_changes()
-    page.mouse.click(*point_in(canvas, MAP, 0.5, 0.5))
-    page.get_by_text("Strongest keys").filter(has_text="Query 2").wait_for()
+    explorer.settle()
+    assert explorer.in_view()[0][0] == top and explorer.in_view()[1][0] - left in (15, 16)
 
+    page.mouse.click(*explorer.point(0.3, 0.6))
+    explorer.settle()
+    query, key, _ = explorer.weight_shown()
+    strongest = explorer.root.locator(".kit-strongest > span").first
+    assert int(strongest.get_attribute("data-key")) == trace.weights(1, 2, query).argmax()
+    explorer.root.locator(".kit-text .kit-query").hover()
+    assert explorer.weight_shown()[0] == query
+    explorer.root.locator(", ".join(f'.kit-text [data-key="{key + by}"]' for by in range(4))).first.hover()
+    _, key, weight = explorer.weight_shown()
+    assert weight == pytest.approx(trace.weights(1, 2, query, key).item(), rel=1e-3)
+    column = explorer.root.locator(".kit-key").bounding_box()
+    page.mouse.move(column["x"] + column["width"] / 2, column["y"] + 50)
+    assert explorer.weight_shown()[1] == key
+
+    other = ExplorerOnPage(page, 1)
+    assert other.read("text") == TEXT and "layer 0, head 0" in other.read("map .kit-title")
+    assert min(other.colour_at(0.9, 0.1)) > 230
+    run_command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
+    wait_for(lambda: max(other.colour_at(0.9, 0.1)) < 30)
+    page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def test_the_other_widgets(page):
+    page.set_viewport_size({"width": 1400, "height": 4000})
     analytic, measured = (page.locator("img.widget-image").nth(index) for index in (0, 1))
     before = analytic.screenshot()
     page.get_by_label("kind").select_option("linear")
@@ -91,3 +120,40 @@ def test_the_widgets_in_jupyterlab(page):
     page.keyboard.insert_text("\nworkbench.check_rope(my_rope)")
     page.keyboard.press("Control+Enter")
     page.get_by_text("edited rope passed all").wait_for(timeout=60_000)
+
+
+def test_the_saved_notebook_shows_the_same_view(page, path, trace):
+    def assert_shown(page):
+        explorer = ExplorerOnPage(page)
+        assert explorer.in_view() == region
+        assert_shows_exact_weight(explorer, trace, 1, 2)
+        assert ExplorerOnPage(page, 1).read("text") == TEXT and page.locator(".kit-explorer:visible").count() == 2
+        assert not page.get_by_text("model not found").count()
+
+    explorer = ExplorerOnPage(page)
+    explorer.root.get_by_label("layer").select_option("1")
+    explorer.root.get_by_label("head").select_option("2")
+    explorer.root.get_by_role("button", name="reset").click()
+    wait_for(lambda: explorer.in_view() == [[0, 999], [0, 999]])
+    explorer.zoom(0.25, 0.75, halvings=4)
+    region = explorer.in_view()
+    run_command(page, "docmanager:save")
+    saved = json.loads(path.read_text())
+    assert saved["cells"][1]["outputs"][0]["data"][VIEW]["model_id"] in saved["metadata"]["widgets"][STATE]["state"]
+
+    exported = page.context.browser.new_page()
+    exported.route("**/*", lambda route: route.abort())  # an export asks the internet for MathJax and widgets
+    exported.set_content(pytest.importorskip("nbconvert").HTMLExporter().from_filename(path)[0])
+    assert_shown(exported)
+    exported.close()
+
+    # With a new kernel, JupyterLab restores the widgets. The next save drops their state, and they must still show.
+    for save_again in (False, True):
+        if save_again:
+            run_command(page, "docmanager:save")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        page.reload()
+        wait_for_kernel(page)
+        page.locator("img:visible").last.wait_for()
+        assert_shown(page)
+    assert VIEW not in path.read_text()

@@ -1,0 +1,70 @@
+"""The explorer as one HTML file, which needs neither Python nor a network."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kit.display import progress
+from kit.errors import KitError, as_list
+from kit.views.front_end import saved_explorer
+from kit.views.packets import EXACT_TOKENS, about_packet, largest_packet, tile_packet
+from kit.writing import replacing_file
+
+# With no heads named, the file holds as many as have this many cells in all, which is under 2 MB.
+DEFAULT_CELLS = 500_000
+LARGEST_IN_A_HEAD = 2**15
+STRIKING_SCORES = ["induction", "previous", "sink", "duplicate", "distance"]
+PAGE = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>Attention explorer</title><link rel="icon" href="data:,"><style>:root {{ color-scheme: light dark }}</style>
+</head><body>{}</body></html>
+"""
+
+
+def write_html(view: Any, path: Any, heads: Any) -> Path:
+    length, side = len(view.tokens), "change" if view.sides else ""
+    chosen = _default_heads(view) if heads is None else _named_heads(view, heads)
+    whole, count = (0, length - 1), min(16, max(4, LARGEST_IN_A_HEAD // length))
+    with replacing_file(path) as staged:
+        packets = [about_packet({side: view})]
+        for layer, head in progress(chosen, desc="exporting", unit="head"):
+            packets.append(tile_packet(view, "overview", side, layer, head, "max", whole, whole, EXACT_TOKENS))
+            if length > EXACT_TOKENS:
+                packets.append(largest_packet(view, side, layer, head, count))
+        opening = {"side": side, "score": "entropy", "layer": chosen[0][0], "head": chosen[0][1], "mode": "max"}
+        opening |= {"log_scale": False, "query": length - 1, "rows": whole, "cols": whole}
+        encoded = [base64.b64encode(packet).decode() for packet in packets]
+        staged.write_text(PAGE.format(saved_explorer(opening, encoded, _contents(view, len(chosen), count))), "utf-8")
+    return Path(path).expanduser()
+
+
+def _named_heads(view: Any, heads: Any) -> list[tuple[int, int]]:
+    pairs = [as_list(pair) for pair in as_list(heads)]
+    if len(pairs) == 2 and all(len(pair) == 1 for pair in pairs):
+        pairs = [pairs[0] + pairs[1]]  # one pair, not in a list
+    if not pairs or any(len(pair) != 2 for pair in pairs):
+        raise KitError(f"heads must be a list of (layer, head) pairs, such as [(3, 6)]; got {heads!r}.")
+    return list(dict.fromkeys(view.locate(*pair) for pair in pairs))
+
+
+def _default_heads(view: Any) -> list[tuple[int, int]]:
+    """The best head by each score, then the second best by each, and so on."""
+    scores = view.scores().set_index(["layer", "head"])[STRIKING_SCORES].abs()
+    ranks = scores.rank(ascending=False, method="first") * len(STRIKING_SCORES) + np.arange(len(STRIKING_SCORES))
+    length = len(view.tokens)
+    cells = length**2 if length <= EXACT_TOKENS else DEFAULT_CELLS // 2
+    return ranks.min(axis=1).sort_values().index[: DEFAULT_CELLS // cells].tolist()
+
+
+def _contents(view: Any, kept: int, count: int) -> str:
+    """What the file holds, and what it leaves out."""
+    total = len(view.scores())
+    note = f"This file has maps for {kept:,} of {total:,} heads, marked with dots"
+    note += "." if kept == total else "; the others were left out."
+    if len(view.tokens) <= EXACT_TOKENS:
+        note += " Every weight in them is exact."
+    else:
+        note += f" Each has a pooled map and every query's {count} largest weights. Smaller weights were left out."
+    return note + " The two traces that this change compares were left out." * bool(view.sides)

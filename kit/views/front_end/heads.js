@@ -1,0 +1,50 @@
+// The grid of heads, coloured by a score.
+
+import { Scale, peakOf } from "./colours.js";
+import { element, figures, styled } from "./elements.js";
+
+export class HeadGrid {
+  constructor(about, { change, tell }) {
+    this.about = about;
+    this.cells = [];
+    const grid = styled(element("div", "kit-grid"), {
+      gridTemplate: `repeat(${about.layers.length}, minmax(0, 28px)) 14px / 20px repeat(${about.heads}, minmax(0, 1fr))`,
+    });
+    const tick = (index, count, most, text) => element("small", "", index % Math.ceil(count / most) ? "" : text);
+    about.layers.forEach((layer, row) => {
+      grid.append(tick(row, about.layers.length, 16, layer));
+      for (let head = 0; head < about.heads; head++) {
+        const [node, index] = [element("div"), this.cells.length];
+        Object.assign(node.dataset, { layer, head });
+        node.onclick = () => change({ layer, head });
+        node.onpointerenter = () => {
+          const value = this.values[index];
+          tell(`layer ${layer}, head ${head}: ${this.label} ${isNaN(value) ? "does not apply" : figures(value, 3)}`);
+        };
+        this.cells.push({ node, layer, head });
+        grid.append(node);
+      }
+    });
+    grid.append(element("small"));
+    for (let head = 0; head < about.heads; head++) grid.append(tick(head, about.heads, 8, head));
+    grid.onpointerleave = () => tell();
+    this.legend = element("div", "kit-legend");
+    this.node = element("div", "kit-heads", element("div", "kit-title", "layers ↓ by heads →"), grid, this.legend);
+  }
+
+  // `isKept` says which heads a saved view has a map for.
+  draw(view, look, isKept) {
+    const { sides, scores } = this.about;
+    const [names, count] = [Object.keys(scores), this.cells.length];
+    const start = (sides.indexOf(view.side) * names.length + names.indexOf(view.score)) * count;
+    this.values = this.about.values.subarray(start, start + count);
+    this.label = (look.signed ? "change in " : "") + scores[view.score];
+    const scale = new Scale(peakOf(this.values), { ...look, log: false });
+    this.cells.forEach(({ node, layer, head }, index) => {
+      node.style.backgroundColor = isNaN(this.values[index]) ? "" : `rgb(${scale.colour(this.values[index])})`;
+      node.classList.toggle("kit-chosen", layer === view.layer && head === view.head);
+      node.classList.toggle("kit-kept", isKept({ ...view, layer, head }));
+    });
+    this.legend.replaceChildren(scale.bar(), element("div", "", this.label));
+  }
+}

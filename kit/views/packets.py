@@ -1,0 +1,88 @@
+"""What the explorer's front end draws from, in a widget or in an exported file.
+
+A packet is deflated bytes: the length of a JSON header as a little-endian uint32, the header, and float32 values.
+The header's `kind` says what the values are:
+
+- "about": the heads' scores, [side, score, layer, head]. Its header has the tokens.
+- "overview", "detail" and "row": a tile of one head's map, in blocks of `tall` by `wide` tokens, over the queries
+  `rows` and the keys `cols`. Each of those two is a first and a last index.
+- "largest": the keys of each query's `count` largest weights, and then those weights, [2, query, count].
+
+In this module, `view` is an `AttentionView`.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kit.views.figures import SCORE_LABELS
+
+# A tile with at most this many tokens a side is exact. The map is never narrower than this in pixels.
+EXACT_TOKENS = 384
+POOLED_BLOCKS = 256
+WEIGHTS_AT_ONCE = 2**22
+
+
+def about_packet(sides: Mapping[str, Any]) -> bytes:
+    view, tables = next(iter(sides.values())), [side.scores() for side in sides.values()]
+    header = {
+        "kind": "about",
+        "tokens": list(view.tokens),
+        "marks": dict(view.marks),
+        "quantity": view.quantity,
+        "sides": list(sides),
+        "scores": SCORE_LABELS,
+        "layers": tables[0]["layer"].unique().tolist(),
+        "heads": tables[0]["head"].nunique(),
+    }
+    return _pack(header, [table[list(SCORE_LABELS)].to_numpy().T for table in tables])
+
+
+def tile_packet(
+    view: Any,
+    kind: str,
+    side: str,
+    layer: int,
+    head: int,
+    mode: str,
+    rows: tuple[int, int],
+    cols: tuple[int, int],
+    blocks: int = POOLED_BLOCKS,
+) -> bytes:
+    """A tile that is exact if it is small or a single row, and otherwise pooled into at most `blocks` a side."""
+    queries, keys = slice(rows[0], rows[1] + 1), slice(cols[0], cols[1] + 1)
+    height, width = queries.stop - queries.start, keys.stop - keys.start
+    if kind == "row" or max(height, width) <= EXACT_TOKENS:
+        tall, wide, values = 1, 1, np.asarray(view.weights(layer, head, queries, keys))
+    else:
+        tall, wide = math.ceil(height / blocks), math.ceil(width / blocks)
+        values = _rounded(np.asarray(view.pooled(layer, head, queries, keys, size=blocks, mode=mode)))
+    header = {"kind": kind, "side": side, "layer": layer, "head": head, "mode": mode}
+    return _pack(header | {"rows": rows, "cols": cols, "tall": tall, "wide": wide}, values)
+
+
+def largest_packet(view: Any, side: str, layer: int, head: int, count: int) -> bytes:
+    length = len(view.tokens)
+    step, bands = max(1, WEIGHTS_AT_ONCE // length), []
+    for start in range(0, length, step):
+        weights = view.weights(layer, head, slice(start, start + step), slice(max(count, start + step)))
+        keys = weights.abs().topk(count).indices
+        bands.append(np.stack([keys, weights.gather(1, keys)]))
+    header = {"kind": "largest", "side": side, "layer": layer, "head": head, "count": count}
+    return _pack(header, np.concatenate(bands, axis=1))
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """Keep 8 significant bits, which halves a packet. A pooled block shows only two digits."""
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.round(fractions * 256) / 256, exponents)
+
+
+def _pack(header: Mapping[str, Any], values: Any) -> bytes:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 4)  # a Float32Array starts at a multiple of 4
+    return zlib.compress(len(text).to_bytes(4, "little") + text + np.asarray(values, dtype="<f4").tobytes(), level=4)
