@@ -1,4 +1,6 @@
 # The public names. `lazy_loader` reads this file at run time, and type checkers read it too.
+from . import kernels as kernels
+from . import workbench as workbench
 from .adapters.lora import add_lora as add_lora
 from .adapters.merge import merge_adapter as merge_adapter
 from .adapters.new_tokens import resize_vocab as resize_vocab

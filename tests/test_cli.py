@@ -18,6 +18,10 @@ def test_importing_the_kit_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
 
 
+def test_the_subpackages_load_on_first_use():
+    assert [kit.__getattr__(name).__name__ for name in ("kernels", "workbench")] == ["kit.kernels", "kit.workbench"]
+
+
 def test_every_public_name_resolves():
     assert all(getattr(kit, name).__name__.endswith(name) for name in kit.__all__)
 

@@ -1,6 +1,7 @@
 """Time and peak memory of the probes on pythia-70m, on the CPU. Each measurement has a fresh process."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,8 @@ from kit.bench.models import PYTHIA, goal_length, is_available, pythia_on
 from kit.bench.results import Goal, Results, in_fresh_processes, peak_gb
 from kit.probes.loss import loss_by_position
 from kit.probes.trace import trace
-from kit.views.figures import as_png
+
+VIEW_ROUNDS = 3
 
 
 def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Results:
@@ -27,8 +29,8 @@ def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Result
     goals = [
         Goal(f"trace and head scores / forward pass, {length:,} tokens", main["seconds"] / plain["seconds"], 3),
         Goal("their peak memory in GB", main["peak_gb"], 2.5),
-        Goal("slowest redraw in seconds", max(view["seconds"] for view in views["rows"]), 0.5),
-        Goal("largest view in MB", max(view["output_mb"] for view in views["rows"]), 2),
+        Goal("slowest tile in seconds", max(view["seconds"] for view in views["rows"]), 0.3),
+        Goal("largest tile in MB", max(view["output_mb"] for view in views["rows"]), 2),
     ]
     if len(traced) > 1 and traced[-2]["added_gb"] > 0 < traced[-1]["added_gb"]:
         power = math.log(traced[-1]["added_gb"] / traced[-2]["added_gb"], lengths[-1] / lengths[-2])
@@ -65,21 +67,32 @@ def _loss_by_position(model: Any, ids: torch.Tensor, _: Any) -> None:
 
 
 def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]]:
-    """Each action on the explorer, from the control to a PNG and the shaded text."""
-    explorer, rows = trace(model, ids, layers=3).view(tokenizer).explore(), []
-    actions = {
-        "another head": lambda: setattr(explorer.head, "value", 6),
-        "log colour": lambda: setattr(explorer.log_scale, "value", True),
-        "another query": lambda: setattr(explorer.query, "value", ids.shape[1] // 2),
-        "zoom to tokens": lambda: explorer.zoom(32 / ids.shape[1]),
-        "whole text": lambda: explorer.zoom(ids.shape[1]),
+    """Each action on the explorer, from the browser's request to the compressed tiles that answer it."""
+    explorer, length = trace(model, ids, layers=3).view(tokenizer).explore(), ids.shape[1]
+
+    def last(tokens: int) -> dict[str, Any]:
+        return {axis: [max(0, length - tokens), length - 1] for axis in ("rows", "cols")}
+
+    actions: dict[str, dict[str, Any]] = {
+        "another head": {"head": 6},
+        "mean pooling": {"mode": "mean"},
+        "another query": {"query": length // 2},
+        "zoom in a little": last(length * 9 // 10),
+        "zoom to a quarter": last(length // 4 + 1),
+        "zoom to tokens": last(32),
     }
-    as_png(explorer.figure)
-    for name, action in actions.items():
-        start = time.perf_counter()
-        action()
-        size = len(as_png(explorer.figure)) + len(explorer.text.value.encode())
-        rows.append({"action": name, "seconds": time.perf_counter() - start, "output_mb": size / 1e6})
+    rows, sent, opening = [], [], explorer.view
+    explorer.observe(lambda change: sent.append(len(change.new)), ["overview", "detail", "row"])
+    for name, changes in actions.items():
+        seconds = []
+        for _ in range(VIEW_ROUNDS):
+            explorer.set_state({"view": opening | last(1)})  # so that the next request finds no tile of its own
+            explorer.set_state({"view": opening})
+            sent.clear()
+            start = time.perf_counter()
+            explorer.set_state({"view": opening | changes})
+            seconds.append(time.perf_counter() - start)
+        rows.append({"action": name, "seconds": statistics.median(seconds), "output_mb": sum(sent) / 1e6})
     return rows
 
 

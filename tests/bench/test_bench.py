@@ -68,7 +68,7 @@ def test_probe_costs(bench, capsys, monkeypatch):
     assert status == 0 and "random weights" in capsys.readouterr().out
     plain, traced = attention["costs"]
     assert attention["goals"][0]["value"] == pytest.approx(traced["seconds"] / plain["seconds"], rel=1e-3)
-    assert len(attention["views"]) == 5 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
+    assert len(attention["views"]) == 6 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
 
 
 def test_each_measurement_has_its_own_process():
