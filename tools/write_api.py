@@ -31,7 +31,7 @@ SECTIONS = [
     (
         "Fine-tuning",
         "training",
-        "prepare_for_training apply_family_settings add_lora add_prompt add_value_head resize_vocab save_adapter "
+        "prepare_for_training apply_family_settings add_lora add_prompt add_value_head resize_vocab save save_adapter "
         "merge_adapter",
     ),
     ("Large models", "large-models", "plan_blocks load_blocks load_split"),

@@ -51,8 +51,8 @@ class PackedLinear(nn.Linear):
 
     def step(self) -> Callable[[Tensor], Tensor]:
         """The layer on its packed product, for a contiguous [n, in]. Its tensors are looked up once, here."""
-        # These two dicts are much quicker than `Module.__getattr__`.
-        tensors: dict[str, Any] = self._parameters | self._buffers
+        # These dicts are much quicker than `Module.__getattr__`. A DataParallel replica has its weights in the first.
+        tensors: dict[str, Any] = vars(self) | self._parameters | self._buffers
         product, offset, bias = self._product(tensors), tensors["offset"], tensors["bias"]
         return lambda x: _shifted(product(x.bfloat16()).float(), x, offset, bias)
 

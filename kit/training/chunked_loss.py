@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from kit.errors import KitError
 from kit.model.lm_head import token_losses
-from kit.model.parts import final_states, find_decoder
+from kit.model.parts import final_states, find_decoder, input_device
 
 IGNORED = -100
 
@@ -30,8 +30,7 @@ class ChunkedForward:
     def __call__(self, outer: Any, *args: Any, **given: Any) -> Any:
         if args:
             given |= dict(zip(list(inspect.signature(self.inner).parameters)[1:], args, strict=False))
-        device = outer.get_input_embeddings().weight.device
-        with nullcontext() if self.autocast is None else torch.autocast(device.type, self.autocast):
+        with nullcontext() if self.autocast is None else torch.autocast(input_device(outer).type, self.autocast):
             if given.get("labels") is not None and (outer.training or not self.eval_logits):
                 return self._with_loss(outer, given)
             if getattr(find_decoder(outer).config, "output_router_logits", False) and not outer.training:

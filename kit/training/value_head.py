@@ -39,6 +39,8 @@ class ValueModel(peft.PeftModel):
     It counts as a peft model because `Trainer` calls `save_pretrained` on nothing else. It inherits no behaviour.
     """
 
+    _keys_to_ignore_on_save = None  # `Trainer` reads it when it resumes
+
     def __init__(self, model: Any, dropout: float) -> None:
         nn.Module.__init__(self)
         self.pretrained_model, self.training = model, model.training

@@ -111,6 +111,14 @@ def test_calibration_brings_the_logits_closer(family):
     assert not torch.equal(logits(tuned), logits(plain))
 
 
+def test_calibration_takes_documents_and_makes_float64_only_on_the_cpu(monkeypatch):
+    ids, models, moved, to_cpu = token_ids(1, 48)[0], [tiny_model(), tiny_model()], [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moved.append(to_cpu(x)) or moved[-1])
+    monkeypatch.setattr(torch.Tensor, "double", lambda x: x.to(torch.float64) if x is moved[-1] else pytest.fail())
+    kit.quantize(models[0], "int4", calibration=ids), kit.quantize(models[1], "int4", calibration=[ids[:7], ids[7:]])
+    assert moved and torch.equal(*map(logits, models))
+
+
 def test_repeating_changes_nothing_and_another_scheme_is_refused(folder, tmp_path):
     model = kit.load_model(folder, quantize="int8")
     assert isinstance(model.lm_head, Int8Linear) and isinstance(model.model.embed_tokens, PackedEmbedding)

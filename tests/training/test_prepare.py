@@ -81,6 +81,12 @@ def test_family_settings_for_models_that_users_load():
     qwen, deepseek = {"model_type": "qwen", "bf16": True}, SimpleNamespace(model_type="deepseek")
     kit.apply_family_settings(qwen, dtype=torch.float16)
     assert qwen == {"model_type": "qwen", "fp16": True, "bf16": False, "fp32": False}
+    for name, flash in (("flash_attention_2", True), ("sdpa", False)):
+        assert kit.apply_family_settings(qwen, attn_implementation=name) == {"use_flash_attn": flash}
+    with pytest.raises(kit.KitError, match="attn_implementation"):
+        kit.apply_family_settings(qwen, attn_implementation="off")
+    routed = {"router_aux_loss_coef": 0.1, "output_router_logits": True}
+    assert kit.apply_family_settings({"model_type": "gpt_oss"}, aux_loss_coef=0.1) == routed
     assert kit.apply_family_settings(deepseek, aux_loss_coef=0.1) == {"aux_loss_alpha": deepseek.aux_loss_alpha}
 
 
