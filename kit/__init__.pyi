@@ -24,6 +24,7 @@ from .loading.load import load_tokenizer as load_tokenizer
 from .loading.repairs import repair_tokenizer as repair_tokenizer
 from .loading.report import load_report as load_report
 from .patches.ablate_heads import ablate_heads as ablate_heads
+from .patches.edit_attention import edit_attention as edit_attention
 from .patches.patch import Patch as Patch
 from .patches.patch import active_patches as active_patches
 from .patches.scale_rope import scale_rope as scale_rope

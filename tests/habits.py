@@ -7,10 +7,9 @@ import sys
 def interrupted(function, line):
     """Call `function`, and raise KeyboardInterrupt at the `line`-th line that the kit executes. True if that fired."""
     try:
-        lines_run(function, stop_at=line)
+        return lines_run(function, stop_at=line) > line  # Python drops an interrupt while it closes a generator
     except KeyboardInterrupt:
         return True
-    return False
 
 
 def lines_run(function, stop_at=None):

@@ -27,6 +27,37 @@ FURTHER_FAMILIES = {
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 40, "mlp_only_layers": [0]},
     "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2},
 }
+GQA = {"num_key_value_heads": 2, "head_dim": 16}
+WINDOWED = GQA | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+# A family for each feature of today's models.
+CURRENT_FAMILIES = {
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": WINDOWED | {"query_pre_attn_scalar": 9},  # a rotary embedding for each layer type
+    "gpt_oss": WINDOWED  # learned sinks
+    | {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    },
+    "deepseek_v3": LATENT
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    | {"n_group": 1, "topk_group": 1, "moe_intermediate_size": 32},
+    "qwen3_next": EXPERTS  # a hybrid
+    | LINEAR_ATTENTION
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 16, "shared_expert_intermediate_size": 32}
+    | {"layer_types": ["linear_attention", "full_attention"]},
+    "llama4_text": GQA  # chunks, complex rotation, and a layer with none
+    | {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "num_local_experts": 2, "intermediate_size_mlp": 96},
+    "smollm3": GQA | {"no_rope_layers": [1, 0]},
+    "olmo2": {"num_key_value_heads": 2},
+    "olmo3": WINDOWED,
+    "granite": {"num_key_value_heads": 2, "attention_multiplier": 0.4, "logits_scaling": 4.0},
+    "cohere2": WINDOWED | {"logit_scale": 0.5},
+    "phi": {"num_key_value_heads": 2},  # splits the heads before it rotates a part
+    "glm4": GQA,
+}
 
 
 def tiny_config(family="llama", **changes):
@@ -43,7 +74,7 @@ def tiny_config(family="llama", **changes):
         "initializer_range": 0.15,  # sharp attention: a flat one hides rotary faults
     }
     return AutoConfig.for_model(
-        family, **copy.deepcopy(sizes | (FAMILIES | FURTHER_FAMILIES).get(family, {}) | changes)
+        family, **copy.deepcopy(sizes | (FAMILIES | FURTHER_FAMILIES | CURRENT_FAMILIES).get(family, {}) | changes)
     )
 
 
@@ -51,6 +82,21 @@ def tiny_model(family="llama", *, attention=None, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation=attention)
     return model.to(DEVICE).eval()
+
+
+def tiny_multimodal(*, attention=None, **changes):
+    """Gemma 3, inside the wrapper that holds its vision tower."""
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=tiny_config("gemma3_text", **changes).to_dict(),
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=1,
+        image_token_index=VOCAB - 1,
+        initializer_range=0.15,
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(DEVICE).eval()
 
 
 def tiny_tokenizer(**special):

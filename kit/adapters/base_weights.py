@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from kit.errors import KitError
+from kit.model.changes import edit_config
 from kit.model.parts import find_outer
-from kit.patches.patch import edit_config
 
 WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.|$)")
 

@@ -11,7 +11,8 @@ from kit.adapters.base_weights import vocabulary_names
 from kit.adapters.wrapping import with_adapter, without_adapter
 from kit.errors import KitError, as_list, check_integer, check_number
 from kit.model.changes import all_or_nothing
-from kit.model.parts import blocks_of, find_decoder, mixtures_of, norms_of
+from kit.model.layers import blocks_of
+from kit.model.parts import find_decoder, mixtures_of, norms_of
 from kit.quantization.embedding import PackedEmbedding
 from kit.quantization.layers import PackedLinear
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from kit.errors import KitError, check_tokenizer
-from kit.model.changes import all_or_nothing
+from kit.model.changes import all_or_nothing, edit_config
 from kit.model.parts import find_decoder, find_outer
-from kit.patches.patch import edit_config
 from kit.quantization.embedding import PackedEmbedding
 from kit.quantization.layers import Int8Linear
 from kit.quantization.rounding import int8_levels

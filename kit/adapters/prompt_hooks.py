@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from kit.model.changes import Bound, replace_method
-from kit.model.parts import blocks_of, find_decoder, find_outer
+from kit.model.layers import blocks_of
+from kit.model.parts import find_decoder, find_outer
 from kit.model.tokens import positions_from_mask
 
 SLICES = "kit_prompts"

@@ -11,7 +11,8 @@ from kit.adapters.prompt_hooks import SLICES
 from kit.adapters.wrapping import with_adapter, without_adapter
 from kit.errors import KitError, check_integer
 from kit.model.changes import all_or_nothing
-from kit.model.parts import blocks_of, evaluating, find_decoder, input_device
+from kit.model.layers import blocks_of
+from kit.model.parts import evaluating, find_decoder, input_device
 
 
 @all_or_nothing

@@ -22,13 +22,15 @@ def span_mask(
 ) -> Tensor | None:
     """The mask in the smallest form that holds it. The arguments are those of transformers' `sdpa_mask`.
 
-    None is the plain causal mask, aligned bottom-right. int32 [B, 1, Tq, 2] is each query's first and
-    one-past-last key. A bool [B, 1, Tq, Tk] is a mask that spans cannot hold: one with holes, or not causal.
+    None is the plain causal mask over a whole sequence. A bool [B, 1, Tq, Tk] is a mask that spans cannot hold: one
+    with holes, or not causal. Any other is int32 [B, 1, 1 + Tq, 2]. Its first row says where the queries and the keys
+    start in the sequence, which transformers tells no attention function. The rest are each query's first and
+    one-past-last key, and are left out where the mask is plain causal. `read_mask` takes it apart.
     """
     is_causal = mask_function is causal_mask_function
     # A static cache counts in a tensor, and ends in empty slots.
     ends_at_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    if is_causal and ends_at_last_key and attention_mask is None:
+    if is_causal and ends_at_last_key and attention_mask is None and kv_offset == 0:
         return None
 
     def dense(start: int, stop: int) -> Tensor:
@@ -57,28 +59,26 @@ def span_mask(
             real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
         first, stop, unbroken = _run_of(real[:, None])
         stop, fits = torch.minimum(stop, causal_stop), unbroken.all()
-    spans = torch.stack([torch.minimum(first, stop), stop], dim=-1).int()[:, None].expand(batch_size, -1, -1, -1)
+    spans = torch.stack([torch.minimum(first, stop), stop], dim=-1).expand(batch_size, -1, -1)
+    header = torch.stack([causal_stop[0] - 1 + kv_offset, torch.full_like(causal_stop[0], kv_offset)])
+    mask = torch.cat([header.expand(batch_size, 1, 2), spans], dim=1).int()[:, None]
 
     if torch.compiler.is_compiling():
         torch._assert_async(fits, "A compiled model on the kit's attention cannot take a mask with holes.")
-        return spans
+        return mask
     if not fits:
         return dense(0, q_length)
-    return None if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all() else spans.contiguous()
+    if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all():
+        return mask[:, :, :1] if kv_offset else None
+    return mask
 
 
-def shifted_spans(spans: Tensor | None, positions: Tensor, heads: int, ratio: float) -> Tensor:
-    """`spans`, cut to each query's group: int32 [B or 1, heads, T, 2]. Padding changes no text's groups.
-
-    The published method rolls the sequence, which lets the first tokens see the last. Here they are a short group.
-    """
-    first, stop = (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
-    real = (first <= positions) & (positions < stop)
-    origin, size = real.byte().argmax(dim=1)[:, None, None], (real.sum(dim=1).double() * ratio).long().clamp(min=1)
-    shift = (torch.arange(heads, device=positions.device) >= heads // 2)[:, None] * (size[:, None, None] // 2)
-    start = positions - (positions - origin - shift) % size[:, None, None]
-    stop = torch.where(real, stop, 0)[:, None].expand_as(start)
-    return torch.stack([torch.maximum(start, first[:, None]).minimum(stop), stop], dim=-1).int()
+def read_mask(mask: Tensor | None, q_length: int, kv_length: int) -> tuple[Tensor | None, Tensor | None, Any, Any]:
+    """(spans, dense mask, index of the first query, index of the first key), from `span_mask` or from a user."""
+    if mask is None or mask.dtype != torch.int32:
+        dense = None if mask is None else mask[..., :kv_length].expand(-1, -1, q_length, -1)
+        return None, dense, kv_length - q_length, 0
+    return mask[:, :, 1:] if mask.shape[2] > 1 else None, None, mask[0, 0, 0, 0], mask[0, 0, 0, 1]
 
 
 def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,10 +15,12 @@ from kit.generation.cache import new_cache
 from kit.generation.compiled_step import compiled_steps
 from kit.generation.cpu_step import short_steps
 from kit.generation.result import Watcher
+from kit.model.changes import all_or_nothing
 from kit.model.parts import cache_keyword, evaluating, find_outer, input_device
 from kit.model.rotary import supported_length
 
 
+@all_or_nothing
 def generate(
     model: Any,
     tokenizer: Any,

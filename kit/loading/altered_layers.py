@@ -7,6 +7,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from kit.attention.interface import IMPLEMENTATION
+from kit.attention.tuned_prefix import TunedPrefix
 from kit.config.native import alterations
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
@@ -29,10 +30,10 @@ def alter_layers(model: Any, spec: ModelSpec) -> None:
     for layer in decoder.layers:
         for linear in (layer.self_attn.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj) * spec.mlp_bias:
             linear.bias = nn.Parameter(torch.empty(linear.out_features))
-        # The kit's attention puts these ahead of the keys and values, so that no cache needs to know of them.
         for name in ("prefix_keys", "prefix_values") * bool(spec.prefix_length):
             empty = torch.empty(spec.num_kv_heads, spec.prefix_length, spec.head_dim)
             layer.self_attn.register_parameter(name, nn.Parameter(empty))
+            layer.self_attn._kit_steps = [TunedPrefix()]
     if spec.prefix_length:
         decoder.register_forward_pre_hook(_before_a_prefixed_pass, with_kwargs=True)
 

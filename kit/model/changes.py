@@ -1,11 +1,13 @@
 """Changing a live model safely: against Ctrl-C, other threads, copying, pickling and `nn.DataParallel`."""
 
+import copy
 import functools
 import inspect
+import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -13,12 +15,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kit.model.parts import find_decoder, forward_slot
+from kit.model.parts import decoder_path, find_decoder, forward_slot
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Attribute = tuple[nn.Module, str, Any]
+ABSENT: Any = ...  # stands for no attribute, and survives copying and pickling as itself
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict)}
+# The dicts in which a module keeps its children, parameters, buffers and hooks.
+_module_tables = operator.itemgetter(*(name for name, value in vars(nn.Module()).items() if isinstance(value, dict)))
 
 
 def all_or_nothing(function: Function) -> Function:
@@ -31,7 +35,7 @@ def all_or_nothing(function: Function) -> Function:
     @functools.wraps(function)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
         with _LOCKS.setdefault(find_decoder(model), threading.RLock()):
-            restore = _snapshot(model)
+            restore = snapshot(model)
             try:
                 return function(model, *args, **kwargs)
             except BaseException:
@@ -41,17 +45,20 @@ def all_or_nothing(function: Function) -> Function:
     return cast(Function, guarded)
 
 
-def _snapshot(model: nn.Module) -> Callable[[], None]:
+def snapshot(model: nn.Module) -> Callable[[], None]:
     """A function that puts back the present state of `model`. No tensor is copied."""
-    tables: list[Any] = [vars(module) for module in model.modules()]
-    tables += [value for table in tables for name, value in table.items() if name in _MODULE_TABLES]
-    refills = [step for table in tables for step in (table.clear, functools.partial(table.update, table.copy()))]
+    attributes = list(map(vars, model.modules()))
+    tables = [*attributes, *itertools.chain.from_iterable(map(_module_tables, attributes))]
+    contents = list(map(dict, tables))
     weights = [(weight, weight.data, weight.requires_grad) for weight in model.parameters()]
     grad_enabled = torch.is_grad_enabled()
 
     def restore() -> None:
+        steps = [
+            (table.clear, functools.partial(table.update, old)) for table, old in zip(tables, contents, strict=True)
+        ]
         # Python handles signals between bytecodes, so a second Ctrl-C cannot cut this one call short.
-        deque(map(operator.call, refills), maxlen=0)
+        deque(map(operator.call, itertools.chain.from_iterable(steps)), maxlen=0)
         for weight, data, requires_grad in weights:
             if weight.dtype != data.dtype:  # `module.float()` swaps the data inside a parameter
                 weight.data = data
@@ -59,6 +66,35 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
         torch.set_grad_enabled(grad_enabled)
 
     return restore
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    if value is not ABSENT:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
+def edited_config(config: Any, changes: Mapping[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        assign(config, key, copy.deepcopy(value))
+    return config
+
+
+def edit_config(model: nn.Module, changes: Mapping[str, Any], *, outer: bool = False) -> None:
+    """Give `model` an edited copy of its config. The object that it has may belong to other models too.
+
+    In a multimodal model the changes go to the text decoder's config, or with `outer` to the one around it.
+    """
+    if changes:
+        copies: dict[int, Any] = {}  # by the id of the original, so that a wrapper's config holds the decoder's new one
+        configs = copy.deepcopy([part.config for part in decoder_path(model)], copies)
+        for key, value in changes.items():
+            assign(configs[0 if outer else -1], key, copy.deepcopy(value))
+        for module in model.modules():
+            if "config" in vars(module) and id(module.config) in copies:
+                module.config = copies[id(module.config)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

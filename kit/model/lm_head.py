@@ -1,5 +1,6 @@
 """The LM head, applied to a few hundred tokens at a time so that no [T, vocabulary] tensor is held."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,11 +12,53 @@ from torch.utils.checkpoint import checkpoint
 
 from kit.errors import KitError
 from kit.model.changes import replace_forward
+from kit.model.parts import decoder_path, input_device
 
 WEIGHTS_AT_ONCE = 2**22
 HALF = (torch.float16, torch.bfloat16)
 LOGITS_AT_ONCE = 2**24
 Head = Callable[[Tensor], Tensor]
+
+
+def logits_head(model: Any) -> Head:
+    """From final hidden states, [B, T, hidden] or [N, hidden], to the model's own logits, with any scale or cap.
+
+    It runs the model's own `forward`, on a shallow copy whose decoder only hands those states back.
+    """
+    *wrappers, decoder = decoder_path(model)
+    if not wrappers or wrappers[0].get_output_embeddings() is None:
+        raise KitError(f"{type((*wrappers, decoder)[0]).__name__} has no language-model head.")
+    token = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
+
+    def head(hidden: Tensor) -> Tensor:
+        original, stand_in = decoder, _without_hooks(decoder)
+        stand_in.forward = lambda *_, **__: _DecoderOutput(hidden if hidden.ndim == 3 else hidden[None])
+        for wrapper in reversed(wrappers):
+            children = {name: stand_in if child is original else child for name, child in wrapper._modules.items()}
+            original, stand_in = wrapper, _without_hooks(wrapper)
+            stand_in._modules = children
+        logits = stand_in(input_ids=token, return_dict=True).logits
+        return logits.view(*hidden.shape[:-1], logits.shape[-1])
+
+    return head
+
+
+def _without_hooks(module: nn.Module) -> Any:
+    """A shallow copy that runs its class's `forward`, and nothing else."""
+    twin = copy.copy(module)
+    vars(twin).pop("forward", None)
+    vars(twin).update(_forward_hooks={}, _forward_pre_hooks={})
+    return twin
+
+
+class _DecoderOutput(tuple[Tensor]):
+    """Final hidden states, with None for whatever else a family's wrapper asks its decoder for."""
+
+    def __new__(cls, hidden: Tensor) -> "_DecoderOutput":
+        return super().__new__(cls, (hidden,))
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 def chunk_half_head(model: Any) -> None:
@@ -57,7 +100,7 @@ def check_plain_head(outer: Any, head: Head, hidden: Tensor, logits: Tensor | No
     """Refuse a model whose own `logits` for the last token are not the head's."""
     expected = head(hidden[:, -1:]).float()
     if logits is None or not torch.allclose(expected, logits[:, -1:].float(), 1e-2, 1e-4, equal_nan=True):
-        raise KitError(f"{type(outer).__name__} scales or caps its logits after the head, which is not supported.")
+        raise KitError(f"{type(outer).__name__} does not compute its logits from its final hidden states alone.")
 
 
 def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:

@@ -1,7 +1,7 @@
 """Finding the parts of a live transformers decoder, whoever loaded or wrapped it."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kit.errors import KitError, as_list, check_index
+from kit.errors import KitError
+
+DECODER_NAMES = ("model", "language_model", "text_model", "decoder", "transformer")
 
 
 def find_outer(model: Any) -> Any:
@@ -22,27 +24,18 @@ def find_outer(model: Any) -> Any:
 
 
 def find_decoder(model: Any) -> Any:
-    """The stack of layers inside `model`, under any head."""
-    return find_outer(model).base_model
+    """The stack of text layers inside `model`, under any head and any multimodal wrapper."""
+    return decoder_path(model)[-1]
 
 
-def attention_layers(model: Any) -> list[Any]:
-    """The causal self-attention module of each layer, in order."""
-    decoder = find_decoder(model)
-    found = [module for module in decoder.modules() if hasattr(module, "is_causal") and hasattr(module, "layer_idx")]
-    one_each = [module.layer_idx for module in found] == list(range(getattr(decoder.config, "num_hidden_layers", -1)))
-    if not (found and one_each and decoder._supports_attention_backend and all(m.is_causal for m in found)):
-        raise KitError(
-            f"{type(decoder).__name__} is not supported. The kit needs a decoder with one causal attention in each "
-            "layer, called through transformers' attention interface."
-        )
-    return found
-
-
-def blocks_of(model: Any) -> list[Any]:
-    """The module that holds each layer's attention, in order."""
-    attentions = set(attention_layers(model))
-    return [module for module in find_decoder(model).modules() if attentions.intersection(module.children())]
+def decoder_path(model: Any) -> list[Any]:
+    """The transformers models from the outermost to the text decoder, each a child of the one before."""
+    path = [find_outer(model)]
+    while True:
+        children = map(path[-1]._modules.get, (path[-1].base_model_prefix, *DECODER_NAMES))
+        if (inner := next((child for child in children if isinstance(child, PreTrainedModel)), None)) is None:
+            return path
+        path.append(inner)
 
 
 def norms_of(model: nn.Module) -> list[Any]:
@@ -63,18 +56,10 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
-def select_layers(model: Any, layers: int | Iterable[int] | None) -> list[int]:
-    """`layers` as sorted indices. None means all, and a negative index counts from the end."""
-    count = len(attention_layers(model))
-    chosen = range(count) if layers is None else as_list(layers)
-    if not (indices := sorted({check_index("layer", layer, count) for layer in chosen})):
-        raise KitError("layers is empty, so there is nothing to act on. Pass None for all of them.")
-    return indices
-
-
 def input_device(model: Any) -> torch.device:
     """Where token ids should be. An offloaded embedding has no device of its own, and accelerate moves them."""
-    device = find_decoder(model).get_input_embeddings().weight.device
+    embedding = find_decoder(model).get_input_embeddings()
+    device = (embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())).device
     return torch.device("cpu") if device.type == "meta" else device
 
 
@@ -103,15 +88,23 @@ def final_states(model: Any) -> Iterator[list[Tensor]]:
         yield states
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside the block. Each module then gets its own mode back."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+class evaluating:
+    """No dropout and no gradients inside the block. Each module then gets its own mode back.
+
+    This is no generator, since one that Ctrl-C left suspended would restore stale modes whenever it is collected.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.training = [module for module in model.modules() if module.training]
+        self.grad_enabled = torch.is_grad_enabled()
+
+    def __enter__(self) -> None:
+        self._set(training=False, grad_enabled=False)
+
+    def __exit__(self, *exception: object) -> None:
+        self._set(training=True, grad_enabled=self.grad_enabled)
+
+    def _set(self, *, training: bool, grad_enabled: bool) -> None:
+        for module in self.training:
+            module.training = training
+        torch.set_grad_enabled(grad_enabled)

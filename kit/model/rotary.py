@@ -1,81 +1,153 @@
-"""The rotary embedding of a live model."""
+"""The rotary embeddings of a live model."""
 
-import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from kit.config.fields import Fields
+from kit.config.from_transformers import FULL_ATTENTION, lengths_of, rope_of, rope_parameters_by_type
 from kit.config.rope import RopeSpec
-from kit.config.rope_keys import read_rope
 from kit.errors import KitError
 from kit.kernels import reference
-from kit.kernels.dispatch import PAIRINGS
-from kit.model.parts import (
-    attention_layers,
-    find_decoder,
-    head_size,
-)
+from kit.model.changes import Attribute, Bound, forward_attributes
+from kit.model.parts import find_decoder, forward_slot
 
-ROTATE = "apply_rotary_pos_emb"
+BY_LENGTH = ("dynamic", "longrope")  # the scalings whose frequencies depend on the length of the text
 
 
-def find_rotary(model: Any) -> Any:
-    """The module that makes cos and sin."""
-    decoder = find_decoder(model)
-    rotary = getattr(decoder, "rotary_emb", None)
-    if rotary is None:
-        raise KitError(f"{type(decoder).__name__} has no rotary embedding.")
-    if not hasattr(rotary, "inv_freq"):
-        raise KitError(
-            f"{type(decoder).__name__} has a rotary embedding for each kind of layer, which is not supported."
-        )
-    return rotary
+@dataclass(frozen=True)
+class Layout:
+    """Which channels of a head rotate together, as the attention function gets them, and in which direction."""
+
+    pairing: str = "halves"
+    offset: int = 0  # multi-head latent attention keeps its rotating channels last
+    sign: int = 1
+
+    def rotate(self, x: Tensor, angles: Tensor, rope: Callable[..., Tensor] = reference.rope) -> Tensor:
+        """Turn `x` [B, H, T, D] further by `angles` [B or 1, T, pairs]."""
+        rotated = rope(x[..., self.offset :], angles.cos(), angles.sin() * self.sign, pairing=self.pairing)
+        return torch.cat([x[..., : self.offset], rotated], dim=-1) if self.offset else rotated
 
 
-def rotary_class(model: Any) -> type:
-    """transformers' class for this model's rotary embedding, also while it is scaled."""
-    rotary = find_rotary(model)
-    return getattr(rotary, "native_class", type(rotary))
+@dataclass(frozen=True)
+class Rotary:
+    """One set of frequencies. It is found by name at each use, since `scale_rope` replaces the module."""
+
+    decoder: Any
+    path: str
+    layer_type: str | None  # None where the module has one set for all layers
+
+    @staticmethod
+    def at(decoder: Any, path: str, layer_type: str | None) -> "Rotary | None":
+        """The frequencies that the rotary module at `path` has for layers of `layer_type`, if any."""
+        module = decoder.get_submodule(path)
+        if hasattr(module, "inv_freq"):
+            return Rotary(decoder, path, None)
+        return Rotary(decoder, path, layer_type) if hasattr(module, f"{layer_type}_inv_freq") else None
+
+    @staticmethod
+    def of(model: Any, layer_type: str | None = None) -> "Rotary":
+        """The model's rotary embedding for `layer_type`: by default its only one, or that of full attention."""
+        decoder = find_decoder(model)
+        types = list(rope_parameters_by_type(decoder.config))
+        if (path := next(iter(rotary_modules(decoder)), None)) is None:
+            raise KitError(f"{type(decoder).__name__} has no rotary embedding module.")
+        wanted = layer_type or (types[0] if len(types) == 1 else FULL_ATTENTION)
+        if (rotary := Rotary.at(decoder, path, wanted)) is None:
+            others = [name for name in types if Rotary.at(decoder, path, name)]
+            raise KitError(
+                f"{type(decoder).__name__} has no rotary embedding for {wanted!r} layers, only for {others}."
+            )
+        return rotary
+
+    @property
+    def module(self) -> Any:
+        return self.decoder.get_submodule(self.path)
+
+    @property
+    def kind(self) -> str:
+        return self.module.rope_type if self.layer_type is None else self.module.rope_type[self.layer_type]
+
+    @property
+    def pairs(self) -> int:
+        return len(self._buffer(self.module))
+
+    def spec(self, pairing: str) -> RopeSpec:
+        return rope_of(self.module.config, self.layer_type, pairing=pairing, pairs=self.pairs)
+
+    def frequencies(self, length: int) -> Tensor:
+        """Radians a token for each pair, in fp32, as the model computes them for a text of `length` tokens."""
+        module = self.module
+        if self.kind in BY_LENGTH:
+            self.tables(torch.tensor([[length - 1]]), module := type(module)(module.config))
+        return self._buffer(module).float()
+
+    def tables(self, positions: Tensor, module: Any = None) -> Any:
+        """What the family's own code makes of `positions` [B, T] on the CPU: for most families, cos and sin."""
+        module = module or type(self.module)(self.module.config)
+        return module(torch.zeros(1), positions, *[self.layer_type] * bool(self.layer_type))
+
+    def _buffer(self, module: Any) -> Tensor:
+        return getattr(module, f"{self.layer_type}_inv_freq" if self.layer_type else "inv_freq")
 
 
-def plain_forward(attention: nn.Module) -> Any:
-    """The function behind an attention module's `forward`, which must call its family's rotary function."""
-    function = inspect.unwrap(type(attention).forward)
-    if ROTATE not in function.__code__.co_names:
-        raise KitError(f"{type(attention).__name__} does not rotate through {ROTATE}, which is not supported.")
-    return function
+def rotary_modules(model: Any) -> dict[str, Any]:
+    """The modules that turn positions into angles, by their names in the text decoder."""
+    modules = find_decoder(model).named_modules()
+    return {path: module for path, module in modules if "rope_type" in vars(module) and module._buffers}
 
 
-def find_pairing(model: Any) -> str:
-    """Which channels rotate together. No config says, so this asks the model's own functions."""
-    rotary = rotary_class(model)(find_decoder(model).config)
-    attention = attention_layers(model)[0]
-    pairs = len(rotary.inv_freq)
-    probe = torch.linspace(1, 2, 2 * pairs).expand(1, 1, 3, -1)
-    cos, sin = rotary(probe, torch.tensor([[1, 2, 3]]))
-    rotated, _ = plain_forward(attention).__globals__[ROTATE](probe, probe, cos, sin)
-    for pairing in PAIRINGS:
-        if torch.allclose(
-            rotated, reference.rope(probe, cos[..., :pairs], sin[..., :pairs], pairing=pairing), atol=1e-4
-        ):
-            return pairing
-    raise KitError(f"{type(attention).__name__} lays out its rotation in a way that is not supported.")
-
-
-def live_rope(model: Any) -> RopeSpec:
-    """The rotary embedding that `model` has now."""
-    pairing, config = find_pairing(model), find_decoder(model).config
-    rope = read_rope(Fields(config.to_dict(), type(config).__name__), head_size(config), pairing=pairing)
-    if rope.pairs != len(find_rotary(model).inv_freq):
-        raise KitError(f"{type(config).__name__}: partial_rotary_factor does not match the model's rotary embedding.")
-    return rope
+def rotary_kinds(model: Any) -> set[str]:
+    return {kind for module in rotary_modules(model).values() for kind in _kinds(module)}
 
 
 def supported_length(model: Any) -> float:
     """The length that `model` was trained or scaled for, or infinity if its config names none."""
     config = find_decoder(model).config
-    claimed = getattr(config, "max_position_embeddings", None) or torch.inf
-    rope = getattr(config, "rope_parameters", None) or {}
-    return round(claimed * rope["factor"]) if rope.get("rope_type") == "dynamic" else claimed
+    claimed, by_type = lengths_of(config)[1] or torch.inf, rope_parameters_by_type(config)
+    dynamic = [rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"]
+    return round(claimed * max(dynamic)) if dynamic else claimed
+
+
+def exact_rotary_attributes(module: Any) -> list[Attribute]:
+    """The attributes that shield one of transformers' rotary modules from two of its faults.
+
+    `model.to(torch.bfloat16)` rounds its frequencies, which ruins far positions. And under dynamic or longrope scaling,
+    a text's angles depend on the longest text of its batch, or on an earlier call.
+    """
+    attributes: list[Attribute] = [(module, "_apply", Bound(_apply_in_fp32, module))]
+    if any(buffer.dtype in (torch.float16, torch.bfloat16) for buffer in module.buffers()):
+        fresh = dict(type(module)(module.config).named_buffers())
+        attributes += [
+            (module, name, fresh[name].to(old.device)) for name, old in module.named_buffers() if name in fresh
+        ]
+    if _kinds(module) & set(BY_LENGTH) and (forward_slot(module) != "forward" or "forward" not in vars(module)):
+        attributes += forward_attributes(module, _forward_each_text)
+    return attributes
+
+
+def keep_rotary_exact(model: Any) -> None:
+    """Shield the rotary modules of `model` for good. Patches and probes shield those of any model while they last."""
+    for module in rotary_modules(model).values():
+        for attribute in exact_rotary_attributes(module):
+            setattr(*attribute)
+
+
+def _kinds(module: Any) -> set[str]:
+    return set(module.rope_type.values() if isinstance(module.rope_type, dict) else [module.rope_type])
+
+
+def _apply_in_fp32(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """`module.to(...)`, which follows a change of device but not of dtype."""
+    return type(module)._apply(module, lambda x: convert(x) if x.is_meta else x.to(convert(x).device), recurse)
+
+
+def _forward_each_text(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The module's own `forward`, for each row of the batch alone, with no memory of other rows or calls."""
+    tables = []
+    for row in position_ids.split(1, dim=-2):
+        alone = type(module)(module.config).to(x.device) if "dynamic" in _kinds(module) else module
+        tables.append(type(module).forward(alone, x, row, *args, **kwargs))
+    return torch.cat(tables) if isinstance(tables[0], Tensor) else tuple(map(torch.cat, zip(*tables, strict=True)))

@@ -1,22 +1,25 @@
 """`Patch`: a named set of changes to one model, and the rules for replacing and undoing it.
 
-A patch is data (attributes to set, config values to change) and holds no closure, so a deep copy of a
-patched model is an independent patched model.
+A patch is data: attributes to set, config values to change and steps for attention. It holds no closure, so a deep
+copy of a patched model is an independent patched model. What is applied is recorded on the model's decoder alone.
 """
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch import nn
 
+from kit.attention.call import Step
 from kit.attention.interface import IMPLEMENTATION
 from kit.display import Summarized
 from kit.errors import KitError
-from kit.model.parts import attention_layers, find_decoder
+from kit.model.changes import ABSENT, Attribute, all_or_nothing, assign, edit_config
+from kit.model.parts import find_decoder
+from kit.model.rotary import exact_rotary_attributes, rotary_modules
 
-ABSENT: Any = ...  # survives copying and pickling as itself
+ATTENTION_KEY = "_attn_implementation_internal"  # the public setter would also switch a vision tower's attention
+FIXED_NAMES = ("use_kernels", "scale_rope", "shift_attention", "remap_positions", "probe", "generate")
 
 
 class Patch(Summarized):
@@ -31,143 +34,154 @@ class Patch(Summarized):
         name: str,
         model: Any,
         *,
-        attributes: Sequence[tuple[nn.Module, str, Any]] = (),
+        attributes: Sequence[Attribute] = (),
         config: Mapping[str, Any] | None = None,
+        steps: Sequence[tuple[nn.Module, Step]] = (),
         kit_attention: bool = False,
+        unsaved: bool = False,
         details: Mapping[str, Any] | None = None,
     ) -> None:
+        """`steps` pairs attention modules with a step for each. `unsaved` marks a change that no file can hold."""
         self.name = name
         self._model, self._decoder = model, find_decoder(model)
-        self._attributes, self._config = attributes, config or {}
-        self._kit_attention, self._details = kit_attention, details or {}
-        self._old_attributes: list[tuple[nn.Module, str, Any]] = []
-        self._old_config: dict[str, Any] = {}
+        self._attributes, self._config, self._steps = attributes, config or {}, steps
+        self._kit_attention, self._unsaved, self._details = kit_attention or bool(steps), unsaved, details or {}
         self._replaced: Patch | None = None
+        self._to_bring_back: list[Patch | None] = []  # one for each `with` block that is open
         self._undone = False
 
     @property
     def active(self) -> bool:
-        return _registry(self._decoder).get(self.name) is self
+        return _current(self._decoder, self.name) is self
 
     def undo(self) -> None:
         """Take the patch off. That does nothing if it is off already, or has been replaced."""
-        self._undone = True
         if self.active:
-            _swap(self, None, on_failure=None)
+            _swap(self._model, self.name, None)
+        self._undone = True
 
     def __enter__(self) -> Self:
-        return self if self.active else self._apply()
-
-    def __exit__(self, *exception: object) -> None:
-        earlier = None if self._replaced is None or self._replaced._undone else self._replaced
-        _swap(_registry(self._decoder).get(self.name), earlier, on_failure=earlier)
-
-    def _apply(self) -> Self:
-        self._replaced, self._undone = _registry(self._decoder).get(self.name), False
-        _swap(self._replaced, self, on_failure=self._replaced)
+        if not self.active:
+            self._apply()
+        self._to_bring_back.append(self._replaced)
         return self
 
-    def _install(self) -> None:
-        self._decoder._kit_patches = _registry(self._decoder) | {self.name: self}
-        self._old_config = {key: getattr(self._decoder.config, key, ABSENT) for key in self._config}
-        self._old_attributes = [
-            (module, name, vars(module).get(name, module._modules.get(name, ABSENT)))
-            for module, name, _ in self._attributes
-        ]
-        self._write(self._attributes, self._config)
+    def __exit__(self, *exception: object) -> None:
+        earlier = self._to_bring_back.pop()
+        _swap(self._model, self.name, None if earlier is None or earlier._undone else earlier)
 
-    def _remove(self) -> None:
-        """Safe at any point of an interrupted `_install`, and safe twice."""
-        if self.active:
-            self._decoder._kit_patches = {n: p for n, p in _registry(self._decoder).items() if p is not self}
-        self._write(self._old_attributes, self._old_config)
-        self._old_attributes, self._old_config = [], {}
-        if not _registry(self._decoder):
-            _assign(self._decoder, "_kit_patches", ABSENT)
-
-    def _write(self, attributes: Sequence[tuple[nn.Module, str, Any]], config: Mapping[str, Any]) -> None:
-        for module, name, value in attributes:
-            _assign(module, name, value)
-        edit_config(self._model, config)
-        _sync_attention(self._model)
+    def _apply(self) -> Self:
+        earlier = _current(self._decoder, self.name)
+        _swap(self._model, self.name, self)
+        self._replaced, self._undone = earlier, False
+        if earlier is not None:
+            earlier._replaced = None  # or re-running a cell would build a chain of every patch so far
+        return self
 
     def _summary(self) -> tuple[str, Mapping[str, Any]]:
         return f"{self.name} ({'active' if self.active else 'not active'})", self._details
 
 
 def active_patches(model: Any) -> list[Patch]:
-    """The patches on `model`, oldest first."""
-    return list(_registry(find_decoder(model)).values())
+    """The patches on `model`, oldest first. A replacement takes the place of the patch that it replaced."""
+    return [patch for patch, _ in _state(find_decoder(model)).patches.values()]
 
 
-@contextmanager
-def suspended(model: Any, name: str) -> Iterator[None]:
-    """Inside the block, `model` has no patch called `name`."""
-    with Patch(name, model):
-        yield
+def suspended(model: Any, name: str) -> Patch:
+    """For a `with` block, inside which `model` has no patch called `name`."""
+    return Patch(name, model)
 
 
-def edited_config(config: Any, changes: Mapping[str, Any]) -> Any:
-    config = copy.deepcopy(config)
-    for key, value in changes.items():
-        _assign(config, key, copy.deepcopy(value))
-    return config
+def check_name(name: Any) -> str:
+    """Check a name that a user gives a patch so that it stacks with others."""
+    if not isinstance(name, str) or not name or name in FIXED_NAMES:
+        raise KitError(f"name must be a text other than {', '.join(map(repr, FIXED_NAMES))}; got {name!r}.")
+    return name
 
 
-def _registry(decoder: nn.Module) -> dict[str, Patch]:
-    return vars(decoder).get("_kit_patches", {})
+@dataclass(frozen=True)
+class _Changes:
+    attributes: Sequence[Attribute] = ()
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def make(self, model: nn.Module) -> "_Changes":
+        """Change `model`, and return the changes that take it back."""
+        config = find_decoder(model).config
+        opposite = _Changes(
+            [(module, name, _own_value(module, name)) for module, name, _ in self.attributes],
+            {key: getattr(config, key, ABSENT) for key in self.config},
+        )
+        for attribute in self.attributes:
+            assign(*attribute)
+        edit_config(model, self.config)
+        return opposite
 
 
-def _swap(old: Patch | None, new: Patch | None, *, on_failure: Patch | None) -> None:
-    """Put `new` in the place of `old`. An error or an interrupt leaves `on_failure` there, and never half a patch."""
-    try:
-        if old is not None:
-            old._remove()
-        if new is not None:
-            new._install()
-    except BaseException:
-        for patch in filter(None, (new, old)):
-            patch._remove()
-        if on_failure is not None:
-            on_failure._install()
-        raise
+@dataclass(frozen=True)
+class _State:
+    """The active patches with the way back from each, and the way back from what they need together."""
+
+    patches: Mapping[str, tuple[Patch, _Changes]] = field(default_factory=dict)
+    undo_shared: _Changes = _Changes()
+    route: tuple[str, Any] | None = None  # while on the kit's attention: the one before, and the hook that guards it
 
 
-def _assign(owner: Any, name: str, value: Any) -> None:
-    if value is not ABSENT:
-        setattr(owner, name, value)
-    elif name in vars(owner):
-        delattr(owner, name)
+def _state(decoder: nn.Module) -> _State:
+    return vars(decoder).get("_kit_patches") or _State()
 
 
-def edit_config(model: nn.Module, changes: Mapping[str, Any]) -> None:
-    """Give `model` an edited copy of its config. The object that it has may belong to other models too."""
-    if changes:
-        old = find_decoder(model).config
-        new = edited_config(old, changes)
-        for module in model.modules():
-            if vars(module).get("config") is old:
-                module.config = new
+def _current(decoder: nn.Module, name: str) -> Patch | None:
+    return _state(decoder).patches.get(name, (None,))[0]
 
 
-def _sync_attention(model: nn.Module) -> None:
+def _own_value(module: nn.Module, name: str) -> Any:
+    return vars(module).get(name, module._modules.get(name, module._buffers.get(name, ABSENT)))
+
+
+@all_or_nothing
+def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
+    """Make `new` the model's patch of that name."""
+    decoder = find_decoder(model)
+    state = _state(decoder)
+    patches = dict(state.patches)
+    state.undo_shared.make(model)
+    if name in patches:
+        patches[name][1].make(model)
+    if new is None:
+        patches.pop(name, None)
+    else:
+        patches[name] = new, _Changes(new._attributes, new._config).make(model)
+    active = [patch for patch, _ in patches.values()]
+    undo_shared = _Changes(_shared_attributes(decoder, active)).make(model)
+    route = _route(model, state.route, needed=any(patch._kit_attention for patch in active))
+    assign(decoder, "_kit_patches", _State(patches, undo_shared, route) if patches else ABSENT)
+
+
+def _shared_attributes(decoder: nn.Module, patches: list[Patch]) -> list[Attribute]:
+    """Each layer's steps in their order, and exact rotary angles for as long as there is any patch."""
+    steps: dict[nn.Module, list[Step]] = {}
+    for module, step in (pair for patch in patches for pair in patch._steps):
+        steps.setdefault(module, [*getattr(module, "_kit_steps", ())]).append(step)
+    ordered = [(module, "_kit_steps", sorted(its, key=lambda step: step.stage)) for module, its in steps.items()]
+    rotaries = rotary_modules(decoder).values() if patches else ()
+    return [*ordered, *(attribute for module in rotaries for attribute in exact_rotary_attributes(module))]
+
+
+def _route(model: nn.Module, route: tuple[str, Any] | None, *, needed: bool) -> tuple[str, Any] | None:
     """Keep `model` on the kit's attention function for exactly as long as some patch needs it."""
     decoder = find_decoder(model)
-    needed = any(patch._kit_attention for patch in _registry(decoder).values())
     current = decoder.config._attn_implementation
-    if needed and "_kit_route" not in vars(decoder):
-        attention_layers(model)  # refuses a model that would not call the function
-        decoder._kit_route = current, decoder.register_forward_pre_hook(_refuse_other_attention)
-        edit_config(model, {"_attn_implementation": IMPLEMENTATION})
-    elif not needed and "_kit_route" in vars(decoder):
-        previous, hook = decoder._kit_route
+    if needed and route is None:
+        edit_config(model, {ATTENTION_KEY: IMPLEMENTATION})
+        return current, decoder.register_forward_pre_hook(_refuse_other_attention)
+    if not needed and route is not None:
         if current == IMPLEMENTATION:
-            edit_config(model, {"_attn_implementation": previous})
-        hook.remove()
-        del decoder._kit_route
+            edit_config(model, {ATTENTION_KEY: route[0]})
+        route[1].remove()
+    return route if needed else None
 
 
 def _refuse_other_attention(decoder: Any, _: Any) -> None:
     if (current := decoder.config._attn_implementation) != IMPLEMENTATION:
-        names = " and ".join(patch.name for patch in _registry(decoder).values() if patch._kit_attention)
+        names = " and ".join(patch.name for patch in active_patches(decoder) if patch._kit_attention)
         raise KitError(f"The attention implementation was switched to {current!r} under {names}. Undo the patch first.")

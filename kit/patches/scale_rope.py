@@ -1,24 +1,27 @@
-"""`scale_rope`: a new rotary module, and a config that saves it."""
+"""`scale_rope`: new rotary modules, and a config that saves them."""
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from kit.config.fields import Fields
+from kit.config.from_transformers import TRAINED_LENGTH, rope_of, rope_parameters_by_type
 from kit.config.rope import RopeSpec
-from kit.config.rope_keys import read_rope
+from kit.config.rope_keys import PARAMETERS
 from kit.config.rope_scalings import scaled_rope
-from kit.errors import KitError, KitWarning
-from kit.model.parts import find_decoder, head_size
-from kit.model.rotary import find_pairing, live_rope, rotary_class
-from kit.patches.patch import Patch, active_patches, edited_config, suspended
+from kit.errors import KitError, KitWarning, check_choice
+from kit.model import layers as model_layers
+from kit.model.changes import Attribute, all_or_nothing, edited_config
+from kit.model.parts import find_decoder, input_device
+from kit.model.rotary import Rotary, rotary_modules
+from kit.patches.patch import ATTENTION_KEY, Patch, active_patches, suspended
 
 SCALE_ROPE = "scale_rope"
-TRAINED_LENGTH = "original_max_position_embeddings"
+# The keys of one scaling, which another replaces. Any others in `rope_parameters` describe the model, and stay.
+SCALING_KEYS = {"type", "factor", "finetuned", TRAINED_LENGTH}.union(*PARAMETERS.values())
 
 
 class RopePatch(Patch):
@@ -27,31 +30,45 @@ class RopePatch(Patch):
     rope: RopeSpec
 
 
+@all_or_nothing
 def scale_rope(
-    model: Any, kind: str, *, factor: float | None = None, length: int | None = None, **params: Any
+    model: Any,
+    kind: str,
+    *,
+    factor: float | None = None,
+    length: int | None = None,
+    layers: str | None = None,
+    **params: Any,
 ) -> RopePatch:
     """Scale the rotary embedding of `model` from its unscaled frequencies, to `factor` times its trained length.
 
     `kind` is "linear", "ntk", "dynamic", "yarn", "llama3" or "longrope"; "default", with `rope_theta=`; or
     "stretch", with `stretch=`, a number for each pair or a dict for some. `length` may stand in for `factor`.
-    `params` are named as in transformers. The config follows, so `save_pretrained` saves the scaling.
+    `params` are named as in transformers. Where each layer type has its own rotary embedding, `layers` names the
+    type to scale, by default "full_attention". The config follows, so saving the model saves the scaling.
     """
-    patch = rope_patch(model, kind, factor=factor, length=length, **params)
-    if (own := checkpoint_rope(model)).kind != "default":
-        warnings.warn(f"This replaces the checkpoint's own {own.label} scaling.", KitWarning, stacklevel=2)
+    patch = rope_patch(model, kind, factor=factor, length=length, layers=layers, **params)
+    if (own := checkpoint_rope(model, layers)).kind != "default":
+        warnings.warn(f"This replaces the checkpoint's own {own.label} scaling.", KitWarning, stacklevel=3)
     return patch._apply()
 
 
-def rope_patch(model: Any, kind: str, *, length: int | None = None, **params: Any) -> RopePatch:
+@all_or_nothing
+def rope_patch(
+    model: Any, kind: str, *, length: int | None = None, layers: str | None = None, **params: Any
+) -> RopePatch:
     """The patch of `scale_rope`, checked but not applied until a `with` block enters it."""
     with suspended(model, SCALE_ROPE):
-        own, config = live_rope(model), find_decoder(model).config
-    rope = scaled_rope(own, kind, length=length, **params)
-    length = round(rope.trained_length * rope.factor) if length is None else int(length)
-    changes = _config_changes(config, rope, length)
-    details = {"scaling": f"{kind} x{rope.factor:g}", "theta": f"{rope.theta:,.10g}"}
-    details["length"] = f"{rope.trained_length:,} to {length:,}"
-    return _as_patch(model, rope, changes, details)
+        layer_type, own = _layer_type_to_scale(model, layers), model_layers.live_rope(model, layers)
+        rope = scaled_rope(own, kind, length=length, **params)
+        length = round(rope.trained_length * rope.factor) if length is None else int(length)
+        changes = _config_changes(find_decoder(model).config, layer_type, rope, length)
+        details = {"scaling": f"{kind} x{rope.factor:g}", "theta": f"{rope.theta:,.10g}"}
+        details["length"] = f"{rope.trained_length:,} to {length:,}"
+        patch = _as_patch(model, rope, changes, details | ({"layers": layer_type} if layer_type else {}))
+    with patch:
+        _check_frequencies(model, layer_type, rope, new_theta=rope.theta != own.theta)
+    return patch
 
 
 def active_changes(model: Any) -> dict[str, Any] | None:
@@ -59,84 +76,121 @@ def active_changes(model: Any) -> dict[str, Any] | None:
     return next((dict(patch._config) for patch in active_patches(model) if patch.name == SCALE_ROPE), None)
 
 
+@all_or_nothing
 def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
     """The patch again, not yet applied, from the config values that it had set."""
     if unknown := changes.keys() - {"rope_parameters", "max_position_embeddings", TRAINED_LENGTH}:
         raise KitError(f"{unknown.pop()!r} is no part of a RoPE scaling.")
-    config = edited_config(find_decoder(model).config, changes)
-    rope = read_rope(Fields(config.to_dict(), "the saved scaling"), head_size(config), pairing=find_pairing(model))
-    return _as_patch(model, rope, changes, {"scaling": rope.label})
+    with suspended(model, SCALE_ROPE):
+        config = edited_config(old := find_decoder(model).config, changes)
+        before = rope_parameters_by_type(old)
+        changed = (
+            name for name, parameters in rope_parameters_by_type(config).items() if parameters != before.get(name)
+        )
+        own = model_layers.live_rope(model, layer_type := next(changed, None))
+        rope = rope_of(config, layer_type, pairing=own.pairing, pairs=own.pairs)
+        return _as_patch(model, rope, changes, {"scaling": rope.label})
+
+
+@all_or_nothing
+def checkpoint_rope(model: Any, layer_type: str | None = None) -> RopeSpec:
+    """The rotary embedding of `model` without `scale_rope`."""
+    with suspended(model, SCALE_ROPE):
+        return model_layers.live_rope(model, layer_type)
+
+
+def _layer_type_to_scale(model: Any, asked: str | None) -> str | None:
+    """The key of `rope_parameters` to change, or None where all layers share one set."""
+    decoder, every = find_decoder(model), model_layers.layers(model)
+    name, types = (
+        type(decoder).__name__,
+        getattr(decoder.config, "layer_types", None) or ["full_attention"] * len(every),
+    )
+    if asked is not None:
+        check_choice("layers", asked, sorted(set(types)))
+    layer_type = Rotary.of(model, asked).layer_type
+    if model_layers.surveyed(model).heads:
+        rotating = {types[layer.index] for layer in every if layer.rotary is not None}
+        if not rotating:
+            raise KitError(f"{name} has no rotary embedding in any layer, so there is nothing to scale.")
+        if (wanted := asked or layer_type) and wanted not in rotating:
+            raise KitError(f"The {wanted} layers of {name} have no rotary embedding. Pass layers={min(rotating)!r}.")
+        if asked and layer_type is None and len(rotating) > 1:
+            raise KitError(f"All layers of {name} share one rotary embedding. Leave layers out to scale it.")
+    return layer_type
 
 
 def _as_patch(model: Any, rope: RopeSpec, changes: Mapping[str, Any], details: Mapping[str, str]) -> RopePatch:
-    decoder = find_decoder(model)
-    rotary = _ScaledRotary(rotary_class(model), edited_config(decoder.config, changes))
-    patch = RopePatch(SCALE_ROPE, model, attributes=[(decoder, "rotary_emb", rotary)], config=changes, details=details)
+    with _no_rope_warnings():
+        attributes = list(_differences(find_decoder(model), changes))
+    patch = RopePatch(SCALE_ROPE, model, attributes=attributes, config=changes, details=details)
     patch.rope = rope
     return patch
 
 
-def checkpoint_rope(model: Any) -> RopeSpec:
-    """The rotary embedding of `model` without `scale_rope`."""
-    with suspended(model, SCALE_ROPE):
-        return live_rope(model)
+def _differences(decoder: Any, changes: Mapping[str, Any]) -> Iterator[Attribute]:
+    """What a decoder built from the changed config would have in place of this one's.
 
-
-class _ScaledRotary(nn.Module):
-    """The family's own rotary module, shielded from two of its faults.
-
-    As a submodule, its frequencies would be rounded by `model.to(torch.bfloat16)`, which ruins far positions.
-    And under dynamic scaling it remembers the longest text so far, so that one result depends on the last.
+    That is its rotary modules, and any number that follows from them, such as DeepSeek's softmax scale.
     """
-
-    def __init__(self, native_class: type, config: Any) -> None:
-        super().__init__()
-        self.native_class, self._config = native_class, config
-        self._hidden = [native_class(config)]
-
-    @property
-    def inv_freq(self) -> Tensor:
-        return self._hidden[0].inv_freq
-
-    @property
-    def attention_scaling(self) -> float:
-        return self._hidden[0].attention_scaling
-
-    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        native = self._hidden[0]
-        if native.rope_type == "dynamic":
-            native = self.native_class(self._config)
-        if native.inv_freq.device != x.device:
-            with torch.inference_mode(False):  # the moved buffers outlive this call
-                native.to(x.device)
-        return native(x, position_ids)
+    with torch.device("meta"):
+        configs = (edited_config(decoder.config, {ATTENTION_KEY: "eager", **some}) for some in ({}, changes))
+        old, new = (dict(type(decoder)(config).named_modules()) for config in configs)
+    rotaries = rotary_modules(decoder)
+    for path, module in decoder.named_modules():
+        if path in rotaries:
+            parent, _, name = path.rpartition(".")
+            yield decoder.get_submodule(parent), name, type(module)(new[path].config).to(input_device(decoder))
+        elif path in new:
+            for name, value in vars(new[path]).items():
+                if isinstance(value, int | float) and value != vars(old[path]).get(name):
+                    yield module, name, value
 
 
-def _config_changes(config: Any, rope: RopeSpec, length: int) -> dict[str, Any]:
+def _check_frequencies(model: Any, layer_type: str | None, rope: RopeSpec, *, new_theta: bool) -> None:
+    """Refuse a family whose own code does not turn the scaled config into the frequencies that were asked for."""
+    paths, length = list(rotary_modules(model)), 2 * rope.trained_length
+    wanted = torch.tensor(rope.frequencies(length), dtype=torch.float32).sort().values  # some families reorder pairs
+    for path in paths if new_theta else paths[:1]:  # the others may each have a theta of their own
+        got = Rotary(find_decoder(model), path, layer_type).frequencies(length).cpu().sort().values
+        if got.shape != wanted.shape or not torch.allclose(got, wanted, rtol=1e-3, atol=0):
+            raise KitError(f"{type(find_decoder(model)).__name__} does not follow this scaling. Try linear or yarn.")
+
+
+def _config_changes(config: Any, layer_type: str | None, rope: RopeSpec, length: int) -> dict[str, Any]:
     """The config values for `rope`, or for an equivalent where this family's config cannot hold its kind."""
-    candidates = [rope] if rope.kind == "dynamic" else [rope, rope.as_longrope()]
-    for candidate in candidates:
-        parameters = candidate.to_transformers(head_size(config))
-        if "partial_rotary_factor" in config.rope_parameters:
-            parameters["partial_rotary_factor"] = config.rope_parameters["partial_rotary_factor"]
+    own = rope_parameters_by_type(config)[layer_type]
+    kept = {key: value for key, value in own.items() if key not in SCALING_KEYS}
+    if "llama_4_scaling_beta" in own:  # this scale on the queries counts in trained lengths
+        kept[TRAINED_LENGTH] = own[TRAINED_LENGTH]
+    for candidate in [rope] if rope.kind == "dynamic" else [rope, rope.as_longrope()]:
+        parameters = kept | candidate.to_transformers(rope.width)
         # transformers starts dynamic scaling at max_position_embeddings.
         claimed = rope.trained_length if rope.kind == "dynamic" else length
-        changes = {"rope_parameters": parameters, "max_position_embeddings": claimed}
+        nested = parameters if layer_type is None else config.rope_parameters | {layer_type: parameters}
+        changes = {"rope_parameters": nested, "max_position_embeddings": claimed}
         if hasattr(config, TRAINED_LENGTH) or (TRAINED_LENGTH not in parameters and claimed != rope.trained_length):
             changes[TRAINED_LENGTH] = rope.trained_length
-        if _reads_back(edited_config(config, changes), candidate.kind):
+        if _kind_read_back(edited_config(config, changes), layer_type) == candidate.kind:
             return changes
     raise KitError(
         f"{type(config).__name__} cannot hold {rope.kind} scaling, so it could not be saved. Try ntk or yarn."
     )
 
 
-def _reads_back(config: Any, kind: str) -> bool:
-    # A length is a whole number, so with a factor such as 1.3 transformers would warn that the two disagree.
+def _kind_read_back(config: Any, layer_type: str | None) -> str | None:
+    with _no_rope_warnings():
+        try:
+            return rope_parameters_by_type(type(config).from_dict(config.to_dict()))[layer_type]["rope_type"]
+        except Exception:  # transformers' validators raise several classes
+            return None
+
+
+@contextmanager
+def _no_rope_warnings() -> Iterator[None]:
+    """A length is a whole number, so with a factor such as 1.3 transformers would warn that the two disagree."""
     (logger := logging.getLogger("transformers.modeling_rope_utils")).addFilter(silence := lambda _: False)
     try:
-        return type(config).from_dict(config.to_dict()).rope_parameters["rope_type"] == kind
-    except Exception:  # transformers' validators raise several classes
-        return False
+        yield
     finally:
         logger.removeFilter(silence)

@@ -1,18 +1,39 @@
 """`shift_attention`: LongLoRA's shifted sparse attention (Chen et al., 2023), made strictly causal."""
 
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor, nn
 
-from kit.attention.masks import shifted_spans
-from kit.errors import check_integer, check_number
+from kit.attention.call import AttentionCall, Stage
+from kit.attention.kernel_choice import NO_HOLES
+from kit.errors import KitError, check_integer, check_number
 from kit.kernels.reference import visible
-from kit.model.parts import attention_layers
+from kit.model.layers import attention_layers
 from kit.patches.patch import Patch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Shift:
+    ratio: float
+    stage = Stage.MASK
+
+    def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
+        if not module.training:
+            return call
+        _, heads, length, _ = call.q.shape
+        if call.dense_mask is not None:
+            raise KitError(f"shift_attention takes no mask with holes. {NO_HOLES}.")
+        if length != call.k.shape[2]:
+            raise KitError("shift_attention takes no cache. To generate, call model.eval().")
+        positions = torch.arange(length, device=call.q.device)
+        return call.with_parts(spans=shifted_spans(call.parts[0].spans, positions, heads, self.ratio))
 
 
 class ShiftPatch(Patch):
@@ -36,8 +57,25 @@ def shift_attention(model: Any, *, group_ratio: float = 0.25) -> ShiftPatch:
     keeps full attention.
     """
     ratio = check_number("group_ratio", group_ratio, above=0, high=1)
-    attributes = [(module, "_kit_group_ratio", ratio) for module in attention_layers(model)]
+    steps = [(layer.attention, Shift(ratio)) for layer in attention_layers(model)]
     details = {"groups": f"{ratio:g} of each text, in train mode"}
-    patch = ShiftPatch("shift_attention", model, attributes=attributes, kit_attention=True, details=details)
+    patch = ShiftPatch("shift_attention", model, steps=steps, details=details)
     patch.group_ratio = ratio
     return patch._apply()
+
+
+def shifted_spans(spans: Tensor | None, positions: Tensor, heads: int, ratio: float) -> Tensor:
+    """`spans`, cut to each query's group: int32 [B or 1, heads, T, 2]. Padding and packing change no text's groups.
+
+    The published method rolls the sequence, which lets the first tokens see the last. Here they are a short group.
+    """
+    first, stop = (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
+    real = (first <= positions) & (positions < stop)
+    origin = (positions * (real & (first == positions))).cummax(dim=1).values  # a text's first token sees only itself
+    length = torch.zeros_like(origin).scatter_add_(1, origin, real.long()).gather(1, origin)
+    share = Fraction(ratio).limit_denominator()  # in whole numbers, since fp32 is too coarse and MPS has no float64
+    size = (length * share.numerator // share.denominator).clamp(min=1)[:, None]
+    shift = (torch.arange(heads, device=positions.device) >= heads // 2)[:, None] * (size // 2)
+    start = positions - (positions - origin[:, None] - shift) % size
+    stop = torch.where(real, stop, 0)[:, None].expand_as(start)
+    return torch.stack([torch.maximum(start, first[:, None]).minimum(stop), stop], dim=-1).int()

@@ -1,53 +1,74 @@
-"""`use_kernels`: K goes through the rotary kernel, and Q is rotated inside the attention kernel.
-
-transformers has no hook between the projections and the rotation. So each attention module gets a copy of
-its own `forward` that looks up `apply_rotary_pos_emb` in a private namespace. The class is not touched.
-"""
+"""`use_kernels`: attention runs on the kit's kernels, and so does the rotation wherever the model allows it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kit import kernels
-from kit.attention.interface import Kernels, PendingQuery
+from kit.attention.call import AttentionCall, Stage
+from kit.attention.kernel_choice import KernelChoice
 from kit.errors import KitError
 from kit.kernels.dispatch import resolve_backend
 from kit.kernels.tolerance import allowed_error, in_float64, largest_error
 from kit.kernels.user_functions import name_of
-from kit.model.parts import (
-    attention_layers,
-    evaluating,
-    find_decoder,
-    forward_slot,
-    head_size,
-    input_device,
-    select_layers,
-)
-from kit.model.rotary import ROTATE, find_pairing, find_rotary, plain_forward
+from kit.model.changes import all_or_nothing, forward_attributes
+from kit.model.layers import Layer, attention_layers
+from kit.model.parts import evaluating, find_decoder, head_size, input_device
+from kit.patches.kernel_rotation import Convention, RotatingForward, find_convention
 from kit.patches.patch import Patch
+
+
+@dataclass(frozen=True)
+class BoundOptions:
+    """The keywords that `partial` bound to a user's function. Put into the call, they reach a trace too."""
+
+    keywords: Mapping[str, Any]
+    stage = Stage.MASK
+
+    def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
+        of_parts = {name: value for name, value in self.keywords.items() if name in ("window", "prefix")}
+        of_call = {name: value for name, value in self.keywords.items() if name not in of_parts}
+        return replace(call.with_parts(**of_parts), **of_call)
 
 
 class KernelPatch(Patch):
     """`backend` is "triton" or "torch". `launches` counts what has run, outside `torch.compile`."""
 
-    def __init__(self, model: Any, chosen: Kernels, layers: list[int]) -> None:
-        modules = attention_layers(model)
-        pairs = len(find_rotary(model).inv_freq)
-        attributes: list[tuple[nn.Module, str, Any]] = []
-        for module in (modules[layer] for layer in layers):
-            attributes.append((module, "_kit_kernels", chosen))
-            attributes.append((module, _free_slot(module), _DeferringForward(module, chosen, pairs)))
-        details = {"layers": "all" if len(layers) == len(modules) else layers}
-        super().__init__("use_kernels", model, attributes=attributes, kit_attention=True, details=details)
-        self._chosen = chosen
+    def __init__(
+        self, model: Any, chosen: KernelChoice, layers: list[Layer], convention: Convention | None, *, defer: bool
+    ) -> None:
+        """Without a `convention` the model rotates by itself. `defer` leaves the rotation of Q to attention."""
+        attributes = [(layer.attention, "_kit_kernels", chosen) for layer in layers]
+        for layer in layers:
+            if convention is not None and (rotary := layer.rotary) is not None:
+                forward = RotatingForward(layer.attention, chosen, convention.columns(rotary.pairs), defer)
+                attributes += forward_attributes(layer.attention, forward)
+        keywords = getattr(chosen.own_attention, "keywords", {})
+        known = ("window", "prefix", "scale", "softcap", "sinks", "causal")
+        bound = {name: keywords[name] for name in known if keywords.get(name) is not None}
+        details = {
+            "layers": "all" if len(layers) == len(attention_layers(model)) else [layer.index for layer in layers],
+            "rotation": "the model's own" if convention is None else "fused" if defer else "a kernel of its own",
+        }
+        super().__init__(
+            "use_kernels",
+            model,
+            attributes=attributes,
+            steps=[(layer.attention, BoundOptions(bound)) for layer in layers if bound],
+            kit_attention=True,
+            unsaved=chosen.own_attention is not None or chosen.own_rope is not None,
+            details=details,
+        )
+        self._chosen, self._head_size = chosen, _head_size(layers)
 
     @property
     def backend(self) -> str:
-        return resolve_backend(self._chosen.backend, _empty_heads(self._decoder))
+        return resolve_backend(self._chosen.backend, _empty_heads(self._decoder, self._head_size))
 
     @property
     def launches(self) -> Counter[str]:
@@ -65,6 +86,7 @@ class KernelPatch(Patch):
         }
 
 
+@all_or_nothing
 def use_kernels(
     model: Any,
     *,
@@ -78,67 +100,44 @@ def use_kernels(
     `attention` and `rope` replace those with functions of the same signature, in Triton or PyTorch. Each is
     passed only the keywords that it takes. The cache holds rotated keys, as it does without the patch.
     """
-    decoder, indices, pairing = find_decoder(model), select_layers(model, layers), find_pairing(model)
-    like = _empty_heads(decoder)
-    chosen = Kernels(backend, pairing, attention, rope)
+    decoder, selected = find_decoder(model), attention_layers(model, layers)
+    convention, defer = _rotation_that_works(model, selected)
+    if rope is not None and convention is None:
+        raise KitError(
+            f"rope= cannot be used: these layers of {type(decoder).__name__} have no rotary embedding, or rotate "
+            "through a function that the kit cannot replace."
+        )
+    chosen = KernelChoice(backend, convention.pairing if convention else "halves", attention, rope)
+    like = _empty_heads(decoder, _head_size(selected))
     if resolve_backend(backend, like) == "triton" and like.is_cuda:
-        check_against_reference(like, len(find_rotary(model).inv_freq), pairing)
-    _rehearse(model, pairing, indices)
-    return KernelPatch(model, chosen, indices)._apply()
+        pairs = next((layer.rotary.pairs for layer in selected if layer.rotary), like.shape[-1] // 2)
+        check_against_reference(like, pairs, chosen.pairing)
+    return KernelPatch(model, chosen, selected, convention, defer=defer)._apply()
 
 
-class _DeferringForward:
-    """One module's `forward`, with a rotary function that rotates K and leaves Q pending."""
-
-    def __init__(self, module: nn.Module, chosen: Kernels, pairs: int) -> None:
-        self.__setstate__((module, chosen, pairs))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module, *args, **kwargs)
-
-    def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[PendingQuery, Tensor]:
-        cos, sin = cos[..., : self.pairs], sin[..., : self.pairs]
-        with self.chosen.counting():
-            return PendingQuery(q, cos, sin), self.chosen.rope(k, cos, sin)
-
-    # A copy must build its own function, or it would rotate with the original's kernels.
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.module, self.chosen, self.pairs
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.module, self.chosen, self.pairs = state
-        plain = plain_forward(self.module)
-        namespace = plain.__globals__ | {ROTATE: self._rotate}
-        del namespace["__name__"]  # or torch.compile would look the globals up in the module of that name
-        self.function = FunctionType(plain.__code__, namespace, plain.__name__, plain.__defaults__, plain.__closure__)
-        self.function.__kwdefaults__ = plain.__kwdefaults__
+def _head_size(layers: list[Layer]) -> int:
+    return max(layer.heads.size if layer.heads else head_size(layer.decoder.config) for layer in layers)
 
 
-def _free_slot(module: nn.Module) -> str:
-    current = vars(module).get(slot := forward_slot(module))
-    untouched = current is None or getattr(current, "__func__", None) is type(module).forward
-    if not untouched and not isinstance(current, _DeferringForward):
-        raise KitError(f"Something else has replaced the forward of this {type(module).__name__}. Undo that first.")
-    return slot
-
-
-def _empty_heads(decoder: Any) -> Tensor:
+def _empty_heads(decoder: Any, size: int) -> Tensor:
     """A tensor with the dtype, device and head size of the model's queries."""
-    return torch.empty(0, 0, 0, head_size(decoder.config), dtype=decoder.dtype, device=input_device(decoder))
+    return torch.empty(0, 0, 0, size, dtype=decoder.dtype, device=input_device(decoder))
 
 
-def _rehearse(model: Any, pairing: str, layers: list[int]) -> None:
-    """Run two tokens through the patch in PyTorch, so that a model that cannot take it is refused now."""
+def _rotation_that_works(model: Any, layers: list[Layer]) -> tuple[Convention | None, bool]:
+    """How the kernels can take over the rotation, and whether that of Q can wait, by a trial on two tokens."""
+    rotating = [layer for layer in layers if layer.rotary is not None]
+    if not rotating or (convention := find_convention(rotating[0])) is None:
+        return None, False
     decoder = find_decoder(model)
     ids = torch.zeros(1, 2, dtype=torch.long, device=input_device(decoder))
-    with KernelPatch(model, Kernels("torch", pairing), layers), evaluating(decoder):
-        try:
+    for defer in (True, False):
+        trial = KernelPatch(model, KernelChoice("torch", convention.pairing), layers, convention, defer=defer)
+        with trial, evaluating(decoder), suppress(TypeError, AttributeError):  # the model touches Q after RoPE
             decoder(input_ids=ids, use_cache=False)
-        except (TypeError, AttributeError) as error:
-            raise KitError(
-                f"{type(decoder).__name__} is not supported: its attention does not pass Q straight from the "
-                f"rotation to the attention function ({error})."
-            ) from error
+            if trial.launches["torch rope"] == 2 * len(rotating):  # or it went through another function
+                return convention, defer
+    return None, False
 
 
 def check_against_reference(like: Tensor, pairs: int, pairing: str) -> None:

@@ -19,8 +19,9 @@ from kit.errors import KitError, as_list, check_choice, check_integer, check_tok
 from kit.generation.cache import new_cache
 from kit.generation.generate import generate
 from kit.model.changes import all_or_nothing
+from kit.model.layers import blocks_of
 from kit.model.lm_head import chunks_of
-from kit.model.parts import blocks_of, cache_keyword, evaluating, find_outer
+from kit.model.parts import cache_keyword, evaluating, find_outer
 from kit.model.tokens import as_documents, opening_of, opening_tokens, whole_pieces
 from kit.probes.loss import hidden_and_head
 from kit.probes.trace import Trace, trace

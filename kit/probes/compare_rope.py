@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from kit.display import Tabulated, progress
 from kit.errors import KitError, check_integer
 from kit.model.changes import all_or_nothing
+from kit.model.layers import live_rope
 from kit.model.lm_head import token_losses
-from kit.model.rotary import live_rope
 from kit.model.tokens import as_documents, opening_of
 from kit.patches.scale_rope import checkpoint_rope
 from kit.probes.loss import hidden_and_head, loss_by_position

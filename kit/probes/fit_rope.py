@@ -24,8 +24,8 @@ from kit.display import Tabulated, progress
 from kit.errors import KitError, KitWarning, check_integer, check_number
 from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
-from kit.model.parts import evaluating, final_states, find_decoder
-from kit.model.rotary import find_rotary, rotary_class
+from kit.model.parts import evaluating, final_states
+from kit.model.rotary import Rotary
 from kit.model.tokens import as_documents, opening_of, whole_pieces
 from kit.patches.patch import Patch, suspended
 from kit.patches.scale_rope import checkpoint_rope, rope_patch
@@ -223,8 +223,8 @@ def _differentiable(model: Any, start: RopeSpec, factors: Tensor) -> Iterator[No
     """Inside the block, cos and sin are functions of `factors`, the last of which is the attention factor."""
     unscaled = torch.tensor(start.unscaled().frequencies(), dtype=torch.float32)
 
-    def tables(_: Any, args: Any, given: dict[str, Any], __: Any) -> Any:
-        rotary = rotary_class(model)(find_decoder(model).config)
+    def tables(module: Any, args: Any, given: dict[str, Any], __: Any) -> Any:
+        rotary = type(module)(module.config)
         rotary.inv_freq, rotary.attention_scaling = unscaled / factors[:-1], factors[-1]
         # The family's own function knows the layout of its tables. Its decorators switch gradients off.
         return inspect.unwrap(type(rotary).forward)(rotary, *args, **given)
@@ -232,7 +232,7 @@ def _differentiable(model: Any, start: RopeSpec, factors: Tensor) -> Iterator[No
     with (
         rope_patch(model, **_as_options(start)),
         Patch("fit_rope", model, kit_attention=True),
-        find_rotary(model).register_forward_hook(tables, with_kwargs=True),
+        Rotary.of(model).module.register_forward_hook(tables, with_kwargs=True),
         evaluating(model),
         torch.enable_grad(),
     ):

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from kit.attention.call import RecordedLayer
+from kit.attention.call import AttentionCall
 from kit.display import progress
 
 SCORES = ("entropy", "distance", "sink", "previous", "duplicate", "induction")
@@ -28,7 +28,7 @@ class _Band:
     repeat_keys: Tensor
 
 
-def score_heads(layers: Mapping[int, RecordedLayer], ids: Tensor, real: Tensor) -> tuple[pd.DataFrame, pd.DataFrame]:
+def score_heads(layers: Mapping[int, AttentionCall], ids: Tensor, real: Tensor) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row of `SCORES` for each head; and entropy by position and layer, as a mean over heads and texts.
 
     Positions count from each text's first real token.

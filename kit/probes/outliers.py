@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from kit.display import Tabulated
 from kit.errors import KitError, check_choice
 from kit.model.changes import all_or_nothing
-from kit.model.parts import blocks_of
+from kit.model.layers import blocks_of
 from kit.model.tokens import as_sequences
 from kit.probes.forward_pass import run_once
 from kit.quantization.report import scheme_of

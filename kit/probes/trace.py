@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -12,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kit.attention.call import RecordedLayer
+from kit.attention.call import AttentionCall
 from kit.display import Summarized
 from kit.errors import KitError, check_choice, check_index, check_integer
-from kit.model.parts import attention_layers, select_layers
-from kit.model.rotary import find_pairing, find_rotary
+from kit.model import layers as model_layers
+from kit.model.changes import all_or_nothing
 from kit.model.token_text import token_texts
 from kit.model.tokens import as_batch, real_tokens
-from kit.probes.forward_pass import run_once
 from kit.probes.head_scores import score_heads
 from kit.probes.pair_scores import PairScores, Rotation, pair_usage, split_score
+from kit.probes.recording import record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,38 +31,17 @@ if TYPE_CHECKING:
 EVERYTHING = slice(None)
 
 
+@all_or_nothing
 def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = None) -> "Trace":
     """Run `model` once, with its patches, on token ids or a tokenizer's output. The model is left as it was.
 
-    The weights are the softmax of the recorded scores. What a user's own attention function does beyond
-    that, such as a score modifier, shows only through its effect on later layers.
+    The trace keeps the attention calls that ran, so its weights follow every patch. Where a user's own attention
+    function gives another output than those weights would, a warning names the layers.
     """
-    batch, wanted = as_batch(model, input_ids), select_layers(model, layers)
-    recorded: dict[int, RecordedLayer] = {}
-
-    def record(layer: int, q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> None:
-        if mask is not None and mask.dtype != torch.int32:
-            raise KitError("trace takes causal attention with padding on the left or right, but no mask with holes.")
-        if q.shape[2] != batch["input_ids"].shape[1]:
-            raise KitError("trace does not support a model that adds tokens of its own, such as a tuned prompt.")
-        if layer in wanted:
-            recorded[layer] = RecordedLayer(q.contiguous(), k.contiguous(), mask, scale)
-
-    tables: list[Any] = []
-    pairing = None
-    with ExitStack() as stack:
-        with suppress(KitError):  # with no rotation that the kit knows, only the views by pair are lost
-            pairing, rotary = find_pairing(model), find_rotary(model)
-            stack.enter_context(rotary.register_forward_hook(lambda _, __, out: tables.extend(out)))
-        run_once(model, batch, kit_observer=record)
-    if len(recorded) < len(wanted):
-        raise KitError(f"{type(model).__name__} does not pass keywords on to its attention, so it cannot be traced.")
-
-    rotation, modules = None, attention_layers(model)
-    if pairing is not None and all(getattr(modules[layer], "use_rope", True) for layer in wanted):
-        cos, sin = (table[..., : len(rotary.inv_freq)] for table in tables[:2])
-        rotation = Rotation(cos, sin, pairing)
-    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), recorded, len(modules), rotation)
+    batch = as_batch(model, input_ids)
+    calls, rotations = record(model, batch, layers)
+    depth = len(model_layers.layers(model))
+    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), calls, depth, rotations)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,9 +50,9 @@ class Trace(Summarized):
 
     input_ids: Tensor
     _real: Tensor
-    _layers: Mapping[int, RecordedLayer]
+    _layers: Mapping[int, AttentionCall]
     _depth: int  # of the model, from which a negative layer counts
-    _rotation: Rotation | None
+    _rotations: Mapping[int, Rotation]  # of the layers whose rotation the kit can split into pairs
 
     @property
     def layers(self) -> list[int]:
@@ -160,12 +138,13 @@ class Trace(Summarized):
         """The score of one query on one key, split by rotary pair and into content and position."""
         recorded, head, batch = self._locate(layer, head, batch)
         query, key = check_index("query", query, self._length), check_index("key", key, self._length)
-        table = split_score(recorded, self._known_rotation(), batch, head, query, key)
+        table = split_score(recorded, self._rotation(layer), batch, head, query, key)
         return PairScores(table, f"Layer {layer}, head {head}: query {query:,} on key {key:,}")
 
     def pair_usage(self) -> pd.DataFrame:
         """The most that each rotary pair (columns) can add to a typical score of each layer (rows)."""
-        return pair_usage(self._layers, self._known_rotation(), self._real)
+        self._rotation(next(iter(self._rotations), self.layers[0]))
+        return pair_usage(self._layers, self._rotations, self._real)
 
     def plot_pair_usage(self, *, ax: "Axes | None" = None) -> "Figure":
         from kit.views.rope import plot_pair_usage
@@ -198,7 +177,7 @@ class Trace(Summarized):
     def _length(self) -> int:
         return self.input_ids.shape[1]
 
-    def _locate(self, layer: int, head: int, batch: int) -> tuple[RecordedLayer, int, int]:
+    def _locate(self, layer: int, head: int, batch: int) -> tuple[AttentionCall, int, int]:
         if (layer := check_index("layer", layer, self._depth)) not in self._layers:
             raise KitError(f"This trace has layers {self.layers}, and not layer {layer}.")
         recorded = self._layers[layer]
@@ -223,10 +202,10 @@ class Trace(Summarized):
             raise KitError("before must be a trace of the same tokens, layers and heads.")
         return other
 
-    def _known_rotation(self) -> Rotation:
-        if self._rotation is None:
-            raise KitError("Not every traced layer has a rotary embedding that the kit can split into pairs.")
-        return self._rotation
+    def _rotation(self, layer: int) -> Rotation:
+        if (rotation := self._rotations.get(layer % self._depth)) is None:
+            raise KitError(f"Layer {layer} has no rotary embedding that the kit can split into pairs.")
+        return rotation
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         recorded = list(self._layers.values())

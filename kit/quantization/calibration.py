@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from kit.errors import KitError
-from kit.model.parts import blocks_of, evaluating, find_decoder, find_outer, input_device
+from kit.model.layers import blocks_of
+from kit.model.parts import evaluating, find_decoder, find_outer, input_device
 
 WINDOW = 512
 MOST_TOKENS = 2**18

@@ -6,8 +6,8 @@ import torch
 from peft.utils.integrations import dequantize_module_weight
 from torch import nn
 
+from kit.model.changes import ABSENT, edit_config
 from kit.model.parts import hidden_dtype
-from kit.patches.patch import ABSENT, edit_config
 from kit.quantization.embedding import PackedEmbedding
 from kit.quantization.experts import SeparateExperts, as_linear
 from kit.quantization.layers import PackedLinear
@@ -27,7 +27,7 @@ def dequantize(outer: Any) -> None:
             outer.set_submodule(name, module.fused())
     for mark in (*MARKS, "_weight_conversions", "_kit_quantization_notes"):
         vars(outer).pop(mark, None)
-    edit_config(outer, {"quantization_config": ABSENT})
+    edit_config(outer, {"quantization_config": ABSENT}, outer=True)
 
 
 def dequantize_vocabulary(outer: Any) -> None:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from kit.display import progress
 from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice
-from kit.model.changes import all_or_nothing
+from kit.model.changes import all_or_nothing, edit_config
 from kit.model.parts import evaluating, find_decoder, find_outer, input_device
-from kit.patches.patch import edit_config
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
 from kit.quantization.calibration import calibrate, calibration_ids
 from kit.quantization.embedding import PackedEmbedding, can_pack
@@ -74,7 +73,7 @@ def quantize(
 def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
     """Make a quantized model say so, and save as it is held."""
     outer = find_outer(model)
-    edit_config(model, {"quantization_config": settings})
+    edit_config(model, {"quantization_config": settings}, outer=True)
     outer._kit_quantization_notes = notes
     if isinstance(settings, dict):
         outer._weight_conversions = []  # or saving would apply the renames of the float checkpoint

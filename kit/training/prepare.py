@@ -14,7 +14,7 @@ from kit.attention.interface import IMPLEMENTATION
 from kit.display import Summarized
 from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice
-from kit.model.changes import all_or_nothing, replace_forward
+from kit.model.changes import all_or_nothing, edit_config, replace_forward
 from kit.model.lm_head import check_plain_head
 from kit.model.parts import (
     evaluating,
@@ -27,7 +27,6 @@ from kit.model.parts import (
     mixtures_of,
     norms_of,
 )
-from kit.patches.patch import edit_config
 from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.dequantize import dequantize_head
 from kit.training.chunked_loss import ChunkedForward

@@ -13,8 +13,9 @@ from torch import Tensor
 from kit import kernels
 from kit.display import Summarized
 from kit.errors import KitError
+from kit.model.layers import attention_layers
 from kit.model.lm_head import chunks_of, token_losses
-from kit.model.parts import attention_layers, find_decoder
+from kit.model.parts import find_decoder
 from kit.model.tokens import as_batch, real_tokens
 from kit.patches.patch import suspended
 from kit.patches.use_kernels import use_kernels
@@ -114,7 +115,7 @@ def _run(model: Any, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor,
     """Each attention's output at real tokens, the final hidden states, and the head."""
     outputs, real = [], real_tokens(batch).cpu()
     with ExitStack() as stack:
-        for module in attention_layers(model):
+        for module in (layer.attention for layer in attention_layers(model)):
             hook = module.register_forward_hook(lambda _, __, out: outputs.append(out[0].cpu()[real].float()))
             stack.enter_context(hook)
         return outputs, *hidden_and_head(model, batch)

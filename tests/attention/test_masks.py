@@ -31,13 +31,15 @@ def test_spans_say_what_transformers_own_mask_says(monkeypatch, data):
         "attention_mask": rows and torch.tensor(rows),
     }
     expected = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
-    mask = masks.span_mask(**arguments)
-    if mask is None or mask.dtype == torch.int32:
+    spans, mask, *starts = masks.read_mask(masks.span_mask(**arguments), q_length, arguments["kv_length"])
+    if mask is None:
         keys = torch.arange(arguments["kv_length"])
-        mask = visible(keys[-q_length:], keys, spans=mask)
+        mask = visible(keys[-q_length:], keys, spans=spans)
+        assert starts == [past, kv_offset]
     assert torch.equal(mask.expand_as(expected), expected)
 
 
 def test_padding_costs_two_integers_a_query():
     mask = masks.span_mask(1, 100_000, 100_000, attention_mask=torch.arange(100_000)[None] >= 9)
-    assert mask.shape == (1, 1, 100_000, 2) and mask[0, 0, 500].tolist() == [9, 501]
+    spans = masks.read_mask(mask, 100_000, 100_000)[0]
+    assert spans.shape == (1, 1, 100_000, 2) and spans[0, 0, 500].tolist() == [9, 501]

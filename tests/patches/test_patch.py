@@ -1,30 +1,53 @@
 """The rules that every patch keeps."""
 
 import copy
+import functools
+import gc
 import itertools
+import pickle
+import weakref
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import kit
-from kit.patches import patch as patch_module
-from tests.tiny import DEVICE, assert_same_logits, logits, tiny_config, tiny_model
+from tests.habits import interrupted, lines_run, replica_on
+from tests.tiny import DEVICE, assert_same_logits, logits, tiny_config, tiny_model, tiny_tokenizer, token_ids
+
+
+def within(window, batch, head, q_idx, kv_idx):
+    return q_idx - kv_idx < window
+
+
+def windowed(size, q, k, v):
+    return kit.kernels.attention(q, k, v, window=size, backend="torch")
+
 
 # Two settings of each patch.
 PATCHES = {
-    "use_kernels": lambda model, n: kit.use_kernels(
-        model, attention=lambda q, k, v: kit.kernels.attention(q, k, v, window=n, backend="torch")
-    ),
+    "use_kernels": lambda model, n: kit.use_kernels(model, attention=functools.partial(windowed, n)),
     "scale_rope": lambda model, n: kit.scale_rope(model, "yarn", factor=n),
     "ablate_heads": lambda model, n: kit.ablate_heads(model, [(0, n)]),
 }
-each_patch = pytest.mark.parametrize("apply", PATCHES.values(), ids=PATCHES)
+EVERY_PATCH = PATCHES | {
+    "edit_attention": lambda model, n: kit.edit_attention(model, mask_mod=functools.partial(within, n))
+}
+each_patch = pytest.mark.parametrize("apply", EVERY_PATCH.values(), ids=EVERY_PATCH)
+
+
+def structure_of(model):
+    """Every module's attributes and hooks, and the config that it reads."""
+    modules = [
+        (name, type(m), sorted(vars(m)), m.training, len(m._forward_pre_hooks), len(m._forward_hooks))
+        for name, m in model.named_modules()
+    ]
+    configs = [m.config for m in model.modules() if hasattr(m, "config") and not hasattr(m, "inv_freq")]
+    return modules, [(config._attn_implementation, config.rope_parameters) for config in configs]
 
 
 def state_of(model):
-    modules = [(name, type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for name, m in model.named_modules()]
-    return modules, model.config.to_dict(), model.config._attn_implementation, logits(model).tolist()
+    return structure_of(model), model.config.to_dict(), logits(model).tolist()
 
 
 @each_patch
@@ -63,24 +86,81 @@ def test_undo_in_any_order_and_twice(order, attention):
 
 
 @each_patch
-def test_an_interrupt_at_any_step_leaves_the_model_as_it_was(apply, monkeypatch):
-    model = tiny_model()
-    earlier, before, assign = apply(model, 2), state_of(model), patch_module._assign
-    for step in itertools.count():
-        calls = itertools.count()
+@pytest.mark.parametrize("action", ["replace", "undo", "leave a with block"])
+def test_an_interrupt_at_every_line_leaves_one_whole_patch_or_none(apply, action):
+    model = tiny_model(num_hidden_layers=1)
+    outer, inner = apply(model, 2), apply(model, 3)
+    states = {}
+    for patch in (outer, inner):
+        patch._apply()
+        states[(patch,)] = structure_of(model)
+    inner.undo()
+    states[()] = structure_of(model)
 
-        def interrupting(*args, step=step, calls=calls):
-            if next(calls) == step:
-                raise KeyboardInterrupt
-            assign(*args)
+    def prepare():
+        outer.undo(), inner.undo(), outer._apply()
+        if action == "leave a with block":
+            return inner.__enter__().__exit__
+        return inner._apply if action == "replace" else outer.undo
 
-        monkeypatch.setattr(patch_module, "_assign", interrupting)
-        try:
-            apply(model, 3)
-            break
-        except KeyboardInterrupt:
-            assert kit.active_patches(model) == [earlier] and state_of(model) == before, f"step {step}"
-    assert step > 2
+    count = lines_run(prepare())
+    for line in range(count):
+        assert interrupted(prepare(), line)
+        assert structure_of(model) == states[tuple(kit.active_patches(model))], f"line {line}"
+    assert count > 100
+
+
+CALLS = EVERY_PATCH | {
+    "trace": lambda model, _: kit.trace(model, token_ids(1, 4)),
+    "perplexity": lambda model, _: kit.perplexity(model, token_ids(1, 4)),
+    "compare_rope": lambda model, _: kit.compare_rope(model, token_ids(1, 17), ["yarn"]),
+    "generate": lambda model, _: kit.generate(model, tiny_tokenizer(), "a", max_new_tokens=2, seed=0),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_interrupt_anywhere_in_a_public_call_leaves_the_model_as_it_was_or_fully_patched(name):
+    def build():
+        kit.scale_rope(model := tiny_model(num_hidden_layers=1).train(), "linear", factor=2)
+        return model
+
+    CALLS[name](build(), 3)  # the first call also runs the lines of its imports
+    model = build()
+    before, count = state_of(model), lines_run(lambda: CALLS[name](model, 3))
+    after = state_of(model)
+    for line in range(0, count, count // 10):
+        model = build()
+        assert interrupted(functools.partial(CALLS[name], model, 3), line)
+        assert state_of(model) in (before, after) and torch.is_grad_enabled(), f"line {line}"
+
+
+@each_patch
+def test_replaced_patches_are_freed_and_the_model_still_pickles(apply):
+    model = tiny_model(num_hidden_layers=1)
+    patches = [weakref.ref(apply(model, 2)) for _ in range(5)]
+    gc.collect()
+    assert [patch() is None for patch in patches] == [True, True, True, False, False]
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
+
+
+@each_patch
+def test_a_replica_runs_on_its_own_weights(apply):
+    model, other = tiny_model(), tiny_model(initializer_range=0.3)
+    apply(model, 2), apply(other, 2)
+    assert torch.equal(logits(replica_on(model, other)), logits(other))
+
+
+def test_patches_with_names_of_their_own_stack():
+    model, both = tiny_model(), tiny_model()
+    first = kit.ablate_heads(model, [(0, 1)], name="first")
+    kit.ablate_heads(model, [(0, 2), (1, 0)], name="second")
+    kit.ablate_heads(both, [(0, 1), (0, 2), (1, 0)])
+    assert torch.equal(logits(model), logits(both))
+    first.undo()
+    kit.ablate_heads(both, [(0, 2), (1, 0)])
+    assert torch.equal(logits(model), logits(both))
+    with pytest.raises(kit.KitError, match="name must be a text other than"):
+        kit.ablate_heads(model, [(0, 1)], name="scale_rope")
 
 
 @each_patch

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import kit
 from kit import kernels
-from kit.attention.masks import shifted_spans
 from kit.kernels import sdpa
+from kit.patches.shift_attention import shifted_spans
 from tests.tiny import (
     DEVICE,
     FAMILIES,

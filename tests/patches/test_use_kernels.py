@@ -135,14 +135,7 @@ def test_attention_dropout_is_not_dropped():
 
 
 @pytest.mark.parametrize(
-    ("family", "named"),
-    [
-        ("gpt2", "GPT2Model"),
-        ("bloom", "BloomModel"),
-        ("gemma2", "soft-capped"),
-        ("phi", "PhiModel"),
-        ("cohere", "Cohere"),
-    ],
+    ("family", "named"), [("bloom", "BloomModel has no attention"), ("bert", "not causal"), ("diffllama", "2 times")]
 )
 def test_a_model_that_cannot_take_the_kernels_is_refused_unchanged(family, named):
     model = tiny_model(family, num_key_value_heads=4, attention="eager")

@@ -39,7 +39,9 @@ def test_through_a_lora_adapter():
     [
         (tiny_model, [3], "two tokens"),
         (lambda: tiny_model().model, [3, 4], "no language-model head"),
-        (lambda: tiny_model("granite", logits_scaling=4.0), [3, 4], "scales or caps"),
+        (tiny_model, {"input_ids": [[3, 4]], "attention_mask": [[0, 1]]}, "not padding"),
+        (lambda: tiny_model("gpt2"), [3] * 17, "learned positions for 16 tokens"),
+        (lambda: tiny_model("bert"), [3, 4], "not causal"),
     ],
 )
 def test_what_it_cannot_measure_is_refused(build, ids, named):

@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 import kit
-from kit.attention.call import RecordedLayer
+from kit.attention.call import AttentionCall, Part
 from kit.probes.trace import Trace
 from kit.views.figures import as_png
 from kit.views.shaded_text import ShadedText, token_label
@@ -31,7 +31,7 @@ def long_view():
     q, k = torch.zeros(2, 1, 1, 8192, 2)
     q[0, 0, 7000, 0] = k[0, 0, 3001, 0] = 9
     ids = torch.arange(8192)[None]
-    return Trace(ids, ids >= 0, {0: RecordedLayer(q, k, None, 1.0)}, 1, None).view()
+    return Trace(ids, ids >= 0, {0: AttentionCall((Part(q, k),), k, 1.0)}, 1, {}).view()
 
 
 def test_one_strong_cell_stays_visible_when_zoomed_out(long_view):
