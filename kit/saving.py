@@ -41,7 +41,7 @@ def saving(model: Any, folder: Any, tokenizer: Any, *, keep_model: bool = False)
     folder = as_folder(folder)
     if (tokenizer := vars(find_outer(model)).get("_kit_tokenizer") if tokenizer is None else tokenizer) is not None:
         check_tokenizer(tokenizer)
-    for name in [patch.name for patch in active_patches(model) if getattr(patch, "_unsaved", False)]:
+    for name in [patch.name for patch in active_patches(model) if patch._unsaved]:
         message = f"The patch {name!r} has no saved form, so it was not saved. Apply it again after loading."
         warnings.warn(message, KitWarning, stacklevel=4)
     with replacing_files(folder, partial(_outdated, folder, keep_model)) as staging:

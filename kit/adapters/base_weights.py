@@ -87,6 +87,7 @@ def untie_head(model: Any) -> None:
     embedding, head = (getattr(one, "base_layer", one) for one in map(outer.get_submodule, vocabulary_names(model)))
     if head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
-        edit_config(model, {"tie_word_embeddings": False})
+        for is_outer in (True, False):  # a multimodal model says it twice
+            edit_config(model, {"tie_word_embeddings": False}, outer=is_outer)
         outer.all_tied_weights_keys, outer._kit_untied = {}, True
         mark_changed(model, [f"{name}.weight" for name in vocabulary_names(model)])

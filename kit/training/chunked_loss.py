@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 from kit.errors import KitError
-from kit.model.lm_head import token_losses
+from kit.model.lm_head import logits_head, token_losses
 from kit.model.parts import final_states, find_decoder, input_device
 
 IGNORED = -100
@@ -46,7 +46,7 @@ class ChunkedForward:
             raise KitError(f"labels are {list(targets.shape)}, but the inputs are {list(hidden[0].shape[:2])}.")
         counted = (targets != IGNORED).to(hidden[0].device)
         rows, targets = hidden[0][counted], targets.to(counted.device)[counted]
-        total = token_losses(outer.get_output_embeddings(), rows, targets).sum()
+        total = token_losses(logits_head(outer), rows, targets).sum()
         count = given.get("num_items_in_batch")
         loss = total / torch.as_tensor(counted.sum() if count is None else count).to(total.device)
         if output.get("aux_loss") is not None:

@@ -15,7 +15,7 @@ from kit.display import Summarized
 from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice
 from kit.model.changes import all_or_nothing, edit_config, replace_forward
-from kit.model.lm_head import check_plain_head
+from kit.model.lm_head import check_plain_head, logits_head
 from kit.model.parts import (
     evaluating,
     final_states,
@@ -141,22 +141,21 @@ def _settings(outer: Any) -> dict[str, Any]:
 
 def _rehearse(outer: Any) -> None:
     """Refuse, before anything changes, a model whose loss the chunks would not give."""
-    head = outer.get_output_embeddings()
-    if head is None or "logits_to_keep" not in inspect.signature(outer.forward).parameters:
+    if outer.get_output_embeddings() is None or "logits_to_keep" not in inspect.signature(outer.forward).parameters:
         raise KitError(f"{type(outer).__name__} is not a causal language model with a head.")
     if deepspeed.is_deepspeed_zero3_enabled():  # the weights are partitioned, and cannot run yet
         return
     ids = torch.arange(2, device=input_device(outer))[None]
     with evaluating(outer), final_states(outer) as hidden:
         logits = outer(input_ids=ids, use_cache=False, logits_to_keep=1).logits
-        check_plain_head(outer, head, hidden[0], logits)
+        check_plain_head(outer, logits_head(outer), hidden[0], logits)
 
 
 def _set_attention(model: Any, name: str) -> None:
-    outer = find_outer(model)
-    if outer.config._attn_implementation == IMPLEMENTATION:
+    outer, current = find_outer(model), find_decoder(model).config._attn_implementation
+    if current == IMPLEMENTATION:
         raise KitError(f"A patch keeps this model on the kit's attention. Undo it to train on {name!r}.")
-    edit_config(model, {"_attn_implementation": outer.config._attn_implementation})  # a copy, for transformers to edit
+    edit_config(model, {"_attn_implementation": current})  # a copy, for transformers to edit
     try:
         outer.set_attn_implementation(name)
     except (ValueError, ImportError) as error:

@@ -184,6 +184,19 @@ def test_weights_that_the_user_unfroze_are_saved_with_the_adapter(folder, tmp_pa
         kit.load_model(folder, adapter=saved)
 
 
+def test_each_patch_with_no_saved_form_is_named_and_left_out(tmp_path):
+    for model in (tiny_model(), kit.add_lora(tiny_model())):
+        kit.scale_rope(model, "linear", factor=2), kit.use_kernels(model), kit.shift_attention(model)
+        expected = logits(model)
+        kit.ablate_heads(model, [(0, 1)]), kit.ablate_heads(model, [(1, 0)], name="second")
+        kit.edit_attention(model, mask_mod=lambda batch, head, query, key: query - key < 4, name="window")
+        with pytest.warns(kit.KitWarning) as caught:
+            kit.save(model, tmp_path / type(model).__name__)
+        assert [str(one.message).split("'")[1] for one in caught] == ["ablate_heads", "second", "window"]
+        assert {one.filename for one in caught} == {__file__}
+    assert_same_logits(logits(kit.load_model(tmp_path / "LlamaForCausalLM")), expected)
+
+
 def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
     target = folder / "new"
     for model, where, message in [
