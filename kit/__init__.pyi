@@ -27,6 +27,7 @@ from .patches.ablate_heads import ablate_heads as ablate_heads
 from .patches.edit_attention import edit_attention as edit_attention
 from .patches.patch import Patch as Patch
 from .patches.patch import active_patches as active_patches
+from .patches.remap_positions import remap_positions as remap_positions
 from .patches.scale_rope import scale_rope as scale_rope
 from .patches.shift_attention import shift_attention as shift_attention
 from .patches.use_kernels import use_kernels as use_kernels

@@ -19,7 +19,11 @@ and the constructors of the result classes, may change. `help(name)` has more on
 SECTIONS = [
     ("Specs", "families", "read_spec compare_specs estimate_memory register_family ModelSpec RopeSpec"),
     ("Loading and generating", "loading", "load load_model load_tokenizer load_report repair_tokenizer generate"),
-    ("Patches", "patches", "use_kernels scale_rope edit_attention ablate_heads shift_attention active_patches Patch"),
+    (
+        "Patches",
+        "patches",
+        "use_kernels scale_rope remap_positions edit_attention ablate_heads shift_attention active_patches Patch",
+    ),
     ("Attention", "attention", "trace"),
     (
         "Long texts",

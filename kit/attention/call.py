@@ -52,6 +52,8 @@ class AttentionCall:
     prefix: int = 0  # how many tuned keys come ahead of the text's
     q_start: int | Tensor = 0  # the index in the whole sequence of the first query
     k_start: int | Tensor = 0  # and of the text's first key, which is above 0 once a sliding cache has dropped some
+    origins: int | Tensor = 0  # and of each row's first real token, [B]
+    position_ids: Tensor | None = None  # the queries' own, in the families that pass them to attention
     score_mods: tuple[Callable[..., Tensor], ...] = ()
     mask_mods: tuple[Callable[..., Tensor], ...] = ()
     ablated: tuple[int, ...] = ()  # heads whose output is zero

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from kit.attention.call import AttentionCall, Part
 from kit.attention.kernel_choice import KernelChoice
-from kit.attention.masks import read_mask, span_mask
+from kit.attention.masks import read_mask, read_origins, span_mask
 from kit.errors import KitError
 
 IMPLEMENTATION = "kit"
@@ -84,6 +84,8 @@ def build_call(
         dense_mask=dense_mask,
         q_start=q_start,
         k_start=k_start,
+        origins=read_origins(mask),
+        position_ids=options.get("position_ids"),
     )
 
 

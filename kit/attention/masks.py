@@ -23,9 +23,10 @@ def span_mask(
     """The mask in the smallest form that holds it. The arguments are those of transformers' `sdpa_mask`.
 
     None is the plain causal mask over a whole sequence. A bool [B, 1, Tq, Tk] is a mask that spans cannot hold: one
-    with holes, or not causal. Any other is int32 [B, 1, 1 + Tq, 2]. Its first row says where the queries and the keys
-    start in the sequence, which transformers tells no attention function. The rest are each query's first and
-    one-past-last key, and are left out where the mask is plain causal. `read_mask` takes it apart.
+    with holes, or not causal. Any other is int32 [B, 1, 2 + Tq, 2]. Its first row says where the queries and the keys
+    start in the sequence, and its second where the text does, which transformers tells no attention function. The
+    rest are each query's first and one-past-last key, and are left out where the mask is plain causal. `read_mask`
+    and `read_origins` take it apart.
     """
     is_causal = mask_function is causal_mask_function
     # A static cache counts in a tensor, and ends in empty slots.
@@ -61,7 +62,10 @@ def span_mask(
         stop, fits = torch.minimum(stop, causal_stop), unbroken.all()
     spans = torch.stack([torch.minimum(first, stop), stop], dim=-1).expand(batch_size, -1, -1)
     header = torch.stack([causal_stop[0] - 1 + kv_offset, torch.full_like(causal_stop[0], kv_offset)])
-    mask = torch.cat([header.expand(batch_size, 1, 2), spans], dim=1).int()[:, None]
+    origins = header.new_zeros(1) if attention_mask is None else attention_mask.byte().argmax(dim=1)
+    mask = torch.cat([*(x.expand(batch_size, 1, 2) for x in (header, origins[:, None, None])), spans], dim=1).int()[
+        :, None
+    ]
 
     if torch.compiler.is_compiling():
         torch._assert_async(fits, "A compiled model on the kit's attention cannot take a mask with holes.")
@@ -69,7 +73,7 @@ def span_mask(
     if not fits:
         return dense(0, q_length)
     if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all():
-        return mask[:, :, :1] if kv_offset else None
+        return mask[:, :, :2] if kv_offset else None
     return mask
 
 
@@ -78,7 +82,12 @@ def read_mask(mask: Tensor | None, q_length: int, kv_length: int) -> tuple[Tenso
     if mask is None or mask.dtype != torch.int32:
         dense = None if mask is None else mask[..., :kv_length].expand(-1, -1, q_length, -1)
         return None, dense, kv_length - q_length, 0
-    return mask[:, :, 1:] if mask.shape[2] > 1 else None, None, mask[0, 0, 0, 0], mask[0, 0, 0, 1]
+    return mask[:, :, 2:] if mask.shape[2] > 2 else None, None, mask[0, 0, 0, 0], mask[0, 0, 0, 1]
+
+
+def read_origins(mask: Tensor | None) -> Tensor | int:
+    """The index in the whole sequence of each row's first real token: [B], or 0 for all rows."""
+    return 0 if mask is None or mask.dtype != torch.int32 else mask[:, 0, 1, 0]
 
 
 def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:

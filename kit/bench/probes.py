@@ -13,7 +13,6 @@ from transformers.utils import logging
 
 from kit.bench.models import PYTHIA, goal_length, is_available, pythia_on
 from kit.bench.results import Goal, Results, in_fresh_processes, peak_gb
-from kit.probes.loss import loss_by_position
 from kit.probes.trace import trace
 
 VIEW_ROUNDS = 3
@@ -21,10 +20,10 @@ VIEW_ROUNDS = 3
 
 def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Results:
     lengths = lengths or [2048, 4096, 8192, 16_384, 32_768]
-    random_weights, method = _choose_weights(random_weights)
+    random_weights, method = choose_weights(random_weights)
     length = goal_length(lengths)
-    tasks = [(_forward_pass, length), *((_trace_and_scores, n) for n in lengths), (_views, length)]
-    plain, *traced, views = _measure_each(tasks, random_weights)
+    tasks = [(forward_pass, length), *((_trace_and_scores, n) for n in lengths), (_views, length)]
+    plain, *traced, views = measure_each(tasks, random_weights)
     main = traced[lengths.index(length)]
     goals = [
         Goal(f"trace and head scores / forward pass, {length:,} tokens", main["seconds"] / plain["seconds"], 3),
@@ -38,32 +37,13 @@ def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Result
     return Results(method, {"costs": pd.DataFrame([plain, *traced]), "views": pd.DataFrame(views["rows"])}, goals)
 
 
-def measure_loss(lengths: Sequence[int] | None, random_weights: bool) -> Results:
-    length = goal_length(lengths)
-    random_weights, method = _choose_weights(random_weights)
-    stock, ours = _measure_each([(_transformers_loss, length), (_loss_by_position, length)], random_weights)
-    goals = [
-        Goal(f"peak memory of loss_by_position in GB, {length:,} tokens", ours["peak_gb"], 2),
-        Goal("the same / transformers' loss", ours["peak_gb"] / stock["peak_gb"], 1),
-    ]
-    return Results(method, {"costs": pd.DataFrame([stock, ours])}, goals)
-
-
-def _forward_pass(model: Any, ids: torch.Tensor, _: Any) -> None:
+def forward_pass(model: Any, ids: torch.Tensor, _: Any) -> None:
     """The strongest baseline: SDPA, no cache, and logits for the last token alone."""
     model(ids, use_cache=False, logits_to_keep=1)
 
 
 def _trace_and_scores(model: Any, ids: torch.Tensor, _: Any) -> None:
     trace(model, ids).head_scores()
-
-
-def _transformers_loss(model: Any, ids: torch.Tensor, _: Any) -> None:
-    model(ids, labels=ids, use_cache=False)
-
-
-def _loss_by_position(model: Any, ids: torch.Tensor, _: Any) -> None:
-    loss_by_position(model, ids)
 
 
 def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]]:
@@ -96,13 +76,13 @@ def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]
     return rows
 
 
-def _choose_weights(random_weights: bool) -> tuple[bool, str]:
+def choose_weights(random_weights: bool) -> tuple[bool, str]:
     random_weights = random_weights or not is_available(PYTHIA)
     subject = "pythia-70m's sizes with random weights" if random_weights else "pythia-70m on sample_text()"
     return random_weights, f"{subject}, fp32, on the CPU. added_gb is the peak less that of loading and warming up."
 
 
-def _measure_each(tasks: Sequence[tuple[Callable[..., Any], int]], random_weights: bool) -> list[dict[str, Any]]:
+def measure_each(tasks: Sequence[tuple[Callable[..., Any], int]], random_weights: bool) -> list[dict[str, Any]]:
     return in_fresh_processes([partial(_measure, task, length, random_weights) for task, length in tasks])
 
 
@@ -111,7 +91,7 @@ def _measure(task: Callable[..., Any], length: int, random_weights: bool) -> dic
     torch.manual_seed(0)
     logging.disable_progress_bar()
     model, ids, tokenizer = pythia_on(length, random_weights)
-    _forward_pass(model, ids[:, :32], tokenizer)
+    forward_pass(model, ids[:, :32], tokenizer)
     loaded, start = peak_gb(), time.perf_counter()
     rows = task(model, ids, tokenizer)
     cost = {"seconds": time.perf_counter() - start, "peak_gb": peak_gb(), "added_gb": peak_gb() - loaded}

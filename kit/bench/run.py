@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kit.bench import convert, generate, kernels, probes, stream, train
+from kit.bench import convert, generate, kernels, probes, rope, stream, train
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launch import HAS_TRITON
 
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 BENCHMARKS = {
     "kernels": lambda lengths, _: kernels.measure(lengths),
     "attention": probes.measure_trace,
-    "rope": probes.measure_loss,
+    "rope": rope.measure,
     "convert": lambda *_: convert.measure(),
     "generate": lambda _, random_weights: generate.measure(random_weights),
     "train": train.measure,

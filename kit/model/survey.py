@@ -118,7 +118,7 @@ def _conclude(decoder: Any, modules: Mapping[int, Any], rotaries: list[str]) -> 
             build_call(module, *arguments)
         except KitError as error:
             obstacles.append(str(error))
-        if not (isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (2, 1, 4, 2)):
+        if not (isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (2, 1, 5, 2)):
             obstacles.append(f"{name} builds a mask of its own, which the kit's attention does not support.")
     return Survey(next(iter(obstacles), None), heads)
 

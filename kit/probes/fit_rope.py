@@ -1,14 +1,10 @@
 """`fit_rope`: a factor for each RoPE dimension pair, found by gradient descent with the weights frozen.
 
-LongRoPE (Ding et al., 2024) searches for the same factors by evolution. A step reads only a sample of a long text, with
-its tokens at their true distances, as in PoSE (Zhu et al., 2024).
+LongRoPE (Ding et al., 2024) searches for the same factors by evolution.
 """
 
-import inspect
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,21 +20,19 @@ from kit.display import Tabulated, progress
 from kit.errors import KitError, KitWarning, check_integer, check_number
 from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
-from kit.model.parts import evaluating, final_states
-from kit.model.rotary import Rotary
 from kit.model.tokens import as_documents, opening_of, whole_pieces
-from kit.patches.patch import Patch, suspended
+from kit.patches.patch import suspended
 from kit.patches.scale_rope import checkpoint_rope, rope_patch
 from kit.probes.loss import hidden_and_head
-from kit.probes.methods import as_loaded
+from kit.probes.methods import applied, as_loaded
+from kit.probes.rope_gradient import Sample, loss_and_gradient
 from kit.views import rope as views
 from kit.views.figures import new_figure
 
-RUNS = 4  # of consecutive tokens in a step's sample. The last is scored.
 VALIDATIONS = 3  # after that of the start. Each is a pass over the whole length.
 VALIDATED_TOKENS = 1024  # in each text, spread over its length, since the LM head can cost as much as the layers
 FULL_PACE_TURNS = 8  # A pair that turned more often in training gets a smaller share of the learning rate.
-ATTENTION_PACE = 0.25  # the attention factor's share
+ATTENTION_PACE = 0.1  # the attention factor's share
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,8 +90,8 @@ def fit_rope(
     *,
     length: int,
     validation: Any = None,
-    steps: int = 15,
-    tokens_per_step: int = 2048,
+    steps: int = 18,
+    tokens_per_step: int = 1024,
     learning_rate: float = 0.1,
     seed: int = 0,
 ) -> RopeFit:
@@ -110,7 +104,7 @@ def fit_rope(
     own = checkpoint_rope(model)
     length = check_integer("length", length, low=own.trained_length + 1, high=2**24)
     steps = check_integer("steps", steps, high=100_000)
-    tokens = min(check_integer("tokens_per_step", tokens_per_step, low=2 * RUNS), length)
+    tokens = min(check_integer("tokens_per_step", tokens_per_step, low=8), length)
     rate = check_number("learning_rate", learning_rate, above=0, high=10)
     generator = torch.Generator().manual_seed(check_integer("seed", seed, low=0, high=2**63))
     texts = _pieces("documents", model, documents, length)
@@ -123,7 +117,7 @@ def fit_rope(
     yarn = scaled_rope(own, "yarn", length=length)
     factors = [*yarn.table()["stretch"], yarn.attention_factor]
     start, initial = _with_factors(yarn, factors), torch.tensor(factors).log()
-    change = torch.zeros_like(initial, requires_grad=True)
+    change, unscaled = torch.zeros_like(initial), torch.tensor(own.unscaled().frequencies(), dtype=torch.float32)
     # Far away, a small change of a fast pair is a whole turn, so its gradient is mostly noise. It takes short steps.
     paces = torch.tensor([*(FULL_PACE_TURNS / yarn.table()["trained_turns"]).clip(upper=1), ATTENTION_PACE])
     optimizer = torch.optim.Adam([change], lr=rate)
@@ -132,20 +126,21 @@ def fit_rope(
     order = torch.randperm(len(texts), generator=generator)
 
     ropes, training, validating, interrupted = {0: start}, {0: math.nan}, {}, False
-    with as_loaded(model), suspended(model, "use_kernels"), progress(total=steps, desc="fit", unit="step") as bar:
-        head = model.get_output_embeddings()
+    patches = [suspended(model, "use_kernels"), rope_patch(model, **_as_options(start))]
+    with as_loaded(model), applied(patches), progress(total=steps, desc="fit", unit="step") as bar:
         try:
             validating[0] = _validation_loss(model, start, validated)
             for step in range(1, steps + 1):
-                positions = _sample(length, tokens, own.trained_length, generator)
-                with torch.enable_grad(), _differentiable(model, start, (initial + paces * change).exp()):
-                    loss = _last_run_loss(model, head, texts[order[step % len(texts)]], positions)
-                    (change.grad,) = torch.autograd.grad(loss, change)
-                if change.grad.isfinite().all():
+                text = texts[order[step % len(texts)]]
+                sample = Sample.draw(length, tokens, own.trained_length, generator)
+                loss, gradient = loss_and_gradient(model, text, sample, unscaled, initial + paces * change)
+                change.grad = paces * gradient
+                # One sample with a huge gradient would set Adam's direction for many steps.
+                if torch.nn.utils.clip_grad_norm_(change, 2.0).isfinite():
                     optimizer.step()
                     decay.step()
                 ropes[step] = _with_factors(yarn, (initial + paces * change).exp().tolist())
-                training[step] = loss.item()
+                training[step] = loss
                 if step in validated_steps:
                     validating[step] = _validation_loss(model, ropes[step], validated)
                 bar.set_postfix_str(f"best validation loss {min(validating.values()):.3f}", refresh=False)
@@ -183,29 +178,7 @@ def _as_options(rope: RopeSpec) -> dict[str, Any]:
     return {"kind": "longrope", "factor": rope.factor, **params}
 
 
-def _sample(length: int, tokens: int, trained_length: int, generator: torch.Generator) -> Tensor:
-    """`tokens` positions in `RUNS` runs. The first run opens the text, and the last ends past the trained length."""
-    end = int(torch.randint(max(tokens, (trained_length + length + 1) // 2), length + 1, (), generator=generator))
-    skipped = torch.randint(end - tokens + 1, (RUNS,), generator=generator).sort().values
-    skipped[0], skipped[-1] = 0, end - tokens
-    return torch.arange(tokens) + skipped[torch.arange(tokens) * RUNS // tokens]
-
-
-def _last_run_loss(model: Any, head: Any, text: Tensor, positions: Tensor) -> Tensor:
-    positions = positions.to(text.device)[None]
-    ids, scored = text[positions], positions.shape[1] // RUNS - 1
-    with final_states(model) as states:
-        # Without a mask, transformers would take each jump in the positions for the start of another text.
-        model(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            position_ids=positions,
-            use_cache=False,
-            logits_to_keep=1,
-        )
-    return token_losses(head, states[0][:, -scored - 1 : -1], ids[:, -scored:]).mean()
-
-
+@all_or_nothing
 def _validation_loss(model: Any, rope: RopeSpec, texts: list[Tensor]) -> float:
     """The loss past the trained length of the very scaling that would be returned, reading each text whole."""
     step = math.ceil((len(texts[0]) - rope.trained_length) / VALIDATED_TOKENS)
@@ -216,24 +189,3 @@ def _validation_loss(model: Any, rope: RopeSpec, texts: list[Tensor]) -> float:
             before, targets = hidden[0, rope.trained_length - 1 : -1 : step], ids[rope.trained_length :: step]
             losses.append(token_losses(head, before, targets))
     return torch.cat(losses).mean().item()
-
-
-@contextmanager
-def _differentiable(model: Any, start: RopeSpec, factors: Tensor) -> Iterator[None]:
-    """Inside the block, cos and sin are functions of `factors`, the last of which is the attention factor."""
-    unscaled = torch.tensor(start.unscaled().frequencies(), dtype=torch.float32)
-
-    def tables(module: Any, args: Any, given: dict[str, Any], __: Any) -> Any:
-        rotary = type(module)(module.config)
-        rotary.inv_freq, rotary.attention_scaling = unscaled / factors[:-1], factors[-1]
-        # The family's own function knows the layout of its tables. Its decorators switch gradients off.
-        return inspect.unwrap(type(rotary).forward)(rotary, *args, **given)
-
-    with (
-        rope_patch(model, **_as_options(start)),
-        Patch("fit_rope", model, kit_attention=True),
-        Rotary.of(model).module.register_forward_hook(tables, with_kwargs=True),
-        evaluating(model),
-        torch.enable_grad(),
-    ):
-        yield

@@ -1,8 +1,8 @@
 """The ways to read past the trained length that a probe can compare: scalings, remappings, fits and users' patches."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from kit.config.remapping import REMAPPINGS, describe_remapping
@@ -10,6 +10,7 @@ from kit.config.rope_scalings import KINDS, named_scalings
 from kit.errors import KitError, check_choice
 from kit.model.parts import find_decoder
 from kit.patches.patch import Patch, active_patches, suspended
+from kit.patches.remap_positions import REMAP_POSITIONS, remap_patch
 from kit.patches.scale_rope import SCALE_ROPE, rope_patch
 
 # The keywords of `scale_rope` or `remap_positions` with a "kind", or a function from a model to a patch.
@@ -47,9 +48,7 @@ def _named(entry: Any, label: Any, length: int, number: int) -> Mapping[str, Met
         case (str(kind), given) if kind in REMAPPINGS:
             options = given if isinstance(given, Mapping) else {"window": given}
             return _named({"kind": kind, **options}, label, length, number)
-        case Mapping() if (
-            check_choice("kind", entry.get("kind", entry.get("rope_type", label)), (*KINDS, *REMAPPINGS)) in REMAPPINGS
-        ):
+        case Mapping() if _kind_of(entry, label) in REMAPPINGS:
             options = {"kind": label, **entry}
             name, method = describe_remapping(**options), {"length": length} | options
         case _:
@@ -57,11 +56,15 @@ def _named(entry: Any, label: Any, length: int, number: int) -> Mapping[str, Met
     return {name if label is None else str(label): method}
 
 
+def _kind_of(entry: Mapping[str, Any], label: Any) -> str:
+    return check_choice("kind", entry.get("kind", entry.get("rope_type", label)), (*KINDS, *REMAPPINGS))
+
+
 def patches_for(model: Any, method: Method) -> list[Patch]:
     """The patches of `method`, checked but not left on the model. `applied` puts them on."""
     if isinstance(method, dict):
         check_choice("kind", method["kind"], (*KINDS, *REMAPPINGS))
-        return [rope_patch(model, **method)]
+        return [(remap_patch if method["kind"] in REMAPPINGS else rope_patch)(model, **method)]
     try:
         inspect.signature(method).bind(model)
     except TypeError as error:
@@ -82,16 +85,14 @@ def patches_for(model: Any, method: Method) -> list[Patch]:
     return made
 
 
-@contextmanager
-def applied(patches: list[Patch]) -> Iterator[None]:
+def applied(patches: list[Patch]) -> ExitStack:
+    """For a `with` block, inside which all of `patches` are on."""
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
-        yield
+        return stack.pop_all()
 
 
-@contextmanager
-def as_loaded(model: Any) -> Iterator[None]:
-    """Inside the block, `model` has neither `scale_rope` nor `remap_positions`. Its other patches stay."""
-    with suspended(model, SCALE_ROPE), suspended(model, "remap_positions"):
-        yield
+def as_loaded(model: Any) -> ExitStack:
+    """For a `with` block, inside which `model` has neither `scale_rope` nor `remap_positions`. Other patches stay."""
+    return applied([suspended(model, SCALE_ROPE), suspended(model, REMAP_POSITIONS)])

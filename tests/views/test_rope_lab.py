@@ -9,18 +9,29 @@ from kit.views.rope_lab import KINDS
 from tests.tiny import tiny_config, tiny_model, token_ids
 
 
+@pytest.fixture(autouse=True)
+def curves_in_place_of_pixels(monkeypatch):
+    """Rendering takes most of these tests' time. The test in JupyterLab looks at the real pictures."""
+
+    def curves(figure):
+        return repr([line.get_xydata().tolist() for ax in figure.axes for line in ax.lines]).encode()
+
+    monkeypatch.setattr("kit.views.rope_lab.as_png", curves)
+
+
 def test_the_plots_follow_every_control():
     lab = kit.rope_lab(tiny_config(max_position_embeddings=2048))
     texts = {"stretch": "3 " * 8}
     for kind, names in KINDS.items():
         lab.kind.value = kind
+        assert lab.status.value == ""
         assert [name for name, control in lab.controls.items() if control.layout.display != "none"] == sorted(
             names, key=list(lab.controls).index
         )
-    for kind, name in (("yarn", "beta_fast"), ("linear", "factor"), ("default", "rope_theta"), ("stretch", "stretch")):
+    for kind, name in (("yarn", "beta_fast"), ("linear", "factor"), ("default", "rope_theta"), ("stretch", "stretch"), ("rerope", "window")):
         lab.kind.value = kind
         picture, control = bytes(lab.analytic.value), lab.controls[name]
-        control.value = texts.get(name) or control.value / 3
+        control.value = texts.get(name) or control.value // 3
         assert bytes(lab.analytic.value) != picture and lab.status.value == ""
 
 
@@ -35,7 +46,7 @@ def test_measuring_adds_curves_and_leaves_the_model():
     assert np.array_equal(lab.losses["linear x4"].T, kit.loss_by_position(model, ids).cpu())
 
 
-@pytest.mark.parametrize("kind", ["longrope", "yarn"])
+@pytest.mark.parametrize("kind", ["longrope", "self_extend"])
 def test_a_runs_code_gives_that_runs_figures(kind):
     model, ids = tiny_model(), token_ids(2, 24)
     lab = kit.rope_lab(model, ids)

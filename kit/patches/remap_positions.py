@@ -1,0 +1,162 @@
+"""`remap_positions`: attention that keeps short distances, and maps long ones into the trained range."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kit.attention.call import AttentionCall, Part, Stage
+from kit.attention.kernel_choice import NO_HOLES
+from kit.config.remapping import Remapping, new_remapping
+from kit.errors import KitError
+from kit.model.changes import all_or_nothing
+from kit.model.layers import attention_layers
+from kit.model.parts import find_decoder
+from kit.model.rotary import BY_LENGTH, Layout, Rotary
+from kit.patches.patch import Patch, active_patches
+
+REMAP_POSITIONS = "remap_positions"
+
+
+@dataclass(frozen=True)
+class Remap:
+    """Splits a call into a near part, as it was, and a far part whose queries and keys are at other positions.
+
+    Rotations add, so the far part rotates the model's own q and k by the change in position. A cache therefore keeps
+    its ordinary keys. `rotary` is None in a layer that rotates nothing. `windowed` says that the layer has a
+    sliding window or chunks of its own.
+    """
+
+    remapping: Remapping
+    rotary: Rotary | None
+    layout: Layout
+    windowed: bool
+    chunked: bool
+    stage = Stage.POSITIONS
+
+    def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
+        remapping, (part,) = self.remapping, call.parts
+        if call.dense_mask is not None:
+            raise KitError(f"remap_positions takes no mask with holes, and no custom 4-D mask. {NO_HOLES}.")
+        # Each query's own place among the keys, and the keys that the model lets it see: [B or 1, H or 1, Tq].
+        own = (torch.arange(call.q.shape[2], device=call.q.device) + (call.q_start - call.k_start))[None, None]
+        first, stop = (own * 0, own + 1) if part.spans is None else part.spans.unbind(dim=-1)
+        origins = _text_origins(call, own, first, stop, chunked=self.chunked)
+        if call.k.shape[2] <= remapping.window:
+            return call
+
+        edge = (own - remapping.window + 1).clamp(first, stop)
+        far_stop = edge
+        if remapping.kind == "sinks":
+            # Unless the model's own window has passed them, dropped keys came after the sinks, which are kept first.
+            far_stop = ((origins if self.windowed else origins.clamp(min=0))[:, None] + remapping.sinks).clamp(
+                first, edge
+            )
+        near = replace(part, spans=_spans(edge, stop))
+        far = Part(*self._moved(call, own[0], origins), _spans(first, far_stop))
+        if remapping.damping:
+            excess = (far_stop - first) / (remapping.trained_length - remapping.window)
+            far = replace(far, bias=-remapping.damping * excess.clamp(min=1).log())
+        return replace(call, parts=(near, far))
+
+    def _moved(self, call: AttentionCall, own: Tensor, origins: Tensor) -> tuple[Tensor, Tensor]:
+        """The far part's q and k."""
+        if self.rotary is None:
+            return call.q, call.k
+        queries, frequencies = own - origins, _frequencies(self.rotary, call)
+        q = self.layout.rotate(call.q, (self.remapping.far_query_positions(queries) - queries)[..., None] * frequencies)
+        if self.remapping.kind == "sinks":
+            return q, call.k
+        count = call.k.shape[2]  # Only a call with no cache can hold several texts in a row.
+        keys = torch.arange(count, device=q.device) - (origins if count == q.shape[2] else origins[:, :1])
+        return q, self.layout.rotate(call.k, (self.remapping.far_key_positions(keys) - keys)[..., None] * frequencies)
+
+
+class RemapPatch(Patch):
+    """`remapping` has the options that were given or chosen."""
+
+    remapping: Remapping
+
+
+@all_or_nothing
+def remap_positions(
+    model: Any,
+    kind: str,
+    *,
+    window: int | None = None,
+    factor: float | None = None,
+    group: int | None = None,
+    sinks: int | None = None,
+    damping: float = 0.0,
+    length: int | None = None,
+) -> RemapPatch:
+    """Read past the trained length with no training, by mapping distances of `window` or more into the trained range.
+
+    "rerope" puts all far keys at distance `window`. "leaky" divides the distance beyond the window by `factor`, and
+    "self_extend" gives each `group` of far tokens one position. "sinks" hides all far keys but the first `sinks`
+    of the text, 4 by default. `damping=1` lowers far scores so that far keys together weigh no more than in training.
+
+    By default `window` is half of the trained length, or for "sinks" all that the sinks leave of it. `factor` and
+    `group` are by default large enough for texts of `length` tokens, or of four times the trained length.
+    """
+    options = {"factor": factor, "group": group, "sinks": sinks, "damping": damping}
+    return remap_patch(model, kind, window=window, length=length, **options)._apply()
+
+
+def remap_patch(model: Any, kind: str, **options: Any) -> RemapPatch:
+    """The patch of `remap_positions`, checked but not applied until a `with` block enters it."""
+    layers, name = attention_layers(model), type(find_decoder(model)).__name__
+    if (rope := next(filter(None, (layer.rope for layer in layers)), None)) is None:
+        raise KitError(f"{name} has no rotary embedding, so it has no positions to remap.")
+    remapping, steps = new_remapping(rope.trained_length, kind, **options), []
+    for layer in layers:
+        rotary, layout, window = layer.rotary, getattr(layer.heads, "layout", None), layer.window
+        if (window or math.inf) <= remapping.window or (rotary is None and kind != "sinks"):
+            continue
+        if rotary is not None and layout is None:
+            raise KitError(f"{name} changes its queries after it rotates them, so their positions cannot be remapped.")
+        chunked = window is not None and window == getattr(layer.decoder.config, "attention_chunk_size", None)
+        steps.append((layer.attention, Remap(remapping, rotary, layout or Layout(), window is not None, chunked)))
+    if not steps:
+        raise KitError(
+            f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} tokens, because of "
+            "the model's own sliding window. So there is nothing to remap, unless you choose a smaller window."
+        )
+    details = remapping.options | {"reach": f"{remapping.reach:,} tokens".replace("inf tokens", "any length")}
+    patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, unsaved=True, details=details)
+    patch.remapping = remapping
+    return patch
+
+
+def active_remapping(model: Any) -> Remapping | None:
+    return next((patch.remapping for patch in active_patches(model) if isinstance(patch, RemapPatch)), None)
+
+
+def _text_origins(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor, *, chunked: bool) -> Tensor:
+    """[B or 1, Tq]: where among the keys each query's text starts. It is negative once a cache has dropped that key."""
+    origins = torch.as_tensor(call.origins - call.k_start, device=own.device).view(-1, 1)
+    if call.q.shape[2] == 1 or (chunked and call.position_ids is None):
+        return origins
+    starts = (first == own).all(dim=1)  # the first token of a packed text sees only itself, as does that of a chunk
+    if (positions := call.position_ids) is not None and positions.ndim == 2:
+        jumps = positions.diff(prepend=positions[:, :1] - 1) != 1
+        sees_earlier = ((first < own) & (own < stop)).any(dim=1)
+        if not torch.compiler.is_compiling() and (jumps & sees_earlier).any():
+            raise KitError("remap_positions needs position_ids that rise by 1 within each text. Leave them out.")
+        starts = starts & jumps
+    return torch.where(starts, own[0], origins).cummax(dim=1).values
+
+
+def _frequencies(rotary: Rotary, call: AttentionCall) -> Tensor:
+    """[B or 1, 1, pairs]: the frequencies of this call, which under some scalings follow the length of each row."""
+    lengths = [1]
+    if rotary.kind in BY_LENGTH:
+        given = call.position_ids
+        lengths = [int(call.q_start) + call.q.shape[2]] if given is None else (given.amax(dim=-1) + 1).tolist()
+    return torch.stack([rotary.frequencies(length).to(call.q.device) for length in lengths])[:, None]
+
+
+def _spans(first: Tensor, stop: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(first, stop), dim=-1).int()
