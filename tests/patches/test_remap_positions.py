@@ -65,6 +65,7 @@ def test_the_reference_gives_the_worked_cases():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("backend", ["torch"])
 def test_logits_and_gradients_are_those_of_dense_attention(kind, backend):
     model, ids = one_layer(), token_ids(1, 23)
     options = KINDS[kind] | ({"damping": 0.7} if kind == "leaky" else {})
