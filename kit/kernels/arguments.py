@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kit.kernels.options import Options
 from kit.kernels.tile_sizes import Tiles
 
 PER_LENGTH = ("q_len", "k_len", "window", "prefix", "table_rows", "span_batch_stride", "span_head_stride")
@@ -16,12 +17,25 @@ PER_LENGTH = ("q_len", "k_len", "window", "prefix", "table_rows", "span_batch_st
 
 def strides(x: Tensor) -> tuple[int, ...]:
     """The strides of `x`, with 0 for an axis of size 1 so that it broadcasts."""
-    return tuple(0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return tuple([0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)])
 
 
-def head_arguments(x: Tensor) -> dict[str, int]:
-    head_dim = x.shape[-1]
-    return {"HEAD_DIM": head_dim, "BLOCK_D": max(16, 1 << (head_dim - 1).bit_length())}
+def cdiv(count: int, size: int) -> int:
+    """`triton.cdiv`, without the wrapper that makes it slow to call from Python."""
+    return -(-count // size)
+
+
+def padded(size: int) -> int:
+    """The side of a tile that holds `size`: a power of two, and at least the 16 that `tl.dot` needs."""
+    return 16 if size <= 16 else 1 << (size - 1).bit_length()
+
+
+def empty_output(q: Tensor, v: Tensor) -> Tensor:
+    """[B, H, Tq, Dv], token-major if `q` is, so that a model's output projection needs no copy."""
+    if q.shape[3] == v.shape[3]:
+        return torch.empty_like(q)
+    order = (0, 2, 1, 3) if q.stride(2) > q.stride(1) else (0, 1, 2, 3)
+    return torch.empty_permuted((*q.shape[:3], v.shape[3]), order, dtype=q.dtype, device=q.device)
 
 
 def tile_arguments(tiles: Tiles) -> dict[str, int]:
@@ -46,22 +60,29 @@ def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dic
     }
 
 
-def mask_arguments(
-    q: Tensor, k: Tensor, spans: Tensor | None, causal: bool, window: int | None, prefix: int
-) -> dict[str, Any]:
-    """What `visible_keys` needs. An argument that is None compiles away."""
-    if spans is not None:
-        if spans.dtype != torch.int32:
-            spans = spans.clamp(0, k.shape[2]).int()
-        spans = spans.contiguous()
+def attention_arguments(q: Tensor, v: Tensor, options: Options) -> dict[str, Any]:
+    """What every attention kernel takes, forward and backward. An argument that is None compiles away."""
+    _, heads, q_len, head_dim = q.shape
+    _, kv_heads, k_len, v_dim = v.shape
+    if (spans := options.spans) is not None:
+        spans = (spans if spans.dtype == torch.int32 else spans.clamp(0, k_len).int()).contiguous()
     batch_stride, head_stride = (0, 0) if spans is None else strides(spans)[:2]
     return {
+        "group": heads // kv_heads,
+        "scale": options.scale,
         "spans": spans,
         "span_batch_stride": batch_stride,
         "span_head_stride": head_stride,
-        "q_len": q.shape[2],
-        "k_len": k.shape[2],
-        "window": window,
-        "prefix": prefix or None,
-        "CAUSAL": causal,
+        "q_len": q_len,
+        "k_len": k_len,
+        "window": options.window,
+        "prefix": options.prefix or None,
+        "softcap": options.softcap,
+        "extra": options.extra or None,
+        "CAUSAL": options.causal,
+        "SCORE_MOD": options.score_mod,
+        "HEAD_DIM": head_dim,
+        "BLOCK_D": padded(head_dim),
+        "V_DIM": v_dim,
+        "BLOCK_V": padded(v_dim),
     }

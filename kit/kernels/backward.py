@@ -1,22 +1,51 @@
 """The gradients of attention. Each is summed by the one program that stores it, so runs repeat exactly.
 
-With weights P, recomputed from the saved log-sum-exp, and delta = rowsum(O * dO):
+With weights P, recomputed from the saved log-sum-exp, and delta = rowsum(O * dO) - d_lse:
 
     dV = P^T dO      dS = P * (dO V^T - delta)      dQ = scale * dS K      dK = scale * dS^T Q
 
-Q arrives rotated: every key tile reads it again, which is when fusing a rotation stops paying.
+A soft cap or a score_mod multiplies dS by its slope. Q arrives rotated: every key tile reads it again, which is when
+fusing a rotation stops paying.
 """
 
-from typing import Any
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kit.kernels.arguments import PER_LENGTH, head_arguments, strides, tile_arguments
+from kit.kernels.arguments import PER_LENGTH, attention_arguments, cdiv, strides, tile_arguments
 from kit.kernels.launch import choose_tiles, launch
-from kit.kernels.tiling import FAR, LOG2_E, load_rows, plan_walk, sees, skip, store_rows, visible_keys
+from kit.kernels.options import Options
+from kit.kernels.tiling import FAR, LOG2_E, call_modifier, load_rows, longest_first, plan_walk, sees, skip, store_rows, tanh, visible_keys
+
+
+@triton.jit
+def recompute_weights(
+    scores, lse, scale, batch, head, positions, keys, visible,
+    SCORE_MOD: tl.constexpr, SCORE_MOD_GRAD: tl.constexpr, softcap, extra,
+):  # fmt: skip
+    """A tile of P from its unscaled `scores`, and the slope of the final scores against the scaled ones.
+
+    The tile may lie either way round: `lse`, `positions` and `keys` arrive ready to broadcast.
+    """
+    slope = 1.0
+    if softcap is not None:
+        scores, scale = tanh(scores * (scale / softcap)), softcap
+        slope = 1 - scores * scores
+    if SCORE_MOD is not None:
+        slope *= call_modifier(SCORE_MOD_GRAD, scores * scale, batch, head, positions, keys, extra)
+        scores, scale = call_modifier(SCORE_MOD, scores * scale, batch, head, positions, keys, extra), 1.0
+        # A modifier may hide a key with -inf, even all of a query's keys, and its slope there may be anything.
+        slope = tl.where(scores == float("-inf"), 0.0, slope)
+        lse = tl.where(lse == float("-inf"), 0.0, lse)
+    exponents = scores * (scale * LOG2_E) - lse
+    if visible is not None:
+        exponents = tl.where(visible, exponents, float("-inf"))
+        if SCORE_MOD is not None:
+            slope = tl.where(visible, slope, 0.0)
+    return tl.exp2(exponents), slope
 
 
 @triton.jit(do_not_specialize=PER_LENGTH)
@@ -25,33 +54,46 @@ def query_grad_kernel(
     q_strides, k_strides, v_strides, out_strides, d_out_strides, d_q_strides, group, scale,
     spans, span_batch_stride, span_head_stride, q_len, k_len, window, prefix, CAUSAL: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr, SCORE_MOD: tl.constexpr, SCORE_MOD_GRAD: tl.constexpr,
+    softcap, extra, d_lse,
 ):  # fmt: skip
     """Grid: (query tiles, heads, batch), walking the keys as prefill did. Also stores delta."""
-    queries = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_Q + tl.arange(0, BLOCK_Q)
-    head, batch = tl.program_id(1), tl.program_id(2)
+    query_tile, head = longest_first(group)
+    batch, kv_head = tl.program_id(2), head // group
+    queries = query_tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
     live = queries < q_len
+    positions = tl.minimum(queries, q_len - 1) + (k_len - q_len)
     span_offset = batch.to(tl.int64) * span_batch_stride + head * span_head_stride
     bounds = visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
-    prefix_end, begin, _, _, end, key_stop = plan_walk(bounds, live, BLOCK_K)
+    prefix_end, begin, clear_begin, clear_end, end, key_stop = plan_walk(bounds, live, BLOCK_K)
 
     q_tile = load_rows(q, q_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
-    out_tile = load_rows(out, out_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
-    d_out_tile = load_rows(d_out, d_out_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
+    out_tile = load_rows(out, out_strides, batch, head, queries, live, V_DIM, BLOCK_V)
+    d_out_tile = load_rows(d_out, d_out_strides, batch, head, queries, live, V_DIM, BLOCK_V)
     rows = (batch.to(tl.int64) * tl.num_programs(1) + head) * q_len + queries
     row_lse = tl.load(lse + rows, mask=live, other=0.0)
     row_delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
+    if d_lse is not None:
+        row_delta -= tl.load(d_lse + rows, mask=live, other=0.0)
     tl.store(delta + rows, row_delta, mask=live)
 
     d_q_tile = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    for step in range(prefix_end + (end - begin)):
-        keys = skip(step, prefix_end, begin) * BLOCK_K + tl.arange(0, BLOCK_K)
-        k_tile = load_rows(k, k_strides, batch, head // group, keys, keys < key_stop, HEAD_DIM, BLOCK_D)
-        v_tile = load_rows(v, v_strides, batch, head // group, keys, keys < key_stop, HEAD_DIM, BLOCK_D)
-        scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee") * (scale * LOG2_E)
-        weights = tl.exp2(tl.where(sees(bounds, keys), scores - row_lse[:, None], float("-inf")))
-        d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision="ieee")
-        d_scores = weights * (d_weights - row_delta[:, None])
-        d_q_tile = tl.dot(d_scores.to(k_tile.dtype), k_tile, d_q_tile, input_precision="ieee")
+    edges = prefix_end + (clear_begin - begin) + (end - clear_end)
+    for CLEAR in tl.static_range(2):  # two loops: over the tiles that need a mask, then over the rest
+        for step in range(clear_end - clear_begin if CLEAR else edges):
+            tile = clear_begin + step if CLEAR else skip(skip(step, prefix_end, begin), clear_begin, clear_end)
+            keys = tile * BLOCK_K + tl.arange(0, BLOCK_K)
+            loaded = tl.full([BLOCK_K], True, tl.int1) if CLEAR else keys < key_stop
+            k_tile = load_rows(k, k_strides, batch, kv_head, keys, loaded, HEAD_DIM, BLOCK_D)
+            v_tile = load_rows(v, v_strides, batch, kv_head, keys, loaded, V_DIM, BLOCK_V)
+            weights, slope = recompute_weights(
+                tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee"), row_lse[:, None], scale,
+                batch, head, positions[:, None], tl.minimum(keys, k_len - 1)[None, :],
+                None if CLEAR else sees(bounds, keys), SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
+            )  # fmt: skip
+            d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision="ieee")
+            d_scores = weights * (d_weights - row_delta[:, None]) * slope
+            d_q_tile = tl.dot(d_scores.to(k_tile.dtype), k_tile, d_q_tile, input_precision="ieee")
     store_rows(d_q, d_q_strides, batch, head, queries, live, d_q_tile * scale, HEAD_DIM, BLOCK_D)
 
 
@@ -73,64 +115,95 @@ def queries_that_see(key, key_stop, spans, span_offset, q_len, k_len, window, pr
     return low, high
 
 
+@triton.jit
+def queries_that_see_all(low, high, key, key_stop, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr):
+    """The range of queries in [low, high) that see all of keys [key, key_stop). It is empty if they form no range."""
+    clear_low, clear_high, count = high, low, tl.zeros_like(low)
+    for start in range(low, high, 1024):
+        queries = start + tl.arange(0, 1024)
+        first, stop, _ = visible_keys(queries, queries < high, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
+        clear = (first <= key) & (key_stop <= stop) & (queries < high)
+        clear_low = tl.minimum(clear_low, tl.min(tl.where(clear, queries, FAR)))
+        clear_high = tl.maximum(clear_high, tl.max(tl.where(clear, queries + 1, 0)))
+        count += tl.sum(clear.to(tl.int32))
+    return clear_low, tl.where(count == clear_high - clear_low, clear_high, clear_low)
+
+
 @triton.jit(do_not_specialize=PER_LENGTH)
 def key_grad_kernel(
     q, k, v, d_out, d_k, d_v, lse, delta,
     q_strides, k_strides, v_strides, d_out_strides, d_k_strides, d_v_strides, group, scale,
     spans, span_batch_stride, span_head_stride, q_len, k_len, window, prefix, CAUSAL: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr, SCORE_MOD: tl.constexpr, SCORE_MOD_GRAD: tl.constexpr, softcap, extra,
 ):  # fmt: skip
     """Grid: (key tiles, KV heads, batch). Tiles are [keys, queries], so that no result needs a transpose."""
     key, kv_head, batch = tl.program_id(0) * BLOCK_K, tl.program_id(1), tl.program_id(2)
     keys = key + tl.arange(0, BLOCK_K)
     k_tile = load_rows(k, k_strides, batch, kv_head, keys, keys < k_len, HEAD_DIM, BLOCK_D)
-    v_tile = load_rows(v, v_strides, batch, kv_head, keys, keys < k_len, HEAD_DIM, BLOCK_D)
+    v_tile = load_rows(v, v_strides, batch, kv_head, keys, keys < k_len, V_DIM, BLOCK_V)
     d_k_tile = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
-    d_v_tile = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
+    d_v_tile = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
 
     for member in range(group):
         head = kv_head * group + member
         span_offset = batch.to(tl.int64) * span_batch_stride + head * span_head_stride
         first_row = (batch.to(tl.int64) * tl.num_programs(1) * group + head) * q_len
         low, high = queries_that_see(key, key + BLOCK_K, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
-        for start in range(low, high, BLOCK_Q):
-            queries = start + tl.arange(0, BLOCK_Q)
-            live = queries < high
-            bounds = visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
-            q_tile = load_rows(q, q_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
-            d_out_tile = load_rows(d_out, d_out_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
-            row_lse = tl.load(lse + first_row + queries, mask=live, other=0.0)
-            row_delta = tl.load(delta + first_row + queries, mask=live, other=0.0)
+        clear_low, clear_high = queries_that_see_all(
+            low, high, key, key + BLOCK_K, spans, span_offset, q_len, k_len, window, prefix, CAUSAL
+        )
+        # Tiles of queries are counted from `low`.
+        tiles, clear_begin = tl.cdiv(tl.maximum(high - low, 0), BLOCK_Q), tl.cdiv(clear_low - low, BLOCK_Q)
+        clear_tiles = tl.maximum((clear_high - low) // BLOCK_Q - clear_begin, 0)
 
-            visible = tl.trans(sees(bounds, keys))
-            scores = tl.dot(k_tile, tl.trans(q_tile), input_precision="ieee") * (scale * LOG2_E)
-            weights = tl.exp2(tl.where(visible, scores - row_lse[None, :], float("-inf")))
-            d_v_tile = tl.dot(weights.to(q_tile.dtype), d_out_tile, d_v_tile, input_precision="ieee")
-            d_weights = tl.dot(v_tile, tl.trans(d_out_tile), input_precision="ieee")
-            d_scores = tl.where(visible, weights * (d_weights - row_delta[None, :]), 0.0)
-            d_k_tile = tl.dot(d_scores.to(q_tile.dtype), q_tile, d_k_tile, input_precision="ieee")
+        for CLEAR in tl.static_range(2):  # two loops: over the tiles that need a mask, then over the rest
+            for step in range(clear_tiles if CLEAR else tiles - clear_tiles):
+                tile = clear_begin + step if CLEAR else skip(step, clear_begin, clear_begin + clear_tiles)
+                queries = low + tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
+                live = tl.full([BLOCK_Q], True, tl.int1) if CLEAR else queries < high
+                bounds = visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
+                q_tile = load_rows(q, q_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
+                d_out_tile = load_rows(d_out, d_out_strides, batch, head, queries, live, V_DIM, BLOCK_V)
+                row_lse = tl.load(lse + first_row + queries, mask=live, other=0.0)
+                row_delta = tl.load(delta + first_row + queries, mask=live, other=0.0)
+
+                positions = tl.minimum(queries, q_len - 1) + (k_len - q_len)
+                weights, slope = recompute_weights(
+                    tl.dot(k_tile, tl.trans(q_tile), input_precision="ieee"), row_lse[None, :], scale,
+                    batch, head, positions[None, :], tl.minimum(keys, k_len - 1)[:, None],
+                    None if CLEAR else tl.trans(sees(bounds, keys)), SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
+                )  # fmt: skip
+                d_v_tile = tl.dot(weights.to(q_tile.dtype), d_out_tile, d_v_tile, input_precision="ieee")
+                d_weights = tl.dot(v_tile, tl.trans(d_out_tile), input_precision="ieee")
+                d_scores = weights * (d_weights - row_delta[None, :]) * slope
+                if not CLEAR:  # a masked key, such as an unused slot of a cache, may hold NaN
+                    d_scores = tl.where(tl.trans(sees(bounds, keys)), d_scores, 0.0)
+                d_k_tile = tl.dot(d_scores.to(q_tile.dtype), q_tile, d_k_tile, input_precision="ieee")
 
     store_rows(d_k, d_k_strides, batch, kv_head, keys, keys < k_len, d_k_tile * scale, HEAD_DIM, BLOCK_D)
-    store_rows(d_v, d_v_strides, batch, kv_head, keys, keys < k_len, d_v_tile, HEAD_DIM, BLOCK_D)
+    store_rows(d_v, d_v_strides, batch, kv_head, keys, keys < k_len, d_v_tile, V_DIM, BLOCK_V)
 
 
 def launch_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, scale: float, mask: dict[str, Any]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients for a rotated `q`, and for `k` and `v`."""
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients for a rotated `q`, for `k` and for `v`, and delta. `lse` and its gradient are in base 2."""
     batch, heads, q_len, _ = q.shape
     kv_heads, k_len = k.shape[1:3]
     d_q, d_k, d_v, delta = (torch.empty_like(x) for x in (q, k, v, lse))
-    shared = {"group": heads // kv_heads, "scale": scale, **mask, **head_arguments(q)}
+    shared = attention_arguments(q, v, options) | {"SCORE_MOD_GRAD": options.score_mod_grad}
+    if d_lse is not None:
+        d_lse = (d_lse / math.log(2)).contiguous()
 
-    tiles, tensors = choose_tiles("query_grad", q), (q, k, v, out, d_out, d_q)
+    tiles, tensors = choose_tiles("query_grad", q, v), (q, k, v, out, d_out, d_q)
     launch(
-        query_grad_kernel, (triton.cdiv(q_len, tiles.queries), heads, batch),
+        query_grad_kernel, (cdiv(q_len, tiles.queries), heads, batch),
+        *tensors, lse, delta, *map(strides, tensors), d_lse=d_lse, **shared, **tile_arguments(tiles),
+    )  # fmt: skip
+    tiles, tensors = choose_tiles("key_grad", q, v), (q, k, v, d_out, d_k, d_v)
+    launch(
+        key_grad_kernel, (cdiv(k_len, tiles.keys), kv_heads, batch),
         *tensors, lse, delta, *map(strides, tensors), **shared, **tile_arguments(tiles),
     )  # fmt: skip
-    tiles, tensors = choose_tiles("key_grad", q), (q, k, v, d_out, d_k, d_v)
-    launch(
-        key_grad_kernel, (triton.cdiv(k_len, tiles.keys), kv_heads, batch),
-        *tensors, lse, delta, *map(strides, tensors), **shared, **tile_arguments(tiles),
-    )  # fmt: skip
-    return d_q, d_k, d_v
+    return d_q, d_k, d_v, delta

@@ -1,6 +1,6 @@
 """The two public kernels: check the arguments, choose a backend, and call it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,12 +8,16 @@ from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import reference
-from kit.kernels.launch import HAS_TRITON, tally
-from kit.kernels.options import Options
+from kit.kernels.edits import NO_EDITS, Edits
+from kit.kernels.launch import HAS_TRITON, capability, tally
+from kit.kernels.options import DECODE_QUERIES, Options
 from kit.kernels.sdpa import sdpa_attention
 from kit.kernels.user_functions import needs_gradient
+from kit.kernels.validation import check_attention_inputs, check_extra, check_heads, check_sinks, check_tables
 
 if HAS_TRITON:
+    from triton.runtime.jit import KernelInterface
+
     from kit.kernels import ops
 
 BACKENDS = ("auto", "triton", "torch")
@@ -22,24 +26,31 @@ MAX_BATCH = 65_535  # CUDA's limit on the last axis of a grid
 PAIRINGS = ("halves", "adjacent")
 
 
-def resolve_backend(backend: str, x: Tensor) -> str:
-    """Which of "triton" and "torch" serves `backend` for heads like `x`. "triton" runs or raises."""
+def resolve_backend(backend: str, x: Tensor, *, bound_by_memory: bool = False) -> str:
+    """Which of "triton" and "torch" serves `backend` for heads like `x`. "triton" runs or raises.
+
+    "auto" takes Triton where it uses the matrix units: in half precision on NVIDIA's GPUs from Ampere on. It also
+    takes it in fp32 for work that is `bound_by_memory`, such as a rotation or a decode step.
+    """
     if check_choice("backend", backend, BACKENDS) == "torch":
         return "torch"
-    obstacle = _triton_obstacle(x)
     if backend == "auto":
-        # Before Ampere, Triton does not use the matrix units. The tiles are chosen for NVIDIA's chips.
-        suits = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] >= 8
-        return "triton" if suits and obstacle is None else "torch"
-    if obstacle is not None:
+        suits = x.is_cuda and torch.version.hip is None and (bound_by_memory or x.dtype != torch.float32)
+        return "triton" if suits and _capability(x.device) >= 80 and _triton_obstacle(x) is None else "torch"
+    if (obstacle := _triton_obstacle(x)) is not None:
         raise KitError(f'backend="triton" cannot run: {obstacle}. Use backend="torch".')
     return "triton"
+
+
+@torch.compiler.assume_constant_result
+def _capability(device: torch.device) -> int:
+    return capability(device)
 
 
 def _triton_obstacle(x: Tensor) -> str | None:
     if not HAS_TRITON:
         return "triton is not installed (it exists for Linux only)"
-    if x.device.type not in ("cpu", "cuda"):
+    if not (x.is_cuda or x.is_cpu):
         return f"the tensors are on {x.device}"
     if x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
@@ -50,13 +61,18 @@ def _triton_obstacle(x: Tensor) -> str | None:
     return None
 
 
-def _on_triton(backend: str, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> bool:
-    chosen = resolve_backend(backend, x) == "triton"
-    if chosen and needs_gradient(cos, sin):
+def _choose_kernels(
+    backend: str | Edits, x: Tensor, cos: Tensor | None, sin: Tensor | None, bound_by_memory: bool
+) -> Edits | None:
+    """The edits to run Triton with, or None for PyTorch. The workbench passes its edits as the backend."""
+    edits, backend = (backend, "triton") if isinstance(backend, Edits) else (NO_EDITS, backend)
+    if resolve_backend(backend, x, bound_by_memory=bound_by_memory) == "torch":
+        return None
+    if cos is not None and needs_gradient(cos, sin):
         if backend == "triton":
             raise KitError('The Triton kernels give no gradient for cos and sin. Use backend="torch".')
-        return False
-    return chosen and x.numel() > 0
+        return None
+    return edits
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backend: str = "auto") -> Tensor:
@@ -66,9 +82,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backen
     Pair i is channels (i, i + R/2) for "halves", and (2i, 2i + 1) for "adjacent".
     """
     check_heads("x", x)
-    check_tables(x, cos, sin, pairing)
-    if _on_triton(backend, x, cos, sin):
-        return ops.rope(x, cos, sin, pairing)
+    check_tables(x, cos, sin)
+    check_choice("pairing", pairing, PAIRINGS)
+    edits = _choose_kernels(backend, x, cos, sin, bound_by_memory=True)
+    if edits is not None and x.numel() > 0:
+        return ops.rope(x, cos, sin, pairing, edits)
     tally("torch rope")
     return reference.rope(x, cos, sin, pairing=pairing)
 
@@ -91,6 +109,8 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod_grad: Any = None,
+    extra: tuple[Tensor, ...] = (),
 ) -> Any:
     """softmax(q k^T * scale) v, as [B, H, Tq, Dv], for `q` [B, H, Tq, D], `k` [B, Hkv, Tk, D], `v` [B, Hkv, Tk, Dv].
 
@@ -105,122 +125,65 @@ def attention(
     denominator, or -inf where it is empty. `kernels.merge` joins two such results. All of these have gradients.
 
     With `cos` and `sin`, `q` is rotated on the way in, as by `rope`; `k` arrives rotated.
-    `score_mod` is a `@triton.jit` function `(score, batch, head, position, key) -> score`, applied to scaled
-    scores before the mask. It always runs on Triton, and has no gradient.
+
+    `score_mod` is a `@triton.jit` function `(score, batch, head, position, key) -> score`, applied after the scale
+    and the soft cap, and before the mask. It always runs on Triton. To train through it, pass `score_mod_grad`, which
+    takes the same arguments and returns d(new score) / d(score). If `extra` holds tensors, both functions get a tuple
+    of pointers to them as a sixth argument, and so does an edited kernel. Those tensors get no gradient.
     """
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_heads(name, x)
-    if _autocasting(q):  # as in SDPA, which leaves float64 alone
+    check_heads("q", q)
+    check_heads("k", k)
+    check_heads("v", v)
+    autocasts = not q.is_meta and torch.is_autocast_enabled(q.device.type)
+    if autocasts:  # as in SDPA, which leaves float64 alone
         q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     check_attention_inputs(q, k, v, spans)
     check_choice("pairing", pairing, PAIRINGS)
     if cos is not None or sin is not None:
-        check_tables(q, cos, sin, pairing)
+        check_tables(q, cos, sin)
+    if sinks is not None:
+        sinks = check_sinks(q, sinks)
     window = None if window is None else min(check_integer("window", window), 2**30)
     prefix = min(check_integer("prefix", prefix, low=0), 2**30)
     scale = q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale)
-    if score_mod is not None:
-        if check_choice("backend", backend, BACKENDS) == "torch":
-            raise KitError('score_mod is compiled into the Triton kernels, so it cannot use backend="torch".')
-        backend = "triton"
-    on_triton = _on_triton(backend, q, cos, sin)
-    softcap = None if softcap is None else check_number("softcap", softcap, above=0)
-    check_sinks(q, sinks)
+    softcap = None if softcap is None else check_number("softcap", softcap, above=0, high=1e30)
+    extra = check_extra(q, extra)
+    if score_mod is not None or score_mod_grad is not None or extra:
+        backend = _backend_for_users_code(backend, score_mod, score_mod_grad)
     if scale <= 0:  # both backends scale after masking with -inf
         q, scale = q * scale, 1.0
-    options = Options(spans, cos, sin, sinks, pairing, bool(causal), window, prefix, scale, softcap, bool(return_lse))
+    options = Options(
+        spans, cos, sin, sinks, pairing, bool(causal), window, prefix, scale, softcap, bool(return_lse),
+        score_mod, score_mod_grad, extra,
+    )  # fmt: skip
 
-    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
+    decoding = q.shape[2] <= DECODE_QUERIES
+    edits = _choose_kernels(backend, v if v.shape[3] > q.shape[3] else q, cos, sin, bound_by_memory=decoding)
+    if q.numel() == 0 or k.numel() == 0:
         return reference.attention(q, k, v, sinks=sinks, return_lse=return_lse)
-    if on_triton and softcap is None and sinks is None and not return_lse and v.shape == k.shape:
-        return ops.attention(q, k, v, spans, cos, sin, pairing, bool(causal), window, prefix, scale, score_mod)
-    if backend == "triton":
-        raise KitError('The Triton kernels take no softcap, sinks, return_lse or V head size. Use backend="torch".')
-    if cos is not None and sin is not None:
-        q = rope(q, cos, sin, pairing=pairing, backend="torch")
-    tally("torch attention")
-    with without_autocast(q):
-        out, lse = sdpa_attention(q, k, v, options)
+    if edits is not None:
+        out, lse = ops.attention(q, k, v, options, edits)
+    else:
+        if cos is not None and sin is not None:
+            q = rope(q, cos, sin, pairing=pairing, backend="torch")
+        tally("torch attention")
+        with torch.autocast(q.device.type, enabled=False) if autocasts else nullcontext():
+            out, lse = sdpa_attention(q, k, v, options)
     return (out, lse) if return_lse else out
 
 
-def _autocasting(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
-
-
-def check_sinks(q: Tensor, sinks: Tensor | None) -> None:
-    if sinks is not None and not (
-        isinstance(sinks, Tensor)
-        and sinks.is_floating_point()
-        and sinks.shape == q.shape[1:2]
-        and sinks.device == q.device
-    ):
-        raise KitError(
-            f"sinks must be a float tensor [{q.shape[1]}] on {q.device}, with one logit for each query head; "
-            f"got {_describe(sinks)}. To keep the first keys visible to every query, use prefix=."
-        )
-
-
-def check_heads(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
-        raise KitError(f"{name} must be a float tensor [batch, heads, tokens, head size]; got {_describe(x)}.")
-
-
-def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None, pairing: str) -> None:
-    check_choice("pairing", pairing, PAIRINGS)
-    batch, _, tokens, head_dim = x.shape
-    for name, table in (("cos", cos), ("sin", sin)):
-        if not (
-            isinstance(table, Tensor)
-            and table.ndim == 3
-            and table.is_floating_point()
-            and table.device == x.device
-            and table.shape[0] in (1, batch)
-            and table.shape[1] == tokens
-            and 0 < table.shape[2] <= head_dim // 2
-        ):
+def _backend_for_users_code(backend: Any, score_mod: Any, score_mod_grad: Any) -> Any:
+    """Check a call that has a `score_mod`, a `score_mod_grad` or `extra`. Only Triton can serve it."""
+    edited = isinstance(backend, Edits)
+    if score_mod is None and score_mod_grad is not None:
+        raise KitError("score_mod_grad is the derivative of a score_mod, and none was given.")
+    if score_mod is None and not edited:
+        raise KitError("extra is passed to a score_mod or an edited kernel, and this call has neither.")
+    if not edited and check_choice("backend", backend, BACKENDS) == "torch":
+        raise KitError('score_mod is compiled into the Triton kernels, so it cannot use backend="torch".')
+    for name, function in (("score_mod", score_mod), ("score_mod_grad", score_mod_grad)):
+        if HAS_TRITON and function is not None and not isinstance(function, KernelInterface):
             raise KitError(
-                f"{name} must be a float tensor [{batch} or 1, {tokens}, at most {head_dim // 2}] on {x.device}, "
-                f"with one column for each rotary pair; got {_describe(table)}. "
-                "transformers repeats each column, so pass the first half of its tables."
+                f"{name} must be a @triton.jit function; got {function!r}. kit.edit_attention takes PyTorch functions."
             )
-    if cos is not None and sin is not None and cos.shape != sin.shape:
-        raise KitError(f"cos and sin must have one shape; got {_describe(cos)} and {_describe(sin)}.")
-
-
-def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None) -> None:
-    batch, heads, q_len, head_dim = q.shape
-    if not (
-        k.shape[:3] == v.shape[:3]
-        and (k.shape[0], k.shape[3]) == (batch, head_dim)
-        and k.shape[1] > 0
-        and heads % k.shape[1] == 0
-        and q.dtype == k.dtype == v.dtype
-        and q.device == k.device == v.device
-    ):
-        raise KitError(
-            "q must be [B, H, Tq, D], k [B, Hkv, Tk, D] and v [B, Hkv, Tk, Dv], with H a multiple of Hkv and one "
-            f"dtype and device; got q {_describe(q)}, k {_describe(k)}, v {_describe(v)}."
-        )
-    if spans is not None and not (
-        isinstance(spans, Tensor)
-        and spans.ndim == 4
-        and spans.dtype in (torch.int32, torch.int64)
-        and spans.device == q.device
-        and spans.shape[0] in (1, batch)
-        and spans.shape[1] in (1, heads)
-        and spans.shape[2:] == (q_len, 2)
-    ):
-        raise KitError(
-            f"spans must be int32 [{batch} or 1, {heads} or 1, {q_len}, 2] on {q.device}; got {_describe(spans)}."
-        )
-
-
-def _describe(x: object) -> str:
-    if not isinstance(x, Tensor):
-        return type(x).__name__
-    return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)} on {x.device}"
+    return backend if edited else "triton"

@@ -1,11 +1,12 @@
-"""The one door through which kernels launch, and the settings that the workbench and tests put on it."""
+"""Launching a Triton kernel, under the settings that the workbench and tests may change."""
 
 import importlib.util
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kit.errors import KitError
+from kit.kernels.edits import NO_EDITS, Edits, arguments_for
 from kit.kernels.tile_sizes import Tiles, look_up_tiles
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -21,8 +23,8 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 @dataclass(frozen=True)
 class Settings:
     tiles: Tiles | None = None  # in place of the table's
-    target: str | None = None  # the chip to choose tiles for, in place of the tensors' own
-    kernels: Mapping[str, Any] = field(default_factory=dict)  # edited kernels, by the name that they replace
+    target: str | None = None  # the GPU to choose tiles for, in place of the tensors' own
+    edits: Edits = NO_EDITS
     counters: tuple[Counter[str], ...] = ()
 
 
@@ -53,15 +55,27 @@ def tally(name: str) -> None:
             counter[name] += 1
 
 
+@cache
+def capability(device: torch.device) -> int:
+    """90 for sm_90."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def target_of(x: Tensor) -> str | None:
-    """The chip that a launch on `x` is meant for, or None for the interpreter."""
+    """The GPU that a launch on `x` is meant for, or None for the interpreter."""
     if (target := SETTINGS.get().target) is not None or not x.is_cuda:
         return target
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(x.device))
+    return f"sm_{capability(x.device)}"
 
 
-def choose_tiles(kernel: str, q: Tensor) -> Tiles:
-    return SETTINGS.get().tiles or look_up_tiles(kernel, target_of(q), q.shape[-1], q.element_size())
+def choose_tiles(kernel: str, q: Tensor, v: Tensor) -> Tiles:
+    return SETTINGS.get().tiles or look_up_tiles(kernel, target_of(q), max(q.shape[3], v.shape[3]), q.itemsize)
 
 
 def triton_internals() -> ModuleType:
@@ -73,7 +87,9 @@ def triton_internals() -> ModuleType:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
     """Run `kernel`: compiled if its first argument is on a GPU, and interpreted if not."""
     name = kernel.__name__.removesuffix("_kernel")
-    chosen = SETTINGS.get().kernels.get(name, kernel)
+    edits = SETTINGS.get().edits
+    if name in edits.kernels:
+        kernel, kwargs, name = edits.kernels[name], arguments_for(edits, name, kwargs), f"edited {name}"
     with torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting():
-        chosen[grid](*args, **kwargs, enable_fp_fusion=True)
-    tally(name if chosen is kernel else f"edited {name}")
+        kernel[grid](*args, **kwargs, enable_fp_fusion=True)
+    tally(name)

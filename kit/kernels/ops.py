@@ -1,123 +1,158 @@
 """The Triton launchers as torch custom ops, for autograd and `torch.compile`.
 
 A plain call without gradients goes straight to the launcher: a decode step is short enough to feel the
-dispatcher.
+dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it by number.
 """
 
+import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton.runtime.jit import KernelInterface
 
 from kit.errors import KitError
-from kit.kernels.arguments import mask_arguments, table_arguments
+from kit.kernels.arguments import empty_output
 from kit.kernels.backward import launch_backward
-from kit.kernels.decode import launch_decode, suits_decode
+from kit.kernels.decode import launch_decode
+from kit.kernels.edits import NO_EDITS, Edits
 from kit.kernels.launch import SETTINGS, launch_settings
+from kit.kernels.options import DECODE_QUERIES, Options
 from kit.kernels.prefill import launch_prefill
 from kit.kernels.rotary import launch_rope
-from kit.kernels.user_functions import needs_gradient, without_backward
+from kit.kernels.user_functions import needs_gradient
+
+# Entries are never dropped, since a compiled graph may hold the number for as long as it likes.
+_NUMBERED: dict[int, Any] = {0: None}
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
-    run = _rope_op if needs_gradient(x) or torch.compiler.is_compiling() else launch_rope
-    return run(x, cos, sin, pairing, False)
+@torch.compiler.assume_constant_result
+def _number_of(value: Any) -> int:
+    number = 0 if value is None else id(value)
+    _NUMBERED[number] = value
+    return number
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, cos: Tensor | None, sin: Tensor | None,
-    pairing: str, causal: bool, window: int | None, prefix: int, scale: float, score_mod: Any,
-) -> Tensor:  # fmt: skip
-    arguments = (q, k, v, spans, cos, sin, pairing, causal, window, prefix, scale)
-    training = needs_gradient(q, k, v)
-    if score_mod is not None:
-        if not isinstance(score_mod, KernelInterface):
-            raise KitError(f"score_mod must be a @triton.jit function; got {score_mod!r}.")
-        out, _ = _forward(*arguments, False, score_mod)
-        return without_backward(out, (q, k, v), "Attention with a score_mod has no backward pass.")
+def _running(edits: Edits) -> AbstractContextManager[None]:
+    return nullcontext() if edits is NO_EDITS else launch_settings(edits=edits, tiles=edits.tiles or SETTINGS.get().tiles)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Tensor:
+    if needs_gradient(x) or torch.compiler.is_compiling():
+        return _rope_op(x, cos, sin, pairing, False, _number_of(edits))
+    with _running(edits):
+        return launch_rope(x, cos, sin, pairing, False)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits) -> tuple[Tensor, Tensor | None]:
+    """The output, and its log-sum-exp if `options` ask for it."""
+    training = needs_gradient(q, k, v, options.sinks)
     if training or torch.compiler.is_compiling():
-        return _attention_op(*arguments, training)[0]
-    return _forward(*arguments, False, None)[0]
+        *plain, score_mod, score_mod_grad, extra = options
+        numbers = _number_of(score_mod), _number_of(score_mod_grad), _number_of(edits)
+        out, lse = _attention_op(q, k, v, list(extra), *plain, *numbers, training)
+    else:
+        out, lse = _forward(q, k, v, options, edits, training)
+    return out, lse * math.log(2) if options.return_lse else None
 
 
-_rope_op = torch.library.custom_op("kit::rope", launch_rope, mutates_args=())
-_rope_op.register_fake(lambda x, *_: torch.empty_like(x))
+def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, training: bool) -> tuple[Tensor, Any]:
+    decodes = q.shape[2] <= DECODE_QUERIES and not training and edits.decodes
+    with _running(edits):
+        return (launch_decode if decodes else launch_prefill)(q, k, v, options)
+
+
+@torch.library.custom_op("kit::rope", mutates_args=())
+def _rope_op(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, edits: int) -> Tensor:
+    with _running(_NUMBERED[edits]):
+        return launch_rope(x, cos, sin, pairing, inverse)
 
 
 def _save_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, cos, sin, ctx.pairing, ctx.inverse = inputs
+    _, cos, sin, ctx.pairing, ctx.inverse, ctx.edits = inputs
     ctx.save_for_backward(cos, sin)
     ctx.settings = SETTINGS.get()  # the backward pass runs later, and on a GPU in another thread
 
 
 def _rope_gradient(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     with launch_settings(**vars(ctx.settings)):
-        return _rope_op(d_out, *ctx.saved_tensors, ctx.pairing, not ctx.inverse), None, None, None, None
+        return _rope_op(d_out, *ctx.saved_tensors, ctx.pairing, not ctx.inverse, ctx.edits), *[None] * 5
 
 
+_rope_op.register_fake(lambda x, *_: torch.empty_like(x))
 _rope_op.register_autograd(_rope_gradient, setup_context=_save_rope)
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, cos: Tensor | None, sin: Tensor | None,
-    pairing: str, causal: bool, window: int | None, prefix: int, scale: float, training: bool, score_mod: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    tables, mask = table_arguments(cos, sin, pairing), mask_arguments(q, k, spans, causal, window, prefix)
-    edited = SETTINGS.get().kernels
-    # Or generation would leave an edited prefill kernel after its first step.
-    if suits_decode(q, k) and not training and ("decode" in edited or "prefill" not in edited):
-        return launch_decode(q, k, v, scale, tables, mask, score_mod), None
-    return launch_prefill(q, k, v, scale, tables, mask, score_mod)
+# Both attention ops end in the same arguments: `extra`, then the other fields of `Options` in order, then the edits.
+_OPTIONS_SCHEMA = (
+    "Tensor[] extra, Tensor? spans, Tensor? cos, Tensor? sin, Tensor? sinks, str pairing, bool causal, SymInt? window, "
+    "SymInt prefix, float scale, float? softcap, bool return_lse, int score_mod, int score_mod_grad, int edits"
+)
 
 
-@torch.library.custom_op("kit::attention", mutates_args=())
-def _attention_op(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, cos: Tensor | None, sin: Tensor | None,
-    pairing: str, causal: bool, window: int | None, prefix: int, scale: float, training: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    out, lse = _forward(q, k, v, spans, cos, sin, pairing, causal, window, prefix, scale, training, None)
-    return out, lse if training and lse is not None else q.new_empty(0, dtype=torch.float32)
+def _unpack(extra: list[Tensor], *arguments: Any) -> tuple[Options, Edits]:
+    *plain, score_mod, score_mod_grad, edits = arguments
+    options = Options._make([*plain, _NUMBERED[score_mod], _NUMBERED[score_mod_grad], tuple(extra)])
+    return options, _NUMBERED[edits]
 
 
-@_attention_op.register_fake
-def _attention_shapes(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    training = arguments[-1]
-    return torch.empty_like(q), q.new_empty(q.shape[:3] if training else (0,), dtype=torch.float32)
+@torch.library.custom_op(
+    "kit::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS_SCHEMA}, bool training) -> (Tensor, Tensor)",
+)
+def _attention_op(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """The second result is the base-2 log-sum-exp. It is left unwritten if nothing needs it."""
+    *arguments, training = arguments
+    out, lse = _forward(q, k, v, *_unpack(*arguments), training)
+    return out, q.new_empty(q.shape[:3], dtype=torch.float32) if lse is None else lse
 
 
-@torch.library.custom_op("kit::attention_backward", mutates_args=())
+@torch.library.custom_op(
+    "kit::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_OPTIONS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
 def _attention_backward_op(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, spans: Tensor | None,
-    causal: bool, window: int | None, prefix: int, scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return launch_backward(q, k, v, out, lse, d_out, scale, mask_arguments(q, k, spans, causal, window, prefix))
-
-
-_attention_backward_op.register_fake(lambda q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *arguments: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    options, edits = _unpack(*arguments)
+    # These are raised here because torch.compile traces the backward pass even if it never runs.
+    if options.score_mod is not None and options.score_mod_grad is None:
+        raise KitError("Attention with a score_mod has no backward pass unless you also pass score_mod_grad.")
+    if not edits.differentiable:
+        raise KitError(
+            "The forward kernel is edited, so the stock backward kernels may not give its gradient. "
+            "Pass query_grad and key_grad kernels with it."
+        )
+    with _running(edits):
+        if options.cos is None or options.sin is None:
+            return launch_backward(q, k, v, out, lse, d_out, d_lse, options)
+        rotation = options.cos, options.sin, options.pairing
+        d_q, *others = launch_backward(launch_rope(q, *rotation, False), k, v, out, lse, d_out, d_lse, options)
+        return launch_rope(d_q, *rotation, True), *others
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.pairing, *ctx.options, _ = inputs[6:]
+    q, k, v, extra, spans, cos, sin, sinks, *ctx.numbers, _ = inputs
+    ctx.save_for_backward(q, k, v, *output, spans, cos, sin, sinks, *extra)
     ctx.settings = SETTINGS.get()
 
 
-def _attention_gradient(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, spans, cos, sin, out, lse = ctx.saved_tensors
-    edited = ctx.settings.kernels.keys()
-    if "prefill" in edited and not {"query_grad", "key_grad"} <= edited:
-        raise KitError(
-            "The prefill kernel is edited, so the stock backward kernels may not give its gradient. "
-            "Pass query_grad and key_grad kernels with it."
-        )
+def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
+    q, k, v, out, lse, spans, cos, sin, sinks, *extra = ctx.saved_tensors
+    arguments = (extra, spans, cos, sin, sinks, *ctx.numbers)
     with launch_settings(**vars(ctx.settings)):
-        if cos is not None:
-            q = _rope_op(q, cos, sin, ctx.pairing, False)
-        d_q, d_k, d_v = _attention_backward_op(q, k, v, out, lse, d_out, spans, *ctx.options)
-        if cos is not None:
-            d_q = _rope_op(d_q, cos, sin, ctx.pairing, True)
-    return d_q, d_k, d_v, *[None] * 9
+        return_lse = _unpack(*arguments)[0].return_lse
+        d_q, d_k, d_v, delta = _attention_backward_op(q, k, v, out, lse, d_out, d_lse if return_lse else None, *arguments)
+    d_sinks = None
+    if sinks is not None:  # a sink is a key whose value is zero, so its dS is -P * delta
+        weights = (sinks.float()[:, None] - lse.nan_to_num(neginf=0) * math.log(2)).exp()
+        d_sinks = -(weights * delta).sum(dim=(0, 2)).to(sinks.dtype)
+    return d_q, d_k, d_v, [None] * len(extra), None, None, None, d_sinks, *[None] * (len(ctx.numbers) + 1)
 
 
+_attention_op.register_fake(lambda q, k, v, *_: (empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)))
+_attention_backward_op.register_fake(lambda q, k, v, out, lse, *_: tuple(map(torch.empty_like, (q, k, v, lse))))
 _attention_op.register_autograd(_attention_gradient, setup_context=_save_attention)

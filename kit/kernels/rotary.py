@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kit.kernels.arguments import PER_LENGTH, head_arguments, strides, table_arguments
+from kit.kernels.arguments import PER_LENGTH, cdiv, padded, strides, table_arguments
 from kit.kernels.launch import launch, target_of
 from kit.kernels.tiling import load_rows, row_pointers, store_rows
 
@@ -60,13 +60,13 @@ def rope_kernel(
 
 
 def launch_rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool) -> Tensor:
-    batch, heads, tokens, _ = x.shape
+    batch, heads, tokens, head_dim = x.shape
     out = torch.empty_like(x)
-    head = head_arguments(x)
-    rows = (2048 if target_of(x) else 32768) // head["BLOCK_D"]
+    rows = (2048 if target_of(x) else 32768) // padded(head_dim)
     launch(
-        rope_kernel, (triton.cdiv(heads * tokens, rows), batch),
+        rope_kernel, (cdiv(heads * tokens, rows), batch),
         x, out, strides(x), strides(out), heads, tokens,
-        **table_arguments(cos, sin, pairing), **head, INVERSE=inverse, BLOCK_ROWS=rows,
+        **table_arguments(cos, sin, pairing),
+        HEAD_DIM=head_dim, BLOCK_D=padded(head_dim), INVERSE=inverse, BLOCK_ROWS=rows,
     )  # fmt: skip
     return out

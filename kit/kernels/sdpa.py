@@ -193,7 +193,7 @@ def _select_keys(
 
 def _may_read_spans(q: Tensor) -> bool:
     """Reading a value waits for the device, which a decode step or a captured graph cannot afford."""
-    return (q.is_cpu or q.shape[2] > DECODE_QUERIES) and not _capturing(q)
+    return q.shape[2] > DECODE_QUERIES and not _capturing(q)
 
 
 def _capturing(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Tile sizes: a fixed table, so that a new length never tunes or compiles again."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from kit.errors import KitError, check_integer
 
@@ -50,6 +51,7 @@ TABLE = {
 # fmt: on
 
 
+@cache
 def look_up_tiles(kernel: str, target: str | None, head_dim: int, element_size: int) -> Tiles:
     """The tiles of `kernel` on a chip such as "sm_90", or in the interpreter for None."""
     if target is None:

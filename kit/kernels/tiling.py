@@ -32,6 +32,18 @@ def store_rows(x, strides, batch, head, tokens, live, tile, HEAD_DIM: tl.constex
 
 
 @triton.jit
+def longest_first(group):
+    """This program's tile of queries and its head, on a grid of (query tiles, heads, batch).
+
+    The last queries see the most keys, so their tiles start first, for every head of a GQA group. Those heads then
+    also read the same keys at about the same time.
+    """
+    tiles, member = tl.num_programs(0), tl.program_id(1) % group
+    rank = member * tiles + tl.program_id(0)
+    return tiles - 1 - rank // group, tl.program_id(1) - member + rank % group
+
+
+@triton.jit
 def visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr):
     """(first, stop, prefix_stop) for each query. One that is not `live` sees nothing."""
     positions = queries + (k_len - q_len)
@@ -93,20 +105,46 @@ def start_softmax(BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):
 
 
 @triton.jit
+def start_from_sinks(sinks, heads, counts):
+    """`peak` and `total` after one key that has the head's sink for its score, and zero for its value."""
+    return tl.where(counts, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf")), counts.to(tl.float32)
+
+
+@triton.jit
+def tanh(x):
+    """Near zero, 1 - 2 / (1 + e^2x) cancels and a large cap would magnify the loss, so a series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.04, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2_E))))
+
+
+@triton.jit
+def call_modifier(MODIFIER: tl.constexpr, scores, batch, heads, positions, keys, extra):
+    if extra is None:
+        result = MODIFIER(scores, batch, heads, positions, keys)
+    else:
+        result = MODIFIER(scores, batch, heads, positions, keys, extra)
+    return result
+
+
+@triton.jit
 def attend_tile(
     weighted, peak, total, q_tile, k_tile, v_tile, scale, batch, heads, positions, keys, visible,
-    SCORE_MOD: tl.constexpr,
+    SCORE_MOD: tl.constexpr, softcap=None, extra=None,
 ):  # fmt: skip
     """Fold one tile of keys into a running softmax (Milakov and Gimelshein, 2018), in fp32 and base 2.
 
     For each query, `peak` is the largest score so far, `total` the sum of 2^(score - peak), and `weighted`
-    that sum over the values. `visible` is None for a tile that needs no mask.
+    that sum over the values. `visible` is None for a tile that needs no mask. `scale` is applied last, where it
+    joins the subtraction of the peak in one instruction.
     """
     scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")
-    to_base2 = scale * LOG2_E
+    if softcap is not None:
+        scores, scale = tanh(scores * (scale / softcap)), softcap
     if SCORE_MOD is not None:
-        scores = SCORE_MOD(scores * scale, batch, heads, positions[:, None], keys[None, :])
-        to_base2 = LOG2_E
+        scores = call_modifier(SCORE_MOD, scores * scale, batch, heads, positions[:, None], keys[None, :], extra)
+        scale = 1.0
+    to_base2 = scale * LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
 

@@ -1,20 +1,21 @@
 """The source of a kernel in a cell, and the edited kernel behind the kit's own launchers."""
 
+import difflib
 import importlib
 import inspect
+import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
-
-from torch import Tensor
 
 from kit import kernels
 from kit.display import in_notebook
 from kit.errors import KitError, check_choice
-from kit.kernels.launch import SETTINGS, launch_settings, triton_internals
+from kit.kernels.edits import Edits
+from kit.kernels.launch import triton_internals
 from kit.kernels.tile_sizes import Tiles
-from kit.kernels.user_functions import name_of
 
 MODULES = ("tiling", "rotary", "prefill", "decode", "backward")
 
@@ -22,22 +23,26 @@ MODULES = ("tiling", "rotary", "prefill", "decode", "backward")
 def kernel_source(name: str) -> str:
     """A cell that defines one of the kit's kernels, such as "prefill", or a device function, such as "attend_tile".
 
-    Its last line makes a function, `my_attention` or `my_rope`, that runs whatever the cell then holds.
+    Its last line makes a function, `my_attention` or `my_rope`, that runs whatever the cell then holds, together
+    with the edits that other cells have made.
     """
     stock = _stock()
     name = check_choice("name", f"{name}_kernel" if f"{name}_kernel" in stock else name, stock)
     function, imports = stock[name].fn, defaultdict(list)
-    for used in function.__code__.co_names:
+    for used in sorted(function.__code__.co_names):
         if used in stock:
             imports[stock[used].fn.__module__].append(used)
         elif used in ("FAR", "LOG2_E"):
             imports["kit.kernels.tiling"].append(used)
     if name.endswith("_kernel"):
         imports["kit.kernels.arguments"].append("PER_LENGTH")
-    role = "rope" if name == "rope_kernel" else "attention"
     lines = ["import triton", "import triton.language as tl", "", "from kit import workbench"]
-    lines += [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(imports.items())]
-    return "\n".join([*lines, "", "", inspect.getsource(function), "", f"my_{role} = workbench.{role}_with({name})"])
+    if imports:
+        lines += ["", "with workbench.keeping_edits(globals()):"]
+        lines += [f"    from {module} import {', '.join(names)}" for module, names in sorted(imports.items())]
+    role = "rope" if name == "rope_kernel" else "attention"
+    last = f"my_{role} = workbench.{role}_with({name}, namespace=globals())"
+    return "\n".join([*lines, "", "", inspect.getsource(function), "", last])
 
 
 def edit(name: str) -> None:
@@ -48,62 +53,135 @@ def edit(name: str) -> None:
         print(kernel_source(name))
 
 
-def attention_with(*functions: Any, tiles: Tiles | None = None) -> Callable[..., Tensor]:
+@contextmanager
+def keeping_edits(namespace: MutableMapping[str, Any]) -> Iterator[None]:
+    """Imports inside the block do not replace the edited functions that `namespace` already holds."""
+    edited = _edited_in(namespace)
+    try:
+        yield
+    finally:
+        namespace.update(edited)
+
+
+def attention_with(
+    *functions: Any, tiles: Tiles | None = None, namespace: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
     """`kernels.attention` on Triton, with each of `functions` in place of the kit's own of that name.
 
     An edited device function reaches every kernel that calls it. An edited prefill kernel also serves decode
     steps, unless decode is edited too, and has no gradient unless both backward kernels are. `tiles` replaces
-    the table's.
+    the table's. With `namespace=globals()`, the edited functions of other cells join in; `del` one to drop it.
     """
-    return _through(kernels.attention, functions, tiles, lambda edited: edited != ["rope"])
+    others = {name: function for name, function in _edited_in(namespace or {}).items() if name != "rope_kernel"}
+    edits = _build_edits(others | _by_name(functions), tiles)
+    if list(edits.kernels) == ["rope"]:
+        raise KitError(f"kernels.attention never runs {', '.join(edits.functions)}.")
+    return _through(kernels.attention, edits)
 
 
-def rope_with(*functions: Any) -> Callable[..., Tensor]:
+def rope_with(*functions: Any, namespace: Mapping[str, Any] | None = None) -> Callable[..., Any]:
     """`kernels.rope` on Triton, with each of `functions` in place of the kit's own of that name."""
-    return _through(kernels.rope, functions, None, lambda edited: "rope" in edited)
+    edits = _build_edits(_edited_in(namespace or {}) | _by_name(functions), None)
+    if edits.kernels and "rope" not in edits.kernels:
+        raise KitError(f"kernels.rope never runs {', '.join(edits.functions)}.")
+    return _through(kernels.rope, edits)
 
 
-def _through(
-    public: Callable[..., Tensor], functions: Sequence[Any], tiles: Tiles | None, reaches: Callable[[list[str]], bool]
-) -> Callable[..., Tensor]:
-    edited = _edited_kernels(functions)
-    if edited and not reaches(list(edited)):
-        raise KitError(f"kernels.{public.__name__} never runs {', '.join(map(name_of, functions))}.")
+class Diff(str):
+    """A unified diff, which shows itself in colour in a notebook."""
 
-    def run(*args: Any, **kwargs: Any) -> Tensor:
-        with launch_settings(kernels=edited, tiles=tiles or SETTINGS.get().tiles):
-            return public(*args, **kwargs, backend="triton")
+    def __repr__(self) -> str:
+        return self or "There is no difference from the kit's own."
+
+    def _repr_markdown_(self) -> str:
+        return f"````diff\n{self}\n````" if self else repr(self)
+
+
+def diff(function: Any) -> Diff:
+    """How an edited `@triton.jit` function, or each edit inside a `my_attention`, differs from the kit's own."""
+    edits = getattr(function, "edits", None)
+    lines: list[str] = []
+    for name, edited in (edits.functions if isinstance(edits, Edits) else _by_name([function])).items():
+        ours, theirs = (textwrap.dedent(inspect.getsource(one.fn)).splitlines() for one in (_stock()[name], edited))
+        lines += difflib.unified_diff(ours, theirs, f"the kit's {name}", f"your {name}", lineterm="", n=2)
+    return Diff("\n".join(lines))
+
+
+def _through(public: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return public(*args, **kwargs, backend=edits)
 
     # With no `backend` to pass, nothing can route around the edit.
     signature = inspect.signature(public)
     parameters = [parameter for parameter in signature.parameters.values() if parameter.name != "backend"]
-    vars(run)["__signature__"] = signature.replace(parameters=parameters)
+    vars(run).update(__signature__=signature.replace(parameters=parameters), edits=edits)
     run.__name__ = run.__qualname__ = f"edited {public.__name__}"
     return run
 
 
-def _edited_kernels(functions: Sequence[Any]) -> dict[str, Any]:
-    """Each kernel that is among `functions` or calls one of them, rebuilt, by the name that it launches under."""
-    stock, internals = _stock(), triton_internals()
+def _by_name(functions: Sequence[Any]) -> dict[str, Any]:
     for function in functions:
-        if not internals.is_jitted(function):
+        if not triton_internals().is_jitted(function):
             raise KitError(f"Expected a @triton.jit function; got {function!r}.")
-        if function.__name__ not in stock:
-            raise KitError(f"{function.__name__} must keep the name of what it replaces: one of {', '.join(stock)}.")
-    given = {function.__name__: function for function in functions}
+        if function.__name__ not in _stock():
+            raise KitError(f"{function.__name__} must keep the name of what it replaces: one of {', '.join(_stock())}.")
+    return {function.__name__: function for function in functions}
+
+
+def _edited_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """The Triton functions in `namespace` that have the name of one of the kit's, and are not the kit's."""
+    is_jitted = triton_internals().is_jitted
+    return {
+        name: namespace[name]
+        for name, ours in _stock().items()
+        if is_jitted(namespace.get(name)) and namespace[name] is not ours
+    }
+
+
+def _build_edits(given: dict[str, Any], tiles: Tiles | None) -> Edits:
+    """Rebuild each kernel that is among the `given` functions or calls one of them, however indirectly."""
+    stock, internals = _stock(), triton_internals()
+    shims = importlib.import_module("kit.workbench.shims")
+    functions = dict(given)
 
     @cache
-    def rebuilt(name: str) -> Any:
-        function = given.get(name, stock[name])
-        names, namespace = function.fn.__code__.co_names, function.fn.__globals__
-        callees = [used for used in names if used != name and used in stock and namespace.get(used) is stock[used]]
-        changed = {callee: rebuilt(callee) for callee in callees if rebuilt(callee) is not stock[callee]}
-        return internals.with_globals(function, changed) if changed or name in given else function
+    def rebuilt(name: str, function: Any) -> tuple[Any, frozenset[str]]:
+        """`function` with the edits in place, and the names of the edits that it reaches."""
+        reached, changes = {name} if name in functions else set(), {}
+        for used in function.fn.__code__.co_names:
+            callee = given.get(used, function.fn.__globals__.get(used))
+            if used == name or used not in stock or not internals.is_jitted(callee):
+                continue
+            if callee is not stock[used]:
+                functions[used] = callee
+            changes[used], further = rebuilt(used, callee)
+            reached |= further
+        if "sees" in given and "queries_that_see_all" in changes and "queries_that_see_all" not in given:
+            changes["queries_that_see_all"] = shims.no_query_sees_all
+        if reached:
+            function = internals.with_globals(function, changes)
+        if name == "attend_tile" and not {"softcap", "extra"} <= set(function.arg_names):
+            function = shims.fit_attend_tile(function)
+        return function, frozenset(reached)
 
-    launched = [name for name in stock if name.endswith("_kernel")]
-    return {name.removesuffix("_kernel"): rebuilt(name) for name in launched if rebuilt(name) is not stock[name]}
+    built = {
+        name.removesuffix("_kernel"): rebuilt(name, given.get(name, function))
+        for name, function in stock.items()
+        if name.endswith("_kernel")
+    }
+    reach = {name: reached for name, (_, reached) in built.items()}
+    forward_only = reach["prefill"] - reach["query_grad"] - reach["key_grad"]
+    backward_follows = bool(reach["query_grad"] and reach["key_grad"]) and not forward_only
+    return Edits(
+        functions=functions,
+        kernels={name: kernel for name, (kernel, reached) in built.items() if reached},
+        tiles=tiles,
+        decodes="decode_kernel" in given or "prefill_kernel" not in given,
+        differentiable=not reach["prefill"] or backward_follows or {"query_grad_kernel", "key_grad_kernel"} <= set(given),
+    )
 
 
+@cache
 def _stock() -> dict[str, Any]:
     """Every Triton function of the kit, by name."""
     is_jitted = triton_internals().is_jitted

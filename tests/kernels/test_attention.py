@@ -42,10 +42,10 @@ def test_prefill_and_its_gradients(backend, case):
     assert backend == "torch" or launches["prefill"] == launches["query_grad"] == launches["key_grad"] == 1
 
 
-@given(case=cases(st.integers(1, 4)))
+@given(case=cases(st.integers(1, 16)))
 def test_decode(backend, case):
     launches = assert_matches_float64("attention", case[0], backend, **case[1])
-    assert backend == "torch" or launches == {"decode": 1, "merge": 1}
+    assert backend == "torch" or set(launches) - {"merge"} == {"decode"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -3,11 +3,13 @@ import torch
 
 import kit
 from kit import kernels
+from kit.kernels.edits import NO_EDITS
 from tests.kernels.helpers import heads, spans_of, tables
 from tests.tiny import DEVICE
 
 triton = pytest.importorskip("triton")
 tl = triton.language
+ops = pytest.importorskip("kit.kernels.ops")
 
 
 def layer(q, k, v, cos, sin, spans, backend):
@@ -28,9 +30,10 @@ def test_torch_compile_passes_through_with_no_graph_break(backend, length):
 
 def test_the_ops_pass_torchs_own_checks():
     (q, k, v), (cos, sin) = (x.requires_grad_() for x in heads(q_len=6)), tables(1, 6, 4).values()
+    edits = ops._number_of(NO_EDITS)
     checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
-    rope = torch.library.opcheck(torch.ops.kit.rope, (q, cos, sin, "halves", False), **checks)
-    arguments = (q, k, v, None, cos, sin, "halves", True, None, 0, 0.25, True)
+    rope = torch.library.opcheck(torch.ops.kit.rope, (q, cos, sin, "halves", False, edits), **checks)
+    arguments = (q, k, v, [], None, cos, sin, None, "halves", True, None, 0, 0.25, 2.0, True, 0, 0, edits, True)
     attention = torch.library.opcheck(torch.ops.kit.attention, arguments, **checks)
     assert {*rope.values(), *attention.values()} == {"SUCCESS"}
 

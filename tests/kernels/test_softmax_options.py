@@ -18,11 +18,6 @@ OPTIONS = ("softcap", "sinks", "return_lse", "v_dim")
 ALONE_AND_TOGETHER = pytest.mark.parametrize("names", [*([name] for name in OPTIONS), OPTIONS], ids="+".join)
 
 
-@pytest.fixture
-def backend():
-    return "torch"
-
-
 def with_options(tensors, names, v_dim=40):
     q, k, v = tensors
     if "v_dim" in names:

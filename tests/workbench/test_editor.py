@@ -11,7 +11,7 @@ from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, token_ids
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-STORE = "live, out_tile, HEAD_DIM"
+STORE = "live, out_tile, V_DIM"
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_every_source_runs_as_it_is(run_cell, name):
     function = cell.get("my_attention") or cell["my_rope"]
     reference = kernels.reference.attention if "my_attention" in cell else kernels.reference.rope
     with kernels.count_launches() as launches:
-        for length, training in ((1, False), (20, "grad" in name or name == "queries_that_see")):
+        for length, training in ((1, False), (20, _stock()[name].fn.__module__.endswith("backward"))):
             (q, k, v), rotation = heads(q_len=length), tables(1, length, 4)
             inputs = (q.requires_grad_(training), k, v) if "my_attention" in cell else (q,)
             got, expected = function(*inputs, **rotation), reference(*inputs, **rotation)
@@ -54,7 +54,7 @@ def test_running_the_cell_again_takes_effect_and_the_stock_kernel_stays(run_cell
     tensors = heads()
     plain = kernels.attention(*tensors, backend="triton")
     for gain in (2, 4):
-        cell = run_cell(edited("prefill", STORE, f"live, out_tile * {gain}, HEAD_DIM"))
+        cell = run_cell(edited("prefill", STORE, f"live, out_tile * {gain}, V_DIM"))
         torch.testing.assert_close(cell["my_attention"](*tensors), gain * plain)
     assert torch.equal(kernels.attention(*tensors, backend="triton"), plain)
     with pytest.raises(kit.KitError, match="backward kernels"):
