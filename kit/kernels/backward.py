@@ -18,7 +18,19 @@ from torch import Tensor
 from kit.kernels.arguments import PER_LENGTH, attention_arguments, cdiv, strides, tile_arguments
 from kit.kernels.launch import choose_tiles, launch
 from kit.kernels.options import Options
-from kit.kernels.tiling import FAR, LOG2_E, call_modifier, load_rows, longest_first, plan_walk, sees, skip, store_rows, tanh, visible_keys
+from kit.kernels.tiling import (
+    FAR,
+    LOG2_E,
+    call_modifier,
+    load_rows,
+    longest_first,
+    plan_walk,
+    sees,
+    skip,
+    store_rows,
+    tanh,
+    visible_keys,
+)
 
 
 @triton.jit
@@ -116,7 +128,9 @@ def queries_that_see(key, key_stop, spans, span_offset, q_len, k_len, window, pr
 
 
 @triton.jit
-def queries_that_see_all(low, high, key, key_stop, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr):
+def queries_that_see_all(
+    low, high, key, key_stop, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr
+):
     """The range of queries in [low, high) that see all of keys [key, key_stop). It is empty if they form no range."""
     clear_low, clear_high, count = high, low, tl.zeros_like(low)
     for start in range(low, high, 1024):

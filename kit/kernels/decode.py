@@ -12,7 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kit.kernels.arguments import PER_LENGTH, attention_arguments, cdiv, empty_output, padded, strides, table_arguments, tile_arguments
+from kit.kernels.arguments import (
+    PER_LENGTH,
+    attention_arguments,
+    cdiv,
+    empty_output,
+    padded,
+    strides,
+    table_arguments,
+    tile_arguments,
+)
 from kit.kernels.launch import SETTINGS, choose_tiles, launch, multiprocessors, target_of
 from kit.kernels.options import Options
 from kit.kernels.rotary import load_rotated

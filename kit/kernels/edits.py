@@ -7,6 +7,7 @@ from typing import Any
 from kit.errors import KitError
 from kit.kernels.tile_sizes import Tiles
 
+V_HEAD_SIZE = "a V head size of its own"
 # An edited kernel may leave out these parameters. Each maps to the option that it cannot then serve, if any.
 OPTIONAL_PARAMETERS = {
     "softcap": "softcap",
@@ -16,7 +17,7 @@ OPTIONAL_PARAMETERS = {
     "d_lse": "return_lse",
     "SCORE_MOD": "score_mod",
     "SCORE_MOD_GRAD": "score_mod_grad",
-    "V_DIM": "a V head size of its own",
+    "V_DIM": V_HEAD_SIZE,
     "BLOCK_V": None,
     "out": None,
     "out_strides": None,

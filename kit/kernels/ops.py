@@ -21,6 +21,7 @@ from kit.kernels.options import DECODE_QUERIES, Options
 from kit.kernels.prefill import launch_prefill
 from kit.kernels.rotary import launch_rope
 from kit.kernels.user_functions import needs_gradient
+from kit.kernels.validation import check_modifiers
 
 # Entries are never dropped, since a compiled graph may hold the number for as long as it likes.
 _NUMBERED: dict[int, Any] = {0: None}
@@ -34,7 +35,9 @@ def _number_of(value: Any) -> int:
 
 
 def _running(edits: Edits) -> AbstractContextManager[None]:
-    return nullcontext() if edits is NO_EDITS else launch_settings(edits=edits, tiles=edits.tiles or SETTINGS.get().tiles)
+    return (
+        nullcontext() if edits is NO_EDITS else launch_settings(edits=edits, tiles=edits.tiles or SETTINGS.get().tiles)
+    )
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Tensor:
@@ -57,6 +60,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits) -
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, training: bool) -> tuple[Tensor, Any]:
+    if options.score_mod is not None:
+        check_modifiers(options)
     decodes = q.shape[2] <= DECODE_QUERIES and not training and edits.decodes
     with _running(edits):
         return (launch_decode if decodes else launch_prefill)(q, k, v, options)
@@ -103,8 +108,7 @@ def _unpack(extra: list[Tensor], *arguments: Any) -> tuple[Options, Edits]:
 )
 def _attention_op(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The second result is the base-2 log-sum-exp. It is left unwritten if nothing needs it."""
-    *arguments, training = arguments
-    out, lse = _forward(q, k, v, *_unpack(*arguments), training)
+    out, lse = _forward(q, k, v, *_unpack(*arguments[:-1]), training=arguments[-1])
     return out, q.new_empty(q.shape[:3], dtype=torch.float32) if lse is None else lse
 
 
@@ -130,8 +134,8 @@ def _attention_backward_op(
         if options.cos is None or options.sin is None:
             return launch_backward(q, k, v, out, lse, d_out, d_lse, options)
         rotation = options.cos, options.sin, options.pairing
-        d_q, *others = launch_backward(launch_rope(q, *rotation, False), k, v, out, lse, d_out, d_lse, options)
-        return launch_rope(d_q, *rotation, True), *others
+        d_q, d_k, d_v, delta = launch_backward(launch_rope(q, *rotation, False), k, v, out, lse, d_out, d_lse, options)
+        return launch_rope(d_q, *rotation, True), d_k, d_v, delta
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -145,7 +149,9 @@ def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ..
     arguments = (extra, spans, cos, sin, sinks, *ctx.numbers)
     with launch_settings(**vars(ctx.settings)):
         return_lse = _unpack(*arguments)[0].return_lse
-        d_q, d_k, d_v, delta = _attention_backward_op(q, k, v, out, lse, d_out, d_lse if return_lse else None, *arguments)
+        d_q, d_k, d_v, delta = _attention_backward_op(
+            q, k, v, out, lse, d_out, d_lse if return_lse else None, *arguments
+        )
     d_sinks = None
     if sinks is not None:  # a sink is a key whose value is zero, so its dS is -P * delta
         weights = (sinks.float()[:, None] - lse.nan_to_num(neginf=0) * math.log(2)).exp()

@@ -9,10 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kit.kernels.arguments import PER_LENGTH, attention_arguments, cdiv, empty_output, strides, table_arguments, tile_arguments
-from kit.kernels.launch import choose_tiles, launch
+from kit.kernels.arguments import (
+    PER_LENGTH,
+    attention_arguments,
+    cdiv,
+    empty_output,
+    strides,
+    table_arguments,
+    tile_arguments,
+)
+from kit.kernels.launch import SETTINGS, choose_tiles, launch
 from kit.kernels.options import Options
-from kit.kernels.rotary import load_rotated
+from kit.kernels.rotary import launch_rope, load_rotated
 from kit.kernels.tiling import (
     attend_tile,
     finish_softmax,
@@ -26,6 +34,9 @@ from kit.kernels.tiling import (
     store_rows,
     visible_keys,
 )
+
+# A rotated tile of Q stays in registers. Beyond this size, that makes the compiler wait for each wgmma in turn.
+WIDEST_FUSED_HEAD = 128
 
 
 @triton.jit(do_not_specialize=PER_LENGTH)
@@ -66,13 +77,14 @@ def prefill_kernel(
             sees(bounds, keys), SCORE_MOD, softcap=softcap, extra=extra,
         )  # fmt: skip
 
+    # With a 64-bit counter, the compiler steps the pointers on and need not compute them again for each tile.
     every_key = tl.full([BLOCK_K], True, tl.int1)
-    for tile in range(clear_begin, clear_end):
-        keys = tile * BLOCK_K + tl.arange(0, BLOCK_K)
+    for start in range(clear_begin.to(tl.int64) * BLOCK_K, clear_end.to(tl.int64) * BLOCK_K, BLOCK_K):
+        keys = start + tl.arange(0, BLOCK_K).to(tl.int64)
         k_tile = load_rows(k, k_strides, batch, kv_head, keys, every_key, HEAD_DIM, BLOCK_D)
         v_tile = load_rows(v, v_strides, batch, kv_head, keys, every_key, V_DIM, BLOCK_V)
         weighted, peak, total = attend_tile(
-            weighted, peak, total, q_tile, k_tile, v_tile, scale, batch, head, positions, keys,
+            weighted, peak, total, q_tile, k_tile, v_tile, scale, batch, head, positions, keys.to(tl.int32),
             None, SCORE_MOD, softcap=softcap, extra=extra,
         )  # fmt: skip
 
@@ -83,13 +95,16 @@ def prefill_kernel(
 
 def launch_prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The output, and each query's base-2 log-sum-exp, fp32 [B, H, Tq]."""
-    batch, heads, q_len, _ = q.shape
+    batch, heads, q_len, head_dim = q.shape
+    cos, sin = options.cos, options.sin
+    if cos is not None and sin is not None and head_dim > WIDEST_FUSED_HEAD and not SETTINGS.get().edits.kernels:
+        q, cos, sin = launch_rope(q, cos, sin, options.pairing, False), None, None
     tiles = choose_tiles("prefill", q, v)
     out, lse = empty_output(q, v), q.new_empty((batch, heads, q_len), dtype=torch.float32)
     launch(
         prefill_kernel, (cdiv(q_len, tiles.queries), heads, batch),
         q, k, v, out, lse, strides(q), strides(k), strides(v), strides(out), sinks=options.sinks,
-        **attention_arguments(q, v, options), **table_arguments(options.cos, options.sin, options.pairing),
+        **attention_arguments(q, v, options), **table_arguments(cos, sin, options.pairing),
         **tile_arguments(tiles),
     )  # fmt: skip
     return out, lse

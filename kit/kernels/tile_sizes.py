@@ -27,34 +27,40 @@ INTERPRETED = Tiles(128, 128)
 
 HEAD_DIMS = (64, 128, 256)
 
-# (kernel, chip) -> tiles for each of HEAD_DIMS. "small" is any chip with under 163 KB of shared memory to
-# a block. fp32 products run outside the matrix units, where one row serves every chip.
+# (kernel, GPU) -> tiles for each of HEAD_DIMS. "small" is any GPU with under 163 KB of shared memory for a block.
+# fp32 products run outside the matrix units, so one row serves every GPU. Decode takes fewer queries where it can.
+# The tiles were chosen by `kernel_report`: few instructions per MFLOP, and no spill inside the inner loop.
 # fmt: off
 TABLE = {
-    ("prefill", "sm_90"):      (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2)),
-    ("prefill", "sm_80"):      (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2)),
-    ("prefill", "small"):      (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 4, 2)),
-    ("prefill", "fp32"):       (Tiles(32, 32, 8, 2),  Tiles(32, 16, 8, 2),  Tiles(16, 16, 8, 2)),
-    ("decode", "sm_90"):       (Tiles(16, 64, 4, 3),  Tiles(16, 64, 4, 3),  Tiles(16, 32, 4, 3)),
-    ("decode", "sm_80"):       (Tiles(16, 64, 4, 3),  Tiles(16, 64, 4, 3),  Tiles(16, 32, 4, 3)),
-    ("decode", "small"):       (Tiles(16, 64, 4, 3),  Tiles(16, 64, 4, 2),  Tiles(16, 32, 4, 2)),
-    ("decode", "fp32"):        (Tiles(16, 32, 4, 2),  Tiles(16, 32, 8, 2),  Tiles(16, 16, 8, 2)),
-    ("query_grad", "sm_90"):   (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 16, 8, 2)),
-    ("query_grad", "sm_80"):   (Tiles(64, 32, 4, 3),  Tiles(64, 32, 8, 2),  Tiles(32, 16, 8, 2)),
-    ("query_grad", "small"):   (Tiles(64, 32, 4, 3),  Tiles(64, 32, 8, 2),  Tiles(32, 16, 8, 2)),
-    ("query_grad", "fp32"):    (Tiles(32, 16, 8, 2),  Tiles(16, 16, 8, 2),  Tiles(16, 16, 8, 1)),
-    ("key_grad", "sm_90"):     (Tiles(32, 128, 8, 3), Tiles(32, 128, 8, 2), Tiles(16, 32, 8, 2)),
-    ("key_grad", "sm_80"):     (Tiles(32, 64, 4, 2),  Tiles(32, 64, 8, 2),  Tiles(16, 32, 8, 2)),
-    ("key_grad", "small"):     (Tiles(32, 64, 4, 2),  Tiles(32, 64, 8, 2),  Tiles(16, 32, 8, 2)),
-    ("key_grad", "fp32"):      (Tiles(16, 32, 8, 2),  Tiles(16, 16, 8, 2),  Tiles(16, 16, 8, 1)),
+    ("prefill", "sm_100"):    (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2)),
+    ("prefill", "sm_90"):     (Tiles(128, 128, 8, 3), Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 2)),
+    ("prefill", "sm_80"):     (Tiles(128, 64, 4, 3),  Tiles(128, 64, 8, 3),  Tiles(64, 32, 4, 2)),
+    ("prefill", "small"):     (Tiles(128, 64, 4, 3),  Tiles(128, 64, 8, 2),  Tiles(64, 32, 4, 2)),
+    ("prefill", "fp32"):      (Tiles(32, 32, 8, 2),   Tiles(32, 16, 8, 2),   Tiles(16, 16, 8, 2)),
+    ("decode", "sm_100"):     (Tiles(32, 64, 4, 3),   Tiles(32, 64, 4, 3),   Tiles(16, 32, 4, 3)),
+    ("decode", "sm_90"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 3),   Tiles(16, 32, 4, 3)),
+    ("decode", "sm_80"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 3),   Tiles(16, 32, 4, 3)),
+    ("decode", "small"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 2),   Tiles(16, 32, 4, 2)),
+    ("decode", "fp32"):       (Tiles(16, 32, 4, 2),   Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2)),
+    ("query_grad", "sm_100"): (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2),  Tiles(64, 32, 4, 2)),
+    ("query_grad", "sm_90"):  (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 3),  Tiles(64, 32, 4, 2)),
+    ("query_grad", "sm_80"):  (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2),  Tiles(32, 16, 8, 2)),
+    ("query_grad", "small"):  (Tiles(128, 64, 8, 3),  Tiles(128, 32, 8, 2),  Tiles(32, 16, 8, 2)),
+    ("query_grad", "fp32"):   (Tiles(32, 16, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),
+    ("key_grad", "sm_100"):   (Tiles(64, 128, 8, 2),  Tiles(64, 128, 8, 2),  Tiles(16, 32, 8, 2)),
+    ("key_grad", "sm_90"):    (Tiles(64, 128, 8, 3),  Tiles(32, 128, 8, 3),  Tiles(16, 32, 8, 2)),
+    ("key_grad", "sm_80"):    (Tiles(64, 128, 8, 2),  Tiles(32, 128, 8, 2),  Tiles(16, 32, 8, 2)),
+    ("key_grad", "small"):    (Tiles(64, 128, 8, 2),  Tiles(32, 128, 8, 2),  Tiles(16, 32, 8, 2)),
+    ("key_grad", "fp32"):     (Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),
 }
 # fmt: on
+ROWS = {"sm_80": "sm_80", "sm_90": "sm_90", "sm_100": "sm_100", "sm_103": "sm_100"}
 
 
 @cache
 def look_up_tiles(kernel: str, target: str | None, head_dim: int, element_size: int) -> Tiles:
-    """The tiles of `kernel` on a chip such as "sm_90", or in the interpreter for None."""
+    """The tiles of `kernel` on a GPU such as "sm_90", or in the interpreter for None."""
     if target is None:
         return INTERPRETED
-    chip = "fp32" if element_size == 4 else target if target in ("sm_80", "sm_90") else "small"
-    return next(tiles for size, tiles in zip(HEAD_DIMS, TABLE[kernel, chip], strict=True) if head_dim <= size)
+    row = TABLE[kernel, "fp32" if element_size == 4 else ROWS.get(target, "small")]
+    return next(tiles for size, tiles in zip(HEAD_DIMS, row, strict=True) if head_dim <= size)

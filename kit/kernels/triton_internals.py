@@ -4,10 +4,11 @@ TRITON_INTERPRET has to be set before triton is imported, which transformers doe
 the compiler off for the whole process. So the interpreter is switched in around each launch instead.
 """
 
+import ast
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, interpreter
+from triton.runtime import OutOfResources as OutOfResources
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kit.errors import KitError
@@ -37,6 +39,31 @@ class Launch:
     kernel: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The Python functions behind the Triton functions that were interpreted, and the branches that ran.
+
+    A branch is the file and line of its first statement.
+    """
+
+    functions: set[Any] = field(default_factory=set)
+    lines: set[tuple[str, int]] = field(default_factory=set)
+
+
+_COVERAGES: list[Coverage] = []
+
+
+@contextmanager
+def covering() -> Iterator[Coverage]:
+    """Note what the interpreter runs inside the block."""
+    with _LOCK:
+        _COVERAGES.append(coverage := Coverage())
+        try:
+            yield coverage
+        finally:
+            _COVERAGES.pop()
 
 
 @contextmanager
@@ -92,8 +119,21 @@ def compile_launch(launch: Launch, target: str) -> Any:
         return triton.compile(ASTSource(kernel, signature, constants, hints), target=chip, options=vars(options))
 
 
+def compiler_is_off() -> bool:
+    return triton.knobs.runtime.interpret
+
+
 def is_jitted(function: Any) -> bool:
     return isinstance(function, JITFunction | interpreter.InterpretedFunction)
+
+
+def functions_of(launch: Launch) -> list[Any]:
+    """The kernel of `launch`, the Triton functions among its arguments, and all those that these call by name."""
+    found = [value for value in (launch.kernel, *launch.args, *launch.kwargs.values()) if is_jitted(value)]
+    for function in found:  # the list grows as it is read
+        named = map(function.fn.__globals__.get, function.fn.__code__.co_names)
+        found += [value for value in named if is_jitted(value) and not any(value is known for known in found)]
+    return found
 
 
 def with_globals(function: Any, changes: dict[str, Any]) -> Any:
@@ -140,9 +180,34 @@ def _keep_language(_: Any) -> Any:
 
 
 def _interpreted(kernel: Any) -> Any:
+    if _COVERAGES and not str(kernel.fn.__module__).startswith("triton."):
+        _COVERAGES[-1].functions.add(kernel.fn)
     if "_kit_interpreted" not in vars(kernel):
         kernel._kit_interpreted = interpreter.InterpretedFunction(kernel.fn)
+        kernel._kit_interpreted.rewriter.ast_transformer = _MarkingBranches(kernel._kit_interpreted.rewriter)
     return kernel._kit_interpreted
+
+
+class _MarkingBranches(interpreter.ASTTransformer):
+    """The interpreter's rewrite, with a call at the start of each branch. A trace function would triple the time."""
+
+    def __init__(self, rewriter: Any) -> None:
+        self.rewriter = rewriter
+        rewriter.fn.__globals__["_kit_entered"] = _entered
+
+    def mark(self, node: ast.If | ast.For | ast.While) -> ast.AST:
+        self.generic_visit(node)
+        for block in filter(None, (node.body, node.orelse)):
+            place = self.rewriter.fn.__code__.co_filename, self.rewriter.def_file_lineno + block[0].lineno - 1
+            block.insert(0, ast.parse(f"_kit_entered({place!r})").body[0])
+        return node
+
+    visit_If = visit_For = visit_While = mark
+
+
+def _entered(place: tuple[str, int]) -> None:
+    if _COVERAGES:
+        _COVERAGES[-1].lines.add(place)
 
 
 def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -26,16 +26,23 @@ def accepted(function: Callable[..., Any], keywords: Iterable[str]) -> frozenset
     return frozenset(keywords) & parameters.keys()
 
 
-def call_foreign(function: Callable[..., Any], tensors: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
-    """Call `function`, interpreting any Triton kernel that it launches on a CPU, and check what it returns."""
+def call_foreign(function: Callable[..., Any], tensors: Sequence[Tensor], options: dict[str, Any]) -> Any:
+    """Call `function`, interpreting any Triton kernel that it launches on a CPU, and check what it returns.
+
+    `tensors` are (q, k, v) or (x, cos, sin). With `return_lse` among `options`, the result is (out, lse).
+    """
     with interpreting_on_cpu(tensors[0]):
-        out = function(*tensors, **options)
-    if not isinstance(out, Tensor) or out.shape != tensors[0].shape:
-        got = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
-        raise KitError(f"{name_of(function)} must return a tensor of shape {list(tensors[0].shape)}; got {got}.")
-    if out.requires_grad:
-        return out
-    return without_backward(out, tensors, f"{name_of(function)} has no backward pass, so it cannot train.")
+        result = function(*tensors, **options)
+    rows, last = list(tensors[0].shape[:-1]), tensors[-1]
+    shapes = [[*rows, (last if last.ndim == 4 else tensors[0]).shape[-1]]] + [rows] * bool(options.get("return_lse"))
+    outs = list(result) if len(shapes) == 2 and isinstance(result, tuple) else [result]
+    if (got := [list(out.shape) if isinstance(out, Tensor) else type(out).__name__ for out in outs]) != shapes:
+        wanted = "a tensor of shape {}" if len(shapes) == 1 else "(out, lse) of shapes {} and {} for return_lse=True"
+        raise KitError(f"{name_of(function)} must return {wanted.format(*shapes)}; got {' and '.join(map(str, got))}.")
+    inputs = [x for x in (*tensors, options.get("sinks")) if x is not None]
+    message = f"{name_of(function)} has no backward pass, so it cannot train."
+    outs = [out if out.requires_grad else without_backward(out, inputs, message) for out in outs]
+    return tuple(outs) if len(outs) == 2 else outs[0]
 
 
 def interpreting_on_cpu(x: Tensor) -> AbstractContextManager[None]:

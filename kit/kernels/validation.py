@@ -1,11 +1,13 @@
 """Checks of the kernels' tensor arguments. A kernel reads raw memory, so a wrong shape would not fail by itself."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kit.errors import KitError
+from kit.kernels.options import Options
 from kit.kernels.user_functions import needs_gradient
 
 
@@ -87,6 +89,20 @@ def check_extra(q: Tensor, extra: Any) -> tuple[Tensor, ...]:
         if needs_gradient(x):
             raise KitError(f"extra[{index}] requires a gradient, and the kernels give none for it. Detach it.")
     return tuple([x.contiguous() for x in extra])
+
+
+def check_modifiers(options: Options) -> None:
+    arguments = ["score", "batch", "head", "position", "key"] + ["extra"] * bool(options.extra)
+    for function in (options.score_mod, options.score_mod_grad):
+        if function is None:
+            continue
+        try:
+            inspect.signature(function.fn).bind(*arguments)
+        except TypeError:
+            raise KitError(
+                f"{function.__name__} takes {len(function.arg_names)} arguments. In a call with "
+                f"{'' if options.extra else 'no '}extra tensors, it must take ({', '.join(arguments)})."
+            ) from None
 
 
 def _describe(x: object) -> str:

@@ -1,17 +1,19 @@
-"""Figures of where a kernel is wrong."""
+"""Figures of where a kernel is wrong, and of how near a right one comes to the limit."""
 
 import textwrap
 
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from kit.views.figures import figure_and_axes
 
 NOT_FINITE = "#0072B2"
+CASES_SHOWN = 10
 
 
 def plot_errors(errors: np.ndarray, quantity: str, case: str, *, ax: Axes | None = None) -> Figure:
@@ -36,4 +38,19 @@ def plot_errors(errors: np.ndarray, quantity: str, case: str, *, ax: Axes | None
         ax.set_xlabel("channels of each (batch row, head)")
     label = "error / limit (grey: within it" + ("" if np.isfinite(panels).all() else "; blue: NaN") + ")"
     figure.colorbar(image, ax=ax, extend="min", label=label)
+    return figure
+
+
+def plot_margins(errors: pd.Series, *, ax: Axes | None = None) -> Figure:
+    """`errors` has each case's largest error, in units of the allowed error. The largest ones are drawn as bars."""
+    figure, ax = figure_and_axes(ax, 8.0, 4.2)
+    closest = errors.nlargest(CASES_SHOWN).iloc[::-1]
+    bars = ax.barh(range(len(closest)), closest, tick_label=[textwrap.fill(case, 62) for case in closest.index])
+    ax.bar_label(bars, fmt="{:.0%}", padding=3)
+    ax.axvline(1, color="black", linestyle="--", label="limit")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.tick_params(axis="y", labelsize="x-small")
+    ax.set(xlim=(0, 1.1), xlabel="largest error, as a share of the limit")
+    ax.set_title(f"The {len(closest)} closest of {len(errors)} cases")
+    ax.legend(loc="lower right")
     return figure

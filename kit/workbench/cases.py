@@ -7,6 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from kit.kernels.edits import V_HEAD_SIZE
+
 
 @dataclass(frozen=True)
 class Case:
@@ -29,28 +31,37 @@ class Case:
     rotated: float = 0  # the share of a head that rotates
     pairing: str = "halves"
     tables: str = "shared"  # or "per row", or "strided"
+    softcap: float | None = None
+    sinks: bool = False
+    return_lse: bool = False
+    v_dim: int | None = None
 
     def __str__(self) -> str:
         heads = f"{self.kv_heads * self.group}/{self.kv_heads} heads of {self.head_dim}"
         keys = f", {self.queries + self.cached} keys" if self.cached else ""
         words = [f"batch {self.batch}, {heads}, {self.queries} {'token' if self.queries == 1 else 'tokens'}{keys}"]
-        words += [
-            f"{name} {getattr(self, name)}".replace("torch.", "") for name in self._unusual() if name not in SIZES
-        ]
+        words += [f"{name} {getattr(self, name)}".replace("torch.", "") for name in self.unusual() if name not in SIZES]
         return ", ".join(words)
 
     @property
     def size(self) -> tuple[int, int]:
         return self.batch * self.kv_heads * self.group * self.queries * (self.queries + self.cached), self.head_dim
 
+    @property
+    def extensions(self) -> list[str]:
+        """What this case asks for that many attention functions do not offer."""
+        return [name for name in EXTENSIONS if getattr(self, name)] + [V_HEAD_SIZE] * bool(self.v_dim)
+
     def attention_inputs(self, device: Any) -> tuple[list[Tensor], dict[str, Any]]:
         """[q, k, v], and the keywords that differ from the defaults."""
         keys = self.queries + self.cached
         shapes = [(self.kv_heads * self.group, self.queries), (self.kv_heads, keys), (self.kv_heads, keys)]
         tensors = [self._heads(*shape, seed, device) for seed, shape in enumerate(shapes)]
-        options = {name: getattr(self, name) for name in self._unusual() if name in KEYWORDS}
+        options = {name: getattr(self, name) for name in self.unusual() if name in KEYWORDS}
         if self.spans is not None:
             options["spans"] = self._spans().to(device, torch.int32)
+        if self.sinks:
+            options["sinks"] = torch.linspace(1, 3, self.kv_heads * self.group).to(device, self.dtype)
         if self.rotated:
             options["cos"], options["sin"] = self._tables(device)
         return tensors, options
@@ -62,7 +73,7 @@ class Case:
 
     def simpler(self) -> Iterator["Case"]:
         """Cases one step plainer than this, the boldest steps first."""
-        unusual = self._unusual()
+        unusual = self.unusual()
         for name in reversed(unusual):
             yield replace(self, **{name: getattr(Case, name)})
         for name in (name for name in unusual if name in (*SIZES, "window", "prefix") and name != "head_dim"):
@@ -71,11 +82,13 @@ class Case:
                 if less > 0 or name == "cached":
                     yield replace(self, **{name: cast(Any, less)})
 
-    def _unusual(self) -> list[str]:
+    def unusual(self) -> list[str]:
+        """The fields that differ from their defaults."""
         return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
 
     def _heads(self, heads: int, tokens: int, seed: int, device: Any) -> Tensor:
-        x = torch.randn(self.batch, heads, tokens, self.head_dim, generator=torch.Generator().manual_seed(seed))
+        size = self.v_dim if seed == 2 and self.v_dim else self.head_dim
+        x = torch.randn(self.batch, heads, tokens, size, generator=torch.Generator().manual_seed(seed))
         x = (x * (self.gain if seed < 2 else 1)).to(device, self.dtype)
         match self.layout:
             case "token major":  # as transformers' projections give them
@@ -104,7 +117,8 @@ class Case:
 
 
 SIZES = ("queries", "cached", "batch", "kv_heads", "group", "head_dim")
-KEYWORDS = ("causal", "window", "prefix", "scale", "pairing")
+KEYWORDS = ("causal", "window", "prefix", "scale", "pairing", "softcap", "return_lse")
+EXTENSIONS = ("softcap", "sinks", "return_lse")
 LAYOUTS = ("token major", "channel major", "sliced")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -116,7 +130,7 @@ def _prefill_and_decode(queries: int = 37, **settings: Any) -> list[Case]:
 # A function that lacks one keyword loses only that keyword's cases, so most cases set just one.
 ATTENTION_CASES = [
     *(Case(queries) for queries in (1, 2, 17, 64, 65, 259)),
-    *(Case(queries, cached) for queries, cached in ((1, 520), (3, 9), (20, 47), (35, 200), (21, -9))),
+    *(Case(queries, cached) for queries, cached in ((1, 520), (3, 9), (16, 70), (20, 47), (35, 200), (21, -9))),
     *_prefill_and_decode(19, batch=2, kv_heads=2, group=3),
     *(case for size in (8, 80, 256) for case in _prefill_and_decode(17, head_dim=size)),
     *(case for dtype in HALF_TYPES for case in _prefill_and_decode(70, head_dim=64, dtype=dtype)),
@@ -136,7 +150,16 @@ ATTENTION_CASES = [
     *_prefill_and_decode(19, batch=2, head_dim=32, rotated=0.25, tables="strided"),
     *_prefill_and_decode(19, batch=2, head_dim=32, rotated=0.5, pairing="adjacent", tables="per row"),
     Case(40, 30, 2, 1, 2, 80, torch.float16, "token major", window=33, prefix=2, spans="left padding", rotated=0.4),
-]
+    *_prefill_and_decode(70, softcap=1.5),
+    *_prefill_and_decode(softcap=50, gain=8, dtype=torch.float16),
+    *_prefill_and_decode(group=2, sinks=True),
+    *_prefill_and_decode(batch=2, spans="left padding", return_lse=True),
+    *(case for size in (8, 40) for case in _prefill_and_decode(19, head_dim=24, v_dim=size)),
+    *_prefill_and_decode(
+        group=2, window=33, prefix=2, spans="left padding", rotated=0.5,
+        softcap=2.0, sinks=True, return_lse=True, v_dim=24,
+    ),
+]  # fmt: skip
 
 ROPE_CASES = [
     replace(case, pairing=pairing)

@@ -1,7 +1,9 @@
 """Holding a function with a kernel's signature to a float64 reference."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,14 +19,19 @@ from kit import kernels
 from kit.devices import choose_device
 from kit.display import Summarized, progress
 from kit.errors import KitError
-from kit.kernels.launch import SETTINGS, launch_settings
+from kit.kernels.edits import V_HEAD_SIZE, LacksOption
+from kit.kernels.launch import HAS_TRITON, SETTINGS, launch_settings, triton_internals
 from kit.kernels.tile_sizes import Tiles
-from kit.kernels.tolerance import allowed_error
+from kit.kernels.tolerance import allowed_error, errors
 from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of
-from kit.views.kernel_errors import plot_errors
-from kit.workbench.cases import ATTENTION_CASES, ROPE_CASES, Case
+from kit.views.kernel_errors import plot_errors, plot_margins
+from kit.workbench.branches import unreached_branches
+from kit.workbench.cases import ATTENTION_CASES, EXTENSIONS, ROPE_CASES, Case
+from kit.workbench.compiler_report import DoesNotCompile, check_targets, compile_report
+from kit.workbench.error_lines import explain_run_error, is_users
 
 MOST_SHRINKING_STEPS = 60
+SMALL_TILES = Tiles(32, 32)  # so that short cases cross tile edges
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Outcome:
     problem: str = ""  # empty for a pass
     errors: Tensor | None = None
     worst: str = "output"
+    lacks: str = ""  # the option for want of which the case could not run
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +50,8 @@ class Check(Summarized):
     """`table` has a row for each case, with its `error` as a share of what is allowed.
 
     `smallest` is the first failure, shrunk for as long as it went on failing. `skipped` counts the cases left
-    out, by the keyword that the function or the reference does not take.
+    out, by the keyword that the function or the reference does not take. `unreached` names each branch that no case
+    entered in the interpreter, and `compiled_for` is the GPU that the user's Triton code was compiled for.
     """
 
     name: str
@@ -50,6 +59,8 @@ class Check(Summarized):
     smallest: Outcome | None
     skipped: Counter[str]
     launches: Counter[str]
+    unreached: Sequence[str] = ()
+    compiled_for: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -59,9 +70,11 @@ class Check(Summarized):
         return self.passed
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        """Where the smallest failing case is wrong."""
-        if self.smallest is None or self.smallest.errors is None:
-            raise KitError(f"There are no errors to draw: {self.smallest.problem if self.smallest else 'all passed'}.")
+        """Where the smallest failing case is wrong. After a pass, how near the closest cases came to the limit."""
+        if self.smallest is None:
+            return plot_margins(self.table.set_index("case")["error"], ax=ax)
+        if self.smallest.errors is None:
+            raise KitError(f"There are no errors to draw: {self.smallest.problem}")
         return plot_errors(self.smallest.errors.numpy(), self.smallest.worst, str(self.smallest.case), ax=ax)
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
@@ -72,101 +85,173 @@ class Check(Summarized):
             title = f"failed {failed} of {total} cases"
             rows = {"smallest failure": str(self.smallest.case), "problem": self.smallest.problem}
         if self.skipped:
-            rows["not tested"] = ", ".join(f"{keyword}= ({count})" for keyword, count in self.skipped.items())
+            names = {option: option if option == V_HEAD_SIZE else f"{option}=" for option in self.skipped}
+            rows["not tested"] = ", ".join(f"{names[option]} ({count})" for option, count in self.skipped.items())
+        if self.unreached:
+            rows["never reached"] = "\n".join(self.unreached)
+        if self.compiled_for:
+            rows["compiles for"] = self.compiled_for
         if self.launches:
             rows["ran"] = ", ".join(self.launches)
         return f"{self.name} {title}", rows
 
 
 def check_attention(
-    fn: Callable[..., Tensor],
+    fn: Callable[..., Any],
     *,
-    reference: Callable[..., Tensor] = kernels.reference.attention,
+    reference: Callable[..., Any] = kernels.reference.attention,
     gradients: bool = False,
     device: Any = "auto",
+    target: str | None = "sm_90",
 ) -> Check:
     """Sweep `fn`, which has the signature of `kernels.attention`, over awkward shapes, strides, dtypes and masks.
 
     Against `reference` in float64, it may be twice as wrong as `reference` is in the case's own dtype, plus one
-    rounding. An exception, a changed input and an unwritten output are failures too.
+    rounding. An exception, a changed input and an unwritten output are failures too. The interpreter accepts code
+    that the compiler rejects, so on a CPU any Triton code of yours is also compiled for `target`.
     """
-    return _sweep(fn, reference, ATTENTION_CASES, Case.attention_inputs, 3 if gradients else 0, device)
+    return _sweep(fn, reference, ATTENTION_CASES, Case.attention_inputs, 3 if gradients else 0, device, target)
 
 
 def check_rope(
-    fn: Callable[..., Tensor],
+    fn: Callable[..., Any],
     *,
-    reference: Callable[..., Tensor] = kernels.reference.rope,
+    reference: Callable[..., Any] = kernels.reference.rope,
     gradients: bool = False,
     device: Any = "auto",
+    target: str | None = "sm_90",
 ) -> Check:
     """`check_attention` for a function with the signature of `kernels.rope`."""
-    return _sweep(fn, reference, ROPE_CASES, Case.rope_inputs, 1 if gradients else 0, device)
+    return _sweep(fn, reference, ROPE_CASES, Case.rope_inputs, 1 if gradients else 0, device, target)
 
 
 def _sweep(
-    fn: Any, reference: Any, cases: Sequence[Case], inputs_of: Callable[..., Any], differentiated: int, device: Any
-) -> Check:
+    fn: Any, reference: Any, cases: Sequence[Case], inputs_of: Callable[..., Any],
+    differentiated: int, device: Any, target: str | None,
+) -> Check:  # fmt: skip
     device = choose_device(device)
-    runnable, skipped = [], Counter[str]()
-    for case in sorted(cases, key=lambda case: case.size):
-        keywords = inputs_of(case, "cpu")[1].keys()
-        if missing := keywords - (accepted(fn, keywords) & accepted(reference, keywords)):
-            skipped[min(missing)] += 1
-        else:
-            runnable.append(case)
+    check_targets(target or [])
 
     def run(case: Case) -> Outcome:
+        if lacking := _lacking(fn, reference, case, set(inputs_of(case, "cpu")[1])):
+            return Outcome(case, lacks=lacking)
         return _run_case(fn, reference, case, partial(inputs_of, case, device), differentiated)
 
-    # Small tiles let short cases cross tile edges. A GPU keeps the table's, which are the ones that it will run.
-    tiles = SETTINGS.get().tiles or (Tiles(32, 32) if device.type == "cpu" else None)
+    interpreted = HAS_TRITON and device.type == "cpu"
+    # A GPU keeps the table's tiles, which are the ones that it will run.
+    tiles = SETTINGS.get().tiles or (SMALL_TILES if interpreted else None)
     with launch_settings(tiles=tiles), kernels.count_launches() as launches:
-        outcomes = [run(case) for case in progress(runnable, desc="checking", unit="case")]
+        with triton_internals().covering() if interpreted else nullcontext() as coverage:
+            ordered = sorted(cases, key=lambda case: (len(case.extensions), case.size))
+            outcomes = [run(case) for case in progress(ordered, desc="checking", unit="case")]
         first = next((outcome for outcome in outcomes if outcome.problem), None)
         smallest = first and _shrink(first, run)
+    skipped = Counter(outcome.lacks for outcome in outcomes if outcome.lacks)
+    outcomes = [outcome for outcome in outcomes if not outcome.lacks]
+    if not outcomes:
+        raise KitError(f"{name_of(fn)} could run none of the cases, for want of {', '.join(skipped)}.")
+
+    unreached, compiled_for = [], None
+    if coverage is not None and smallest is None:
+        unreached = unreached_branches(coverage.functions, coverage.lines)
+        has_own_code = any(is_users(function.__code__.co_filename) for function in coverage.functions)
+        if target and has_own_code and not triton_internals().compiler_is_off():
+            smallest = _compile(fn, outcomes, partial(inputs_of, device=device), differentiated, target)
+            compiled_for = None if smallest else target
+            outcomes = [smallest if smallest and one.case == smallest.case else one for one in outcomes]
     rows = [(str(one.case), None if one.errors is None else one.errors.max().item(), one.problem) for one in outcomes]
-    return Check(name_of(fn), pd.DataFrame(rows, columns=["case", "error", "problem"]), smallest, skipped, launches)
+    table = pd.DataFrame(rows, columns=["case", "error", "problem"])
+    return Check(name_of(fn), table, smallest, skipped, launches, unreached, compiled_for)
 
 
-def _run_case(fn: Any, reference: Any, case: Case, inputs: Callable[[], Any], differentiated: int) -> Outcome:
-    def results(function: Any, tensors: list[Tensor], options: dict[str, Any]) -> list[Tensor]:
-        """The output, and the gradients of the first `differentiated` tensors."""
-        leaves = [x.requires_grad_() for x in tensors[:differentiated]]
-        with torch.set_grad_enabled(bool(leaves)):
-            out = call_foreign(function, tensors, options)
-        if not leaves:
-            return [out]
-        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(5)).to(case.dtype).to(out)
-        with interpreting_on_cpu(out):
-            return [out.detach(), *torch.autograd.grad(out, leaves, d_out, materialize_grads=True)]
+def _lacking(fn: Any, reference: Any, case: Case, keywords: set[str]) -> str:
+    """The first option of `case` that either function's signature rules out, or ""."""
+    if missing := keywords - (accepted(fn, keywords) & accepted(reference, keywords)):
+        return min(missing)
+    # A signature cannot show whether V may have its own head size, so the other extensions stand for it.
+    return V_HEAD_SIZE if case.v_dim and not (accepted(fn, EXTENSIONS) and accepted(reference, EXTENSIONS)) else ""
 
+
+def _may_refuse(function: Any, case: Case) -> bool:
+    """A function that takes the extensions only through **options has not claimed to support them."""
+    named = inspect.signature(getattr(function, "forward", function)).parameters
+    return bool(case.extensions) and named.keys().isdisjoint(EXTENSIONS)
+
+
+def _results(
+    function: Any, case: Case, tensors: list[Tensor], options: dict[str, Any], count: int
+) -> dict[str, Tensor]:
+    """The outputs by name, and the gradients of the first `count` tensors and of any sinks."""
+    leaves = dict(zip("qkv" if count > 1 else "x", tensors[:count], strict=False))
+    if leaves and case.sinks:
+        leaves["the sinks"] = options["sinks"]
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    with torch.set_grad_enabled(bool(leaves)):
+        outs = call_foreign(function, tensors, options)
+    outs = outs if case.return_lse else [outs]
+    results = {name: out.detach() for name, out in zip(("output", "log-sum-exp"), outs, strict=False)}
+    if leaves:
+        generator = torch.Generator().manual_seed(5)
+        d_outs = [torch.randn(out.shape, generator=generator).to(case.dtype).to(out) for out in outs]
+        with interpreting_on_cpu(outs[0]):
+            gradients = torch.autograd.grad(outs, list(leaves.values()), d_outs, materialize_grads=True)
+        results |= {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def _run_case(fn: Any, reference: Any, case: Case, inputs: Callable[[], tuple[Any, Any]], differentiated: int) -> Outcome:
     untouched, options = inputs()
+    if case.sinks:
+        options["sinks"] = options["sinks"].double()
     try:
-        plain, exact = results(reference, *inputs()), results(reference, [x.double() for x in untouched], options)
+        plain = _results(reference, case, *inputs(), differentiated)
+        exact = _results(reference, case, [x.double() for x in untouched], options, differentiated)
     except Exception as error:
-        raise KitError(f"The reference itself fails on {case}: {type(error).__name__}: {error}") from error
+        if _may_refuse(reference, case):
+            return Outcome(case, lacks=case.extensions[0])
+        raise KitError(f"The reference itself fails on {case}: {explain_run_error(error)}") from error
 
     tensors, options = inputs()
     try:
         with _EmptyIsNan():
-            got = results(fn, tensors, options)
+            got = _results(fn, case, tensors, options, differentiated)
     except Exception as error:
-        return Outcome(case, f"raised {type(error).__name__}: {error}")
+        if isinstance(error, LacksOption) and error.option in case.extensions:
+            return Outcome(case, lacks=error.option)
+        if _may_refuse(fn, case):
+            return Outcome(case, lacks=case.extensions[0])
+        return Outcome(case, f"raised {explain_run_error(error)}")
     if not all(map(torch.equal, tensors, untouched)):
         return Outcome(case, "changed its inputs")
-    if got[0].dtype != case.dtype:
-        return Outcome(case, f"returned {got[0].dtype} for {case.dtype} inputs")
+    if got["output"].dtype != case.dtype:
+        return Outcome(case, f"returned {got['output'].dtype} for {case.dtype} inputs")
 
-    names = ["output", *(f"gradient of {name}" for name in ("qkv" if differentiated > 1 else "x"))]
-    errors = {
-        name: ((one.double() - truth).abs() / allowed_error(truth, usual)).nan_to_num(torch.inf, torch.inf).cpu()
-        for name, one, usual, truth in zip(names, got, plain, exact, strict=False)
-    }
-    worst = max(errors, key=lambda name: min(errors[name].max().item(), 1))  # a wrong output before its gradients
-    share = errors[worst].max().item()
+    shares = {name: errors(got[name], exact[name]).cpu() / allowed_error(exact[name], plain[name]) for name in got}
+    worst = max(shares, key=lambda name: min(shares[name].max().item(), 1))  # a wrong output before its gradients
+    share = shares[worst].max().item()
     how = "NaN, infinite or never written" if share == torch.inf else f"off by {share:,.1f} times the limit"
-    return Outcome(case, f"the {worst} is {how}" if share > 1 else "", errors[worst], worst)
+    by_head = shares[worst].reshape(*torch.atleast_2d(shares[worst]).shape, 1, 1).flatten(3)  # as [B, H, T, D]
+    return Outcome(case, f"the {worst} is {how}" if share > 1 else "", by_head, worst)
+
+
+def _compile(
+    fn: Any, passed: list[Outcome], inputs_of: Callable[[Case], Any], differentiated: int, target: str
+) -> Outcome | None:
+    """The first failure to compile, among the bf16 cases and those with the most options, for prefill and decode."""
+    cases = [outcome.case for outcome in passed]
+    chosen = [case for case in cases if case.dtype == torch.bfloat16]
+    for decodes in (False, True):
+        alike = [case for case in cases if (case.queries == 1) == decodes]
+        chosen.append(max(alike, key=lambda case: (len(case.extensions), len(case.unusual()))))
+    for case in progress(chosen, desc="compiling", unit="case"):
+        try:
+            compile_report(_results, fn, case, *inputs_of(case), differentiated, targets=target, tiles=SMALL_TILES)
+        except DoesNotCompile as error:
+            return Outcome(case, str(error))
+        except KitError:  # it serves this case without Triton
+            continue
+    return None
 
 
 def _shrink(failure: Outcome, run: Callable[[Case], Outcome]) -> Outcome:
@@ -186,6 +271,9 @@ class _EmptyIsNan(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = function(*args, **kwargs or {})
-        if function in (torch.empty, torch.empty_like, Tensor.new_empty) and out.is_floating_point():
+        if (
+            function in (torch.empty, torch.empty_like, torch.empty_permuted, Tensor.new_empty)
+            and out.is_floating_point()
+        ):
             out.data.fill_(torch.nan)
         return out

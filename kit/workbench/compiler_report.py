@@ -1,9 +1,7 @@
-"""What a kernel costs on a chip, as far as the compiler can tell. None of it needs a GPU."""
+"""What a kernel costs on a GPU, as far as the compiler can tell. None of it needs a GPU."""
 
 import math
 import re
-import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
+from torch.utils._pytree import tree_map
 
 from kit import kernels
 from kit.display import Tabulated, progress
@@ -18,7 +17,9 @@ from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, triton_internals
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import accepted, name_of
+from kit.workbench.error_lines import explain_compile_error
 from kit.workbench.inputs import random_heads, rotary_tables
+from kit.workbench.machine_code import InnerLoop, disassemble, inner_loop
 from kit.workbench.timing import median_milliseconds
 
 
@@ -41,8 +42,14 @@ CHIPS = {
 }
 AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
 REGISTERS_PER_MULTIPROCESSOR = 65_536
+TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 MATRIX_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma", "v_wmma")
+COUNTS = ("registers", "spill_bytes", "limit_kb", "async_copies", *InnerLoop._fields)
 TARGETS = ("sm_80", "sm_90")
+
+
+class DoesNotCompile(KitError):
+    """The compiler's verdict on a kernel, as opposed to a bad argument."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +60,9 @@ class CompileReport(Tabulated):
 
     `registers` and `spill_bytes` are per thread. `occupancy` is the share of a multiprocessor's warp slots
     that registers and shared memory let the kernel fill. `async_copies` counts instructions that load into
-    shared memory in the background.
+    shared memory in the background. The last four columns count one iteration of the inner loop's machine code, on
+    NVIDIA's GPUs: its `loop_instructions`, the instructions `per_mflop` of matrix work, its `loop_spills`, and its
+    `waits` for wgmma. They are a proxy for speed, and no measurement of it.
     """
 
     table: pd.DataFrame
@@ -70,7 +79,7 @@ def compile_report(
     """
     internals = triton_internals()
     rows, ptx = [], {}
-    for target in _check_targets(targets):
+    for target in check_targets(targets):
         with internals.recording() as launches, launch_settings(target=target, tiles=tiles):
             _on_triton(fn)(*args, **kwargs)
         if not launches:
@@ -81,14 +90,15 @@ def compile_report(
             try:
                 compiled = internals.compile_launch(launch, target)
             except Exception as error:
-                raise KitError(f"{name} does not compile for {target}: {_root_cause(error)}") from error
+                reason = explain_compile_error(error, launch)
+                raise DoesNotCompile(f"{name} does not compile for {target}: {reason}") from error
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
                 variants[name] += 1
                 name += f" ({variants[name]})" if variants[name] > 1 else ""
                 ptx[name, target] = compiled.asm["ptx" if target.startswith("sm_") else "amdgcn"]
                 rows.append({"kernel": name, "target": target} | _resources(compiled, target, ptx[name, target]))
-    return CompileReport(pd.DataFrame(rows), ptx)
+    return CompileReport(pd.DataFrame(rows).astype(dict.fromkeys(InnerLoop._fields, "Int64")), ptx)
 
 
 def kernel_report(
@@ -114,7 +124,7 @@ def kernel_report(
             with torch.set_grad_enabled(training):
                 out = function(q[:, :, rows].requires_grad_(training), k, v, **tables | options)
             if training:
-                out.backward(torch.empty_like(out))
+                torch.autograd.backward(out, tree_map(torch.empty_like, out))
 
     steps.__name__ = name_of(fn)
     return compile_report(steps, targets=targets)
@@ -125,27 +135,44 @@ def sweep_tiles(
 ) -> pd.DataFrame:
     """`compile_report` for each of `tiles`, on a function that goes through the kit's attention launchers.
 
-    With `args` on a GPU, `ms` is the time of the whole call there. Tiles that fail have the reason in `error`.
+    With `args` on a GPU, `ms` is the time of the whole call there. Tiles that do not fit, compile or run are listed
+    with `fits` False and the reason in `error`.
     """
-    (target,) = _check_targets(target)
-    rows = []
-    for candidate in progress(list(tiles), desc="compiling"):
+    (target,) = check_targets(target)
+    candidates = [tiles] if isinstance(tiles, Tiles) else list(tiles)
+    if not all(isinstance(candidate, Tiles) for candidate in candidates):
+        raise KitError(f"tiles must be a list of workbench.Tiles(queries, keys, warps, stages); got {candidates}.")
+    rows = [
+        vars(candidate) | row
+        for candidate in progress(candidates, desc="compiling")
+        for row in _try_tiles(fn, args, kwargs, candidate, target)
+    ]
+    table = pd.DataFrame(rows)
+    table = table.astype({name: "Int64" for name in COUNTS if name in table})
+    return table.assign(error=table.pop("error").fillna("")) if "error" in table else table
+
+
+def _try_tiles(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], tiles: Tiles, target: str) -> list[dict[Any, Any]]:
+    if tiles.queries * tiles.keys >= REGISTERS_PER_MULTIPROCESSOR:  # the compiler would take minutes to agree
+        return [{"fits": False, "error": "The tile of scores alone would fill a multiprocessor's registers."}]
+    try:
+        table = compile_report(fn, *args, targets=target, tiles=tiles, **kwargs).table.drop(columns="target")
+    except DoesNotCompile as error:
+        return [{"fits": False, "error": str(error)}]
+    if not table["fits"].all():
+        table.loc[~table["fits"], "error"] = f"It needs more shared or tensor memory than {target} has."
+    elif args and getattr(args[0], "is_cuda", False):
         try:
-            table = compile_report(fn, *args, targets=target, tiles=candidate, **kwargs).table
-            if args[0].is_cuda and table["fits"].all():
-                with launch_settings(tiles=candidate):
-                    table["ms"] = median_milliseconds(lambda: _on_triton(fn)(*args, **kwargs), args[0].device)
-            rows += [vars(candidate) | row for row in table.drop(columns="target").to_dict("records")]
-        except KitError as error:
-            if error.__cause__ is None:  # a bad argument, and not the compiler's verdict on these tiles
-                raise
-            rows.append(vars(candidate) | {"error": str(error)})
-    return pd.DataFrame(rows)
+            with launch_settings(tiles=tiles):
+                table["ms"] = median_milliseconds(lambda: _on_triton(fn)(*args, **kwargs), args[0].device)
+        except triton_internals().OutOfResources as error:  # this GPU is smaller than `target`
+            table = table.assign(fits=False, error=str(error))
+    return table.to_dict("records")
 
 
-def _check_targets(targets: str | Sequence[str]) -> list[str]:
+def check_targets(targets: str | Sequence[str]) -> list[str]:
     targets = as_list(targets)
-    # LLVM ends the process on a chip that it does not know, so the name is checked here.
+    # LLVM ends the process on a GPU that it does not know, so the name is checked here.
     known = [*CHIPS, *AMD_SHARED_KB]
     for target in targets:
         if target not in known:
@@ -162,21 +189,11 @@ def _on_triton(function: Any) -> Callable[..., Any]:
     return function
 
 
-def _root_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each device function on the way to it."""
-    while isinstance(error.__cause__, type(error)):
-        error = error.__cause__
-    return str(error)
-
-
 def _resources(compiled: Any, target: str, assembly: str) -> dict[str, Any]:
-    shared, chip = compiled.metadata.shared, CHIPS.get(target)
+    shared, chip, loop = compiled.metadata.shared, CHIPS.get(target), None
     if target.startswith("sm_"):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(compiled.asm["cubin"])
-            cubin.flush()
-            usage = subprocess.check_output([triton_internals().cuobjdump(), "-res-usage", cubin.name], text=True)
-        registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+        sass = disassemble(compiled)
+        registers, spills, loop = _number(r"REG:(\d+)", sass), _number(r"STACK:(\d+)", sass), inner_loop(compiled, sass)
     else:
         registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
         spills = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
@@ -187,10 +204,12 @@ def _resources(compiled: Any, target: str, assembly: str) -> dict[str, Any]:
         "spill_bytes": spills,
         "shared_kb": round(shared / 1024, 1),
         "limit_kb": limit_kb,
-        "fits": shared <= limit_kb * 1024,
+        "fits": shared <= limit_kb * 1024
+        and (getattr(compiled.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS,
         "occupancy": chip and occupancy(chip, registers, shared, compiled.metadata.num_warps),
         "matrix": matrix.removesuffix(".mma_async"),
         "async_copies": len(re.findall(r"cp\.async\.(?:c[ag]|bulk\.tensor)", assembly)),
+        **(loop._asdict() if loop else dict.fromkeys(InnerLoop._fields)),
     }
 
 

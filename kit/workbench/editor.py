@@ -144,7 +144,6 @@ def _build_edits(given: dict[str, Any], tiles: Tiles | None) -> Edits:
     shims = importlib.import_module("kit.workbench.shims")
     functions = dict(given)
 
-    @cache
     def rebuilt(name: str, function: Any) -> tuple[Any, frozenset[str]]:
         """`function` with the edits in place, and the names of the edits that it reaches."""
         reached, changes = {name} if name in functions else set(), {}
@@ -177,7 +176,9 @@ def _build_edits(given: dict[str, Any], tiles: Tiles | None) -> Edits:
         kernels={name: kernel for name, (kernel, reached) in built.items() if reached},
         tiles=tiles,
         decodes="decode_kernel" in given or "prefill_kernel" not in given,
-        differentiable=not reach["prefill"] or backward_follows or {"query_grad_kernel", "key_grad_kernel"} <= set(given),
+        differentiable=not reach["prefill"]
+        or backward_follows
+        or {"query_grad_kernel", "key_grad_kernel"} <= set(given),
     )
 
 

@@ -34,7 +34,9 @@ def disassemble(compiled: Any) -> str:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         beside = os.environ | {"PATH": str(tool.parent)}  # it calls nvdisasm
-        return subprocess.check_output([tool, "-sass", "-res-usage", cubin.name], text=True, env=beside, stderr=subprocess.DEVNULL)
+        return subprocess.check_output(
+            [tool, "-sass", "-res-usage", cubin.name], text=True, env=beside, stderr=subprocess.DEVNULL
+        )
 
 
 def inner_loop(compiled: Any, sass: str) -> InnerLoop | None:

@@ -1,20 +1,18 @@
 import pytest
 import torch
 
-import kit
 from kit import kernels
 from kit.kernels.edits import NO_EDITS
-from tests.kernels.helpers import heads, spans_of, tables
+from tests.kernels.helpers import heads, randn, spans_of, tables
 from tests.tiny import DEVICE
 
-triton = pytest.importorskip("triton")
-tl = triton.language
+pytest.importorskip("triton")
 ops = pytest.importorskip("kit.kernels.ops")
 
 
-def layer(q, k, v, cos, sin, spans, backend):
+def layer(q, k, v, cos, sin, spans, backend, **options):
     k = kernels.rope(k, cos, sin, backend=backend)
-    return kernels.attention(q, k, v, cos=cos, sin=sin, spans=spans, window=9, backend=backend)
+    return kernels.attention(q, k, v, cos=cos, sin=sin, spans=spans, window=9, backend=backend, **options)
 
 
 @pytest.mark.parametrize("length", [1, 20])
@@ -26,6 +24,18 @@ def test_torch_compile_passes_through_with_no_graph_break(backend, length):
     torch.testing.assert_close(got, expected)
     if length > 1:
         torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), tensors) for out in (got, expected)))
+
+
+@pytest.mark.parametrize(("length", "softcap"), [(1, None), (20, 2.0)])
+def test_torch_compile_with_sinks_and_the_log_sum_exp(backend, length, softcap):
+    torch.compiler.reset()
+    *tensors, sinks = leaves = [x.requires_grad_(length > 1) for x in (*heads(q_len=length, v_dim=8), randn(2))]
+    arguments = (*tensors, *tables(1, length, 4).values(), spans_of([0] * length, 15), backend)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    got, expected = (one(*arguments, sinks=sinks, softcap=softcap, return_lse=True) for one in (compiled, layer))
+    torch.testing.assert_close(got, expected)
+    if length > 1:
+        torch.testing.assert_close(*(torch.autograd.grad(x.sum() + lse.sum(), leaves) for x, lse in (got, expected)))
 
 
 def test_the_ops_pass_torchs_own_checks():
@@ -49,28 +59,3 @@ def test_a_cuda_graph_replays_decode_on_new_spans():
     assert torch.equal(out, kernels.attention(q, k, v, spans=spans, backend="triton"))
 
 
-@triton.jit
-def capped_alibi(score, batch, head, position, key):
-    capped = 2 * (2 * tl.sigmoid(score) - 1)
-    return capped - (position - key) * 0.1 * (head + 1) * (batch + 1)
-
-
-@pytest.mark.parametrize("q_len", [2, 35])
-def test_a_score_modifier(q_len):
-    q, k, v = heads(2, 4, 2, q_len, 40)
-    distance = (torch.arange(40 - q_len, 40)[:, None] - torch.arange(40)).to(DEVICE)
-    slopes = 0.1 * torch.outer(torch.arange(1, 3), torch.arange(1, 5)).to(DEVICE)[..., None, None]
-    k64, v64 = (x.double().repeat_interleave(2, dim=1) for x in (k, v))
-    scores = 2 * torch.tanh(q.double() @ k64.mT / 4 / 2) - distance * slopes
-    expected = scores.masked_fill(distance < 0, -torch.inf).softmax(dim=-1) @ v64
-    out = kernels.attention(q.requires_grad_(), k, v, score_mod=capped_alibi)
-    torch.testing.assert_close(out, expected.float())
-    with pytest.raises(kit.KitError, match="no backward pass"):
-        out.sum().backward()
-
-
-def test_a_score_modifier_needs_triton():
-    with pytest.raises(kit.KitError, match="cannot use"):
-        kernels.attention(*heads(), score_mod=capped_alibi, backend="torch")
-    with pytest.raises(kit.KitError, match=r"@triton\.jit"):
-        kernels.attention(*heads(), score_mod=lambda score, *_: score)

@@ -48,6 +48,15 @@ def first_rows_spans(q, k, v, spans=None, **options):
     return right(q, k, v, spans=spans if spans is None else spans[:1], **options)
 
 
+def lse_in_base_two(q, k, v, return_lse=False, **options):
+    out, lse = right(q, k, v, return_lse=True, **options)
+    return (out, lse * 1.4427) if return_lse else out
+
+
+def scale_from_v(q, k, v, scale=None, **options):
+    return right(q, k, v, scale=scale or v.shape[3] ** -0.5, **options)
+
+
 def ignored(keyword):
     return lambda *tensors, **options: right(*tensors, **{name: v for name, v in options.items() if name != keyword})
 
@@ -77,6 +86,10 @@ FAULTS = {
     "spans of one batch row": (first_rows_spans, lambda case: case.spans and case.batch == 2),
     "prefix": (ignored("prefix"), lambda case: case.prefix),
     "pairing": (ignored("pairing"), lambda case: case.pairing == "adjacent"),
+    "soft cap": (ignored("softcap"), lambda case: case.softcap),
+    "sinks": (ignored("sinks"), lambda case: case.sinks),
+    "lse in base 2": (lse_in_base_two, lambda case: case.return_lse),
+    "scale from V": (scale_from_v, lambda case: case.v_dim),
     "always causal": (ignored("causal"), lambda case: not case.causal),
     "overflow": (no_running_maximum, lambda case: case.gain > 1),
     "low precision": (half_precision_inside, lambda case: case == Case()),
@@ -132,6 +145,17 @@ def test_keywords_that_a_function_lacks_are_reported_as_untested():
 def test_the_picture_shows_where_the_error_lies():
     figure = workbench.check_attention(ragged_tile_unwritten).plot()
     assert figure.axes[0].images[0].get_array().mask.any(axis=1).nonzero()[0].tolist() == [64] and as_png(figure)
+
+
+def test_after_a_pass_the_picture_shows_the_margin():
+    check = workbench.check_attention(right)
+    figure = check.plot()
+    assert max(bar.get_width() for bar in figure.axes[0].patches) == check.table["error"].max() < 1 and as_png(figure)
+
+
+def test_a_wrapper_that_cannot_handle_a_log_sum_exp_is_not_failed_for_it():
+    check = workbench.check_attention(lambda q, k, v, **options: right(q, k, v, **options).clone())
+    assert check.passed and check.skipped["return_lse"] > 0
 
 
 def test_a_broken_reference_is_an_error_and_no_verdict():

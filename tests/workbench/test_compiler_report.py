@@ -1,6 +1,7 @@
 """What the compiler says of the kernels. Nothing here runs them."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -16,31 +17,76 @@ triton = pytest.importorskip("triton")
 tl = triton.language
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("head_dim", [64, 128])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_no_spills_matrix_units_and_async_loads(target, head_dim, dtype):
+PRODUCTS = ["prefill", "decode", "query_grad", "key_grad"]
+# The most instructions per MFLOP in the inner loop, for bf16, by target and head size.
+GOALS = {
+    ("sm_90", 128): {"prefill": 560},
+    ("sm_90", 256): {"prefill": 600},
+    ("sm_80", 128): {"prefill": 1100, "query_grad": 1100, "key_grad": 1250},
+}
+MATRIX = {"sm_80": "mma.sync", "sm_86": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma"}
+# The tiles were chosen with this release of Triton. Others must compile them, but allocate registers differently.
+TUNED_FOR = triton.__version__.startswith("3.9")
+
+
+@pytest.mark.parametrize(
+    ("target", "head_dim", "dtype"),
+    [
+        *itertools.product(["sm_80", "sm_90", "sm_86"], [64], ["float16"]),
+        *itertools.product(["sm_80", "sm_90", "sm_86"], [128, 256], ["bfloat16"]),
+        ("sm_100", 128, "bfloat16"),
+    ],
+)
+def test_inner_loops_are_lean_and_use_matrix_units_and_async_loads(target, head_dim, dtype):
+    assert {row for _, row in TABLE} == {"sm_80", "sm_90", "sm_100", "small", "fp32"}
     table = workbench.kernel_report(head_dim=head_dim, dtype=dtype, backward=True, targets=target).table
-    assert set(table["kernel"]) == {"prefill", "decode", "merge", "query_grad", "key_grad", "rope", "rope (2)"}
-    assert (table["spill_bytes"] == 0).all() and table["fits"].all(), table
-    products = table.set_index("kernel").loc[["prefill", "decode", "query_grad", "key_grad"]]
+    assert set(table["kernel"]) == {*PRODUCTS, "merge", "rope", "rope (2)"} and table["fits"].all(), table
+    products = table.set_index("kernel").loc[PRODUCTS]
     assert (products["matrix"] != "none").all() and (products["async_copies"] > 0).all(), table
-    assert set(products["matrix"][["prefill"]]) == {"wgmma" if target == "sm_90" else "mma.sync"}
+    assert products.loc["prefill", "matrix"] == MATRIX[target]
+    if TUNED_FOR:
+        assert (products["loop_spills"] == 0).all() and (products["waits"] <= [1, 1, 2, 2]).all(), table
+        assert all(products.loc[name, "per_mflop"] <= most for name, most in GOALS.get((target, head_dim), {}).items())
 
 
-# The rest of the table, each row on the smallest chip that takes it.
-OTHER_ENTRIES = [
-    *itertools.product(["sm_80", "sm_90"], [256], ["bfloat16"]),
-    *itertools.product(["sm_86"], [64, 128, 256], ["bfloat16", "float32"]),
-]
-
-
-@pytest.mark.parametrize(("target", "head_dim", "dtype"), OTHER_ENTRIES)
-def test_every_other_entry_fits_its_chip(target, head_dim, dtype):
-    assert {chip for _, chip in TABLE} == {"sm_80", "sm_90", "small", "fp32"}
-    report = workbench.kernel_report(head_dim=head_dim, dtype=dtype, backward=True, targets=target)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_fp32_fits_the_smallest_gpu_and_uses_no_tf32(head_dim):
+    report = workbench.kernel_report(head_dim=head_dim, dtype="float32", backward=True, targets="sm_86")
     assert report.table["fits"].all(), report
     assert not any(".tf32" in ptx for ptx in report.ptx.values())
+
+
+def test_products_that_warps_repeat_count_as_cost():
+    """Eight warps on 64 rows each compute the same scores twice."""
+    tiles = [workbench.Tiles(64, 32, 4, 2), workbench.Tiles(64, 32, 8, 2)]
+    table = workbench.sweep_tiles(kernels.attention, *workbench.random_heads(64, head_dim=64), tiles=tiles, target="sm_80")
+    mflop = 2 * 2 * 64 * 32 * 64 / 1e6
+    assert table["per_mflop"].tolist() == (table["loop_instructions"] * table["warps"] / mflop).round().tolist()
+
+
+@triton.jit
+def by_head(score, batch, head, position, key, extra):
+    return score * tl.load(extra[0] + head)
+
+
+@triton.jit
+def by_head_grad(score, batch, head, position, key, extra):
+    return tl.load(extra[0] + head)
+
+
+def test_every_option_compiles_together():
+    q, k, _ = workbench.random_heads(64, head_dim=192, device="cpu")
+    sinks, slopes = torch.zeros(2, 32)
+    options = {"softcap": 30, "sinks": sinks, "return_lse": True, "window": 9, "prefix": 2, "extra": (slopes,)}
+    attend = partial(kernels.attention, score_mod=by_head, score_mod_grad=by_head_grad, **options)
+
+    def steps():
+        attend(q[:, :, -16:], k, k[..., :128])
+        out, lse = attend(q.detach().requires_grad_(), k, k[..., :128])
+        (out.sum() + lse.sum()).backward()
+
+    table = workbench.compile_report(steps, targets="sm_90").table
+    assert set(table["kernel"]) == {*PRODUCTS, "merge"} and table["fits"].all(), table
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
@@ -55,7 +101,8 @@ def test_rope_and_every_mask_compile(target):
         kernels.attention(q, k, v, cos=cos, sin=sin, pairing="adjacent", backend="triton", **masks)
 
     table = workbench.compile_report(layer, targets=target).table
-    assert table["kernel"].tolist() == ["rope", "rope (2)", "prefill"] and (table["spill_bytes"] == 0).all(), table
+    assert table["kernel"].tolist() == ["rope", "rope (2)", "prefill"], table
+    assert not TUNED_FOR or table["loop_spills"].sum() == 0, table
 
 
 def test_a_new_length_never_compiles_again():
@@ -98,9 +145,10 @@ def test_any_kernel_on_any_target():
 
 
 def test_a_sweep_shows_spills_and_tiles_that_do_not_fit():
-    tiles = [workbench.Tiles(128, 32, 8, 3), workbench.Tiles(128, 128, 4, 4)]
+    tiles = [workbench.Tiles(512, 512), workbench.Tiles(128, 128, 4, 4), workbench.Tiles(128, 32, 8, 3)]
     table = workbench.sweep_tiles(kernels.attention, *workbench.random_heads(256), tiles=tiles, target="sm_86")
-    assert table["fits"].tolist() == [True, False] and (table["spill_bytes"] > 0).tolist() == [False, True]
+    assert table["fits"].tolist() == [False, False, True] and (table["error"] != "").tolist() == [True, True, False]
+    assert (table["spill_bytes"][1:] > 0).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("registers", "shared", "share"), [(32, 0, 1), (128, 0, 0.25), (32, 100_000, 0.125)])

@@ -1,17 +1,21 @@
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 import kit
 from kit import kernels, workbench
+from kit.workbench import checks
+from kit.workbench.cases import Case
 from kit.workbench.editor import _stock
-from tests.kernels.helpers import heads, tables
+from tests.kernels.helpers import heads, randn, tables
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, token_ids
 
 triton = pytest.importorskip("triton")
 tl = triton.language
 STORE = "live, out_tile, V_DIM"
+RELEASED_CELLS = Path(__file__).parents[1] / "data" / "22352e2" / "cells"
 
 
 @pytest.fixture
@@ -82,6 +86,97 @@ def test_the_checker_catches_a_slip_in_a_triton_kernel(run_cell):
     assert "output is off" in workbench.check_attention(function).smallest.problem
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_second_edit_keeps_the_first(run_cell, order):
+    cells = [
+        edited("attend_tile", "weights.to(v_tile.dtype), v_tile,", "weights.to(v_tile.dtype), v_tile * 3,"),
+        edited("prefill", STORE, "live, out_tile * 2, V_DIM"),
+    ][::order]
+    for source in (cells[0], cells[1], cells[0]):  # the first is run again
+        cell = run_cell(source)
+    for tensors in (heads(), heads(q_len=1, k_len=9)):
+        torch.testing.assert_close(cell["my_attention"](*tensors), 6 * kernels.reference.attention(*tensors))
+    changes = [line for line in workbench.diff(cell["my_attention"]).splitlines() if line.startswith("+ ")]
+    assert len(changes) == 2 and "out_tile * 2" in workbench.diff(cell["prefill_kernel"])
+
+    run_cell(f"del attend_tile\n{edited('prefill', STORE, 'live, out_tile * 2, V_DIM')}")
+    torch.testing.assert_close(cell["my_attention"](*tensors), 2 * kernels.reference.attention(*tensors))
+
+
+def test_another_edit_does_not_make_an_edited_forward_kernel_differentiable(run_cell):
+    run_cell(workbench.kernel_source("load_rows"))
+    function = run_cell(workbench.kernel_source("prefill"))["my_attention"]
+    with pytest.raises(kit.KitError, match="backward kernels"):
+        function(*(x.requires_grad_() for x in heads())).sum().backward()
+
+
+def test_an_edited_mask_reaches_every_tile_of_the_backward_pass(run_cell):
+    run_cell(edited("plan_walk", "clear_begin, clear_end, end, tl", "begin, begin, end, tl"))
+    cell = run_cell(edited("sees", "(keys >= first[:, None])", "(keys >= first[:, None]) & (keys % 2 == 0)"))
+    function = workbench.attention_with(cell["sees"], cell["plan_walk"], tiles=workbench.Tiles(16, 16))
+    tensors = [x.requires_grad_() for x in heads(1, 1, 1, 50)]
+    even = lambda score, *indices: score.masked_fill(indices[-1] % 2 == 1, -torch.inf)  # noqa: E731
+    got, expected = function(*tensors), kernels.reference.attention(*tensors, score_mod=even)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), tensors) for out in (got, expected)))
+
+
+def test_an_edited_kernel_reads_extra_and_passes_through_torch_compile(run_cell):
+    torch.compiler.reset()
+    function = run_cell(edited("prefill", STORE, "live, out_tile * tl.load(extra[0] + head), V_DIM"))["my_attention"]
+    tensors, gains = heads(), randn(2, 2)[:, 0]  # not contiguous
+    expected = gains[:, None, None] * kernels.reference.attention(*tensors)
+    for one in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(one(*tensors, extra=(gains,)), expected)
+
+
+def test_compiled_edits_are_told_apart_and_have_gradients(run_cell):
+    torch.compiler.reset()
+    tensors = [x.requires_grad_() for x in heads(q_len=20)]
+    for more in (1, 2):
+        cell = run_cell(edited("visible_keys", "positions - window + 1", f"positions - window + 1 - {more}"))
+        got = torch.compile(cell["my_attention"], fullgraph=True, backend="aot_eager")(*tensors, window=4)
+        expected = kernels.reference.attention(*tensors, window=4 + more)
+        torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), tensors) for out in (got, expected)))
+
+
+# Each released cell that lacks a parameter, and the options that it must therefore refuse.
+REFUSALS = {
+    "attend_tile": {"softcap"},
+    "prefill": {"softcap", "sinks", "V head size"},
+    "decode": {"softcap", "sinks", "V head size"},
+    "merge": {"return_lse"},
+    "query_grad": {"softcap", "return_lse", "V head size"},
+    "key_grad": {"softcap", "V head size"},
+}
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in RELEASED_CELLS.glob("*.py")} - {"rope"}))
+def test_a_released_cell_is_right_with_each_newer_option_or_refuses_it_by_name(run_cell, name):
+    function = run_cell((RELEASED_CELLS / f"{name}.py").read_text())["my_attention"]
+    training = "grad" in name or name == "queries_that_see"
+    length = 1 if name in ("decode", "merge") else 20
+    keywords = {"softcap": 1.5, "sinks": randn(2), "return_lse": True}
+
+    def results(one, option):
+        tensors = heads(q_len=length, k_len=20, v_dim=8 if option == "V head size" else None)
+        outs = one(*(x.requires_grad_(training) for x in tensors), **{option: keywords[option]} if option in keywords else {})
+        return outs, training and torch.autograd.grad(sum(x.square().sum() for x in outs), tensors)
+
+    for option in (*keywords, "V head size"):
+        if option in REFUSALS.get(name, ()):
+            with pytest.raises(kit.KitError, match=f"edited {name} .* cannot run with (a )?{option}"):
+                results(function, option)
+        else:
+            torch.testing.assert_close(results(function, option), results(kernels.reference.attention, option))
+
+
+def test_a_released_cell_still_passes_the_check(run_cell):
+    function = run_cell((RELEASED_CELLS / "attend_tile.py").read_text())["my_attention"]
+    check = workbench.check_attention(function)
+    assert check.passed and set(check.skipped) == {"softcap"}, check
+    assert "if SCORE_MOD is not None" in repr(check) and check.compiled_for in ("sm_90", None)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter checks addresses")
 @pytest.mark.parametrize(("name", "verb"), [("load_rows", "reads"), ("store_rows", "writes")])
 def test_a_missing_mask_is_an_error_and_no_crash(run_cell, name, verb):
@@ -106,11 +201,40 @@ def test_a_score_modifier_is_checked_against_its_pytorch_twin():
     assert workbench.check_attention(partial(kernels.attention, score_mod=alibi), reference=twin).passed
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU compiles, and interprets nothing")
+class TestWhatOnlyTheInterpreterNeeds:
+    @pytest.fixture(autouse=True)
+    def few_cases(self, monkeypatch):
+        monkeypatch.setattr(checks, "ATTENTION_CASES", [Case(1, 3), Case(17)])
+
+    @pytest.mark.parametrize(
+        ("mistake", "problem"),
+        [("tl.exp3(peak - shift)", "raised AttributeError"), ("tl.exp2(peak - shift) * {0: 1}[0]", "not compile")],
+    )
+    def test_an_error_names_the_line_in_the_cell(self, run_cell, mistake, problem):
+        source = edited("attend_tile", "tl.exp2(peak - shift)", mistake)
+        line = next(number for number, text in enumerate(source.splitlines(), 1) if "decay = " in text)
+        check = workbench.check_attention(run_cell(source)["my_attention"])
+        assert problem in check.smallest.problem and f"line {line}, in attend_tile: decay = " in repr(check)
+
+    def test_branches_that_no_case_reached_are_named(self, run_cell):
+        source = edited("attend_tile", "    return w", "    if tl.max(total) > 1e9:\n        total *= 2\n    return w")
+        check = workbench.check_attention(run_cell(source)["my_attention"], target=None)
+        unreached = [text.split(": ")[1].split(" in range")[0] for text in check.unreached]
+        assert check.passed and unreached == [
+            "if softcap is not None:",
+            "if SCORE_MOD is not None:",
+            "if tl.max(total) > 1e9:",
+            "for start",  # the loop with no mask
+        ]
+
+
 @pytest.mark.parametrize(
     ("call", "named"),
     [
         (lambda: workbench.kernel_source("flash"), "prefill_kernel"),
         (lambda: workbench.attention_with(alibi), "keep the name"),
+        (lambda: workbench.diff(print), "triton.jit"),
         (lambda: workbench.attention_with(print), "triton.jit"),
         (lambda: workbench.rope_with(_stock()["attend_tile"]), "never runs attend_tile"),
     ],
