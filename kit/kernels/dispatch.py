@@ -1,6 +1,6 @@
 """The two public kernels: check the arguments, choose a backend, and call it."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -134,8 +134,7 @@ def attention(
     check_heads("q", q)
     check_heads("k", k)
     check_heads("v", v)
-    autocasts = not q.is_meta and torch.is_autocast_enabled(q.device.type)
-    if autocasts:  # as in SDPA, which leaves float64 alone
+    if _autocasting(q):  # as in SDPA, which leaves float64 alone
         q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     check_attention_inputs(q, k, v, spans)
     check_choice("pairing", pairing, PAIRINGS)
@@ -167,9 +166,17 @@ def attention(
         if cos is not None and sin is not None:
             q = rope(q, cos, sin, pairing=pairing, backend="torch")
         tally("torch attention")
-        with torch.autocast(q.device.type, enabled=False) if autocasts else nullcontext():
+        with without_autocast(q):
             out, lse = sdpa_attention(q, k, v, options)
     return (out, lse) if return_lse else out
+
+
+def _autocasting(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
 
 
 def _backend_for_users_code(backend: Any, score_mod: Any, score_mod_grad: Any) -> Any:

@@ -200,7 +200,9 @@ def _results(
     return results
 
 
-def _run_case(fn: Any, reference: Any, case: Case, inputs: Callable[[], tuple[Any, Any]], differentiated: int) -> Outcome:
+def _run_case(
+    fn: Any, reference: Any, case: Case, inputs: Callable[[], tuple[Any, Any]], differentiated: int
+) -> Outcome:
     untouched, options = inputs()
     if case.sinks:
         options["sinks"] = options["sinks"].double()

@@ -57,5 +57,3 @@ def test_a_cuda_graph_replays_decode_on_new_spans():
     spans[..., 1] = 800
     graph.replay()
     assert torch.equal(out, kernels.attention(q, k, v, spans=spans, backend="triton"))
-
-

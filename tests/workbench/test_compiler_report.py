@@ -59,7 +59,9 @@ def test_fp32_fits_the_smallest_gpu_and_uses_no_tf32(head_dim):
 def test_products_that_warps_repeat_count_as_cost():
     """Eight warps on 64 rows each compute the same scores twice."""
     tiles = [workbench.Tiles(64, 32, 4, 2), workbench.Tiles(64, 32, 8, 2)]
-    table = workbench.sweep_tiles(kernels.attention, *workbench.random_heads(64, head_dim=64), tiles=tiles, target="sm_80")
+    table = workbench.sweep_tiles(
+        kernels.attention, *workbench.random_heads(64, head_dim=64), tiles=tiles, target="sm_80"
+    )
     mflop = 2 * 2 * 64 * 32 * 64 / 1e6
     assert table["per_mflop"].tolist() == (table["loop_instructions"] * table["warps"] / mflop).round().tolist()
 

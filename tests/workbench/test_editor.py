@@ -159,7 +159,9 @@ def test_a_released_cell_is_right_with_each_newer_option_or_refuses_it_by_name(r
 
     def results(one, option):
         tensors = heads(q_len=length, k_len=20, v_dim=8 if option == "V head size" else None)
-        outs = one(*(x.requires_grad_(training) for x in tensors), **{option: keywords[option]} if option in keywords else {})
+        outs = one(
+            *(x.requires_grad_(training) for x in tensors), **{option: keywords[option]} if option in keywords else {}
+        )
         return outs, training and torch.autograd.grad(sum(x.square().sum() for x in outs), tensors)
 
     for option in (*keywords, "V head size"):
