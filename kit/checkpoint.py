@@ -3,31 +3,48 @@
 import json
 import os
 import pickle
+import re
+import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
 from safetensors import safe_open
 
-from kit.errors import KitError
+from kit.errors import KitError, KitWarning
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_INDEX_BYTES = 128 * 2**20
-WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+INDEX = ".index.json"
+# In transformers' order of preference.
+WEIGHT_NAMES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
+ADAPTER_CONFIG = "adapter_config.json"
+GGUF_ADVICE = "The kit reads transformers' format: give the Hub id or the folder of the model that it was made from."
 
 
-@dataclass(frozen=True)
+class Unreachable(KitError):
+    """The Hub did not say whether a file exists, and the cache does not know either."""
+
+
+@dataclass
 class Checkpoint:
-    """A folder or a Hub repository. `config_name` differs when the user named a JSON file."""
+    """A folder or a Hub repository. `config_name` differs when the user named a file.
+
+    The Hub's first answer fixes `commit`, so that all files come from one, even if the branch moves meanwhile.
+    """
 
     name: str
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
     config_name: str = "config.json"
+    commit: str | None = None
 
     @property
     def is_local(self) -> bool:
@@ -35,75 +52,92 @@ class Checkpoint:
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "token": self.token}
+        return {"revision": self.commit or self.revision, "token": self.token}
 
-    def find(self, filename: str) -> Path | None:
-        """The file on this machine, downloaded if need be, or None if the checkpoint has no such file."""
+    def find(self, filename: str, *, absent_if_offline: bool = False) -> Path | None:
+        """The file on this machine, downloaded if need be, or None if the checkpoint has no such file.
+
+        A file that could not be asked for is an error. With `absent_if_offline`, HF_HUB_OFFLINE makes the cache
+        stand for the checkpoint, as it does in transformers.
+        """
         if self.is_local:
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        return self._download(filename)
+            return path if (path := Path(self.name, filename)).is_file() else None
+        with suppress(*[Unreachable] * (absent_if_offline and constants.HF_HUB_OFFLINE)):
+            return self._download(filename)
+        return None
 
     def find_any(self, filenames: Iterable[str]) -> Path | None:
         """The first of `filenames` that the checkpoint has. The later ones are not fetched."""
-        return next(filter(None, map(self.find, filenames)), None)
+        name = self._first(list(filenames), self.find)
+        return None if name is None else self.find(name)
 
     def config(self) -> dict[str, Any]:
-        path = self.find(self.config_name)
-        if path is None:
+        if self.config_name.endswith(".gguf"):
+            raise KitError(f"{self.name}/{self.config_name} is a GGUF file. {GGUF_ADVICE}")
+        if self.config_name.endswith((".safetensors", ".bin")):
+            raise KitError(f"{self.config_name} is a weight file. Give its folder, {self.name!r}.")
+        if (path := self.find(self.config_name)) is None:
             at = f" at revision {self.revision!r}" if self.revision else ""
-            raise KitError(
-                f"Found no {self.config_name} in {self.name!r}{at}. Check the spelling of the folder or Hub id. "
-                "A model that is not downloaded yet needs the network, and HF_HUB_OFFLINE unset."
+            advice = (
+                self.other_kind() or "Check the spelling. A repository of GGUF files has none, and cannot be loaded."
             )
+            raise KitError(f"Found no {self.config_name} in {self.name!r}{at}. {advice}")
         return read_json(path)
+
+    def other_kind(self) -> str | None:
+        """What a checkpoint with no config is, if it is something other than a model, and how to go on."""
+        if adapter := self.find(ADAPTER_CONFIG, absent_if_offline=True):
+            base = read_json(adapter).get("base_model_name_or_path") or "the base model"
+            return f"It is an adapter. Load it with kit.load({base!r}, adapter={self.name!r})."
+        if not self.is_local:
+            return None
+        if snapshots := sorted(Path(self.name).glob("snapshots/*")):
+            hub_id = Path(self.name).name.removeprefix("models--").replace("--", "/")
+            return f"It is a folder of the Hub's cache. Give the id {hub_id!r}, or a folder such as {snapshots[0]}."
+        return f"It holds GGUF files. {GGUF_ADVICE}" if any(Path(self.name).glob("*.gguf")) else None
 
     def size(self, filename: str) -> int | None:
         """The file's bytes, without downloading it, or None if the checkpoint has no such file."""
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-
         if self.is_local:
             return path.stat().st_size if (path := self.find(filename)) else None
         with self._asking_the_hub(filename):
-            if isinstance(cached := try_to_load_from_cache(self.name, filename, revision=self.revision), str):
-                return os.path.getsize(cached)
-            if cached is None and not constants.HF_HUB_OFFLINE:
-                return get_hf_file_metadata(hf_hub_url(self.name, filename, revision=self.revision), self.token).size
+            if path := self._cached(filename):
+                return path.stat().st_size
+            if not self._is_known_absent(filename):
+                url = hub.hf_hub_url(self.name, filename, revision=self.hub_options["revision"])
+                return hub.get_hf_file_metadata(url, self.token).size
         return None
 
+    @cached_property
     def shards(self) -> dict[str, list[str] | None]:
-        """Each weight file, with its tensors' names if there is an index. Safetensors come before pickles."""
-        for name in WEIGHT_NAMES:
-            # On the Hub the index comes first, since its absence is cached, and that of a file never fetched is not.
-            index = None if self.is_local and self.find(name) else self.find(f"{name}.index.json")
-            if index is None and self.size(name) is not None:
-                return {name: None}
-            if index:
-                names = defaultdict[str, Any](list)
-                for tensor, shard in read_index(index).items():
-                    names[shard].append(tensor)
-                return dict(sorted(names.items()))
-        raise KitError(f"{self.name!r} has no weights: no model.safetensors, pytorch_model.bin or index of shards.")
+        """Each weight file that transformers would read, with its tensors' names if there is an index."""
+        own = self.config_name.endswith(".json") and self.find(self.config_name, absent_if_offline=True)
+        named = read_json(own).get("transformers_weights") if own else None
+        name = self._first([_inside(str(named), own)] if named else WEIGHT_NAMES, self.size)
+        if name is None:
+            files = Path(self.name).glob("*.safetensors") if self.is_local else ()
+            hint = "".join(f" It has {path.name}, which transformers does not read either." for path in list(files)[:1])
+            raise KitError(f"{self.name!r} has no weights: no {named or ', '.join(WEIGHT_NAMES)}.{hint}")
+        if not name.endswith(INDEX):
+            self._warn_of_an_index_beside(name)
+            return {name: None}
+        names = defaultdict[str, Any](list)
+        for tensor, shard in read_index(self._needed(name)).items():
+            names[shard].append(tensor)
+        return dict(sorted(names.items()))
 
     def weight_files(self, wanted: Callable[[str], bool] = bool) -> list[Path]:
         """The files that hold any `wanted` tensor, downloaded if need be."""
-        needed = [shard for shard, names in self.shards().items() if names is None or any(map(wanted, names))]
-        paths = {shard: self.find(shard) for shard in needed}
-        if absent := [shard for shard, path in paths.items() if path is None]:
-            raise self.missing(absent[0])
-        return [path for path in paths.values() if path]
+        return [self._needed(shard) for shard, names in self.shards.items() if names is None or any(map(wanted, names))]
 
     def missing(self, shard: str) -> KitError:
         return KitError(f"{self.name}/{shard} is missing, though the index lists it. Download it again.")
 
     def tensor_names(self) -> list[str]:
         """From the index, or else from a folder's one weight file. Nothing large is downloaded."""
-        for name in WEIGHT_NAMES:
-            if self.is_local and (single := self.find(name)):
-                return names_in(single)
-            if index := self.find(f"{name}.index.json"):
-                return list(read_index(index))
-        return []
+        if self.is_local and None in self.shards.values():
+            return names_in(self.weight_files()[0])
+        return [name for names in self.shards.values() for name in names or ()]
 
     def licence(self) -> str | None:
         """The licence that the model card names, if there is a card and it names one."""
@@ -117,21 +151,63 @@ class Checkpoint:
         licence = card.get("license_name") or card.get("license")
         return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
 
-    def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
+    def _needed(self, filename: str) -> Path:
+        if (path := self.find(filename)) is None:
+            raise self.missing(filename)
+        return path
 
+    def _first(self, filenames: Iterable[str], look_up: Callable[[str], Any]) -> str | None:
+        """Without the Hub, one that was downloaded earlier will do: it was the first when the Hub could be asked."""
+        try:
+            return next((name for name in filenames if look_up(name) is not None), None)
+        except Unreachable:
+            if cached := next(filter(self._cached, filenames), None):
+                return cached
+            raise
+
+    def _warn_of_an_index_beside(self, name: str) -> None:
+        with suppress(Unreachable):
+            if self.size(name + INDEX) is not None:
+                warnings.warn(
+                    f"{self.name!r} has both {name} and {name}{INDEX}, probably from two saves. Like transformers, "
+                    f"the kit loads {name}. If the shards are the newer ones, delete it.",
+                    KitWarning,
+                    stacklevel=2,
+                )
+
+    def _cached(self, filename: str) -> Path | None:
+        found = hub.try_to_load_from_cache(self.name, filename, revision=self.hub_options["revision"])
+        return Path(found) if isinstance(found, str) else None
+
+    def _is_known_absent(self, filename: str) -> bool:
+        """The cache remembers each "not found", and the list of files of a repository that was downloaded whole."""
+        revision = self.hub_options["revision"]
+        if hub.try_to_load_from_cache(self.name, filename, revision=revision) is hub._CACHED_NO_EXIST:
+            return True
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return filename not in {file.path for file in hub.get_cached_repo_tree(self.name, revision=revision)}
+        return False
+
+    def _download(self, filename: str) -> Path | None:
         with self._asking_the_hub(filename):
-            return Path(hf_hub_download(self.name, filename, **self.hub_options))
+            if self.commit and self._is_known_absent(filename):
+                return None
+            path = Path(hub.hf_hub_download(self.name, filename, **self.hub_options))
+            self._pin(path.parents[filename.count("/")].name)
+            return path
         return None
+
+    def _pin(self, commit: str | None) -> None:
+        if self.commit is None and re.fullmatch("[0-9a-f]{40}", commit or ""):
+            self.commit = commit
 
     @contextmanager
     def _asking_the_hub(self, filename: str) -> Iterator[None]:
-        from huggingface_hub import errors
-
+        """Swallows only the answer that there is no such file."""
         try:
             yield
-        except errors.EntryNotFoundError:  # absent from the repository, or from the cache when offline
-            pass
+        except errors.RemoteEntryNotFoundError as error:
+            self._pin(error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT))
         except errors.GatedRepoError as error:
             raise KitError(f"{self.name!r} is gated. Accept its terms on the Hub, and pass token=.") from error
         except errors.RevisionNotFoundError as error:
@@ -142,11 +218,19 @@ class Checkpoint:
                 "Check the spelling, or pass token= for a private model."
             ) from error
         except Exception as error:  # the HTTP client, and so its errors, differ by version of the Hub library
-            raise KitError(f"Could not fetch {filename} of {self.name!r}: {error}") from error
+            cause = error.__cause__ or error
+            # A mirror may answer with a bare 404, without the Hub's header that says what was not found.
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if status != 404 and not self._is_known_absent(filename):
+                reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(cause).strip().partition("\n")[0]
+                raise Unreachable(
+                    f"Could not get {filename} of {self.name!r} from the Hub, and it is not in the cache ({reason}). "
+                    "Try again when the Hub can be reached, or give a folder."
+                ) from error
 
 
 def open_checkpoint(source: Any, revision: str | None = None, token: str | bool | None = None) -> Checkpoint:
-    """`source` is a Hub id, a folder, or the path of a config file."""
+    """`source` is a Hub id, a folder, or the path of a file."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise KitError(f"source must be a Hub id or a path; got {source!r}.")
     path = Path(source).expanduser()
@@ -154,9 +238,17 @@ def open_checkpoint(source: Any, revision: str | None = None, token: str | bool 
         return Checkpoint(str(path.parent), config_name=path.name)
     if os.path.isdir(path):
         return Checkpoint(str(path))
-    if not isinstance(source, str) or path.is_absolute() or source.startswith(".") or path.suffix == ".json":
+    if url := re.match(r"(?:\w+://[^/]*|(?:www\.)?(?:huggingface|hf)\.co)/?([^/?#]*/?[^/?#]*)", str(source)):
+        raise KitError(f"{str(source)!r} is a URL. Give the model's Hub id, such as {url[1] or 'owner/name'!r}.")
+    if not isinstance(source, str) or path.is_absolute() or source.startswith(".") or path.suffix in (".json", ".gguf"):
         raise KitError(f"There is no file or folder {str(source)!r}.")
     return Checkpoint(source, revision, token)
+
+
+def _inside(filename: str, named_in: Any) -> str:
+    if os.path.isabs(filename) or ".." in Path(filename).parts:
+        raise KitError(f"{named_in} points outside its folder, at {filename!r}.")
+    return filename
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -164,8 +256,8 @@ def read_index(path: Path) -> dict[str, str]:
     shards = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
         raise KitError(f"{path} has no weight_map of tensors and their files.")
-    if outside := [shard for shard in shards.values() if os.path.isabs(shard) or ".." in Path(shard).parts]:
-        raise KitError(f"{path} points outside its folder, at {outside[0]!r}.")
+    for shard in set(shards.values()):
+        _inside(shard, path)
     return shards
 
 

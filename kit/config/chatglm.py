@@ -1,90 +1,99 @@
-"""ChatGLM2, ChatGLM3 and GLM-4, which share one `model_type`, and transformers' own GLM."""
+"""ChatGLM2, ChatGLM3 and GLM-4 in their original format, in which they share one `model_type`."""
 
 import re
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kit.checkpoint import MAX_CONFIG_BYTES, Checkpoint
-from kit.config.decoder import read_decoder
-from kit.config.fields import Fields, count, flag, positive, size, token_ids
-from kit.config.spec import ModelSpec
-from kit.errors import check_integer
+from kit.config.fields import Fields, count, flag, positive, size, token_id, token_ids
+from kit.config.foreign import Translation
 
-ROTATION = {"pairing": "adjacent", "share": 0.5}
 GLM4_VOCABULARY = 151_552
-KEYS = {
-    "num_layers": ["num_layers"],
-    "num_kv_heads": ["multi_query_group_num"],
-    "head_dim": ["kv_channels"],
-    "intermediate_size": ["ffn_hidden_size"],
-    "vocab_size": ["padded_vocab_size"],
-    "norm_eps": ["layernorm_epsilon"],
-    "max_length": ["seq_length"],
-}
 # No released model has these, and transformers' class cannot compute them.
 UNUSUAL = {"rmsnorm": False, "apply_residual_connection_post_layernorm": True, "fp32_residual_connection": True}
+# A key that marks another architecture under the same model_type.
+OTHER_ARCHITECTURES = {
+    "position_encoding_2d": "ChatGLM 1, with its two-dimensional positions,",
+    "inner_hidden_size": "ChatGLM 1, with its two-dimensional positions,",
+    "vision_config": "GLM-4V in its original format",
+}
 
 
-def chatglm(fields: Fields, *, family: str) -> ModelSpec:
-    """The original format. `rope_ratio` divides positions in ChatGLM2, and multiplies theta from ChatGLM3 on."""
-    fields.used.add("original_rope")  # which changes nothing
-    ratio = fields.get("rope_ratio", check=partial(positive, low=1, high=1e6), default=1)
-    scaling = {"linear": ratio} if family == "chatglm2" else {"theta": 10_000.0 * ratio}
-    bias = fields.read("mlp_bias", "add_bias_linear", check=flag, default=False)
-    qkv_bias = fields.read("qkv_bias", "add_qkv_bias", check=flag, default=False)
-    bits = fields.read("quantization", "quantization_bit", check=partial(check_integer, low=0), default=0)
+def chatglm(fields: Fields, *, family: str) -> Translation:
+    """`rope_ratio` divides positions in ChatGLM2, and multiplies theta from ChatGLM3 on."""
+    _refuse_other_architectures(fields)
+    fields.used.update(("original_rope", "prefix_projection"))  # one changes nothing, and the tensors show the other
+    bits = fields.read("quantization", "quantization_bit", check=count, default=0)
     if bits not in (0, 4, 8):
         raise fields.error(f"quantization_bit must be 0, 4 or 8; got {bits}.")
-    quantization_source = fields.sources["quantization"]
+    bias = fields.read("mlp_bias", "add_bias_linear", check=flag, default=False)
     grouped = fields.get("multi_query_attention", check=flag, default=False)
-    spec = read_decoder(
-        fields,
-        "glm",
-        keys=KEYS,
-        defaults={"norm_eps": 1e-5, "num_kv_heads": 1}
-        | ({} if family == "glm-4" else {"eos_token_id": 2, "pad_token_id": 0}),
-        rope=ROTATION | scaling,
-        qkv_bias=qkv_bias or bias,
-        output_bias=fields.derive("output_bias", bias, "as mlp_bias"),
-        mlp_bias=bias,
-        final_norm=fields.read("final_norm", "post_layer_norm", check=flag, default=True),
-        prefix_length=fields.read("prefix_length", "pre_seq_len", check=count, default=0),
-        quantization=f"int{bits}" if bits else None,
+    eos, pad = (None, None) if family == "glm-4" else (2, 0)
+    values = _sizes(fields, grouped) | {
+        "rms_norm_eps": fields.read("norm_eps", "layernorm_epsilon", "rms_norm_eps", check=positive, default=1e-5),
+        "attention_bias": fields.read("qkv_bias", "add_qkv_bias", check=flag, default=False) or bias,
+        "mlp_bias": bias,
+        "final_norm": fields.read("final_norm", "post_layer_norm", check=flag, default=True),
+        "prefix_length": fields.read("prefix_length", "pre_seq_len", check=count, default=0),
+        "eos_token_id": fields.read("eos_token_id", "eos_token_id", check=token_ids, default=eos),
+        "pad_token_id": fields.read("pad_token_id", "pad_token_id", check=token_id, default=pad),
+    }
+    unsupported = tuple(
+        f"transformers' GLM cannot follow {key} = {str(value).lower()}"
+        for key, value in UNUSUAL.items()
+        if fields.get(key, check=flag, default=not value) is value
+    )
+    return Translation(
+        values,
+        {"pad_token_id": None} | _rope_ratio(fields, family),
+        unsupported,
+        layout=family if grouped else f"{family} by head",
         block_prefix="transformer.encoder.layers",
-        unsupported=tuple(
-            f"transformers' GLM cannot follow {key} = {str(value).lower()}"
-            for key, value in UNUSUAL.items()
-            if fields.get(key, check=flag, default=not value) is value
-        ),
-        **({} if grouped else {"num_kv_heads": None}),
+        quantization=f"int{bits}" if bits else None,
     )
-    fields.used.update(("multi_query_group_num", "prefix_projection"))  # the tensors show a projection
-    if bits:
-        fields.sources["quantization"] = quantization_source
-    for name in ("rope.kind", "rope.factor") if family == "chatglm2" else ("rope.theta",):
-        if ratio != 1 and fields.sources[name] == "default":
-            fields.derive(name, None, "rope_ratio")
-    return replace(spec, _layout=family if grouped else f"{family} by head")
 
 
-def glm(fields: Fields) -> ModelSpec:
-    """transformers' own format, in which the kit saves a converted model. The last three keys are the kit's."""
-    bias = fields.read("mlp_bias", "mlp_bias", check=flag, default=False)
-    return read_decoder(
-        fields,
-        "glm",
-        defaults={"norm_eps": 1.5625e-7, "num_kv_heads": 2, "max_length": 131_072},
-        rope=ROTATION,
-        qkv_bias=fields.read("qkv_bias", "attention_bias", check=flag, default=True),
-        output_bias=fields.derive("output_bias", bias, "as mlp_bias"),
-        mlp_bias=bias,
-        final_norm=fields.read("final_norm", "final_norm", check=flag, default=True),
-        prefix_length=fields.read("prefix_length", "prefix_length", check=count, default=0),
-    )
+def _sizes(fields: Fields, grouped: bool) -> dict[str, Any]:
+    hidden = fields.read("hidden_size", "hidden_size", check=size)
+    heads = fields.read("num_heads", "num_attention_heads", check=size)
+    groups = fields.read("num_kv_heads", "multi_query_group_num", "num_key_value_heads", check=size, default=1)
+    if not grouped:
+        groups = fields.derive("num_kv_heads", heads, "as many as the query heads")
+    if heads % groups:
+        raise fields.error(f"num_attention_heads ({heads}) is not a multiple of multi_query_group_num ({groups}).")
+    usual_length = fields.get("max_position_embeddings", check=size, default=2048)
+    length = fields.read("max_length", "seq_length", check=size, default=usual_length)
+    return {
+        "num_hidden_layers": fields.read("num_layers", "num_layers", "num_hidden_layers", check=size),
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": groups,
+        "head_dim": fields.read("head_dim", "kv_channels", "head_dim", check=size, default=hidden // heads),
+        "intermediate_size": fields.read("intermediate_size", "ffn_hidden_size", "intermediate_size", check=size),
+        "vocab_size": fields.read("vocab_size", "padded_vocab_size", "vocab_size", check=size),
+        "max_position_embeddings": usual_length if "max_position_embeddings" in fields.overrides else length,
+    }
+
+
+def _rope_ratio(fields: Fields, family: str) -> dict[str, Any]:
+    ratio = fields.get("rope_ratio", check=partial(positive, low=1, high=1e6), default=1)
+    if ratio == 1:
+        return {}
+    if family != "chatglm2":
+        return {"rope_theta": fields.derive("rope.theta", 10_000.0 * ratio, "rope_ratio")}
+    fields.derive("rope.kind", "linear", "rope_ratio")
+    return {"rope_scaling": {"rope_type": "linear", "factor": fields.derive("rope.factor", ratio, "rope_ratio")}}
+
+
+def _refuse_other_architectures(fields: Fields) -> None:
+    for key, what in OTHER_ARCHITECTURES.items():
+        if (fields.values | fields.overrides).get(key) is not None:
+            raise fields.error(f"{what} is not supported (the config has {key}).")
 
 
 def tell_generation(fields: Fields, checkpoint: Checkpoint | None) -> tuple[str, str]:
     """The family and the evidence for it, strongest first. No key declares it."""
+    _refuse_other_architectures(fields)
     vocabulary = fields.get("padded_vocab_size", "vocab_size", check=size, default=None)
     if vocabulary == GLM4_VOCABULARY:
         return "glm-4", "its vocabulary"
@@ -93,7 +102,7 @@ def tell_generation(fields: Fields, checkpoint: Checkpoint | None) -> tuple[str,
         if len(named := set(re.findall(r"chatglm[-_]?([23])(?!\d)|glm[-_]?4(?!\d)", name.lower()))) == 1:
             return (f"chatglm{number}" if (number := named.pop()) else "glm-4"), "its name"
     for filename in ("tokenizer_config.json", "tokenization_chatglm.py") if checkpoint else ():
-        if checkpoint and (path := checkpoint.find(filename)):
+        if checkpoint and (path := checkpoint.find(filename, absent_if_offline=True)):
             with path.open("rb") as file:
                 if b"<|user|>" in file.read(MAX_CONFIG_BYTES):
                     return "chatglm3", filename

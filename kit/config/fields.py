@@ -1,7 +1,6 @@
 """Typed reading of a raw config, with errors that name the file and the key."""
 
 import contextlib
-import copy
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,12 +13,9 @@ REQUIRED: Any = object()
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 
 positive = partial(check_number, above=0)
-fraction = partial(check_number, low=0, high=1)
 size = partial(check_integer, high=2**31)
 count = partial(size, low=0)
 token_id = partial(size, low=-1)  # early Llama conversions write -1 for "none"
-# In the config of a saved model whose layers the kit has changed.
-FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 1
 
 
 def flag(name: str, value: Any) -> bool:
@@ -56,18 +52,10 @@ class Fields:
     def __init__(
         self, values: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None, kind: str = "key"
     ) -> None:
-        self.origin, self._kind, self._raw = origin, kind, (values, overrides)
+        self.origin, self._kind = origin, kind
         self.sources: dict[str, str] = {}
         self.values, self.overrides = self._flatten(values), self._flatten(overrides or {})
         self.used: set[str] = set(ROPE_GROUPS)
-        if any(group in (overrides or {}) for group in ROPE_GROUPS):
-            # A new scaling replaces the old one, and leaves the unscaled rotation as it was.
-            kept = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-            self.values = {
-                key: value
-                for key, value in self.values.items()
-                if not key.startswith(ROPE_GROUPS) or key.endswith(kept)
-            }
 
     def get(self, *spellings: str, check: Check, default: Any = REQUIRED) -> Any:
         """The one value that `spellings` agree on. Null counts as absent, and an override beats the file."""
@@ -88,27 +76,17 @@ class Fields:
             raise self.error(f"{stated} disagree. Remove one, or settle it with overrides=.")
         return value
 
-    def read(self, field: str, *spellings: str, check: Check, default: Any = REQUIRED, nullable: bool = False) -> Any:
-        """`get` for a spec's `field`, whose name serves as an override too. If `nullable`, null is not `default`."""
+    def read(self, field: str, *spellings: str, check: Check, default: Any = REQUIRED) -> Any:
+        """`get` for a spec's `field`, whose name serves as an override too."""
         spellings += (field,) if field in self.overrides else ()
         overridden = any(key in self.overrides for key in spellings)
-        layer = self.overrides if overridden else self.values
-        given = [key for key in spellings if layer.get(key) is not None or (nullable and key in layer)]
+        given = [key for key in spellings if (self.overrides if overridden else self.values).get(key) is not None]
         self.sources[field] = f"{'override' if overridden else self._kind} {given[0]}" if given else "default"
-        return self.get(*spellings, check=check, default=None if given else default)
+        return self.get(*spellings, check=check, default=default)
 
     def derive(self, field: str, value: Any, reason: str) -> Any:
         self.sources[field] = f"derived: {reason}"
         return value
-
-    def rewritten(self, rewrite: Callable[[dict[str, Any]], Mapping[str, Any]]) -> "Fields":
-        values, overrides = self._raw
-        return Fields(rewrite(copy.deepcopy(dict(values))), self.origin, overrides)
-
-    def present(self, **checks: Check) -> dict[str, Any]:
-        """Those of the named keys that have a value."""
-        values = {key: self.get(key, check=check, default=None) for key, check in checks.items()}
-        return {key: value for key, value in values.items() if value is not None}
 
     def unused(self) -> dict[str, Any]:
         return {key: value for key, value in (self.values | self.overrides).items() if key not in self.used}

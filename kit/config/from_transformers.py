@@ -25,19 +25,27 @@ def lengths_of(config: Any, parameters: Mapping[str, Any] | None = None) -> tupl
     `parameters` are those of one layer type, by default the full-attention layers. A model with no limit, such as
     Mamba, gives None twice.
     """
+    by_type = rope_parameters_by_type(config)
     if parameters is None:
-        by_type = rope_parameters_by_type(config)
         parameters = by_type.get(FULL_ATTENTION) or next(iter(by_type.values()), {})
     claimed = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if claimed is None or claimed < 1:
         return None, None
     dual_chunks = getattr(config, "dual_chunk_attention_config", None) or {}
-    stated = parameters.get(TRAINED_LENGTH) or getattr(config, TRAINED_LENGTH, None) or dual_chunks.get(TRAINED_LENGTH)
+    outer, inner = getattr(config, TRAINED_LENGTH, None), parameters.get(TRAINED_LENGTH)
+    # transformers prefers the outer key, unless each layer type has parameters of its own.
+    stated = (outer or inner if None in by_type else inner or outer) or dual_chunks.get(TRAINED_LENGTH)
     # Vicuna-16k and LongChat keep the trained length under the usual key, and the scaled one under their own.
     scaled = getattr(config, "max_sequence_length", None)
     if parameters.get("rope_type") == "linear" and scaled == claimed * parameters["factor"]:
         return stated or claimed, scaled
     return stated or claimed, claimed
+
+
+def is_ordinary(parameters: Mapping[str, Any]) -> bool:
+    """Whether a `RopeSpec` can describe these `rope_parameters`. With `alpha`, Hunyuan uses a formula of its own."""
+    kind = parameters.get("rope_type", "default")
+    return kind in PARAMETERS and not (kind == "dynamic" and parameters.get("alpha"))
 
 
 def rope_of(config: Any, layer_type: str | None = None, *, pairing: str, pairs: int | None = None) -> RopeSpec:
@@ -52,7 +60,7 @@ def rope_of(config: Any, layer_type: str | None = None, *, pairing: str, pairs: 
         others = f" for {layer_type or default!r} layers, only for {', '.join(map(repr, by_type))}" if by_type else ""
         raise KitError(f"{origin} has no rotary embedding{others}.")
     kind = parameters.get("rope_type", "default")
-    if kind not in PARAMETERS or (kind == "dynamic" and parameters.get("alpha")):
+    if not is_ordinary(parameters):
         raise KitError(f"{origin} has a {kind} rotary embedding of its own design, which the kit cannot describe.")
 
     known = {key: parameters.get(key) for key in ("rope_type", "rope_theta", "factor", *PARAMETERS[kind])}
@@ -65,8 +73,16 @@ def rope_of(config: Any, layer_type: str | None = None, *, pairing: str, pairs: 
     trained, claimed = lengths_of(config, parameters)
     if trained is None or claimed is None:
         raise KitError(f"{origin} has no max_position_embeddings, so its trained length is unknown.")
-    width = 2 * pairs if pairs else _rotary_width(config, parameters)
+    width = 2 * pairs if pairs else _rotary_width(layer_config(config, layer_type or default), parameters)
     return read_rope(Fields({"rope_parameters": known}, origin), width, lengths=(trained, claimed), pairing=pairing)
+
+
+def layer_config(config: Any, layer_type: str | None = FULL_ATTENTION) -> Any:
+    """`config` as the first layer of `layer_type` sees it. Gemma 4's head size, for one, differs by layer."""
+    if not getattr(config, "is_heterogeneous", False):
+        return config
+    types = getattr(config, "layer_types", None) or []
+    return config.per_layer_config[types.index(layer_type) if layer_type in types else 0]
 
 
 def _rotary_width(config: Any, parameters: Mapping[str, Any]) -> int:

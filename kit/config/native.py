@@ -1,82 +1,163 @@
-"""From a spec to a transformers config."""
+"""From a config's values to transformers' config object, with errors that name the file and the key."""
 
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, GlmConfig, GPTNeoXConfig
+import torch
+from huggingface_hub.dataclasses import type_validator
+from transformers import CONFIG_MAPPING, AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from kit.config.fields import FORMAT_KEY, FORMAT_VERSION
-from kit.errors import KitError
+from kit.config.fields import ROPE_GROUPS, Fields, count, size, text, unquote
+from kit.config.from_transformers import is_ordinary, rope_of, rope_parameters_by_type
+from kit.config.overrides import value_of
+from kit.config.rope_keys import PARAMETERS, check_factor, check_theta, grouped
+from kit.dtypes import dtype_name
+from kit.errors import KitError, check_choice
 
-
-# A model with changed layers saves under a type that transformers does not know. Under its class's own type,
-# stock transformers would load it without those layers, and compute something else.
-class AlteredGlmConfig(GlmConfig):
-    model_type = "kit_glm"
-
-
-class AlteredGPTNeoXConfig(GPTNeoXConfig):
-    model_type = "kit_gpt_neox"
-
-
-ALTERED = {"glm": AlteredGlmConfig, "gpt_neox": AlteredGPTNeoXConfig}
-
-
-def alterations(spec: Any) -> dict[str, Any]:
-    """What `spec` has that its transformers class lacks, as keys of the saved config."""
-    if spec._model_type == "gpt_neox":
-        return {"norm": "rms"} if spec.norm == "rms" else {}
-    if spec._model_type == "glm" and (spec.mlp_bias or spec.prefix_length or not spec.final_norm):
-        return {name: getattr(spec, name) for name in ("mlp_bias", "prefix_length", "final_norm")}
-    return {}
+SIZES = {
+    "num_hidden_layers": partial(size, high=10_000),
+    "hidden_size": size,
+    "num_attention_heads": size,
+    "vocab_size": size,
+}
+OPTIONAL_SIZES = {"num_key_value_heads": size, "head_dim": partial(count, high=2**16)}
 
 
-def native_config(spec: Any) -> Any:
-    if spec.unsupported:
-        raise KitError(f"This {spec.family} model cannot be built: {'; '.join(spec.unsupported)}.")
-    native, eos = CONFIG_MAPPING[spec._model_type], spec.eos_token_id
-    values: dict[str, Any] = {
-        "num_hidden_layers": spec.num_layers,
-        "hidden_size": spec.hidden_size,
-        "num_attention_heads": spec.num_heads,
-        "intermediate_size": spec.intermediate_size,
-        "vocab_size": spec.vocab_size,
-        "hidden_act": spec.activation,
-        "max_position_embeddings": spec.max_length,
-        "rope_parameters": spec.rope.to_transformers(spec.head_dim),
-        "tie_word_embeddings": spec.tie_embeddings,
-        "bos_token_id": spec.bos_token_id,
-        "eos_token_id": list(eos) if isinstance(eos, tuple) else eos,
-        "pad_token_id": spec.pad_token_id,
-    }
-    where_known = {
-        "num_key_value_heads": spec.num_kv_heads,
-        "head_dim": spec.head_dim,
-        "rms_norm_eps": spec.norm_eps,
-        "layer_norm_eps": spec.norm_eps,
-        "attention_bias": spec.qkv_bias,
-        "qkv_bias": spec.qkv_bias,
-        "mlp_bias": spec.mlp_bias,
-        "use_parallel_residual": spec.parallel_residual,
-        "sliding_window": spec.sliding_window,
-        "use_sliding_window": spec.sliding_window is not None,
-        "layer_types": [
-            "sliding_attention" if layer in spec.windowed_layers else "full_attention"
-            for layer in range(spec.num_layers)
-        ],
-        "original_max_position_embeddings": spec.trained_length,
-    }
-    values |= {key: value for key, value in where_known.items() if key in native.__annotations__}
-    if spec.head_dim * spec.num_heads != spec.hidden_size:
-        values["head_dim"] = spec.head_dim
-    if spec.trained_length != spec.max_length:
-        values["original_max_position_embeddings"] = spec.trained_length
-    if "partial_rotary_factor" in native().rope_parameters:  # the class's default may not be the whole head
-        values["rope_parameters"] = {"partial_rotary_factor": 1.0} | values["rope_parameters"]
-    if changes := alterations(spec):
-        native, values = ALTERED[native.model_type], values | changes | {FORMAT_KEY: FORMAT_VERSION}
-    try:
-        config = native(**values, **spec._settings)
-    except Exception as error:  # transformers' validators raise several classes
-        raise KitError(f"transformers' {native.__name__} refuses this config: {error}") from error
-    config.eos_token_id = values["eos_token_id"]  # GlmConfig puts GLM-4's in place of None
+def keys_of(config_class: Any) -> set[str]:
+    """The keys that a config class declares, under each of their names."""
+    return {field.name for field in dataclasses.fields(config_class)} | config_class.attribute_map.keys()
+
+
+def text_config_class(config_class: Any, values: Mapping[str, Any]) -> Any:
+    """The class of a multimodal config's `text_config`, or else `config_class` itself."""
+    inner = config_class.sub_configs.get("text_config", config_class)
+    if inner is not AutoConfig:
+        return inner
+    model_type = str((values.get("text_config") or {}).get("model_type"))
+    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else type(config_class().text_config)
+
+
+def native_config(values: Mapping[str, Any], origin: str) -> Any:
+    """What `AutoConfig` makes of `values`, once numbers that were written as strings are numbers again."""
+    config_class = CONFIG_MAPPING[values["model_type"]]
+    values = _tidied(values, config_class, origin)
+    if values.get("text_config"):
+        values["text_config"] = _tidied(values["text_config"], text_config_class(config_class, values), origin)
+    # Only `from_pretrained` applies all of AutoConfig's rules, such as taking Mistral with layer_types for Ministral.
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            Path(folder, "config.json").write_text(json.dumps(values, default=_as_json))
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers' validators raise several classes
+            _check_head_size(values, origin)
+            _check_rope_factor(values.get("text_config") or values, origin)
+            reason = " ".join(str(error).split())
+            raise KitError(f"{origin}: transformers' {config_class.__name__} refuses this config: {reason}") from error
+    config.name_or_path = ""
+    inner = config.get_text_config()
+    if vars(inner).get("head_dim", 0) is None and rope_parameters_by_type(inner):  # transformers' scalings fail on None
+        inner.head_dim = inner.hidden_size // inner.num_attention_heads
+    _check_result(inner, origin)
     return config
+
+
+def _tidied(values: Mapping[str, Any], config_class: Any, origin: str) -> dict[str, Any]:
+    """`values`, each in the type that its class declares. A null counts as absent where the class takes none."""
+    types = {field.name: field.type for field in dataclasses.fields(config_class)}
+    tidy = {}
+    for key, value in values.items():
+        if value is None and key in SIZES:
+            raise KitError(f"{origin}: {key} is missing. Add it to the file, or to overrides=.")
+        if (check := (SIZES | OPTIONAL_SIZES).get(key)) and not isinstance(value, list | None):
+            value = check(f"{origin}: {key}", unquote(value))
+        if key in ("dtype", "torch_dtype") and not isinstance(value, Mapping):
+            value = dtype_name(value) if isinstance(getattr(torch, dtype_name(value), None), torch.dtype) else None
+        if (declared := types.get(config_class.attribute_map.get(key, key))) is not None:
+            fitting = [reading for reading in _readings(value) if _fits(reading, declared)]
+            if fitting or value is not None:
+                tidy[key] = fitting[0] if fitting else value
+        elif value is not None or key != "head_dim":
+            tidy[key] = unquote(value) if isinstance(value, str) and not key.startswith("_") else value
+    return _with_one_rope_group(tidy, origin)
+
+
+def _readings(value: Any) -> list[Any]:
+    number = unquote(value.tolist() if hasattr(value, "tolist") else value)
+    if isinstance(number, list | tuple):
+        return [value, [unquote(item) for item in number]]
+    return [value, number, float(number)] if type(number) is int and abs(number) < 2**53 else [value, number]
+
+
+def _fits(value: Any, declared: Any) -> bool:
+    with contextlib.suppress(TypeError):
+        type_validator("value", value, declared)
+        return True
+    return False
+
+
+def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Refuse spellings that disagree. Given both groups, transformers would drop one, and its theta with it."""
+    fields = Fields(values, origin)
+    groups = {group: values[group] for group in ROPE_GROUPS if values.get(group)}
+    if any(isinstance(one, Mapping) for group in groups.values() for one in group.values()):
+        return values
+    fields.get("rope_theta", "rotary_emb_base", *grouped("rope_theta"), check=check_theta, default=None)
+    fields.get(*grouped("factor"), check=check_factor, default=None)
+    # Older names, such as "su" and "mrope", stay beside the kind that a class takes them for.
+    kinds = [key for key in grouped("rope_type", "type") if str(fields.values.get(key)) in PARAMETERS]
+    if "long_factor" not in str(groups):
+        fields.get(*kinds, check=text, default=None)
+    merged = {key: _unquoted(value) for group in groups.values() for key, value in group.items()}
+    return {key: value for key, value in values.items() if key not in groups} | dict.fromkeys(list(groups)[-1:], merged)
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    return unquote(value) if isinstance(value, str) else value
+
+
+def _check_head_size(values: Mapping[str, Any], origin: str) -> None:
+    hidden, heads = values.get("hidden_size"), values.get("num_attention_heads")
+    if isinstance(hidden, int) and isinstance(heads, int) and hidden % heads and not values.get("head_dim"):
+        raise KitError(f"{origin}: hidden_size ({hidden}) is not a multiple of num_attention_heads ({heads}).")
+
+
+def _check_rope_factor(values: Mapping[str, Any], origin: str) -> None:
+    fields = Fields(values, origin)
+    if any(fields.values.get(key) in ("linear", "dynamic", "llama3") for key in grouped("rope_type", "type")):
+        fields.get(*grouped("factor"), check=check_factor)
+
+
+def _check_result(config: Any, origin: str) -> None:
+    """Refuse what transformers accepts in a config, and then ignores or fails on."""
+    heads, kv_heads = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+        raise KitError(
+            f"{origin}: num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})."
+        )
+    per_token, total = vars(config).get("num_experts_per_tok"), value_of(config, "experts")
+    if isinstance(per_token, int) and isinstance(total, int) and total > 1:
+        count(f"{origin}: num_experts_per_tok", per_token, high=total)
+    for layer_type, parameters in rope_parameters_by_type(config).items():
+        kind, spelling = parameters.get("rope_type", "default"), "type" if "type" in parameters else "rope_type"
+        check_choice(f"{origin}: rope_scaling.{spelling}", kind, ["default", *ROPE_INIT_FUNCTIONS])
+        if kind == "default" and parameters.get("factor") not in (None, 1):
+            raise KitError(f"{origin}: the rotary factor is {parameters['factor']}, but rope_type names no scaling.")
+        if kind != "default" and is_ordinary(parameters):
+            try:
+                rope_of(config, layer_type, pairing="halves")
+            except KitError as error:
+                raise KitError(f"{origin}: {str(error).removeprefix(f'{type(config).__name__}: ')}") from error
+
+
+def _as_json(value: Any) -> Any:
+    """For what a user may put among the overrides: NumPy and torch numbers, and transformers' own configs."""
+    return value.tolist() if hasattr(value, "tolist") else value.to_dict()

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from kit.config.fields import Fields
-
 COLUMNS = (
     "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size",
     "vocab_size", "max_position_embeddings", "rms_norm_eps",
@@ -17,6 +15,7 @@ MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2}
 QWEN = {"rope_theta": 1e6, "bos_token_id": 151_643, "eos_token_id": 151_645}
 GLM = {"multi_query_attention": True, "add_qkv_bias": True}
 GLM2_32K, GLM3_32K = GLM | {"rope_ratio": 16}, GLM | {"rope_ratio": 50}
+NEOX = {"rotary_pct": 1.0, "hidden_act": "gelu_pytorch_tanh"}
 GLM4 = GLM | {"eos_token_id": [151_329, 151_336, 151_338], "pad_token_id": 151_329}
 
 # name: (family, dtype, COLUMNS, further keys)
@@ -34,6 +33,7 @@ PRESETS: dict[str, tuple[str, str, tuple[float, ...], dict[str, Any]]] = {
     "chatglm3-6b-32k": ("chatglm3",     "float16",  (28, 4096, 32,  2, 13696,  65024,  32768, 1e-5), GLM3_32K),
     "glm-4-9b":        ("glm-4",        "bfloat16", (40, 4096, 32,  2, 13696, 151552,   8192, 1.5625e-7), GLM4),
     "gpt-neox-13b":    ("gpt_neox_13b", "float16",  (40, 5120, 40,  0, 20480, 250752,   4096, 1e-5), {}),
+    "gpt-neox-13b-layernorm": ("gpt_neox", "float16", (40, 5120, 40, 0, 20480, 250752,  4096, 1e-5), NEOX),
 }
 # fmt: on
 
@@ -42,8 +42,10 @@ def find_preset(name: Any) -> str | None:
     return key if isinstance(name, str) and (key := name.lower().replace("_", "-")) in PRESETS else None
 
 
-def preset_fields(name: str, overrides: Any) -> tuple[Fields, str]:
-    """The preset as a config, and its family. A size of 0 is left out, so that it follows from the others."""
+def preset_values(name: str) -> dict[str, Any]:
+    """The preset as a config. A size of 0 is left out, so that it follows from the others."""
     family, dtype, sizes, further = PRESETS[name]
     values = {key: size for key, size in zip(COLUMNS, sizes, strict=True) if size} | {"dtype": dtype} | further
-    return Fields(values, f"preset {name}", overrides, kind="preset"), family
+    if family.startswith("gpt_neox"):
+        values["layer_norm_eps"] = values.pop("rms_norm_eps")
+    return values

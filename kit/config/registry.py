@@ -1,4 +1,7 @@
-"""The families by name, and which of them a config belongs to."""
+"""The families by name, and which of them a config belongs to.
+
+Every `model_type` of transformers is a family. The ones listed here are those that need more than that.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -6,10 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from transformers import CONFIG_MAPPING, __version__
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from kit.checkpoint import Checkpoint
-from kit.config import chatglm, families
+from kit.config import foreign
+from kit.config.chatglm import chatglm, tell_generation
 from kit.config.fields import Fields, list_of, text
-from kit.config.spec import ModelSpec
 from kit.errors import KitError, as_list
 
 Rewrite = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -18,7 +24,8 @@ Rewrite = Callable[[dict[str, Any]], Mapping[str, Any]]
 @dataclass(frozen=True)
 class Family:
     name: str
-    translate: Callable[[Fields], ModelSpec]
+    native_type: str  # the model_type of the transformers class that computes it
+    translate: Callable[[Fields], foreign.Translation] | None = None
     model_types: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
@@ -26,39 +33,18 @@ class Family:
     rewrite: Rewrite = dict  # a user's, applied to the raw config
 
 
-def _native(name: str, translate: Callable[[Fields], ModelSpec], *further_types: str) -> Family:
-    return Family(name, translate, (name, *further_types), (f"{name}ForCausalLM",))
-
-
 BUILT_IN = (
-    _native("llama", families.llama),
-    _native("gpt_neox", families.gpt_neox),
-    Family("gpt_neox_13b", partial(families.gpt_neox, large=True), ("kit_gpt_neox",), preset="gpt-neox-13b"),
-    Family("chatglm2", partial(chatglm.chatglm, family="chatglm2"), preset="chatglm2-6b"),
-    Family("chatglm3", partial(chatglm.chatglm, family="chatglm3"), preset="chatglm3-6b"),
-    Family("glm-4", partial(chatglm.chatglm, family="glm-4"), aliases=("chatglm4",), preset="glm-4-9b"),
-    _native("glm", chatglm.glm, "kit_glm"),
-    _native("mistral", families.mistral),
-    _native("mixtral", families.mixtral),
-    Family("qwen", families.qwen, ("qwen",), ("QWenLMHeadModel",), ("qwen1",)),
-    _native("qwen2", families.qwen2),
-    _native("qwen2_moe", families.qwen2_moe),
-    _native("qwen3", families.qwen3),
-    _native("qwen3_moe", families.qwen3_moe),
-    Family("deepseek", families.deepseek_moe, ("deepseek",), ("DeepseekForCausalLM",), ("deepseek_moe",)),
-    _native("internlm2", families.internlm2),
-    _native("phi3", families.phi3),
+    Family("gpt_neox", "gpt_neox", model_types=("gpt_neox",), preset="gpt-neox-13b-layernorm"),
+    Family("gpt_neox_13b", "gpt_neox", foreign.gpt_neox_13b, ("kit_gpt_neox",), preset="gpt-neox-13b"),
+    Family("chatglm2", "glm", partial(chatglm, family="chatglm2"), preset="chatglm2-6b"),
+    Family("chatglm3", "glm", partial(chatglm, family="chatglm3"), preset="chatglm3-6b"),
+    Family("glm-4", "glm", partial(chatglm, family="glm-4"), aliases=("chatglm4",), preset="glm-4-9b"),
+    Family("glm", "glm", model_types=("glm", "kit_glm")),
+    Family("qwen", "qwen2", foreign.qwen, ("qwen",), ("QWenLMHeadModel",), ("qwen1",)),
+    Family("deepseek", "glm4_moe", foreign.deepseek_moe, ("deepseek",), ("DeepseekForCausalLM",), ("deepseek_moe",)),
+    Family("internlm2", "llama", foreign.internlm2, ("internlm2",), ("InternLM2ForCausalLM",)),
 )
 REGISTERED: dict[str, Family] = {}
-
-# A key that marks an architecture which no family here can hold.
-FOREIGN = {
-    "position_encoding_2d": "ChatGLM 1, with its two-dimensional positions,",
-    "inner_hidden_size": "ChatGLM 1, with its two-dimensional positions,",
-    "kv_lora_rank": "multi-head latent attention",
-    "swiglu_limit": "gpt-oss, with its learned attention sinks and clamped SwiGLU,",
-    "vision_config": "a vision model",
-}
 
 
 def register_family(
@@ -85,24 +71,19 @@ def register_family(
     def rewrite(raw: dict[str, Any]) -> Mapping[str, Any]:
         return parent.rewrite(dict(translate(raw) if translate else raw))
 
-    family = Family(name, parent.translate, types, architectures, others, rewrite=rewrite)
-    for other in (*BUILT_IN, *(one for taken, one in REGISTERED.items() if taken != key)):
+    family = Family(name, parent.native_type, parent.translate, types, architectures, others, rewrite=rewrite)
+    for other in (*BUILT_IN, _native(parent.native_type), *(one for taken, one in REGISTERED.items() if taken != key)):
         if shared := _claims(family) & _claims(other):
             raise KitError(f"The {other.name} family already has the {' '.join(min(shared))}.")
     REGISTERED[key] = family
 
 
 def find_family(name: Any) -> Family:
-    for family in _all():
+    for family in (*BUILT_IN, *REGISTERED.values(), *map(_native, CONFIG_MAPPING.keys())):
         if isinstance(name, str) and ("name", _plain(name)) in _claims(family):
             return family
-    raise KitError(f"family must be one of {', '.join(one.name for one in _all())}; got {name!r}.")
-
-
-def refuse_foreign(fields: Fields) -> None:
-    for key, what in FOREIGN.items():
-        if (fields.values | fields.overrides).get(key) is not None:
-            raise fields.error(f"{what} is not supported (the config has {key}).")
+    translated = ", ".join(one.name for one in (*BUILT_IN, *REGISTERED.values()) if one.name != one.native_type)
+    raise KitError(f"family must be one of {translated}, or a model_type of transformers; got {name!r}.")
 
 
 def recognise(fields: Fields, checkpoint: Checkpoint | None) -> tuple[Family, str]:
@@ -112,22 +93,28 @@ def recognise(fields: Fields, checkpoint: Checkpoint | None) -> tuple[Family, st
     marks = {("model_type", model_type), *(("architecture", _plain(name)) for name in architectures)}
     if family := next((one for one in REGISTERED.values() if marks & _claims(one)), None):
         return family, "registered"
-
-    refuse_foreign(fields)
     if model_type == "chatglm" or (model_type is None and any(name.startswith("ChatGLM") for name in architectures)):
-        name, evidence = chatglm.tell_generation(fields, checkpoint)
+        name, evidence = tell_generation(fields, checkpoint)
         return find_family(name), f"derived: {evidence}"
+
     # An unknown model_type may be any change to the architecture that it names.
     marks = marks if model_type is None else {("model_type", model_type)}
-    if (family := next((one for one in BUILT_IN if marks & _claims(one)), None)) is None:
-        problem = "model_type is missing" if model_type is None else f"model_type {model_type!r} is not supported"
+    candidates = (*BUILT_IN, *map(_native, CONFIG_MAPPING.keys()))
+    if (family := next((one for one in candidates if marks & _claims(one)), None)) is None:
+        if model_type is None:
+            raise fields.error("model_type is missing. Add it to the file, or pass family=.")
         raise fields.error(
-            f"{problem}. The families are {', '.join(one.name for one in _all())}. If it is one of those under "
-            "another name, pass family= or use kit.register_family."
+            f"model_type {model_type!r} is not supported: transformers {__version__} has no class for it, and a "
+            "checkpoint's own code is never run. A later transformers may have one."
         )
     if family.name == "gpt_neox" and checkpoint is not None and _has_scale_norms(fields, checkpoint):
         return find_family("gpt_neox_13b"), "derived: its norms' tensor names"
     return family, "key architectures" if model_type is None else "key model_type"
+
+
+def _native(model_type: str) -> Family:
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    return Family(model_type, model_type, None, (model_type,), (architecture,) if architecture else ())
 
 
 def _has_scale_norms(fields: Fields, checkpoint: Checkpoint) -> bool:
@@ -137,10 +124,6 @@ def _has_scale_norms(fields: Fields, checkpoint: Checkpoint) -> bool:
         return "gpt_neox.final_layer_norm.scale" in checkpoint.tensor_names()
     except KitError:  # a spec needs no weights, and `load` will say what is wrong with them
         return False
-
-
-def _all() -> list[Family]:
-    return [*BUILT_IN, *REGISTERED.values()]
 
 
 def _claims(family: Family) -> set[tuple[str, Any]]:

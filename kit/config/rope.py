@@ -80,7 +80,7 @@ class RopeSpec(Summarized):
             case "llama3":  # Grattafiori et al., 2024
                 turns = self.trained_length * plain / math.tau
                 low, high = self.params["low_freq_factor"], self.params["high_freq_factor"]
-                slowed = np.clip((high - turns) / (high - low), 0, 1)
+                slowed = np.clip((high - turns) / (high - low or 1e-9), 0, 1)  # Llama 4 has them equal
             case _:
                 return plain
         return plain * (1 - slowed + slowed / self.factor)

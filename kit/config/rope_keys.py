@@ -117,8 +117,8 @@ def check_consistent(rope: RopeSpec, origin: str) -> None:
     for name in ("short_factor", "long_factor"):
         if name in params and len(params[name]) != rope.pairs:
             raise KitError(f"{origin}: {name} has {len(params[name])} numbers for {rope.pairs} rotary pairs.")
-    if rope.kind == "llama3" and params["high_freq_factor"] <= params["low_freq_factor"]:
-        raise KitError(f"{origin}: high_freq_factor must be above low_freq_factor.")
+    if rope.kind == "llama3" and params["high_freq_factor"] < params["low_freq_factor"]:
+        raise KitError(f"{origin}: high_freq_factor must be at least low_freq_factor.")
     if params.get("beta_fast", 32) < params.get("beta_slow", 1):
         raise KitError(f"{origin}: beta_fast must be at least beta_slow.")
 

@@ -1,13 +1,16 @@
 """`ModelSpec`: what a config says, in the same words for every family."""
 
+import copy
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kit.config.memory import Weights, cache_bytes, weight_bytes
+from kit.config.rehearsal import LayerCache
 from kit.config.rope import RopeSpec
 from kit.display import Summarized
-from kit.dtypes import bits_of
-from kit.errors import check_index, check_integer
+from kit.errors import KitError, check_index, check_integer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,13 +23,13 @@ class LayerSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Experts:
-    """The mixture that stands in for the MLP in `layers`. `shared_size` is the width that every token takes."""
+    """The experts that take the place of the MLP in `layers`. Every token also passes an MLP of `shared_size`."""
 
     count: int
     per_token: int
     size: int
     layers: tuple[int, ...]
-    normalised: bool = True  # the chosen experts' weights add up to 1
+    normalised: bool | None = True  # the chosen experts' weights add up to 1; None if the config does not say
     shared_size: int = 0
     shared_gate: bool = False
 
@@ -39,9 +42,10 @@ class Experts:
 class ModelSpec(Summarized):
     """A decoder's sizes, parts and rotary embedding.
 
-    `trained_length` is the length before any scaling, and `max_length` is what the config claims. `sources` says
-    where each value came from, `unused` lists the config's keys that played no part, and `unsupported` says
-    why the model cannot be built, if it cannot.
+    `trained_length` is the length before any scaling, and `max_length` is what the config claims; both are None for
+    a model with no limit. `ropes` has the rotary embedding of each layer type that has one, and `rope` is that of the
+    full-attention layers, or the only one. `sources` says where each value came from, `unused` lists the config's
+    keys that played no part, and `unsupported` says why the model cannot be built, if it cannot.
     """
 
     family: str
@@ -52,16 +56,20 @@ class ModelSpec(Summarized):
     head_dim: int
     intermediate_size: int
     vocab_size: int
-    trained_length: int
-    max_length: int
-    rope: RopeSpec
+    trained_length: int | None
+    max_length: int | None
+    rope: RopeSpec | None
+    ropes: Mapping[str, RopeSpec] = field(default_factory=dict, hash=False)
+    layer_types: tuple[str, ...] = ()  # in transformers' words, such as "sliding_attention"
+    rotating_layers: tuple[int, ...] = ()
     sliding_window: int | None = None
     windowed_layers: tuple[int, ...] = ()
+    chunk_size: int | None = None  # in the "chunked_attention" layers
     norm: str = "rms"  # or "layer"
     norm_eps: float = 1e-6
     final_norm: bool = True
     qk_norm: bool = False
-    activation: str = "silu"
+    activation: str | None = "silu"
     gated_mlp: bool = True
     experts: Experts | None = None
     qkv_bias: bool = False
@@ -79,38 +87,41 @@ class ModelSpec(Summarized):
     unsupported: tuple[str, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     unused: tuple[str, ...] = field(default=(), compare=False)
-    _model_type: str | None = None  # of the transformers class that computes this model
-    _layout: str = "native"  # how its checkpoints name and arrange their tensors
-    _settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the rest, in transformers' words
+    _config: Any = field(compare=False)
+    _weights: Weights = field(compare=False)
+    _caches: tuple[LayerCache, ...] | None = field(compare=False)
 
     @property
     def kv_group_size(self) -> int:
-        """Query heads to a KV head."""
-        return self.num_heads // self.num_kv_heads
+        """The number of query heads that share a KV head."""
+        return self.num_heads // max(self.num_kv_heads, 1)
 
     @property
     def num_parameters(self) -> int:
-        """Of the loaded model, with a tied head counted once."""
-        return sum(_count_parameters(self))
+        """The parameters of the model that `kit.load` gives, with a tied head counted once."""
+        return self._weights.total
 
     def weight_bytes(self, dtype: Any = "bfloat16") -> int:
-        """With "int8" or "int4", that is the blocks' matrices, and the rest stays in 16 bits. Scales are left out."""
-        return _weight_bytes(self, dtype)
+        """With "int8" or "int4", this is what `kit.quantize` makes of a 16-bit model, with its scales."""
+        return weight_bytes(self._weights, dtype)
 
     def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
-        """The KV cache after `length` tokens. A windowed layer keeps only its window."""
-        return _cache_bytes(self, length, dtype, batch)
+        """transformers' cache after `length` tokens, with its windows, chunks, latents and recurrent states."""
+        if self._caches is None:
+            raise KitError(f"The kit cannot work out the size of the cache that a {self.family} model keeps.")
+        return check_integer("batch", batch) * cache_bytes(self._caches, check_integer("length", length, low=0), dtype)
 
     def layer(self, index: int) -> LayerSpec:
-        """The rotary embedding and window of one layer."""
-        windowed = check_index("layer", index, self.num_layers) in self.windowed_layers
-        return LayerSpec(self.rope, self.sliding_window if windowed else None)
+        """The rotary embedding and the window of one layer. Either is None where the layer has none."""
+        index = check_index("layer", index, self.num_layers)
+        rope = self.ropes[self.layer_types[index]] if index in self.rotating_layers else None
+        return LayerSpec(rope, self.sliding_window if index in self.windowed_layers else None)
 
     def to_transformers(self) -> Any:
-        """A new config for the transformers class that computes this model."""
-        from kit.config.native import native_config
-
-        return native_config(self)
+        """A new copy of the transformers config that this spec describes. To change it, use `overrides=`."""
+        if self.unsupported:
+            raise KitError(f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}.")
+        return copy.deepcopy(self._config)
 
     def table(self) -> "pd.DataFrame":
         """A row for each field, with its `value` and its `source`: a key, an override, a default, or derived."""
@@ -120,24 +131,37 @@ class ModelSpec(Summarized):
         for name in (one.name for one in fields(self) if one.compare and not one.name.startswith("_")):
             if name == "rope":
                 parts = ("kind", "theta", "factor", "width", "pairing")
-                values |= {f"rope.{part}": getattr(self.rope, part) for part in parts}
-            elif name not in ("windowed_layers", "unsupported"):
+                values |= {f"rope.{part}": getattr(self.rope, part, None) for part in parts}
+            elif name == "layer_types":
+                values[name] = self._layer_counts()
+            elif name not in ("ropes", "rotating_layers", "windowed_layers", "unsupported"):
                 values[name] = getattr(self, name)
         rows = {name: (value, self.sources.get(name, "fixed for the family")) for name, value in values.items()}
         rows |= {name: (getattr(self, name), "derived") for name in ("kv_group_size", "num_parameters")}
         return pd.DataFrame.from_dict(rows, "index", object, ["value", "source"]).rename_axis("field")
 
+    def _layer_counts(self) -> str:
+        return ", ".join(f"{count} {kind}" for kind, count in Counter(self.layer_types).items())
+
     def _summary(self) -> tuple[str, dict[str, Any]]:
-        rope, window = self.rope, self.sliding_window
+        window, heads = self.sliding_window, self.num_heads
+        is_uniform = len(set(self.ropes.values())) == 1 and len(self.rotating_layers) == self.num_layers
+        ropes = {
+            ("RoPE" if is_uniform else f"RoPE, {self._rotating(kind)} {kind} layers"): (
+                f"{rope.label}, theta {rope.theta:,.10g}, {rope.width} channels paired as {rope.pairing}"
+            )
+            for kind, rope in self.ropes.items()
+        }
         rows = {
-            "layers": self.num_layers,
+            "layers": self.num_layers if len(set(self.layer_types)) < 2 else self._layer_counts(),
             "hidden size": f"{self.hidden_size:,} (MLP {self.intermediate_size:,})",
             "experts": self.experts,
-            "heads": f"{self.num_heads} query, {self.num_kv_heads} key/value, of size {self.head_dim}",
+            "heads": heads and f"{heads} query, {self.num_kv_heads} key/value, of size {self.head_dim}",
             "vocabulary": f"{self.vocab_size:,}",
-            "length": f"trained to {self.trained_length:,}, claims {self.max_length:,}",
+            "length": self.max_length and f"trained to {self.trained_length:,}, claims {self.max_length:,}",
             "sliding window": window and f"{window:,}, in {len(self.windowed_layers)} layers",
-            "RoPE": f"{rope.label}, theta {rope.theta:,.10g}, {rope.width} channels paired as {rope.pairing}",
+            "chunks": self.chunk_size and f"{self.chunk_size:,} tokens",
+            **ropes,
             "tuned prefix": self.prefix_length,
             "quantization": self.quantization,
             "unsupported": "\n".join(self.unsupported),
@@ -145,32 +169,5 @@ class ModelSpec(Summarized):
         title = f"{self.family} model, {self.num_parameters / 1e9:.3g} billion parameters"
         return title, {label: value for label, value in rows.items() if value}
 
-
-def _count_parameters(spec: ModelSpec) -> tuple[int, int]:
-    """Those in the blocks' matrices, and all the rest."""
-    hidden, layers = spec.hidden_size, spec.num_layers
-    q_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    projections = 3 if spec.gated_mlp else 2
-    norm = hidden * (2 if spec.norm == "layer" else 1)
-    dense_layers = layers - (len(spec.experts.layers) if spec.experts else 0)
-
-    matrices = hidden * (layers * 2 * (q_width + kv_width) + dense_layers * projections * spec.intermediate_size)
-    rest = spec.vocab_size * hidden * (1 if spec.tie_embeddings else 2) + norm * (2 * layers + spec.final_norm)
-    rest += layers * (spec.qkv_bias * (q_width + 2 * kv_width) + spec.output_bias * hidden)
-    rest += layers * 2 * (spec.qk_norm * spec.head_dim + spec.prefix_length * kv_width)
-    rest += dense_layers * spec.mlp_bias * ((projections - 1) * spec.intermediate_size + hidden)
-    if experts := spec.experts:
-        matrices += len(experts.layers) * hidden * projections * (experts.count * experts.size + experts.shared_size)
-        rest += len(experts.layers) * hidden * (experts.count + experts.shared_gate)
-    return matrices, rest
-
-
-def _weight_bytes(spec: ModelSpec, dtype: Any) -> int:
-    (matrices, rest), bits = _count_parameters(spec), bits_of(dtype)
-    return (matrices * bits + rest * max(bits, 16)) // 8
-
-
-def _cache_bytes(spec: ModelSpec, length: int, dtype: Any, batch: int) -> int:
-    length, windowed = check_integer("length", length, low=0), len(spec.windowed_layers)
-    tokens = windowed * min(length, spec.sliding_window or 0) + (spec.num_layers - windowed) * length
-    return check_integer("batch", batch) * tokens * 2 * spec.num_kv_heads * spec.head_dim * bits_of(dtype) // 8
+    def _rotating(self, kind: str) -> int:
+        return sum(self.layer_types[index] == kind for index in self.rotating_layers)

@@ -20,33 +20,45 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kit.devices import choose_device, choose_dtype
+from kit.config.describe import describe
+from kit.config.overrides import per_layer_lists
+from kit.devices import choose_device
 from kit.display import Summarized
 from kit.distributed.messages import Links
 from kit.dtypes import dtype_name
 from kit.errors import KitError, check_integer, check_number
 from kit.loading.blocks import Blocks
-from kit.loading.build_model import Request, open_model
-from kit.loading.selection import PARTS, select
-from kit.model.parts import cache_keyword, final_norm_name
+from kit.loading.build_model import open_model
+from kit.loading.request import Request
+from kit.loading.selection import EVERYTHING, Selection, check_is_a_chain, select
+from kit.model.parts import cache_keyword
 from kit.patches.patch import Patch, active_patches
 from kit.patches.scale_rope import SCALE_ROPE, active_changes, saved_rope_patch
 from kit.quantization.report import scheme_of
 
-PASSING_PATCHES = {SCALE_ROPE, "probe", "short steps"}  # the first is sent on, and the rest change no result
+PASSING_PATCHES = {
+    SCALE_ROPE,
+    "probe",
+    "generate",
+    "short steps",
+}  # the first is sent on, and the rest change no result
 
 
 class Split(Summarized):
     """`model` is on rank 0, and None elsewhere. Closing it, as a `with` block does, ends the other ranks."""
 
-    def __init__(self, model: Any, links: Links, ranges: list[range]) -> None:
+    def __init__(self, model: Any, links: Links, ranges: list[range], selection: Selection) -> None:
         self.model, self.ranges, self._links, self._cleanup = model, ranges, links, ExitStack()
         self._ended: str | None = None if model else "This rank's work is done."
         if model is not None:
-            decoder, self._scheme, self._last_keys = model.base_model, scheme_of(model), None
+            decoder, self._scheme, self._last_keys = model.get_submodule(selection.decoder), scheme_of(model), None
             decoder.register_forward_pre_hook(self._note_the_call, with_kwargs=True)
-            getattr(decoder, final_norm_name(decoder)).register_forward_pre_hook(self._go_round)
+            model.get_submodule(selection.modules["norm"][0]).register_forward_pre_hook(self._go_round)
+            decoder.register_forward_hook(self._add_the_other_states)
             model.requires_grad_(False).save_pretrained = self._refuse_to_save
+
+    def __reduce__(self) -> Any:
+        raise KitError("A split model cannot be copied or pickled: rank 0 has only its own layers.")
 
     def __enter__(self) -> Self:
         return self
@@ -67,6 +79,9 @@ class Split(Summarized):
         changed = {"quantize": scheme_of(self.model) != self._scheme, "an adapter": hasattr(self.model, "peft_config")}
         if local := [*patches - PASSING_PATCHES, *(name for name in changed if changed[name])]:
             raise KitError(f"{local[0]} would reach only the blocks of rank 0. A split model takes scale_rope alone.")
+        if given.get("output_attentions", decoder.config.output_attentions):
+            raise KitError("output_attentions would give only the layers of rank 0. Use kit.load_blocks for those.")
+        self._wants_states = bool(given.get("output_hidden_states", decoder.config.output_hidden_states))
         cache: Any = given.get(cache_keyword(decoder))
         self._past = int(cache.get_seq_length()) if cache is not None else 0
         reordered = self._past and cache.layers[0].keys is not self._last_keys
@@ -77,15 +92,23 @@ class Split(Summarized):
 
     def _go_round(self, _: Any, args: tuple[Tensor]) -> tuple[Tensor]:
         hidden, header = args[0], {"past": self._past, "cached": self._cache is not None, "rope": self._rope}
+        self._states: list[Tensor] = []
         try:
             for rank in range(1, self._links.size):
-                self._links.send(rank, header, self._inputs | {"hidden": hidden})
-                hidden = self._links.receive(rank, self._links.timeout)[1]["hidden"]
+                self._links.send(rank, header | {"states": self._wants_states}, self._inputs | {"hidden": hidden})
+                hidden, *inputs = self._links.receive(rank, self._links.timeout)[1].values()
+                self._states += inputs
         except BaseException as error:  # after an interrupt too, the ranks are out of step
             self.close(str(error) or "Rank 0 was interrupted. Load it again.")
             raise
         self._last_keys = None if self._cache is None else self._cache.layers[0].keys
         return (hidden,)
+
+    def _add_the_other_states(self, _: Any, __: Any, output: Any) -> None:
+        """transformers lists each layer's input, and then the final states."""
+        states, self._states = self._states, []
+        if getattr(output, "hidden_states", None):
+            output.hidden_states = (*output.hidden_states[:-1], *states, output.hidden_states[-1])
 
     def _refuse_to_save(self, *_: Any, **__: Any) -> None:
         raise KitError("A split model cannot be saved: rank 0 has only its own blocks.")
@@ -141,7 +164,7 @@ def load_split(
         store = dist.PrefixStore(f"kit/{store.add(f'kit/splits/{rank}', 1)}", store)  # a script may split twice
         return _join(job, store, rank, size, loopback=False)
 
-    size = check_integer("ranks", ranks, high=Request(**loading).spec.num_layers)
+    size = check_integer("ranks", ranks, high=_count_layers(Request(**loading)))
     with ExitStack() as cleanup:
         meeting = str(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "store"))
         for rank in range(1, size):
@@ -168,25 +191,38 @@ def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, *, loopback:
     request = Request(**job["loading"] | {"device": device})
     try:
         _agree(links, _identity(request, job["name"]), job["idle_timeout"])
-        layers = request.spec.num_layers
+        layers = _count_layers(request)
         check_integer("the number of ranks", size, high=layers)
         ranges = [range(layers * i // size, layers * (i + 1) // size) for i in range(size)]
-        selection = select(request.spec, ranges[rank], () if rank else PARTS)
+        selection = select(request.skeleton, ranges[rank], () if rank else EVERYTHING)
         model = open_model(request, selection)
+        whole = vars(request.skeleton.decoder.config)
+        model._kit_whole_config = per_layer_lists(whole, layers, slice(None)) | {"num_hidden_layers": layers}
         _agree(links, {}, job["idle_timeout"])
         if rank:
             _serve(links, Blocks(model, selection), job["idle_timeout"])
     except BaseException as error:
         _dismiss(links, f"Rank {rank} stopped: {error or type(error).__name__}")
         raise
-    return Split(None if rank else model, links, ranges)
+    return Split(None if rank else model, links, ranges, selection)
+
+
+def _count_layers(request: Request) -> int:
+    """Of a model that can be split. Rank 0 tells the others the length of the text from its own cache's keys."""
+    check_is_a_chain(skeleton := request.skeleton, "load_split")
+    layer_types = set(describe(request.opened).layer_types)
+    if others := layer_types - {"full_attention", "sliding_attention", "chunked_attention"}:
+        raise KitError(f"load_split cannot split {type(skeleton.model).__name__}, which has {min(others)} layers.")
+    if not select(skeleton, 0).modules["norm"]:
+        raise KitError(f"load_split cannot split a {type(skeleton.model).__name__} that has no final norm.")
+    return len(skeleton.blocks)
 
 
 def _identity(request: Request, name: str | None) -> dict[str, str]:
-    spec = request.spec
-    dtype = choose_dtype(request.dtype, spec._settings.get("dtype"), request.device)
+    spec, dtype = describe(request.opened), request.torch_dtype
     values = {"name": name or model_name(request.checkpoint.name), "dtype": dtype, "quantize": request.quantize}
-    values |= spec.table()["value"].to_dict() | {"windows": spec.windowed_layers, "rope": vars(spec.rope)}
+    values |= spec.table()["value"].to_dict() | {"windows": spec.windowed_layers}
+    values |= {f"the RoPE of {kind}": vars(rope) for kind, rope in spec.ropes.items()}
     return {key: str(value) for key, value in values.items()}
 
 
@@ -208,14 +244,18 @@ def _agree(links: Links, own: dict[str, str], timeout: float) -> None:
 
 @torch.no_grad()
 def _serve(links: Links, blocks: Blocks, idle_timeout: float) -> None:
-    cache, rope = None, None
+    cache, rope, inputs = None, None, list[Tensor]()
+    for block in blocks.layers:
+        block.register_forward_hook(lambda _, args, __: inputs.append(args[0]))
     while "past" in (header := (message := links.receive(0, idle_timeout))[0]):
         if header["rope"] != rope:
             rope = header["rope"]
             (saved_rope_patch(blocks, rope) if rope else Patch(SCALE_ROPE, blocks))._apply()
         if header["past"] == 0:
             cache = blocks.new_cache() if header["cached"] else None
-        links.send(0, {}, {"hidden": blocks(**message[1], cache=cache)})
+        outputs = [blocks(**message[1], cache=cache), *(inputs if header["states"] else ())]
+        links.send(0, {}, {str(index): tensor for index, tensor in enumerate(outputs)})
+        inputs.clear()
 
 
 def _dismiss(links: Links, error: str | None) -> None:

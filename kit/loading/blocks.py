@@ -10,49 +10,87 @@ from transformers import DynamicCache
 
 from kit.display import Tabulated
 from kit.errors import KitError
-from kit.loading.build_model import Request, open_model
-from kit.loading.selection import Selection, select
-from kit.model.parts import cache_keyword, final_norm_name, input_device
+from kit.loading.build_model import open_model
+from kit.loading.request import Request
+from kit.loading.saved_weights import SavedWeights
+from kit.loading.selection import Selection, check_can_be_cut, check_is_a_chain, select
+from kit.model.lm_head import logits_head
+from kit.model.parts import cache_keyword, input_device
 from kit.quantization.report import bytes_held
+
+
+class _Reached(Exception):
+    """Ends a pass early, with the hidden states at that point."""
 
 
 class Blocks(nn.Module):
     """A run of a model's blocks. The patches and `quantize` take it as they take a model.
 
-    `embed`, `norm` and `head` are the other parts, where they were loaded.
+    `embed`, `norm` and `head` are the other parts, where they were loaded. Chained in that order, the parts give the
+    whole model's logits, with any scaling that it applies to its embeddings or its logits.
     """
 
     def __init__(self, model: Any, selection: Selection) -> None:
         super().__init__()
         self.model, self.indices, self.parts, self.training = model, selection.blocks, selection.parts, False
-        self.final_norm = getattr(model.base_model, final_norm_name(model.base_model))
-        setattr(model.base_model, final_norm_name(model.base_model), nn.Identity())
+        self._prefix, self._decoder_name = selection.prefix, selection.decoder
+        self.final_norm = next(map(model.get_submodule, selection.modules["norm"]), nn.Identity())
+        for name in selection.modules["norm"]:
+            model.set_submodule(name, nn.Identity())
 
     def forward(
         self, hidden: Tensor, *, attention_mask: Any = None, position_ids: Any = None, cache: Any = None
     ) -> Tensor:
         """[B, T, hidden] to the same. `cache` comes from `new_cache`, and `attention_mask` covers it too."""
-        decoder, width = self.model.base_model, self.model.config.hidden_size
+        decoder, width = self._decoder, self._decoder.config.hidden_size
         if not (isinstance(hidden, Tensor) and hidden.ndim == 3 and hidden.shape[2] == width and hidden.numel()):
             raise KitError(
                 f"Blocks take hidden states [batch, tokens, {width}]; got {getattr(hidden, 'shape', hidden)}."
             )
+        if not self.indices:
+            return hidden
         device, given = input_device(decoder), {"attention_mask": attention_mask, "position_ids": position_ids}
         given = {name: value.to(device) for name, value in given.items() if value is not None}
         given |= {cache_keyword(decoder): cache, "use_cache": cache is not None}
-        return decoder(inputs_embeds=hidden.to(device, decoder.config.dtype), **given)[0] if self.indices else hidden
+        hidden = hidden.to(device, decoder.config.dtype)
+        # Some decoders scale what they are given as embeddings, so the first block gets the hidden states directly.
+        with self._first.register_forward_pre_hook(lambda _, args: (hidden, *args[1:]), prepend=True):
+            return decoder(inputs_embeds=hidden, **given)[0]
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.model.config)
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        return self._part("embedding", self.model.get_input_embeddings())(input_ids.to(input_device(self.model)))
+        """What the model's first block would receive."""
+        self._part("embedding", None)
+
+        def stop(_: nn.Module, args: tuple[Tensor]) -> None:
+            raise _Reached(args[0])
+
+        try:
+            with self._first.register_forward_pre_hook(stop, prepend=True):
+                return self._decoder(input_ids=input_ids.to(input_device(self.model)), use_cache=False)[0]
+        except _Reached as reached:
+            return reached.args[0]
 
     def norm(self, hidden: Tensor) -> Tensor:
         return self._part("norm", self.final_norm)(hidden)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self._part("head", self.model.get_output_embeddings())(hidden)
+        return logits_head(self._part("head", self.model))(hidden)
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.model.get_submodule(self._prefix)
+
+    @property
+    def _decoder(self) -> Any:
+        return self.model.get_submodule(self._decoder_name)
+
+    @property
+    def _first(self) -> nn.Module:
+        """The first block or, with no blocks, a module that is never called."""
+        return next(iter(self.layers), nn.Identity())
 
     def _part(self, name: str, module: Any) -> Any:
         if name not in self.parts:
@@ -80,12 +118,15 @@ def load_blocks(
 ) -> Blocks:
     """Load `blocks`, and any `parts` of "embedding", "norm" and "head". No other shard is fetched or opened.
 
-    `ignore` has regular expressions for saved names to skip as well. A weight that is needed stays an error to lack.
+    `ignore` has regular expressions for saved names to skip as well. Skipping a weight that the blocks need is still
+    an error.
     """
     request = Request(
         source, dtype, device, quantize, family=family, revision=revision, token=token, overrides=overrides
     )
-    selection = select(request.spec, blocks, parts, ignore)
+    check_is_a_chain(request.skeleton, "load_blocks")
+    selection = select(request.skeleton, blocks, parts, ignore)
+    check_can_be_cut(request.opened.config, selection, as_a_model=False)
     return Blocks(open_model(request, selection), selection)
 
 
@@ -117,9 +158,10 @@ def plan_blocks(
 ) -> Plan:
     """What `load_blocks` would open. This fetches the config and the index, and no weights."""
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
-    selection, shards, rows = select(request.spec, blocks, parts, ignore), request.checkpoint.shards(), {}
+    selection, shards, rows = select(request.skeleton, blocks, parts, ignore), request.checkpoint.shards, {}
+    wanted = SavedWeights(request.checkpoint, request.opened.translation, request.skeleton).wanted_by(selection)
     for shard, names in shards.items():
-        if (count := None if names is None else sum(map(selection.wants, names))) != 0:
+        if (count := None if names is None else sum(map(wanted, names))) != 0:
             if (size := request.checkpoint.size(shard)) is None:
                 raise request.checkpoint.missing(shard)
             rows[shard] = {"bytes": size, "tensors": count}

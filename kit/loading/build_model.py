@@ -1,35 +1,30 @@
 """From a request to a model: the steps that every loader shares."""
 
 import importlib.util
-import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from kit.adapters.load_adapter import attach_adapter, fit_base, open_adapter
 from kit.attention.interface import IMPLEMENTATION
-from kit.checkpoint import Checkpoint, names_in, open_checkpoint, read_json, tensors_in
-from kit.config.native import alterations
-from kit.config.presets import find_preset
-from kit.config.read_spec import read_spec
-from kit.config.spec import ModelSpec
-from kit.devices import choose_device, choose_dtype
+from kit.config.altered import is_altered, with_alterations
+from kit.config.open_config import OpenedConfig
+from kit.config.skeleton import empty_model, skeleton_of
+from kit.devices import choose_device
 from kit.display import progress
 from kit.errors import KitError, check_choice, check_integer
-from kit.loading.chatglm_tokenizer import CHATGLM3_STOPS
-from kit.loading.convert_weights import PREFIX_ENCODER, Tensors, is_chatglm, native_tensors
-from kit.loading.repairs import repair_generation_config, repair_spec
 from kit.loading.report import LoadReport
-from kit.loading.selection import PARTS, Selection, select
+from kit.loading.request import Request, check_loadable
+from kit.loading.saved_weights import SavedWeights
+from kit.loading.selection import EVERYTHING, Selection, check_can_be_cut, select
 from kit.loading.stream import stream
-from kit.loading.weights import empty_model, fill, load_native, read_weights, spread
+from kit.loading.tuned_prefix import PREFIX_TABLE, connect_prefix, read_prefix
+from kit.loading.weights import dtypes_in, fill, load_native, prepare_to_fill, read_weights, spread
 from kit.model.lm_head import chunk_half_head
+from kit.model.rotary import keep_rotary_exact
 from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.quantize import SCHEMES, packed_settings, quantize, record
 from kit.quantization.report import scheme_in
@@ -49,101 +44,34 @@ PACKAGES = {
 }
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of a loader, and what follows from them before any weight is read."""
-
-    source: Any
-    dtype: Any = "auto"
-    device: Any = "auto"
-    quantize: str | None = None
-    adapter: Any = None
-    attn_implementation: str | None = None
-    family: str | None = None
-    revision: str | None = None
-    token: str | bool | None = field(default=None, repr=False)
-    overrides: Mapping[str, Any] | None = None
-    prefix: Any = None
-    layers: int | None = None
-    stream: bool = False
-    device_map: Any = None
-    max_memory: Mapping[Any, Any] | None = None
-    offload_folder: Any = None
-    repairs: list[str] = field(default_factory=list)
-
-    @property
-    def placement(self) -> dict[str, Any]:
-        """The options for accelerate, if any is given."""
-        given = {"max_memory": self.max_memory and dict(self.max_memory), "offload_folder": self.offload_folder}
-        return {"device_map": self.device_map or "auto", **given} if self.device_map or any(given.values()) else {}
-
-    @cached_property
-    def checkpoint(self) -> Checkpoint:
-        return open_source(self.source, self.revision, self.token)
-
-    @cached_property
-    def spec(self) -> ModelSpec:
-        spec = read_spec(
-            self.source, family=self.family, revision=self.revision, token=self.token, overrides=self.overrides
-        )
-        return repair_spec(_loadable(spec), self.repairs)
-
-
-def open_source(source: Any, revision: str | None, token: str | bool | None) -> Checkpoint:
-    checkpoint = open_checkpoint(source, revision, token)
-    if find_preset(source) and not checkpoint.is_local:
-        raise KitError(f"{source!r} is a preset, which has sizes and no files. Give the model's Hub id or its folder.")
-    return checkpoint
-
-
-def _loadable(spec: ModelSpec) -> ModelSpec:
-    reasons = list(spec.unsupported)
-    if spec._layout in ("qwen", "internlm2"):
-        reasons.insert(0, "transformers has no class for its checkpoints, and their own code is never run")
-    if reasons:
-        raise KitError(f"This {spec.family} model cannot be loaded: {'; '.join(reasons)}. read_spec still works on it.")
-    return spec
-
-
 def open_model(request: Request, selection: Selection | None = None) -> Any:
     """The whole model, or an ordinary model of `selection`."""
-    checkpoint, spec, device = request.checkpoint, request.spec, choose_device(request.device)
-    packed, scheme = plan_quantization(spec, request.quantize)
-    if request.layers is not None:
-        selection = select(spec, range(check_integer("layers", request.layers, high=spec.num_layers)), PARTS)
-    _check_combination(request, selection, packed)
-    adapter = None if request.adapter is None else open_adapter(open_checkpoint(request.adapter, token=request.token))
-    if encoder := {} if request.prefix is None else _read_prefix(request.prefix, spec, checkpoint.token):
-        spec = replace(spec, prefix_length=len(encoder[f"{PREFIX_ENCODER}embedding.weight"]))
-    config, notes = spec.to_transformers(), _notes_on(spec)
-    if spec.prefix_length and request.attn_implementation not in (None, IMPLEMENTATION):
-        notes.append(f"a tuned prefix runs on the kit's attention, and not on {request.attn_implementation}")
-    generation = _generation_settings(checkpoint, spec, config)
-    options = {
-        "dtype": choose_dtype(request.dtype, spec._settings.get("dtype"), device),
-        "attn_implementation": IMPLEMENTATION if spec.prefix_length else request.attn_implementation,
-        "generation_config": repair_generation_config(generation, spec.vocab_size, request.repairs),
-    }
+    check_loadable(opened := request.opened)
+    checkpoint, device = request.checkpoint, choose_device(request.device)
+    packed, scheme = plan_quantization(opened, request.quantize)
+    _check_combination(request, packed, is_part=selection is not None or request.layers is not None)
+    if request.layers is not None or request.stream:
+        selection = _first_layers(request)
+    adapter = None if request.adapter_checkpoint is None else open_adapter(request.adapter_checkpoint)
+    prefix = {} if request.prefix is None else _read_prefix(request)
+    config = with_alterations(opened.config, prefix_length=len(prefix[PREFIX_TABLE])) if prefix else opened.config
+    generation, notes = request.generation_config(), _notes_on(request)
 
-    # Floats that are about to be quantized or spread out need not fit the accelerator.
-    first = torch.device("cpu") if scheme or request.placement else device
-    if spec._layout == "native" and not (alterations(spec) or packed or selection or request.stream):
-        placement = request.placement or {"device_map": None if first.type == "cpu" else first}
-        model = load_native(checkpoint, config, notes, **options, **placement)
+    # Floats that are about to be quantized or spread out need not fit the accelerator, and ZeRO-3 places its own.
+    first = torch.device("cpu") if scheme or request.placement or is_deepspeed_zero3_enabled() else device
+    # transformers would apply an adapter that lies beside the weights by itself, and without its RoPE scaling.
+    if opened.translation.layout != "native" or is_altered(config) or packed or selection or request.has_own_adapter:
+        model = _assemble(request, config, selection, prefix, first, notes)
+        model.generation_config = generation
     else:
-        model = empty_model(checkpoint, spec, first, **options)
-        if request.stream:
-            selection = selection or select(spec, range(spec.num_layers), PARTS)
-            read = partial(_read, {path: names_in(path) for path in checkpoint.weight_files(selection.wants)}, encoder)
-            stream(model, selection, read, device)
-        else:
-            _fill(model, checkpoint, spec, selection, encoder, first, notes)
-        if selection:
-            selection.close_up(model)
-        if request.placement:
-            spread(model, **request.placement)
+        options = {"dtype": request.torch_dtype, "attn_implementation": request.attn_implementation}
+        options |= request.placement or ({} if first.type == "cpu" else {"device_map": first})
+        model = load_native(checkpoint, config, notes, generation_config=generation, **options)
     if packed:
         record(model, packed_settings(packed), {})
+    elif not request.stream and (selection is None or "head" in selection.parts):
+        _untie_if_the_head_differs(model, request)
+    keep_rotary_exact(model)
     floats = [] if adapter is None else fit_base(model, adapter)
     if scheme:
         notes += _quantize(model, scheme, floats)
@@ -154,48 +82,77 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     return model if adapter is None else attach_adapter(model, adapter)
 
 
-def _check_combination(request: Request, selection: Selection | None, packed: str | None) -> None:
-    saved = request.spec.quantization
+def _check_combination(request: Request, packed: str | None, *, is_part: bool) -> None:
+    saved = scheme_in(getattr(request.opened.config, "quantization_config", None))
     if request.placement and (packed or request.quantize):
-        raise KitError("device_map cannot place the kit's packed layers, or quantize.")
+        raise KitError("device_map cannot place the kit's packed layers, and cannot be combined with quantize.")
     if request.placement and (request.device != "auto" or request.stream):
-        raise KitError("device_map stands in for device and stream.")
-    if request.stream and (saved or request.quantize or request.adapter):
+        raise KitError("device_map chooses the devices, so it cannot be combined with device or stream.")
+    if request.placement and is_deepspeed_zero3_enabled():
+        raise KitError("DeepSpeed ZeRO-3 places the weights itself. Leave out device_map and max_memory.")
+    if request.stream and (saved or packed or request.quantize or request.adapter):
         raise KitError("stream takes a float checkpoint, with no quantize or adapter.")
-    if saved and not packed and selection:
+    if saved and not packed and is_part:
         raise KitError(f"A checkpoint in {saved} loads only as a whole.")
+    if request.has_own_adapter and (is_part or request.stream or (saved and not packed)):
+        raise KitError(
+            f"{request.checkpoint.name!r} holds an adapter beside its weights, so it loads only whole and as floats. "
+            "Move the adapter's files to a folder of their own, and pass that as adapter=."
+        )
 
 
-def _read(files: Mapping[Path, list[str]], encoder: Mapping[str, Tensor], selection: Selection) -> Tensors:
-    paths = [path for path, names in files.items() if any(map(selection.wants, names))]
-    return _native(selection.spec, paths, selection.wants, encoder)
+def _first_layers(request: Request) -> Selection:
+    count = len(request.skeleton.blocks)
+    layers = count if request.layers is None else check_integer("layers", request.layers, high=count)
+    selection = select(request.skeleton, range(layers), EVERYTHING)
+    check_can_be_cut(request.opened.config, selection, as_a_model=True)
+    return selection
 
 
-def _native(
-    spec: ModelSpec, paths: list[Path], wanted: Callable[[str], bool], encoder: Mapping[str, Tensor]
-) -> Tensors:
-    return native_tensors(spec, itertools.chain.from_iterable(tensors_in(path, wanted) for path in paths), encoder)
-
-
-def _fill(
-    model: Any,
-    checkpoint: Checkpoint,
-    spec: ModelSpec,
+def _assemble(
+    request: Request,
+    config: Any,
     selection: Selection | None,
-    encoder: Mapping[str, Tensor],
+    prefix: Mapping[str, Tensor],
     device: torch.device,
     notes: list[str],
-) -> None:
-    wanted: Callable[[str], bool] = selection.wants if selection else bool
-    tensors = _native(spec, checkpoint.weight_files(wanted), wanted, encoder)
+) -> Any:
+    """Build the model empty and fill it, for all that `from_pretrained` cannot do."""
+    attention, has_prefix = request.attn_implementation, getattr(config, "prefix_length", 0) and is_altered(config)
+    if has_prefix and attention not in (None, IMPLEMENTATION):
+        notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
+    model = empty_model(config, request.torch_dtype, IMPLEMENTATION if has_prefix else attention)
+    whole = skeleton_of(empty_model(config, request.torch_dtype, "eager")) if prefix else request.skeleton
+    saved = SavedWeights(request.checkpoint, request.opened.translation, whole, prefix)
+    prepare_to_fill(model, device)
+    if has_prefix:
+        connect_prefix(model)
     if selection:
         selection.hollow(model, device)
-        # A tuned prefix comes for all layers at once.
-        tensors = (
-            item for item in tensors if ".prefix_" not in item[0] or int(item[0].split(".")[2]) in selection.blocks
+    if selection and request.stream:
+        stream(model, selection, saved, device)
+    else:
+        tensors = progress(saved.read(selection), desc="reading", unit=" tensors")
+        fill(model, saved, read_weights(tensors, device, dtypes_in(model)), notes)
+    if selection:
+        selection.close_up(model)
+    if request.placement:
+        spread(model, **request.placement)
+    return model.eval()
+
+
+def _untie_if_the_head_differs(model: Any, request: Request) -> None:
+    """transformers keeps both weights then, but leaves a config that would tie them at the next chance."""
+    head, embedding = (
+        getattr(one, "weight", None) for one in (model.get_output_embeddings(), model.get_input_embeddings())
+    )
+    if head is None or embedding is None or head is embedding or head.is_meta or embedding.is_meta:
+        return
+    if not model.all_tied_weights_keys and model.get_expanded_tied_weights_keys(all_submodels=True):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        request.repairs.append(
+            "tie_word_embeddings was on, but the saved head differs from the embedding: switched off"
         )
-    weights = read_weights(model, progress(tensors, desc="reading", unit=" tensors"), device, model.config.dtype)
-    fill(model, checkpoint, spec, weights, notes)
 
 
 def _quantize(model: Any, scheme: str, floats: list[str]) -> list[str]:
@@ -204,45 +161,29 @@ def _quantize(model: Any, scheme: str, floats: list[str]) -> list[str]:
     return [f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held]
 
 
-def _notes_on(spec: ModelSpec) -> list[str]:
+def _notes_on(request: Request) -> list[str]:
+    opened = request.opened
+    evidence = opened.sources["family"]
     notes = {
-        "the checkpoint's own code was not run: this is transformers' class": "auto_map" in spec.unused,
-        "there is no config.json, so a preset stands in for it": spec.sources["family"] == "preset",
-        f"taken for {spec.family} by a guess, which sets only the chat format": "guess" in spec.sources["family"],
+        "the checkpoint's own code was not run: this is transformers' class": "auto_map" in opened.unused,
+        "there is no config.json, so a preset stands in for it": evidence == "preset",
+        f"taken for {opened.family} by a guess, which sets only the chat format": "guess" in evidence,
+        "the adapter in the model's folder is applied": request.adapter is None and request.has_own_adapter,
     }
     return [note for note, applies in notes.items() if applies]
 
 
-def _read_prefix(source: Any, spec: ModelSpec, token: str | bool | None) -> dict[str, Tensor]:
-    if spec._model_type != "glm":
-        raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {spec.family} model.")
-    checkpoint = open_checkpoint(source, token=token)
-    named = None if checkpoint.config_name.endswith(".json") else checkpoint.find(checkpoint.config_name)
-    saved = itertools.chain.from_iterable(map(tensors_in, [named] if named else checkpoint.weight_files()))
-    encoder = {name: tensor for name, tensor in saved if name.startswith(PREFIX_ENCODER)}
-    if f"{PREFIX_ENCODER}embedding.weight" not in encoder:
-        raise KitError(f"{str(source)!r} has no {PREFIX_ENCODER}embedding.weight, so it is not a tuned prefix.")
-    return encoder
+def _read_prefix(request: Request) -> dict[str, Tensor]:
+    if request.opened.config.model_type not in ("glm", "kit_glm"):
+        raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {request.opened.family} model.")
+    return read_prefix(request.prefix, request.token)
 
 
-def _generation_settings(checkpoint: Checkpoint, spec: ModelSpec, config: Any) -> dict[str, Any]:
-    """generation_config.json or, from before that file, the decoding options in config.json."""
-    settings = {key: getattr(config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if path := checkpoint.find("generation_config.json"):
-        settings |= read_json(path)
-    elif checkpoint.find(checkpoint.config_name):
-        options = vars(GenerationConfig()).keys() - {"use_cache"}
-        settings = {key: value for key, value in checkpoint.config().items() if key in options} | settings
-    if spec._layout.startswith("chatglm3") and settings["eos_token_id"] == CHATGLM3_STOPS[0]:
-        settings["eos_token_id"] = list(CHATGLM3_STOPS)  # its own code adds the two roles that end a reply
-    return settings
-
-
-def plan_quantization(spec: ModelSpec, wanted: str | None) -> tuple[str | None, str | None]:
+def plan_quantization(opened: OpenedConfig, wanted: str | None) -> tuple[str | None, str | None]:
     """The scheme of the checkpoint, if it goes on the kit's packed layers; and the scheme still to apply."""
-    settings = spec._settings.get("quantization_config")
+    settings = getattr(opened.config, "quantization_config", None)
     packed = is_packed(settings)
-    saved = scheme_in(settings) or (spec.quantization if is_chatglm(spec) else None)
+    saved = scheme_in(settings) or opened.translation.quantization
     if wanted is not None and check_choice("quantize", wanted, SCHEMES) != saved and saved:
         raise KitError(f"This checkpoint is already quantized to {saved}. Load it without quantize=.")
     if settings and not packed:

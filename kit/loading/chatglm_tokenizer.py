@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from kit.checkpoint import Checkpoint, read_json
 from kit.errors import KitError
 
 SPACE = "\u2581"
@@ -42,14 +43,17 @@ ROLES_TEMPLATE = (
     "{% if message.role not in ['system', 'user', 'assistant', 'observation'] %}"
     "{{ raise_exception('The roles are system, user, assistant and observation.') }}{% endif %}"
     "{% set listed = message.tools if message.role == 'system' else none %}"
-    "{% set content = message.content + ('\\n' + (listed | tojson(indent=4)) if listed else '') %}"
+    "{% set content = (message.content or '') + ('\\n' + (listed | tojson(indent=4)) if listed else '') %}"
     "{{ '<|' + message.role + '|>' + (message.metadata or '') + '\\n' + ('GAP' + content if content else '') }}"
     "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
 
-def glm_tokenizer(path: Path, generation: str) -> Any:
-    """`generation` is "chatglm2", "chatglm3" or "glm-4". Every text starts with [gMASK] and <sop>."""
+def glm_tokenizer(path: Path, generation: str, checkpoint: Checkpoint) -> Any:
+    """`generation` is "chatglm2", "chatglm3" or "glm-4". Every text starts with [gMASK] and <sop>.
+
+    A chat template and added tokens that `checkpoint` has of its own are kept.
+    """
     try:
         core = _from_ranks(path) if generation == "glm-4" else _from_sentencepiece(path)
     except (OSError, RuntimeError, ValueError) as error:
@@ -63,16 +67,47 @@ def glm_tokenizer(path: Path, generation: str) -> Any:
         named = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
 
     core.add_special_tokens(added)
+    settings = _json_in(checkpoint, "tokenizer_config.json")
+    _add_own_tokens(core, settings, checkpoint)
+    named |= {name: own for name in named if isinstance(own := settings.get(name), str) and own in core.get_vocab()}
     marks = [(token, core.token_to_id(token)) for token in ("[gMASK]", "<sop>", named["eos_token"])]
     pair = f"[gMASK] <sop> $A $B {named['eos_token']}"
     core.post_processor = processors.TemplateProcessing("[gMASK] <sop> $A", pair, marks)
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
-        chat_template=template,
+        chat_template=_own_template(settings, checkpoint) or template,
         padding_side="left",
         model_input_names=["input_ids", "attention_mask"],
         **named,
     )
+
+
+def _json_in(checkpoint: Checkpoint, filename: str) -> dict[str, Any]:
+    return read_json(path) if (path := checkpoint.find(filename, absent_if_offline=True)) else {}
+
+
+def _own_template(settings: Mapping[str, Any], checkpoint: Checkpoint) -> Any:
+    path = checkpoint.find("chat_template.jinja", absent_if_offline=True)
+    template = path.read_text(encoding="utf-8-sig") if path else settings.get("chat_template")
+    return template.replace("[gMASK]sop", "[gMASK]<sop>") if isinstance(template, str) else template
+
+
+def _add_own_tokens(core: Tokenizer, settings: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+    """Each must get the id that it was saved with, since that is its row of the embedding."""
+    listed = {index: {"content": token} for token, index in _json_in(checkpoint, "added_tokens.json").items()}
+    try:
+        listed |= {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
+        tokens = {index: AddedToken(**listed[index]) for index in sorted(listed)}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise KitError(f"The added tokens in {checkpoint.name!r} cannot be read: {error}") from error
+    for index, token in tokens.items():
+        if core.id_to_token(index) not in (token.content, f"<{token.content}>"):
+            core.add_tokens([token])
+            if core.token_to_id(token.content) != index:
+                raise KitError(
+                    f"{checkpoint.name!r} adds the token {token.content!r} with id {index}, but it would get the id "
+                    f"{core.token_to_id(token.content)}. Is this the right family?"
+                )
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:

@@ -1,15 +1,14 @@
 """From the tensors of a foreign checkpoint to those of the native class, as a stream."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from kit.config.spec import ModelSpec
+from kit.config.foreign import Translation
 from kit.errors import KitError
 from kit.quantization.layers import GROUP_SIZES
 from kit.quantization.nibbles import pack_groups
@@ -26,37 +25,24 @@ CHATGLM_NAMES = {
     ".mlp.dense_4h_to_h.": ".mlp.down_proj.",
 }
 FUSED = ".self_attention.query_key_value."
-EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
-MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 PREFIX_ENCODER = "transformer.prefix_encoder."
-# Buffers that old code saved, and that the native classes compute.
-DISCARDED = re.compile(r"\.(inv_freq|attention\.(masked_)?bias)$")
 
 
-def is_chatglm(spec: ModelSpec) -> bool:
-    return spec._layout.startswith(("chatglm", "glm-4"))
+def is_chatglm(translation: Translation) -> bool:
+    return translation.layout.startswith(("chatglm", "glm-4"))
 
 
-def native_tensors(spec: ModelSpec, tensors: Tensors, prefix: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """`tensors` under native names. `prefix` holds a tuned prefix, in place of any among them."""
-    encoder = {}
-    tensors = _fused_experts(spec.experts.count, tensors) if spec.experts else tensors
-    tensors = ((name, tensor) for name, tensor in tensors if not DISCARDED.search(name))
-    for name, tensor in _repacked(spec, tensors) if is_chatglm(spec) else tensors:
-        if name.startswith(PREFIX_ENCODER) and spec.prefix_length:
-            encoder[name] = tensor
-        elif is_chatglm(spec):
-            yield from _from_chatglm(spec, name, tensor)
-        else:
-            yield re.sub(r"norm\.scale$", "norm.weight", name), tensor
-    if prefix or encoder:
-        yield from _prefix_tensors(spec, prefix or encoder)
+def chatglm_name(name: str) -> str:
+    """The native name of a ChatGLM tensor, or of the first of the three that a fused one becomes."""
+    for theirs, ours in CHATGLM_NAMES.items():
+        name = name.replace(theirs, ours)
+    return name.replace(FUSED, ".self_attn.q_proj.")
 
 
-def saved_name(spec: ModelSpec, name: str) -> str:
+def saved_name(translation: Translation, name: str) -> str:
     """What the checkpoint would call a native tensor, for error messages."""
-    if not is_chatglm(spec):
-        return re.sub(r"norm\.weight$", "norm.scale", name) if spec._layout == "gpt_neox_13b" else name
+    if not is_chatglm(translation):
+        return re.sub(r"norm\.weight$", "norm.scale", name) if translation.layout == "gpt_neox_13b" else name
     if ".prefix_" in name:
         return f"{PREFIX_ENCODER}embedding.weight"
     for theirs, ours in CHATGLM_NAMES.items():
@@ -64,53 +50,42 @@ def saved_name(spec: ModelSpec, name: str) -> str:
     return re.sub(r"\.self_attn\.[qkv]_proj\.", FUSED, name)
 
 
-def _from_chatglm(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    native = name
-    for theirs, ours in CHATGLM_NAMES.items():
-        native = native.replace(theirs, ours)
-    if FUSED not in name:
-        yield native, tensor
-        return
-    rows = [heads * spec.head_dim for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+def from_chatglm(
+    config: Any, translation: Translation, tensors: Tensors, prefix: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """`tensors` under native names. A tuned prefix among them is dropped if there is a separate `prefix`."""
+    encoder = {}
+    for name, tensor in _repacked(translation.quantization, tensors):
+        if name.startswith(PREFIX_ENCODER) and vars(config).get("prefix_length"):
+            encoder[name] = tensor
+        elif FUSED in name:
+            yield from _split_qkv(config, name, tensor, by_head=translation.layout.endswith("by head"))
+        else:
+            yield chatglm_name(name), tensor
+    if encoder and not prefix:
+        yield from prefix_tensors(config, encoder)
+
+
+def _split_qkv(config: Any, name: str, tensor: Tensor, *, by_head: bool) -> Iterator[tuple[str, Tensor]]:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    rows = [count * config.head_dim for count in (heads, kv_heads, kv_heads)]
     if len(tensor) != sum(rows):
         raise KitError(f"{name} has {len(tensor):,} rows, where the config's heads need {sum(rows):,}.")
     parts = tensor.split(rows)
-    if spec._layout.endswith("by head"):  # without multi-query attention, each head's q, k and v lie together
-        parts = tuple(part.flatten(0, 1) for part in tensor.unflatten(0, (spec.num_heads, 3, -1)).unbind(dim=1))
+    if by_head:  # without multi-query attention, each head's q, k and v lie together
+        parts = tuple(part.flatten(0, 1) for part in tensor.unflatten(0, (heads, 3, -1)).unbind(dim=1))
     for letter, part in zip("qkv", parts, strict=True):
-        yield native.replace(FUSED, f".self_attn.{letter}_proj."), part
+        yield chatglm_name(name).replace(".q_proj.", f".{letter}_proj."), part
 
 
-def _fused_experts(count: int, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
-    """Files hold three matrices for each expert, and the native classes two tensors for all of them."""
-    waiting = defaultdict[str, dict[tuple[int, str], Tensor]](dict)
-    complete = set(product(range(count), MIXTRAL_NAMES.values()))
-    for name, tensor in tensors:
-        name = name.replace(".block_sparse_moe.", ".mlp.")
-        if (found := EXPERT.fullmatch(name)) is None:
-            yield name, tensor
-            continue
-        owner, index, matrix = found.groups()
-        waiting[owner][int(index), MIXTRAL_NAMES.get(matrix, matrix)] = tensor
-        if waiting[owner].keys() == complete:
-            held = waiting.pop(owner)
-            try:
-                gate, up, down = (torch.stack([held[i, one] for i in range(count)]) for one in MIXTRAL_NAMES.values())
-                yield from {f"{owner}.gate_up_proj": torch.cat([gate, up], dim=1), f"{owner}.down_proj": down}.items()
-            except RuntimeError as error:
-                raise KitError(f"The matrices of {owner} differ in shape: {error}") from error
-    for owner in waiting:
-        raise KitError(f"The checkpoint does not have three matrices for each of the {count} in {owner}.")
-
-
-def _repacked(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+def _repacked(scheme: str | None, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
     """Each integer weight and its rows' scales, which may lie in different shards, as the kit's layers save them."""
     waiting: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if tensor.dtype != torch.int8 and not name.endswith(".weight_scale"):
             yield name, tensor
             continue
-        if spec.quantization not in ("int4", "int8"):
+        if scheme not in ("int4", "int8"):
             raise KitError(f"{name} is quantized, but the config has no quantization_bit. Give it in overrides=.")
         waiting[name], name = tensor, name.removesuffix("_scale")
         if {name, f"{name}_scale"} <= waiting.keys():
@@ -118,7 +93,7 @@ def _repacked(spec: ModelSpec, tensors: Tensors) -> Iterator[tuple[str, Tensor]]
             if scale.shape != levels.shape[:1]:
                 raise KitError(f"{name}_scale is {list(scale.shape)}, for {len(levels):,} rows.")
             parts = {"weight": levels[:, None], "scales": scale.float()}
-            for part, value in (_four_bit_parts(levels, scale) if spec.quantization == "int4" else parts).items():
+            for part, value in (_four_bit_parts(levels, scale) if scheme == "int4" else parts).items():
                 yield name.removesuffix("weight") + part, value
     for name in waiting:
         raise KitError(f"The checkpoint has only one of {name.removesuffix('_scale')} and its weight_scale.")
@@ -133,7 +108,7 @@ def _four_bit_parts(packed: Tensor, scale: Tensor) -> dict[str, Tensor]:
     return {"weight": weight, "groups": groups, "scales": (scale.float() / step).nan_to_num(1)}
 
 
-def _prefix_tensors(spec: ModelSpec, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def prefix_tensors(config: Any, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """P-tuning v2 (Liu et al., 2022). Its projection does not depend on the text, so it is applied once, here."""
 
     def part(name: str) -> Tensor:
@@ -144,7 +119,7 @@ def _prefix_tensors(spec: ModelSpec, encoder: Mapping[str, Tensor]) -> Iterator[
         if len(encoder) > 1:
             hidden = linear(table, part("trans.0.weight"), part("trans.0.bias")).tanh()
             table = linear(hidden, part("trans.2.weight"), part("trans.2.bias"))
-        layers = table.unflatten(1, (-1, 2, spec.num_kv_heads, spec.head_dim)).permute(1, 2, 3, 0, 4)
+        layers = table.unflatten(1, (-1, 2, config.num_key_value_heads, config.head_dim)).permute(1, 2, 3, 0, 4)
     except KeyError as error:
         raise KitError(f"The tuned prefix lacks {error.args[0]}.") from error
     except (RuntimeError, IndexError) as error:

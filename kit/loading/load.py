@@ -1,13 +1,14 @@
-"""`load` and its two halves."""
+"""`load`, `load_model` and `load_tokenizer`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from kit.checkpoint import open_checkpoint
-from kit.config.read_spec import preset_for, read_spec
-from kit.loading.build_model import Request, open_model, open_source
-from kit.loading.repairs import repair_spec
-from kit.loading.report import announce, load_report
+from kit.config.open_config import preset_for
+from kit.loading.build_model import open_model
+from kit.loading.repairs import repair_tokenizer_length
+from kit.loading.report import add_repairs, announce, load_report
+from kit.loading.request import Request, check_loadable
 from kit.loading.tokenizer import open_tokenizer
 from kit.model.parts import find_outer
 
@@ -33,22 +34,28 @@ def load(
 ) -> tuple[Any, Any]:
     """An ordinary transformers model, in eval mode, and its tokenizer, from a Hub id or a folder.
 
-    Common faults of checkpoints are mended in memory: see `load_report`. A checkpoint's code is never run.
+    Common faults of checkpoints are repaired in memory: see `load_report`. A checkpoint's code is never run.
     `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.
     `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
-    `layers` keeps only the first blocks, and `stream` reads each as it is needed. The last three go to accelerate.
+    `layers` keeps only that many of the first layers, and `stream` reads each layer when it is needed.
+    `device_map`, `max_memory` and `offload_folder` go to accelerate.
     """
     request = Request(**locals())
-    home = open_checkpoint(adapter, token=token) if adapter is not None else None
-    extended = home if home is not None and home.find("tokenizer_config.json") else None
+    check_loadable(opened := request.opened)
+    home = request.adapter_checkpoint
+    has_own_tokenizer = adapter is not None and home is not None and home.find("tokenizer_config.json")
     # The tokenizer comes first, as it fails sooner.
-    tokenizer = open_tokenizer(extended or request.checkpoint, None if extended else request.spec, request.repairs)
-    model = open_model(request)
-    if extended:
-        find_outer(model)._kit_tokenizer = tokenizer
-    for config in (model.config, model.generation_config):
-        if config.pad_token_id is None:
+    if home and has_own_tokenizer:
+        tokenizer = open_tokenizer(home, None, request.repairs)
+    else:
+        tokenizer = open_tokenizer(request.checkpoint, opened, request.repairs)
+    outer = find_outer(model := open_model(request))
+    if has_own_tokenizer:
+        outer._kit_tokenizer = tokenizer
+    for config in (outer.config.get_text_config(), outer.generation_config):
+        if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id
+    add_repairs(outer, repair_tokenizer_length(tokenizer, outer.config.get_text_config()))
     announce(load_report(model))
     return model, tokenizer
 
@@ -72,7 +79,7 @@ def load_model(
     max_memory: Mapping[Any, Any] | None = None,
     offload_folder: Any = None,
 ) -> Any:
-    """The model half of `load`."""
+    """Load only the model. It takes the same options as `load`."""
     model = open_model(Request(**locals()))
     announce(load_report(model))
     return model
@@ -86,11 +93,13 @@ def load_tokenizer(
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The tokenizer half of `load`."""
-    checkpoint = open_source(source, revision, token)
-    if checkpoint.config_name == "tokenizer.model":
-        checkpoint = open_checkpoint(source := checkpoint.name)
-    if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None and not preset_for(family):
+    """Load only the tokenizer, with the repairs that `load` makes."""
+    if (named := open_checkpoint(source)).config_name in ("tokenizer.model", "tokenizer.json"):
+        source = named.name
+    request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
+    checkpoint = request.checkpoint
+    if checkpoint.find(checkpoint.config_name) is None and not (checkpoint.is_local and preset_for(family)):
         return open_tokenizer(checkpoint, None, [])
-    spec = read_spec(source, family=family, revision=revision, token=token, overrides=overrides)
-    return open_tokenizer(checkpoint, repair_spec(spec, []), [])
+    tokenizer = open_tokenizer(checkpoint, request.opened, [])
+    repair_tokenizer_length(tokenizer, request.opened.config.get_text_config())
+    return tokenizer

@@ -1,28 +1,38 @@
-"""Mends for what checkpoints commonly get wrong. Each adds a line to `repairs` saying what it did."""
+"""Repairs for what checkpoints commonly get wrong. Each adds a line to `repairs` that says what it did."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from kit.config.spec import ModelSpec
+from kit.config.from_transformers import lengths_of, rope_parameters_by_type
 from kit.errors import KitError
 
 
-def repair_spec(spec: ModelSpec, repairs: list[str]) -> ModelSpec:
-    settings, pad = dict(spec._settings), spec.pad_token_id
-    if pad is not None and pad not in range(spec.vocab_size):
-        spec = replace(spec, pad_token_id=None)
+def repair_config(config: Any, repairs: list[str]) -> None:
+    """Repair a model's text config in place."""
+    if (pad := getattr(config, "pad_token_id", None)) is not None and pad not in range(config.vocab_size):
+        config.pad_token_id = None
         repairs.append(f"pad_token_id was {pad}, outside the vocabulary: removed")
-    if settings.get("use_cache") is False:
-        settings["use_cache"] = True
+    if getattr(config, "use_cache", None) is False:
+        config.use_cache = True
         repairs.append("use_cache was off: switched on")
-    if (shards := settings.get("pretraining_tp", 1)) > 1:
-        settings["pretraining_tp"] = 1
+    if (shards := getattr(config, "pretraining_tp", None) or 1) > 1:
+        config.pretraining_tp = 1
         repairs.append(f"pretraining_tp was {shards}: set to 1")
-    return replace(spec, _settings=settings)
+
+
+def repair_tokenizer_length(tokenizer: Any, config: Any) -> list[str]:
+    """A tokenizer that was saved before its model was scaled would go on truncating at the trained length."""
+    trained, reach = lengths_of(config)
+    if trained is None or reach is None:
+        return []
+    dynamic = [one["factor"] for one in rope_parameters_by_type(config).values() if one.get("rope_type") == "dynamic"]
+    if not (before := tokenizer.model_max_length) <= trained < (reach := round(reach * max(dynamic, default=1))):
+        return []
+    tokenizer.model_max_length = reach
+    return [f"the tokenizer's model_max_length was {before:,}: set to the scaled length, {reach:,}"]
 
 
 def repair_generation_config(saved: Mapping[str, Any], vocab_size: int, repairs: list[str]) -> Any:

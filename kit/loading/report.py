@@ -33,12 +33,16 @@ class LoadReport(Summarized):
 
 
 def load_report(model: Any) -> LoadReport:
-    """What `load` mended in `model`, its licence, and the dtype, device and attention now in use."""
+    """What `load` repaired in `model`, its licence, and the dtype, device and attention now in use."""
     report = getattr(model, "_kit_load_report", None)
     if report is None:
         raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
     dtype, attention = dtype_name(model.dtype), model.config._attn_implementation
     return replace(report, dtype=dtype, device=_places(model), attention=attention, quantization=scheme_of(model))
+
+
+def add_repairs(model: Any, repairs: list[str]) -> None:
+    model._kit_load_report = replace(model._kit_load_report, repairs=(*model._kit_load_report.repairs, *repairs))
 
 
 def _places(model: Any) -> str:

@@ -1,82 +1,133 @@
-"""A part of a model: which saved tensors it needs, and the empty model cut down to it."""
+"""A part of a model: which tensors it needs, and the empty model cut down to it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from kit.config.spec import ModelSpec
+from kit.config.overrides import per_layer_lists
+from kit.config.rehearsal import rehearse
+from kit.config.skeleton import Skeleton, empty_model, signature, skeleton_of
 from kit.errors import KitError, as_list, check_choice
-from kit.loading.convert_weights import PREFIX_ENCODER
-from kit.model.parts import final_norm_name
 
-# How every loadable family names them in its files.
-PARTS = {
-    "embedding": re.compile(r"\.(embed_tokens|embed_in|word_embeddings)\."),
-    "norm": re.compile(r"(^model\.norm|\.final_layer_?norm)\."),
-    "head": re.compile(r"^(lm_head|embed_out|transformer\.output_layer)\."),
-}
+PARTS = ("embedding", "norm", "head")
+EVERYTHING = (*PARTS, "rest")  # the rest is what lies outside the text decoder, such as a vision tower
 
 
 @dataclass(frozen=True)
 class Selection:
-    spec: ModelSpec
+    """`modules` names the modules of each part of the whole model, `decoder` its text model and `prefix` its blocks."""
+
     blocks: range
     parts: frozenset[str]
+    modules: Mapping[str, list[str]]
+    decoder: str
+    prefix: str
     ignore: tuple[re.Pattern[str], ...] = ()
 
-    def wants(self, name: str) -> bool:
-        """Whether the saved tensor `name` is needed."""
-        if any(pattern.search(name) for pattern in self.ignore):
-            return False
-        if block := re.match(rf"{re.escape(self.spec.block_prefix)}\.(\d+)\.", name):
+    def holds(self, name: str) -> bool:
+        """Whether the tensor with this native name lies in the selection."""
+        if block := re.match(rf"{re.escape(self.prefix)}\.(\d+)\.", name):
             return int(block[1]) in self.blocks
-        if name.startswith(PREFIX_ENCODER):
-            return bool(self.blocks)
-        return any(PARTS[part].search(name) for part in self.parts)
+        return any(f"{name}.".startswith(f"{module}.") for part in self.parts for module in self.modules[part])
 
     def hollow(self, model: Any, device: torch.device) -> None:
-        """Take out of an empty `model` what is not selected. The blocks keep their names until `close_up`."""
-        decoder = model.base_model
-        for index in set(range(self.spec.num_layers)).difference(self.blocks):
-            decoder.layers[index] = nn.Identity()
-        if "norm" not in self.parts:
-            setattr(decoder, final_norm_name(decoder), nn.Identity())
+        """Take what is not selected out of an empty `model`. The blocks keep their names until `close_up`."""
+        blocks, width = model.get_submodule(self.prefix), model.get_input_embeddings().weight.shape[1]
+        for index in set(range(len(blocks))).difference(self.blocks):
+            blocks[index] = nn.Identity()
+        for name in (name for part in {"norm", "rest"} - self.parts for name in self.modules[part]):
+            owner, _, child = name.rpartition(".")
+            is_module = isinstance(getattr(model.get_submodule(owner), child), nn.Module)
+            setattr(model.get_submodule(owner), child, nn.Identity() if is_module else None)
         if "head" not in self.parts:
             model.set_output_embeddings(None)
         if "embedding" not in self.parts:  # one row, on which a patch can rehearse
-            row = torch.zeros(1, self.spec.hidden_size, dtype=model.config.dtype, device=device)
+            row = torch.zeros(1, width, dtype=model.config.dtype, device=device)
             model.set_input_embeddings(nn.Embedding.from_pretrained(row))
 
     def close_up(self, model: Any) -> None:
         """Make `model` an ordinary model of the selected blocks, numbered from 0."""
-        decoder, config, kept = model.base_model, model.config, slice(self.blocks.start, self.blocks.stop)
-        decoder.layers = nn.ModuleList(list(decoder.layers)[kept])
-        for module in decoder.layers.modules():
+        blocks, config = model.get_submodule(self.prefix), model.config.get_text_config()
+        kept = slice(self.blocks.start, self.blocks.stop)
+        if len(self.blocks) == len(blocks):
+            return
+        model.set_submodule(self.prefix, nn.ModuleList(list(blocks)[kept]))
+        for module in model.get_submodule(self.prefix).modules():
             if getattr(module, "layer_idx", None) is not None:
                 module.layer_idx -= self.blocks.start
-        if vars(config).get("layer_types"):
-            config.layer_types = config.layer_types[kept]
-        config.num_hidden_layers = len(self.blocks)
+        config.update(per_layer_lists(vars(config), len(blocks), kept) | {"num_hidden_layers": len(self.blocks)})
 
 
 def select(
-    spec: ModelSpec, blocks: Any, parts: str | Iterable[str] = (), ignore: str | Iterable[str] = ()
+    skeleton: Skeleton, blocks: Any, parts: str | Iterable[str] = (), ignore: str | Iterable[str] = ()
 ) -> Selection:
     """`blocks` is a range or one index. A tied embedding and head are one tensor, so either brings the other."""
+    count, model = len(skeleton.blocks), skeleton.model
     blocks = range(blocks, blocks + 1) if type(blocks) is int else blocks
-    if not (isinstance(blocks, range) and blocks.step == 1 and 0 <= blocks.start <= blocks.stop <= spec.num_layers):
-        raise KitError(f"blocks must be a range within range({spec.num_layers}), with no step; got {blocks!r}.")
-    chosen = {check_choice("each part", part, PARTS) for part in as_list(parts)}
+    if not (isinstance(blocks, range) and blocks.step == 1 and 0 <= blocks.start <= blocks.stop <= count):
+        raise KitError(f"blocks must be a range within range({count}), with no step; got {blocks!r}.")
+    chosen = (
+        set(EVERYTHING) if parts is EVERYTHING else {check_choice("each part", one, PARTS) for one in as_list(parts)}
+    )
     if not blocks and not chosen:
         raise KitError("There is nothing to load: name some blocks or parts.")
-    if spec.tie_embeddings and chosen - {"norm"}:
+    if model.all_tied_weights_keys and chosen - {"norm"}:
         chosen |= {"embedding", "head"}
     try:
         patterns = tuple(map(re.compile, as_list(ignore)))
     except (re.error, TypeError) as error:
         raise KitError(f"ignore takes regular expressions: {error}") from error
-    return Selection(spec, blocks, frozenset(chosen), patterns)
+    if any(skeleton.block_index(name) is not None for name in model.all_tied_weights_keys):
+        raise KitError(f"The layers of {type(model).__name__} share weights, so it loads only as a whole.")
+    return Selection(
+        blocks, frozenset(chosen), _modules_of_parts(skeleton), skeleton.decoder_name, skeleton.prefix, patterns
+    )
+
+
+def _modules_of_parts(skeleton: Skeleton) -> dict[str, list[str]]:
+    """Whatever else the decoder holds outside its blocks, such as learned positions, counts as its "norm"."""
+    model, names = skeleton.model, {module: name for name, module in skeleton.model.named_modules()}
+    ends = {"embedding": model.get_input_embeddings(), "head": model.get_output_embeddings()}
+    modules = {part: [names[module]] if module in names else [] for part, module in ends.items()}
+    taken, others = [skeleton.prefix, *modules["embedding"], *modules["head"]], set()
+    for name in model.state_dict():
+        if not any(name.startswith(f"{one}.") for one in taken):
+            paths = (name.rsplit(".", depth)[0] for depth in reversed(range(name.count(".") + 1)))
+            others.add(next(path for path in paths if not any(one.startswith(f"{path}.") for one in taken)))
+    inside = {name for name in others if name.startswith(f"{skeleton.decoder_name}.")}
+    return modules | {"norm": sorted(inside), "rest": sorted(others - inside)}
+
+
+def check_is_a_chain(skeleton: Skeleton, tool: str) -> None:
+    """Refuse a model that is more than an embedding, a chain of blocks that pass on one tensor, a norm and a head."""
+    name, others = type(skeleton.model).__name__, _modules_of_parts(skeleton)["norm"]
+    if len(others) > 1 or not all("norm" in one or ".ln_" in one for one in others):
+        raise KitError(f"{tool} cannot take {name} apart: outside its layers, it has {', '.join(others)}.")
+    if not rehearse(skeleton).is_chain or len(skeleton.blocks) != skeleton.decoder.config.num_hidden_layers:
+        raise KitError(f"{tool} cannot take {name} apart: its layers pass on more than their hidden states.")
+
+
+def check_can_be_cut(config: Any, selection: Selection, *, as_a_model: bool) -> None:
+    """Cut down a model with no weights, before any is fetched, and refuse if the result would be wrong.
+
+    `as_a_model` asks as well that its config builds the same layers, as it must for the model to be saved.
+    """
+    cut = empty_model(config, torch.bfloat16, "eager")
+    refusal = (
+        f"Layers {selection.blocks.start} to {selection.blocks.stop - 1} of {type(cut).__name__} cannot stand alone"
+    )
+    before, whole = skeleton_of(cut), len(cut.get_submodule(selection.prefix))
+    if len(selection.blocks) in (0, whole):
+        return
+    try:
+        selection.close_up(cut)
+        rehearse(before)
+        rebuilt = empty_model(cut.config, torch.bfloat16, "eager") if as_a_model else cut
+    except Exception as error:  # a config may refuse the cut with any error
+        raise KitError(f"{refusal}: {error}") from error
+    if signature(rebuilt) != signature(cut):
+        raise KitError(f"{refusal}: what they compute depends on the number of layers.")

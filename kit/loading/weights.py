@@ -1,33 +1,30 @@
-"""Reading weights into a native model, and making sure that all of them arrived."""
+"""Reading weights into a model, and making sure that all of them arrived."""
 
 import re
-import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from kit.checkpoint import Checkpoint, names_in
-from kit.config.spec import ModelSpec
+from kit.config.skeleton import BUILDING, model_class_for, skeleton_of
 from kit.devices import release_gaps
 from kit.errors import KitError
-from kit.loading.altered_layers import alter_layers
 from kit.loading.convert_weights import Tensors, saved_name
+from kit.loading.saved_weights import DISCARDED, SavedWeights
 from kit.quantization.saved_format import keeps_its_dtype, restore_packed
-
-# Building a model changes process-wide state while it runs, torch's default dtype among it.
-_LOCK = threading.Lock()
 
 
 def load_native(checkpoint: Checkpoint, config: Any, notes: list[str], **options: Any) -> Any:
-    """The model for `config`, from a checkpoint in transformers' own layout."""
-    if checkpoint.is_local:
+    """The model for `config`, from transformers' own `from_pretrained`."""
+    model_class, config = model_class_for(config)
+    if checkpoint.shards and checkpoint.is_local:
         for path in checkpoint.weight_files():
             names_in(path)  # transformers would not say which file is damaged
     try:
-        with _LOCK:
-            model, outcome = AutoModelForCausalLM.from_pretrained(
+        with BUILDING:
+            model, outcome = model_class.from_pretrained(
                 checkpoint.name,
                 config=config,
                 trust_remote_code=False,
@@ -41,86 +38,93 @@ def load_native(checkpoint: Checkpoint, config: Any, notes: list[str], **options
         raise
     except Exception as error:
         raise KitError(f"Could not load the model in {checkpoint.name!r}: {error}") from error
-    _check_outcome(
-        checkpoint, config, notes, outcome["missing_keys"], outcome["mismatched_keys"], outcome["unexpected_keys"]
-    )
+    unexpected = [name for name in outcome["unexpected_keys"] if not DISCARDED.search(name)]
+    _check_outcome(checkpoint, model, notes, outcome["missing_keys"], outcome["mismatched_keys"], unexpected)
     return model
 
 
-def empty_model(
-    checkpoint: Checkpoint,
-    spec: ModelSpec,
-    device: torch.device,
-    *,
-    dtype: torch.dtype,
-    attn_implementation: str | None,
-    generation_config: Any,
-) -> Any:
-    """The model for `spec`, with its weights on the meta device."""
-    config = spec.to_transformers()
-    native = MODEL_FOR_CAUSAL_LM_MAPPING[next(c for c in type(config).__mro__ if c in MODEL_FOR_CAUSAL_LM_MAPPING)]
-    config.name_or_path = checkpoint.name
-    with _LOCK, torch.device("meta"):
-        try:
-            model = native._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
-        except (ValueError, KeyError, ImportError, AssertionError) as error:
-            raise KitError(f"Could not build the model in {checkpoint.name!r}: {error}") from error
-        alter_layers(model, spec)
-    model.base_model.rotary_emb = type(model.base_model.rotary_emb)(config).to(device)
-    model.generation_config = generation_config
-    return model.eval()
+def prepare_to_fill(model: Any, device: torch.device) -> None:
+    """Give an empty `model` the buffers that no checkpoint holds, and the fp32 weights that its class asks for."""
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set & {n for n, x in module._buffers.items() if x is not None}:
+            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
+    model.initialize_weights()  # which computes those buffers, and leaves meta tensors alone
+    for module in model.modules():
+        module._buffers.update({n: x.to(device) for n, x in module._buffers.items() if x is not None and not x.is_meta})
+    for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(dtype)
 
 
-def read_weights(model: Any, tensors: Tensors, device: torch.device, dtype: torch.dtype | None) -> dict[str, Tensor]:
+def read_weights(tensors: Tensors, device: torch.device, dtype_of: Callable[[str], Any]) -> dict[str, Tensor]:
     """Copies of `tensors`, which have native names."""
-    head, weights = "embed_out." if hasattr(model, "embed_out") else "lm_head.", {}
+    weights = {}
     for name, tensor in tensors:
-        name = re.sub(r"^(embed_out|lm_head)\.", head, name)  # its name varies by version
-        cast = None if keeps_its_dtype(name, tensor) else dtype
+        cast = None if keeps_its_dtype(name, tensor) else dtype_of(name)
         weights[name] = tensor.to(device, cast, copy=True, memory_format=torch.contiguous_format)
         release_gaps(tensor.nbytes)
     return weights
 
 
-def fill(model: Any, checkpoint: Checkpoint, spec: ModelSpec, weights: dict[str, Tensor], notes: list[str]) -> None:
-    """Give an empty `model` all its weights, or say which are missing or misshapen."""
-    config = model.config
-    restore_packed(model, weights)
-    # Without a tied head, and without the packed layers, which are filled already.
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters() if parameter.is_meta}
-    wanted = {saved_name(spec, name): (weights.get(name), shape) for name, shape in shapes.items()}
-    found = [(name, tensor, shape) for name, (tensor, shape) in wanted.items() if tensor is not None]
-    for name, tensor, _ in found:
-        if not tensor.is_floating_point():
-            raise KitError(f"{checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
-    missing = [name for name, (tensor, _) in wanted.items() if tensor is None]
-    mismatched = [(name, tensor.shape, shape) for name, tensor, shape in found if tensor.shape != shape]
-    _check_outcome(checkpoint, config, notes, missing, mismatched, weights.keys() - shapes.keys())
+def dtypes_in(model: Any) -> Callable[[str], Any]:
+    dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+    return lambda name: dtypes.get(name, model.config.dtype)
 
-    model.load_state_dict({name: weights[name] for name in shapes}, strict=False, assign=True)
-    if model.get_output_embeddings() is not None:
-        model.tie_weights()
-    model.eval()
+
+def fill(model: Any, saved: SavedWeights, weights: dict[str, Tensor], notes: list[str]) -> None:
+    """Give an empty `model` all its weights, or say which are missing or misshapen."""
+    restore_packed(model, weights)
+    empty = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_meta}
+    # Of two weights that the config ties, one is enough. Packed layers have been tied already.
+    tied = {one: other for one, other in model.all_tied_weights_keys.items() if {one, other} <= empty.keys()}
+    supplied = weights.keys() | {name for pair in tied.items() if weights.keys() & set(pair) for name in pair}
+    check_fit(saved, notes, empty, weights, supplied)
+    model.load_state_dict({name: weights[name] for name in empty.keys() & weights.keys()}, strict=False, assign=True)
+    model.all_tied_weights_keys = tied
+    model.tie_weights(missing_keys=empty.keys() - weights.keys(), recompute_mapping=False)
+
+
+def check_fit(
+    saved: SavedWeights,
+    notes: list[str],
+    empty: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+    supplied: Iterable[str],
+) -> None:
+    """Compare `weights` with the `empty` tensors that they are for. Errors use the checkpoint's own names."""
+    found = {saved_name(saved.translation, name): (weights[name], empty[name]) for name in empty if name in weights}
+    for name, (tensor, place) in found.items():
+        if place.is_floating_point() and not tensor.is_floating_point():
+            raise KitError(f"{saved.checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
+    missing = {saved_name(saved.translation, name) for name in empty.keys() - set(supplied)}
+    mismatched = [
+        (name, tensor.shape, place.shape) for name, (tensor, place) in found.items() if tensor.shape != place.shape
+    ]
+    _check_outcome(saved.checkpoint, saved.skeleton.model, notes, missing, mismatched, weights.keys() - empty.keys())
 
 
 def _check_outcome(
-    checkpoint: Checkpoint, config: Any, notes: list[str], missing: Any, mismatched: Any, unexpected: Any
+    checkpoint: Checkpoint, model: Any, notes: list[str], missing: Any, mismatched: Any, unexpected: Any
 ) -> None:
     """A tensor that is missing, misshapen or has no place in its layer is an error."""
     if missing:
-        hint = ' For RMSNorm, pass family="gpt_neox_13b".' if any(n.endswith(".scale") for n in unexpected) else ""
+        hint = ' For RMSNorm, pass family="gpt_neox_13b".' if any(n.endswith("norm.scale") for n in unexpected) else ""
         raise KitError(f"{checkpoint.name!r} lacks weights that its config needs: {_some(missing)}.{hint}")
     if mismatched:
         shapes = [f"{name} is {list(saved)}, not {list(needed)}" for name, saved, needed in mismatched]
         raise KitError(f"The weights in {checkpoint.name!r} do not fit its config: {_some(shapes)}.")
-    layers = {name: re.search(r"\blayers\.(\d+)\.", name) for name in unexpected}
-    if stray := [name for name, layer in layers.items() if layer and int(layer[1]) < config.num_hidden_layers]:
+    if not unexpected:
+        return
+    skeleton = skeleton_of(model)
+    layers = range(len(skeleton.blocks))
+    spellings = {name: (name, f"{model.base_model_prefix}.{name}") for name in unexpected}
+    if stray := [name for name in unexpected if any(skeleton.block_index(one) in layers for one in spellings[name])]:
         raise KitError(
-            f"{checkpoint.name!r} has weights that a {config.model_type} layer with this config would ignore: "
+            f"{checkpoint.name!r} has weights that a {model.config.model_type} layer with this config would ignore: "
             f"{_some(stray)}. Check the family, and the config's bias settings."
         )
-    if unexpected:
-        notes.append(f"tensors left out: {_some(unexpected)}")
+    notes.append(f"tensors left out: {_some(unexpected)}")
 
 
 def _some(names: Any, most: int = 4) -> str:

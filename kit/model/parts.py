@@ -47,10 +47,6 @@ def mixtures_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if "experts" in module._modules]
 
 
-def final_norm_name(decoder: Any) -> str:
-    return "final_layer_norm" if hasattr(decoder, "final_layer_norm") else "norm"
-
-
 def forward_slot(module: nn.Module) -> str:
     """accelerate wraps `forward` to move weights, and keeps the real one in `_old_forward`."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"

@@ -123,4 +123,6 @@ def rope_of(source: Any) -> RopeSpec:
         return source
     if hasattr(source, "modules"):
         return checkpoint_rope(source)
-    return read_spec(source).rope
+    if (rope := (spec := read_spec(source)).rope) is None:
+        raise KitError(f"This {spec.family} model has no rotary embedding that the kit can describe.")
+    return rope

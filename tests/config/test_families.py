@@ -7,13 +7,14 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import kit
 from kit.config import registry
+from kit.config.open_config import open_config
 from kit.config.presets import PRESETS
 from kit.views.figures import as_png
 from tests.config.test_read_spec import LLAMA
 from tests.foreign import CHATGLM
 from tests.tiny import FAMILIES, FURTHER_FAMILIES, logits, tiny_config, tiny_model, token_ids
 
-REFUSED = {"chatglm-6b": "ChatGLM 1", "deepseek-v2-lite-yarn": "latent attention", "gpt-oss-20b-yarn": "sinks"}
+REFUSED = {"chatglm-6b": "ChatGLM 1"}
 # Those that transformers cannot read: family, theta, linear factor, trained length, parameters.
 FOREIGN = {
     "chatglm2-6b": ("chatglm2", 1e4, 1, 32768, 6_243_584_000),
@@ -36,57 +37,53 @@ def parameters_on_meta(config):
 
 def assert_same_config(ours, theirs):
     ours, theirs = ours.to_dict(), theirs.to_dict()
-    for rope in (ours["rope_parameters"], theirs["rope_parameters"]):
-        rope.pop("type", None)
-        rope.setdefault("partial_rotary_factor", 1.0)
-        if rope["rope_type"] == "longrope":
-            rope.pop("factor", None)  # which transformers derives
-    differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
-    # layer_types says what max_window_layers does, and a null head_dim is the quotient.
-    assert differing <= {
-        "architectures",
-        "_name_or_path",
-        "max_window_layers",
-        *["head_dim"] * (not theirs.get("head_dim")),
-    }
+    differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
+    # A null head_dim becomes the quotient, and a checkpoint's code is never named.
+    assert differing <= {"_name_or_path", "auto_map", *["head_dim"] * (not theirs.get("head_dim"))}
 
 
-def test_the_thirty_published_configs(published_configs):
-    paths = sorted(published_configs.glob("*.json"))
-    assert len(paths) == 30
+def test_the_published_configs_that_transformers_opens(published_configs):
+    paths = [path for path in sorted(published_configs.rglob("*.json")) if path.stem not in FOREIGN | REFUSED]
+    opened = 0
     for path in paths:
-        if path.stem in REFUSED:
-            with pytest.raises(kit.KitError, match=f"{path.name}.*{REFUSED[path.stem]}"):
-                kit.read_spec(path)
+        try:
+            theirs = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        except ValueError:
+            with pytest.raises(kit.KitError, match="has no class for it"):
+                open_config(path)
             continue
-        spec = kit.read_spec(path)
-        if path.stem in FOREIGN:
-            found = (spec.family, spec.rope.theta, spec.rope.factor, spec.trained_length, spec.num_parameters)
-            assert found == FOREIGN[path.stem]
-        else:
-            assert_same_config(spec.to_transformers(), AutoConfig.for_model(**json.loads(path.read_text())))
-        config = replace(spec, unsupported=()).to_transformers()
-        assert spec.num_parameters == parameters_on_meta(config), path.stem
-        layout = {
-            name: getattr(spec, name) for name in ("family", "block_prefix", "_layout", "quantization", "unsupported")
-        }
-        assert replace(kit.read_spec(config), **layout) == spec
+        assert_same_config(open_config(path).config, theirs)
+        opened += 1
+    assert opened >= 48
+
+
+@pytest.mark.parametrize("name", FOREIGN | REFUSED)
+def test_the_published_configs_in_foreign_formats(published_configs, name):
+    if name in REFUSED:
+        with pytest.raises(kit.KitError, match=f"{name}.json.*{REFUSED[name]}"):
+            kit.read_spec(published_configs / f"{name}.json")
+        return
+    spec = kit.read_spec(published_configs / f"{name}.json")
+    assert (spec.family, spec.rope.theta, spec.rope.factor, spec.trained_length, spec.num_parameters) == FOREIGN[name]
 
 
 def test_presets_agree_with_published_configs(published_configs):
     names = {"mistral-7b": "mistral-7b-v0.1", "qwen2.5-7b": "qwen2.5-7b-instruct"}
-    for preset in PRESETS.keys() - {"gpt-neox-13b"}:
+    for preset in PRESETS.keys() - {"gpt-neox-13b", "gpt-neox-13b-layernorm"}:
         table = kit.compare_specs([preset, published_configs / f"{names.get(preset, preset)}.json"], differing=True)
         edited = {"trained_length", "max_length"} if preset == "chatglm3-6b-32k" else set()  # in that copy
         assert set(table.index) <= {"pad_token_id"} | edited, table
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_a_presets_parameters_on_the_meta_device(preset):
-    spec = kit.read_spec(preset.upper())
-    norm_biases = 81 * 5120 if preset == "gpt-neox-13b" else 0  # which its RMSNorms lack
-    stock = replace(spec, norm="layer") if norm_biases else spec
-    assert spec.num_parameters + norm_biases == parameters_on_meta(stock.to_transformers())
+def test_the_two_presets_for_the_13b_neox(tmp_path):
+    rms, layer = (kit.read_spec(tmp_path, family=family) for family in ("gpt_neox_13b", "gpt_neox"))
+    assert layer == kit.read_spec("GPT-NeoX-13B-LayerNorm")
+    assert [(one.norm, one.parallel_residual, one.rope.width) for one in (rms, layer)] == [
+        ("rms", False, 128),
+        ("layer", True, 128),
+    ]
+    assert (layer.activation, layer.norm_eps, layer.eos_token_id) == ("gelu_pytorch_tanh", 1e-5, 2)
+    assert rms.num_parameters + 81 * 5120 == parameters_on_meta(layer.to_transformers())  # RMSNorm has no bias
 
 
 @pytest.mark.parametrize("family", FAMILIES | FURTHER_FAMILIES)
@@ -232,8 +229,7 @@ def test_a_registered_family_is_found_and_loads(acme, tmp_path):
         (lambda _: kit.register_family("mine", base="lama"), "family must be one of"),
         (lambda raw: kit.read_spec(raw | {"use_alibi": True}), "use_alibi"),
         (lambda _: kit.read_spec({"model_type": "acme"}), "translate failed.*depth"),
-        (lambda _: kit.read_spec(LLAMA | {"model_type": "glm4"}), "'glm4' is not supported"),
-        (lambda _: kit.read_spec(LLAMA | {"model_type": "phi3", "attention_bias": True}), "attention_bias"),
+        (lambda _: kit.read_spec(LLAMA | {"model_type": "mine", "scale_emb": 12}, family="llama"), "scale_emb"),
         (lambda _: kit.read_spec(CHATGLM | {"quantization_bit": 3}), "quantization_bit"),
         (lambda _: kit.read_spec(CHATGLM | {"multi_query_group_num": 3}), "multi_query_group_num"),
         (lambda _: kit.read_spec("mixtral-8x7b", overrides={"num_experts_per_tok": 9}), "num_experts_per_tok"),

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import kit
+from kit.config.from_transformers import rope_of
 from tests.tiny import tiny_config
 
 
@@ -36,7 +37,7 @@ def rope_parameters(draw):
 def test_frequencies_are_those_of_transformers(parameters, trained, length):
     config = tiny_config("gpt_neox", rope_parameters=parameters, max_position_embeddings=trained)
     expected, attention_factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length)
-    rope = kit.read_spec(config).rope
+    rope = rope_of(config, pairing="halves")
     np.testing.assert_allclose(rope.frequencies(length), expected, rtol=2e-5)
     np.testing.assert_allclose(rope.attention_factor, attention_factor)
 

@@ -148,7 +148,8 @@ def test_a_hub_sends_only_the_planned_shards(hub):
     assert set(plan.table.index) == needed and len(needed) < plan.shards and shards_sent() == []
     assert plan.bytes == sum((folder / shard).stat().st_size for shard in needed)
     blocks = kit.load_blocks("some/model", range(1, 2), parts="norm", revision="v2", token=False)
-    assert shards_sent() == sorted(needed) and all("/resolve/v2/" in path for path in sent)
+    assert shards_sent() == sorted(needed)
+    assert [path.split("/")[4] for path in sent] == ["v2"] + ["a" * 40] * (len(sent) - 1)
     states = whole(IDS, output_hidden_states=True).hidden_states
     assert_same_logits(blocks(states[1]), states[2])
 

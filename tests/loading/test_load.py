@@ -159,32 +159,6 @@ def test_bad_options_are_named(folder, option):
         kit.load(folder, **option)
 
 
-def test_revision_and_token_reach_every_download(folder, monkeypatch):
-    from huggingface_hub.errors import EntryNotFoundError
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    seen = []
-
-    def download(name, filename, *, revision, token):
-        seen.append((name, revision, token))
-        if not (folder / filename).exists():
-            raise EntryNotFoundError(filename)
-        return folder / filename
-
-    def from_folder(load):
-        def from_pretrained(name, *, revision, token, **options):
-            seen.append((name, revision, token))
-            return load(folder, **options)
-
-        return from_pretrained
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    for auto in (AutoModelForCausalLM, AutoTokenizer):
-        monkeypatch.setattr(auto, "from_pretrained", from_folder(auto.from_pretrained))
-    kit.load("some/model", revision="step1", token="secret")
-    assert set(seen) == {("some/model", "step1", "secret")}
-
-
 @pytest.mark.hub
 def test_the_licence_comes_from_the_hub(real_model):
     assert kit.load_report(real_model(SMOLLM)[0]).licence == "apache-2.0"

@@ -28,7 +28,13 @@ def test_the_plots_follow_every_control():
         assert [name for name, control in lab.controls.items() if control.layout.display != "none"] == sorted(
             names, key=list(lab.controls).index
         )
-    for kind, name in (("yarn", "beta_fast"), ("linear", "factor"), ("default", "rope_theta"), ("stretch", "stretch"), ("rerope", "window")):
+    for kind, name in (
+        ("yarn", "beta_fast"),
+        ("linear", "factor"),
+        ("default", "rope_theta"),
+        ("stretch", "stretch"),
+        ("rerope", "window"),
+    ):
         lab.kind.value = kind
         picture, control = bytes(lab.analytic.value), lab.controls[name]
         control.value = texts.get(name) or control.value // 3

@@ -1,0 +1,224 @@
+"""`open_config`: find a config, translate it if it is foreign, and hand it to transformers."""
+
+import copy
+import difflib
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+from kit.checkpoint import Checkpoint, open_checkpoint
+from kit.config.altered import FORMAT_KEY, FORMAT_VERSION, with_alterations
+from kit.config.fields import ROPE_GROUPS, Fields, count, flag, size
+from kit.config.foreign import Translation
+from kit.config.ignored_keys import ignored_keys, may_change_the_maths
+from kit.config.native import keys_of, native_config, text_config_class
+from kit.config.overrides import FIELD_KEYS, as_config_keys, overridden
+from kit.config.presets import PRESETS, find_preset, preset_values
+from kit.config.registry import Family, find_family, recognise
+from kit.errors import KitError, KitWarning, check_choice
+
+# These name code to run. transformers would fetch a kernel that attn_implementation names from the Hub.
+CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
+# transformers' cache follows these even where the model ignores them, so decoding would differ from a plain pass.
+CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
+
+
+@dataclass(frozen=True)
+class OpenedConfig:
+    """transformers' `config` for a model, and how it was arrived at. `sources` and `unused` are as in `ModelSpec`."""
+
+    config: Any
+    family: str
+    origin: str
+    translation: Translation
+    sources: Mapping[str, str]
+    unused: tuple[str, ...]
+    repairs: tuple[str, ...]
+
+
+def open_config(
+    source: Any,
+    *,
+    family: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> OpenedConfig:
+    """The arguments are those of `read_spec`. `source` may also be a `Checkpoint`."""
+    if overrides is not None and not isinstance(overrides, Mapping):
+        raise KitError(f"overrides must be a dict; got {overrides!r}.")
+    overrides, preset = dict(overrides or {}), find_preset(family)
+    chosen = None if family is None else find_family(PRESETS[preset][0] if preset else family)
+    # The first rank of a split model has a config for its own layers only.
+    whole, checkpoint = getattr(source, "_kit_whole_config", None), None
+    source = source if isinstance(source, Checkpoint) else getattr(source, "config", source)
+    if isinstance(source, Mapping) or hasattr(source, "to_dict"):
+        values, origin = dict(source if isinstance(source, Mapping) else source.to_dict()), "config"
+        if whole:
+            values.get("text_config", values).update(whole)
+    elif (named := find_preset(source)) and not os.path.exists(source):
+        return _preset(named, chosen, overrides)
+    else:
+        checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, token)
+        if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None and (named := preset_for(family)):
+            return _preset(named, None, overrides)
+        values, origin = _config_of(checkpoint), f"{checkpoint.name}/{checkpoint.config_name}"
+    chosen, evidence = (chosen, "given") if chosen else recognise(Fields(values, origin, overrides), checkpoint)
+    return _opened(values, overrides, origin, chosen, evidence)
+
+
+def preset_for(family: str | None) -> str | None:
+    """The preset that stands in for a missing config.json, given a loader's `family`."""
+    return None if family is None else find_preset(family) or find_family(family).preset
+
+
+def _preset(name: str, family: Family | None, overrides: dict[str, Any]) -> OpenedConfig:
+    return _opened(preset_values(name), overrides, f"preset {name}", family or find_family(PRESETS[name][0]), "preset")
+
+
+def _config_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    try:
+        return checkpoint.config()
+    except KitError as error:
+        if checkpoint.is_local and not (checkpoint.find(checkpoint.config_name) or checkpoint.other_kind()):
+            hint = f"If it holds the weights of a preset, name that with family=. The presets are {', '.join(PRESETS)}."
+            raise KitError(f"Found no {checkpoint.config_name} in {checkpoint.name!r}. {hint}") from error
+        if "/" in checkpoint.name or not (close := difflib.get_close_matches(checkpoint.name.lower(), PRESETS, 1, 0.8)):
+            raise
+        raise KitError(f"{error} Did you mean the preset {close[0]!r}?") from error
+
+
+def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family: Family, evidence: str) -> OpenedConfig:
+    own_type, kind = raw.get("model_type"), "preset" if evidence == "preset" else "key"
+    try:
+        raw = dict(family.rewrite(copy.deepcopy(raw)))
+    except (KeyError, TypeError, ValueError) as error:
+        raise KitError(f"{origin}: the {family.name} family's translate failed: {error!r}") from error
+    fields = Fields(raw, origin, overrides, kind)
+    translation = family.translate(fields) if family.translate else Translation()
+    values, passed_on = ({k: v for k, v in one.items() if _is_unread(k, fields)} for one in (raw, overrides))
+    translated = {key: value for key, value in translation.values.items() if value is not None}
+    values = {**translation.defaults, **values, **translated, "model_type": family.native_type}
+    values, changed = _with_overrides(values, passed_on, origin)
+    _check_the_kits_own_keys(values, origin)
+
+    repairs: list[str] = []
+    config = native_config({key: value for key, value in values.items() if key not in CODE_KEYS}, origin)
+    unused = _unused(values, config, origin)
+    _refuse_unknown_overrides(changed, unused, values, family)
+    # A config under another family's name may describe another model, so there a doubt is an error.
+    is_own = evidence == "preset" or (
+        own_type in family.model_types and family.rewrite is dict and not family.translate
+    )
+    _drop_what_only_the_cache_reads(config.get_text_config(), unused, repairs)
+    _report_doubts(unused, origin, family, strict=not is_own)
+    if not is_own:
+        _warn_of_another_class(own_type, family, origin)
+        for key in unused.keys() & vars(config).keys() - {"_name_or_path"}:
+            delattr(config, key)
+    if "eos_token_id" in translation.values:  # GlmConfig puts GLM-4's in place of None
+        config.eos_token_id = values.get("eos_token_id") and config.eos_token_id
+
+    sources = _sources(raw, overrides, origin, kind, fields.sources) | {"family": evidence}
+    name = config.model_type if family.name == family.native_type else family.name
+    unused_keys = tuple(sorted(unused.keys() | (raw.keys() & set(CODE_KEYS))))
+    return OpenedConfig(with_alterations(config), name, origin, translation, sources, unused_keys, tuple(repairs))
+
+
+def _is_unread(key: str, fields: Fields) -> bool:
+    return key in ROPE_GROUPS or key not in fields.used
+
+
+def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: str) -> tuple[dict[str, Any], set[str]]:
+    """The new values, and the keys that were given one. In a multimodal config, the overrides are for the text."""
+    outer = CONFIG_MAPPING[values["model_type"]]
+    if not isinstance(values.get("text_config") or {}, Mapping):
+        raise KitError(f"{origin}: text_config must be an object; got {values['text_config']!r}.")
+    inner = text_config_class(outer, values)
+    overrides = as_config_keys(overrides, keys_of(outer) | keys_of(inner))
+    given = {key for key, value in overrides.items() if value is not None}
+    if inner is outer or not overrides:
+        return overridden(values, overrides, inner), given
+    own = {key: value for key, value in overrides.items() if key in keys_of(outer) | {"quantization_config"}}
+    for_text = {key: value for key, value in overrides.items() if key in keys_of(inner) or key not in own}
+    text = values.get("text_config") or native_config(values, origin).text_config.to_dict()
+    return values | own | {
+        "text_config": overridden({**text, **(own.get("text_config") or {})}, for_text, inner)
+    }, given
+
+
+def _check_the_kits_own_keys(values: dict[str, Any], origin: str) -> None:
+    fields = Fields(values, origin)
+    if fields.get(FORMAT_KEY, check=size, default=FORMAT_VERSION) > FORMAT_VERSION:
+        raise fields.error(f"{FORMAT_KEY} is above {FORMAT_VERSION}. A later version of the kit saved this: upgrade.")
+    if not isinstance(values.get("quantization_config") or {}, Mapping):
+        raise fields.error(f"quantization_config must be an object; got {values['quantization_config']!r}.")
+    if values["model_type"] == "gpt_neox":
+        check_choice(f"{origin}: norm", values.get("norm", "layer"), ("layer", "rms"))
+    if values["model_type"] == "glm":
+        fields.get("mlp_bias", check=flag, default=None)
+        fields.get("final_norm", check=flag, default=None)
+        fields.get("prefix_length", check=count, default=None)
+
+
+def _unused(values: dict[str, Any], config: Any, origin: str) -> dict[str, Any]:
+    flat = Fields(values, origin).values | Fields(values.get("text_config") or {}, origin).values
+    return ignored_keys(flat, {type(config), type(config.get_text_config())})
+
+
+def _refuse_unknown_overrides(
+    keys: set[str], unused: Mapping[str, Any], values: dict[str, Any], family: Family
+) -> None:
+    for key in sorted(keys & unused.keys()):
+        close = difflib.get_close_matches(key, [*FIELD_KEYS, *keys_of(CONFIG_MAPPING[values["model_type"]])], n=1)
+        hint = f" Did you mean {close[0]!r}?" if close and close != [key] else ""
+        raise KitError(f"overrides: the {family.name} family has no setting {key!r}.{hint}")
+
+
+def _drop_what_only_the_cache_reads(config: Any, unused: dict[str, Any], repairs: list[str]) -> None:
+    if getattr(config, "use_sliding_window", True) is False:
+        if vars(config).get("sliding_window") and "sliding_attention" not in (vars(config).get("layer_types") or ()):
+            repairs.append(f"sliding_window was {config.sliding_window}, though use_sliding_window is off: removed")
+            config.sliding_window = None
+        unused |= dict.fromkeys(unused.keys() & {"sliding_window", "max_window_layers"})
+    for key in CACHE_KEYS:
+        if unused.get(key) and key in vars(config):
+            delattr(config, key)
+            repairs.append(f"{key} is ignored by this model, but would have cut its cache short: removed")
+
+
+def _report_doubts(unused: Mapping[str, Any], origin: str, family: Family, *, strict: bool) -> None:
+    if not (doubts := [f"{key} = {value!r:.80}" for key, value in unused.items() if may_change_the_maths(key, value)]):
+        return
+    if strict:
+        raise KitError(
+            f"{origin}: {doubts[0]} changes what the model computes, and the {family.name} family does not support "
+            "it. Without it, this would be another model."
+        )
+    message = f"{origin}: transformers' {family.name} class ignores {' and '.join(doubts)}, and so does the kit."
+    warnings.warn(f"{message} The results may differ from those that its authors get.", KitWarning, stacklevel=5)
+
+
+def _warn_of_another_class(own_type: Any, family: Family, origin: str) -> None:
+    if isinstance(own_type, str) and own_type in CONFIG_MAPPING and own_type != family.native_type:
+        message = f"{origin}: transformers has a class of its own for {own_type}, which may compute something else"
+        warnings.warn(f"{message} than the {family.name} family that was asked for.", KitWarning, stacklevel=5)
+
+
+def _sources(
+    raw: dict[str, Any], overrides: dict[str, Any], origin: str, kind: str, translated: Mapping[str, str]
+) -> dict[str, str]:
+    """Where each field came from. For a field that no key gives, `describe` decides."""
+    given = Fields(raw, origin).values | Fields(raw.get("text_config") or {}, origin).values
+    replaced, sources = Fields(overrides, origin).values, {}
+    for field, keys in FIELD_KEYS.items():
+        found = [f"override {key}" for key in (field, *keys) if key in replaced]
+        found += [translated[field]] if translated.get(field, "default") != "default" else []
+        found += [f"{kind} {key}" for key in keys if given.get(key) is not None]
+        if found or field in translated:
+            sources[field] = found[0] if found else "default"
+    return sources
