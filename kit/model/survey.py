@@ -127,7 +127,8 @@ def _describe(q: Tensor, rotaries: list[Rotary]) -> Heads:
     """`q` [2, H, D] is one query at position 0 and at `POSITION`."""
     (start, moved), (_, count, size) = q[:, None, :, None], q.shape
     change = (moved - start).norm()
-    if not rotaries or change <= 1e-2 * start.norm():
+    # Channel by channel, since huge values in those that do not rotate can dwarf the rest, as in pythia-70m.
+    if not rotaries or torch.allclose(moved, start, rtol=2e-2, atol=0.1 * float(start.abs().median())):
         return Heads(count, size, None, None)
 
     def error(candidate: tuple[Rotary, Layout]) -> float:

@@ -65,7 +65,6 @@ def test_the_reference_gives_the_worked_cases():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("backend", ["torch"])
 def test_logits_and_gradients_are_those_of_dense_attention(kind, backend):
     model, ids = one_layer(), token_ids(1, 23)
     options = KINDS[kind] | ({"damping": 0.7} if kind == "leaky" else {})
@@ -74,9 +73,7 @@ def test_logits_and_gradients_are_those_of_dense_attention(kind, backend):
     with kit.use_kernels(model, backend=backend) as kernels, kit.remap_positions(model, kind, **options):
         got = model(ids).logits
         gradients = [torch.autograd.grad(out.square().sum(), weights) for out in (got, expected)]
-    assert (
-        sum(count for name, count in kernels.launches.items() if name.startswith(backend) and "rope" not in name) >= 2
-    )
+    assert kernels.launches["prefill" if backend == "triton" else "torch attention"] == 2
     assert_same_logits(got, expected)
     for ours, theirs in zip(*gradients, strict=True):
         assert_same_logits(ours, theirs)
@@ -93,6 +90,26 @@ def test_each_familys_layout_and_window(family):
         expected = dense_logits(model, ids, kind, sees, **options)
         with kit.remap_positions(model, kind, **options):
             assert_same_logits(logits(model, ids), expected)
+
+
+@torch.no_grad()
+def test_huge_values_in_the_channels_that_do_not_rotate():
+    model, ids = one_layer("gpt_neox"), token_ids(1, 21)
+    fused = model.gpt_neox.layers[0].attention.query_key_value
+    fused.bias.view(4, 3, 16)[:, 0, -1], fused.weight.view(4, 3, 16, -1)[:, 1, -1] = 1e4, 0
+    expected = dense_logits(model, ids, "rerope", window=4)
+    kit.remap_positions(model, "rerope", window=4)
+    assert_same_logits(logits(model, ids), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_text_of_several_bands(kind):
+    model, ids, options = one_layer(), token_ids(1, 1500), KINDS[kind] | {"window": 600}
+    distances = {j: d for j in range(1500) if (d := distance(1499, j, kind, **options)) is not None}
+    seen, positions = ids[:, list(distances)], 1500.0 - torch.tensor([list(distances.values())], device=DEVICE)
+    expected = logits(model, seen, position_ids=positions, attention_mask=torch.ones_like(seen))
+    kit.remap_positions(model, kind, **options)
+    assert_same_logits(logits(model, ids)[:, -1], expected[:, -1])
 
 
 @settings(max_examples=15)
