@@ -15,7 +15,7 @@ from kit.errors import KitError
 from kit.model.changes import edit_config
 from kit.model.parts import find_outer
 
-WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.|$)")
+WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 
 
 def plain_name(name: str) -> str:

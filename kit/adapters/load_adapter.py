@@ -32,8 +32,8 @@ from kit.saving import ADAPTER_SETTINGS
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 LONGLORA_WEIGHTS = "trainable_params.bin"
 PREFIX = "base_model.model."
-# Older versions of peft saved these too: the frozen copy of a module that is trained whole, and rotary frequencies.
-REDUNDANT = re.compile(r"\.original_module\.|\.inv_freq$")
+# peft may save these too: further copies of a module that is trained in full, and rotary frequencies.
+REDUNDANT = re.compile(r"\.(original_module|modules_to_save)\.|\.inv_freq$")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ def fit_base(model: Any, saved: SavedAdapter) -> list[str]:
     replaced = {name: x for name, x in in_file.items() if name in own and not _ends_with(_owner(name), whole)}
     replaced |= saved.base_weights
 
-    floats = whole + [table for table in tables if f"{table}.weight" in replaced]
+    trains_rows = getattr(saved.config, "trainable_token_indices", None)
+    floats = whole + [table for table in tables if trains_rows or f"{table}.weight" in replaced]
     with _naming(saved.name):
         if set(tables).intersection(floats):
             dequantize_vocabulary(model)

@@ -16,6 +16,7 @@ from kit.config.skeleton import empty_model, skeleton_of
 from kit.devices import choose_device
 from kit.display import progress
 from kit.errors import KitError, check_choice, check_integer
+from kit.loading.convert_adapter import with_native_names
 from kit.loading.report import LoadReport
 from kit.loading.request import Request, check_loadable
 from kit.loading.saved_weights import SavedWeights
@@ -72,6 +73,7 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     elif not request.stream and (selection is None or "head" in selection.parts):
         _untie_if_the_head_differs(model, request)
     keep_rotary_exact(model)
+    adapter = adapter and with_native_names(adapter, model, opened.translation)
     floats = [] if adapter is None else fit_base(model, adapter)
     if scheme:
         notes += _quantize(model, scheme, floats)
