@@ -1,6 +1,6 @@
 """`explain_rope`: what scalings and remappings do to a rotary embedding, from its spec alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from kit.config.remapping import REMAPPINGS, Remapping, new_remapping
 from kit.config.rope import RopeSpec
 from kit.config.rope_scalings import scaled_rope
 from kit.display import Tabulated
-from kit.errors import KitError, check_integer
+from kit.errors import KitError, check_choice, check_integer
+from kit.model.parts import find_decoder
 from kit.patches.scale_rope import checkpoint_rope
 from kit.probes.methods import named_methods
 from kit.views import rope as views
@@ -72,14 +73,16 @@ class RopeExplanation(Tabulated):
         return f"{unfinished} of {len(self.table)} pairs never finished a turn in {self.trained_length:,} tokens."
 
 
-def explain_rope(source: Any, scalings: Any = (), *, length: int | None = None) -> RopeExplanation:
+def explain_rope(
+    source: Any, scalings: Any = (), *, length: int | None = None, layers: str | None = None
+) -> RopeExplanation:
     """Compare scalings, fits and remappings on a model, a spec, or anything that `read_spec` reads.
 
     `scalings` is as for `compare_rope`. `length` is the text length to look at, and to reach where a scaling has no
-    factor. By default that is four times the trained length, or more if a scaling reaches further. No weights are
-    needed.
+    factor. By default that is four times the trained length, or more if a scaling reaches further. Where each layer type
+    has its own rotary embedding, `layers` names the type, by default "full_attention". No weights are needed.
     """
-    own = rope_of(source)
+    own = rope_of(source, layers)
     reach = 4 * own.trained_length if length is None else check_integer("length", length, low=2, high=2**31)
     ropes = {"unscaled": own.unscaled()} | ({} if own.kind == "default" else {f"own: {own.label}": own})
     remappings = {}
@@ -88,6 +91,8 @@ def explain_rope(source: Any, scalings: Any = (), *, length: int | None = None) 
             raise KitError(f"explain_rope runs no model, so it cannot show what {label} does. Use compare_rope.")
         if label in ropes:
             raise KitError(f"Every explanation has a column called {label!r}. Give your scaling another label.")
+        if (asked := options.pop("layers", None)) not in (None, layers or "full_attention"):
+            raise KitError(f"{label} scales the {asked!r} layers. Pass layers={asked!r} to explain_rope as well.")
         if options["kind"] in REMAPPINGS:
             remappings[label] = new_remapping(own.trained_length, **options)
         else:
@@ -118,11 +123,23 @@ def _distances(remappings: Mapping[str, Remapping], length: int) -> pd.DataFrame
     return pd.DataFrame(used, index=pd.Index(true, name="distance"))
 
 
-def rope_of(source: Any) -> RopeSpec:
+def rope_of(source: Any, layer_type: str | None = None) -> RopeSpec:
+    """The rotary embedding of `source` without `scale_rope`, by default that of the full-attention layers."""
     if isinstance(source, RopeSpec):
+        if layer_type is not None:
+            raise KitError("A RopeSpec is one rotary embedding, so layers= has nothing to choose. Leave it out.")
         return source
     if hasattr(source, "modules"):
-        return checkpoint_rope(source)
-    if (rope := (spec := read_spec(source)).rope) is None:
+        return checkpoint_rope(source, _checked(layer_type, getattr(find_decoder(source).config, "layer_types", None)))
+    spec = read_spec(source)
+    if (rope := spec.rope if layer_type is None else spec.ropes.get(_checked(layer_type, spec.layer_types))) is None:
+        if spec.ropes:
+            raise KitError(
+                f"In this {spec.family} model, pass one of these as layers=: {', '.join(map(repr, spec.ropes))}."
+            )
         raise KitError(f"This {spec.family} model has no rotary embedding that the kit can describe.")
     return rope
+
+
+def _checked(layer_type: Any, known: Sequence[str] | None) -> Any:
+    return layer_type and check_choice("layers", layer_type, sorted(set(known or ["full_attention"])))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kit
-from tests.tiny import tiny_config
+from tests.tiny import tiny_config, tiny_model
 
 LLAMA_70B = tiny_config(hidden_size=8192, num_attention_heads=64, num_hidden_layers=80, max_position_embeddings=4096)
 
@@ -50,3 +50,20 @@ def test_the_distance_that_each_remapping_uses():
 def test_a_remapping_with_no_options_stays_in_the_trained_range(length):
     used = kit.explain_rope(LLAMA_70B, ["rerope", "leaky", "self_extend", "sinks"], length=length).distances.max()
     assert (used < 4096).all() and (used >= 2048).all()
+
+
+@pytest.mark.parametrize("make", [tiny_config, tiny_model])
+def test_a_rotary_embedding_for_each_layer_type_or_none(make):
+    source, rotary = make("gemma3_text"), tiny_model("gemma3_text").model.rotary_emb
+    for layers, buffer in (
+        (None, rotary.full_attention_inv_freq),
+        ("sliding_attention", rotary.sliding_attention_inv_freq),
+    ):
+        explained = kit.explain_rope(source, [{"kind": "linear", "factor": 2, "layers": layers}], layers=layers)
+        np.testing.assert_allclose(explained.pairs["linear x2"]["frequency"], buffer.cpu() / 2, rtol=1e-5)
+    with pytest.raises(kit.KitError, match="'full_attention', 'sliding_attention'"):
+        kit.explain_rope(source, layers="local")
+    with pytest.raises(kit.KitError, match="Pass layers='sliding_attention'"):
+        kit.explain_rope(source, [{"kind": "linear", "layers": "sliding_attention"}])
+    with pytest.raises(kit.KitError, match="no rotary embedding"):
+        kit.explain_rope(make("gpt2"))
