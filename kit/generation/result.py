@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kit.display import Summarized
-from kit.errors import as_list
+from kit.generation.options import Endings
 from kit.model.token_text import lone_token_text, with_leading_space
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ RUNNERS_UP = 4
 class Generation(Summarized):
     """One continuation. `token_ids` ends with what stopped it, and `text` ends just before.
 
-    `finish` is "length", "eos" or "stop". `tokens_per_second` includes the time to read the prompt, and not
-    that to compile.
+    `finish` is "length", "eos", "stop" or, under `max_time`, "time". `tokens_per_second` includes the time to read
+    the prompt, and not that to compile. `prompt_ids` has the tokens that the model was given.
     """
 
     text: str
@@ -30,6 +30,7 @@ class Generation(Summarized):
     tokens_per_second: float
     finish: str
     _choices: Sequence[tuple[str, float, list[tuple[str, float]]]] = field(default=(), compare=False)
+    prompt_ids: list[int] = field(default_factory=list, compare=False)
 
     def choices(self) -> "Choices":
         """Each token's probability and its runners-up, after any penalties and before temperature, top-k or top-p."""
@@ -59,11 +60,12 @@ class Watcher:
     """Called by transformers after each step: keeps each row's tokens, streams, and says which rows are done."""
 
     def __init__(
-        self, tokenizer: Any, width: int, continues: list[bool], eos: Any, stops: list[str], show: Any, bar: Any
+        self, tokenizer: Any, prompts: list[list[int]], continues: list[bool], endings: Endings, show: Any, bar: Any
     ) -> None:
-        self.tokenizer, self.width, self.continues = tokenizer, width, continues
-        self.stops, self.show, self.bar = stops, show, bar
-        self.eos = set(as_list(eos))
+        self.tokenizer, self.prompts, self.width, self.continues = tokenizer, prompts, max(map(len, prompts)), continues
+        self.endings, self.stops, self.show, self.bar = endings, endings.strings, show, bar
+        added = tokenizer.get_added_vocab() if self.stops else {}
+        self.in_stops = {token for text, token in added.items() if any(text in stop for stop in self.stops)}
         self.tokens: list[list[int]] = [[] for _ in continues]
         self.finish = ["length"] * len(continues)
         self.seconds = [0.0] * len(continues)
@@ -77,31 +79,47 @@ class Watcher:
     def discount(self, seconds: float) -> None:
         self.start += seconds
 
-    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        if not self.model_has_run:  # when it guesses ahead, transformers 5.17 also asks about the unchecked guess
-            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+    def is_running_at(self, step: int) -> bool:
+        rows = zip(self.tokens, self.finish, strict=True)
+        return any(finish == "length" and len(tokens) == step for tokens, finish in rows)
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        done = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+        if not self.model_has_run:  # in speculative decoding, transformers 5.17 also asks about the unchecked guess
+            return done
         self.model_has_run = False
-        for row, tokens in enumerate(input_ids[:, self.width :].tolist()):
-            if self.finish[row] != "length":
-                continue
-            for step in range(len(self.tokens[row]), len(tokens)):
-                self._rank(row, tokens[step], self.scores[self.width + step][row])
-            self.tokens[row], self.seconds[row] = tokens, time.perf_counter() - self.start
-            if self.stops and any(map(self._decode(row).__contains__, self.stops)):
+        for criterion in self.endings.criteria:
+            done |= criterion(input_ids, scores)
+        for row, (tokens, told_to_stop) in enumerate(
+            zip(input_ids[:, self.width :].tolist(), done.tolist(), strict=True)
+        ):
+            for token in tokens[len(self.tokens[row]) :]:
+                if self.finish[row] == "length":
+                    self._take(row, token)
+            if told_to_stop and self.finish[row] == "length":
                 self.finish[row] = "stop"
-            elif tokens[-1] in self.eos:
-                self.finish[row] = "eos"
         self.scores.clear()
         if self.show is not None:
             self.show(self._settled_text())
         self.bar.update()
         return torch.tensor([finish != "length" for finish in self.finish], device=input_ids.device)
 
-    def results(self) -> list[Generation]:
-        return [
-            Generation(self._text(row), tokens, len(tokens) / self.seconds[row], self.finish[row], self._named(row))
-            for row, tokens in enumerate(self.tokens)
-        ]
+    def results(self, most_tokens: int) -> list[Generation]:
+        results = []
+        for row, (tokens, finish) in enumerate(zip(self.tokens, self.finish, strict=True)):
+            finish = "time" if finish == "length" and len(tokens) < most_tokens else finish
+            speed = len(tokens) / self.seconds[row]
+            results.append(Generation(self._text(row), tokens, speed, finish, self._named(row), self.prompts[row]))
+        return results
+
+    def _take(self, row: int, token: int) -> None:
+        self._rank(row, token, self.scores[self.width + len(self.tokens[row])][row])
+        self.tokens[row].append(token)
+        self.seconds[row] = time.perf_counter() - self.start
+        if self.stops and any(map(self._decode(row).__contains__, self.stops)):
+            self.finish[row] = "stop"
+        elif token in self.endings.eos:
+            self.finish[row] = "eos"
 
     def _rank(self, row: int, token: int, probabilities: torch.Tensor) -> None:
         others = [other for other in probabilities.topk(RUNNERS_UP + 1).indices.tolist() if other != token]
@@ -116,9 +134,16 @@ class Watcher:
         return [(*chosen, others) for chosen, *others in steps]
 
     def _decode(self, row: int) -> str:
-        tokens = self.tokens[row]
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        return with_leading_space(self.tokenizer, tokens[0], text) if self.continues[row] else text
+        """The text so far, without its end token, and with only those special tokens that a stop string has."""
+        tokens, decode = self.tokens[row][: -1 if self.finish[row] == "eos" else None], self.tokenizer.decode
+        if self.in_stops.intersection(tokens):
+            text = decode([token for token in tokens if token in self.in_stops or not self._is_special(token)])
+        else:
+            text = decode(tokens, skip_special_tokens=True)
+        return with_leading_space(self.tokenizer, tokens[0], text) if tokens and self.continues[row] else text
+
+    def _is_special(self, token: int) -> bool:
+        return self.tokenizer.decode([token]) != self.tokenizer.decode([token], skip_special_tokens=True)
 
     def _text(self, row: int) -> str:
         text = self._decode(row)

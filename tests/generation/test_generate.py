@@ -1,9 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import kit
 from kit.generation.result import Generation
-from tests.tiny import DEVICE, SMOLLM, logits, tiny_model, tiny_tokenizer
+from kit.model.layers import layers
+from tests.tiny import CURRENT_FAMILIES, DEVICE, SMOLLM, logits, tiny_model, tiny_multimodal, tiny_tokenizer
 
 
 @pytest.fixture
@@ -81,6 +85,12 @@ def test_it_warns_only_past_the_trained_length():
         ("x", {"temperature": 0, "do_sample": True}, "temperature"),
         ("x", {"temprature": 1}, "no option 'temprature'"),
         ("x", {"num_beams": 2}, "num_beams"),
+        ("x", {"top_k": -1, "do_sample": True}, "top_k"),
+        ("x", {"eos_token_id": "</s>"}, "stop="),
+        ("x", {"logits_processor": [3]}, "list of functions"),
+        ("x", {"bad_words_ids": [[999]]}, "999"),
+        ("x", {"cache_implementation": "fast"}, "cache_implementation"),
+        ("xyz", {"max_length": 3}, "includes the prompt"),
         (["x", "y"], {"stream": True}, "one prompt"),
     ],
 )
@@ -124,3 +134,94 @@ def test_choices_show_tokens_as_text():
     html = choices._repr_html_()
     assert "<script>" not in html and '"><b>$' not in html and "$x$" not in html and "40.0%" in html
     assert choices.plot()._repr_png_()
+
+
+def scripted(pair, text, **options):
+    """What `generate` makes of a model that would write `text`."""
+    script = pair[1](text).input_ids
+
+    def force(so_far, scores):
+        return torch.full_like(scores, -1e9).index_fill(1, so_far.new_tensor([script[so_far.shape[1] - 1]]), 0)
+
+    out = kit.generate(*pair, "x", max_new_tokens=len(script), logits_processor=[force], **options)
+    return out.text, out.finish
+
+
+def test_every_spelling_of_an_ending_ends_the_text(pair):
+    (dot,) = pair[1](".").input_ids
+    for eos in (dot, [dot], (dot, 250), torch.tensor(dot), torch.tensor([dot]), torch.tensor([dot]).numpy()):
+        assert scripted(pair, "ab.cd", eos_token_id=eos) == ("ab", "eos")
+    for options in ({"stop": "b."}, {"stop_strings": "b."}, {"stop_strings": ["z", "b."], "stop": "y"}):
+        assert scripted(pair, "ab.cd", **options) == ("a", "stop")
+    assert scripted(pair, "ab.cd", stopping_criteria=[lambda ids, _: ids[:, -1] == dot]) == ("ab.", "stop")
+    assert scripted(pair, "ab.cd", max_length=3) == ("ab", "length")
+    assert scripted(pair, "ab.cd", max_time=1e-9) == ("a", "time")
+    pair[0].generation_config.stop_strings = "."
+    assert scripted(pair, "ab.cd") == ("ab", "stop")
+    assert scripted(pair, "ab.cd", stop_strings=None) == ("ab.cd", "length")
+
+
+def test_the_tokenizers_end_token_and_special_stop_strings_count(pair):
+    pair[1].add_special_tokens({"additional_special_tokens": ["<pad>", "<end>"]})
+    pair[0].generation_config.eos_token_id = 259
+    assert scripted(pair, "ab</s>cd") == ("ab", "eos")
+    assert scripted(pair, "ab</s>cd", eos_token_id=None) == ("abcd", "length")
+    assert scripted(pair, "a<pad>b<end>cd", stop="<end>") == ("ab", "stop")
+
+
+def test_whole_numbers_serve_for_floats_and_added_tokens_need_rows(pair):
+    whole, floats = (
+        kit.generate(*pair, "x", do_sample=True, seed=0, max_new_tokens=4, temperature=n, repetition_penalty=n)
+        for n in (2, 2.0)
+    )
+    assert whole.token_ids == floats.token_ids and whole.prompt_ids == pair[1]("x").input_ids
+    pair[1].add_tokens([f"<{index}>" for index in range(5)])
+    with pytest.raises(kit.KitError, match="resize_vocab"):
+        kit.generate(*pair, "<4>")
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_longrope_is_right_for_each_row_that_crosses_the_trained_length(family):
+    model, tokenizer, prompts = tiny_model(family), tiny_tokenizer(), ["hello there", "hi you", "a" * 16, "b" * 19]
+    kit.scale_rope(model, "longrope", factor=4, long_factor=list(range(1, 9)))
+    outs = kit.generate(model, tokenizer, prompts, max_new_tokens=14, eos_token_id=None)
+    for prompt, out in zip(prompts, outs, strict=True):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids.to(DEVICE)
+        for _ in range(14):
+            ids = torch.cat([ids, logits(model, ids, use_cache=False)[:, -1:].argmax(dim=-1)], dim=1)
+        assert out.token_ids == ids[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "multimodal"])
+def test_a_long_padded_batch_builds_no_square_mask_and_each_row_is_as_alone(family, monkeypatch):
+    monkeypatch.setattr("kit.generation.generate.SMALL_MASK", 4)
+    options = {"attention": "eager", "max_position_embeddings": 64}
+    model = tiny_multimodal(**options) if family == "multimodal" else tiny_model(family, **options)
+    prompts, masks = ["a longer prompt", "short one"], []
+    expected = [stock_tokens(model, tiny_tokenizer(), prompt, 6) for prompt in prompts]
+    attention = layers(model)[1].attention
+    attention.register_forward_pre_hook(lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True)
+    outs = kit.generate(model, tiny_tokenizer(), prompts, max_new_tokens=6, eos_token_id=None)
+    assert [out.token_ids for out in outs] == expected
+    assert masks[0].shape[-1] == 2
+
+
+def test_learned_positions_set_a_hard_limit():
+    pair = tiny_model("gpt2"), tiny_tokenizer()
+    with pytest.warns(kit.KitWarning, match="can add only 5"):
+        assert len(kit.generate(*pair, "x" * 12, eos_token_id=None).token_ids) == 5
+    with pytest.raises(kit.KitError, match="cannot read 17"):
+        kit.generate(*pair, "x" * 17)
+
+
+def test_threads_keep_their_own_seeds_and_leave_no_patch(pair):
+    models, tokenizer, begun = [pair[0], pair[0], tiny_model()], pair[1], threading.Barrier(3)
+
+    def sample(index, together=False):
+        if together:
+            begun.wait()
+        return kit.generate(models[index], tokenizer, "abc", max_new_tokens=12, do_sample=True, seed=index).token_ids
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(sample, range(3), [True] * 3)) == [sample(index) for index in range(3)]
+    assert kit.active_patches(pair[0]) == []
