@@ -148,7 +148,7 @@ class AttentionCall:
             by_part = (self._part_scores(part, batch, heads, queries, rows) for part in self.parts)
             scores = functools.reduce(torch.maximum, by_part)
         if self.dense_mask is not None:
-            mask = _pick(self.dense_mask, batch, heads)[:, :, queries]
+            mask = _pick(self.dense_mask, batch, heads)[:, :, queries, : scores.shape[3]]
             scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         if self.sinks is None and self.obstacle is None and all(part.spans is None for part in self.parts):
             return scores

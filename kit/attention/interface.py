@@ -17,12 +17,8 @@ from kit.errors import KitError
 
 IMPLEMENTATION = "kit"
 PLAIN = KernelChoice()
-# What some families pass to their attention function, and the kit cannot follow.
-UNSUPPORTED = {
-    "position_bias": "a position bias",
-    "indices": "a learned choice of keys",
-    "block_indices": "a learned choice of keys",
-}
+# Sparse attention passes the keys that it chose under one of these names.
+CHOSEN_KEYS = ("indices", "block_indices")
 
 
 @dataclass(frozen=True)
@@ -66,12 +62,13 @@ def build_call(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> AttentionCall:
     """The call that the model itself asks for, from the arguments of transformers' attention interface."""
-    for option, meaning in UNSUPPORTED.items():
-        if options.get(option) is not None:
-            raise KitError(f"{type(module).__name__} uses {meaning}, which the kit's attention does not support.")
+    if options.get("position_bias") is not None:
+        raise KitError(f"{type(module).__name__} uses a position bias, which the kit's attention does not support.")
     if options.get("output_attentions"):
         raise KitError("A patched model does not build attention weights. Use kit.trace, or undo the patch.")
     spans, dense_mask, q_start, k_start = read_mask(mask, q.shape[2], k.shape[2])
+    if chooses_keys(options) and dense_mask is None:  # with one, the model has already hidden the other keys
+        raise KitError(f"{type(module).__name__} chooses its keys in a way that the kit's attention cannot follow.")
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     return AttentionCall(
         parts=(Part(q.to(v.dtype), k.to(v.dtype), spans),),  # under autocast, a norm may leave these in fp32
@@ -87,6 +84,10 @@ def build_call(
         origins=read_origins(mask),
         position_ids=options.get("position_ids"),
     )
+
+
+def chooses_keys(options: dict[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in CHOSEN_KEYS)
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

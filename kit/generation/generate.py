@@ -21,12 +21,14 @@ from kit.generation.cpu_step import short_steps
 from kit.generation.options import checked_options, raised_by_the_loop, take_endings
 from kit.generation.prompts import encode, is_conversation, left_padded
 from kit.generation.result import Watcher
+from kit.generation.sink_cache import bound_for_sinks
 from kit.model.changes import all_or_nothing
 from kit.model.layers import layers, surveyed
 from kit.model.parts import cache_keyword, evaluating, find_decoder, find_outer
 from kit.model.positions import check_length, position_limit
 from kit.model.rotary import rotary_kinds, supported_length
 from kit.patches.patch import Patch
+from kit.patches.remap_positions import active_remapping
 
 NEW_TOKENS = 64
 SMALL_MASK = 512  # for a prompt up to this long, transformers' own square mask costs little
@@ -74,7 +76,7 @@ def generate(
 
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
-        stack.enter_context(Patch("generate", model, kit_attention=_needs_linear_attention(model, mask)))
+        stack.enter_context(Patch("generate", model))  # any patch keeps the rotary angles exact
         if do_sample or seed is not None:
             stack.enter_context(_SAMPLING)
             _seed(stack, seed, ids.device)
@@ -109,18 +111,24 @@ def _decode(
     given["stopping_criteria"] = StoppingCriteriaList([watcher])
     if start:
         given |= {"min_new_tokens": max((settings["min_new_tokens"] or 0) - start, 0), "begin_suppress_tokens": None}
+    outer = find_outer(model)
     with ExitStack() as stack:
         if _takes_our_cache(model, settings):
-            outer = find_outer(model)
             given[cache_keyword(outer)] = cache = new_cache(outer.config, keep_windows=not compile)
             stack.enter_context(short_steps(model))
             if compile:
                 stack.enter_context(compiled_steps(model, cache, watcher.discount))
+            else:
+                bound_for_sinks(model, cache, mask)
         elif compile:
             raise KitError(
                 "compile=True needs the kit's own cache, which rules out tuned prompts, speculative decoding and "
                 "cache options."
             )
+        if _needs_linear_attention(model, mask):
+            reading = stack.enter_context(Patch("probe", model, kit_attention=True))
+            if settings.get("use_cache") is not False:  # after the prompt, each mask is one row
+                stack.enter_context(outer.register_forward_hook(lambda *_: reading.undo()))
         try:
             return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=end - start, **given)
         except (ValueError, TypeError, IndexError, KeyError, AttributeError, RuntimeError, ImportError) as error:
@@ -139,10 +147,10 @@ def _most_new_tokens(model: Any, width: int, max_new_tokens: int, max_length: in
         count = limit + 1 - width
         message = f"This model has learned positions for {limit:,} tokens, so it can add only {count:,} to this prompt."
         warnings.warn(message, KitWarning, stacklevel=4)
-    elif width + count > (supported := supported_length(model)):
+    elif width + count > (supported := max(supported_length(model), getattr(active_remapping(model), "reach", 0))):
         message = (
             f"{width:,} prompt tokens and up to {count:,} new ones run past the {supported:,} that this model was "
-            "trained or scaled for, where its output degrades. kit.scale_rope can extend that length."
+            "trained or scaled for, where its output degrades. kit.remap_positions can extend that length."
         )
         warnings.warn(message, KitWarning, stacklevel=4)
     return count

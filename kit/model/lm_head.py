@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import BaseModelOutput
 
 from kit.errors import KitError
 from kit.model.changes import replace_forward
@@ -51,14 +52,11 @@ def _without_hooks(module: nn.Module) -> Any:
     return twin
 
 
-class _DecoderOutput(tuple[Tensor]):
+class _DecoderOutput(BaseModelOutput):
     """Final hidden states, with None for whatever else a family's wrapper asks its decoder for."""
 
-    def __new__(cls, hidden: Tensor) -> "_DecoderOutput":
-        return super().__new__(cls, (hidden,))
-
-    def __getattr__(self, name: str) -> Tensor | None:
-        return self[0] if name == "last_hidden_state" else None
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 def chunk_half_head(model: Any) -> None:
@@ -98,9 +96,13 @@ def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
 
 def check_plain_head(outer: Any, head: Head, hidden: Tensor, logits: Tensor | None) -> None:
     """Refuse a model whose own `logits` for the last token are not the head's."""
-    expected = head(hidden[:, -1:]).float()
+    message = f"{type(outer).__name__} does not compute its logits from its final hidden states alone."
+    try:
+        expected = head(hidden[:, -1:]).float()
+    except (IndexError, TypeError, AttributeError) as error:  # it asked its decoder for something else
+        raise KitError(message) from error
     if logits is None or not torch.allclose(expected, logits[:, -1:].float(), 1e-2, 1e-4, equal_nan=True):
-        raise KitError(f"{type(outer).__name__} does not compute its logits from its final hidden states alone.")
+        raise KitError(message)
 
 
 def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:

@@ -1,12 +1,14 @@
 """What no config says about a model's attention, learned by running it once on three tokens.
 
 Two sequences hold the same tokens at different positions, and every attention gives zeros. So each layer gets the same
-input in both, and its queries differ only by their rotation.
+input in both, and its queries differ only by their rotation. A third is like the first, but for what attention gives
+its padding.
 """
 
 import itertools
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kit.attention.interface import build_call
+from kit.attention.interface import build_call, chooses_keys
 from kit.attention.masks import span_mask
 from kit.errors import KitError
 from kit.kernels.dispatch import PAIRINGS
@@ -34,6 +36,8 @@ class Heads:
     size: int
     rotary: tuple[str, str | None] | None  # the rotary module's name and layer type, or None if nothing rotates
     layout: Layout | None  # None too where the rotation is not a plain one, as when a learned norm follows it
+    sparse: bool = False  # the model chooses each query's keys, and passes them as a dense mask
+    gated: bool = False  # the family applies its sinks to the output, and counts them in no attention weight
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,15 @@ def _run(model: Any, modules: Mapping[int, Any]) -> Survey:
     model.get_input_embeddings().register_forward_hook(_varied)  # a padding token's embedding may be zero
     edit_config(model, {"_attn_implementation_internal": IMPLEMENTATION})
 
-    mask = torch.tensor([[0, 1, 1]] * 2, device=input_device(model))
-    positions = torch.tensor([[0] * 3, [POSITION] * 3], device=mask.device)
+    mask = torch.tensor([[0, 1, 1]] * 3, device=input_device(model))
+    positions = torch.tensor([[0] * 3, [POSITION] * 3, [0] * 3], device=mask.device)
     try:
         with evaluating(model):
-            model(input_ids=mask * 0, attention_mask=mask, position_ids=positions, use_cache=False)
-        found = _conclude(model, modules, list(used))
+            hidden = model(input_ids=mask * 0, attention_mask=mask, position_ids=positions, use_cache=False)[0]
+            found = _conclude(model, modules, list(used))
+        if found.obstacle is None and _padding_leaks(hidden):
+            obstacle = f"{name} lets padding reach real tokens, so the kit's attention would change its results."
+            found = replace(found, obstacle=obstacle)
     except KitError as error:
         found = Survey(str(error))
     except torch.OutOfMemoryError:
@@ -99,7 +106,15 @@ def _varied(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
 
 def _note_the_call(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
     getattr(module, "_kit_calls", []).append((q, k, v, attention_mask, options))
-    return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
+    out = v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+    out[2, 0] = 10
+    return out, None
+
+
+def _padding_leaks(hidden: Tensor) -> bool:
+    """No two implementations agree on the output for a query that sees no key, so it must reach no real token."""
+    plain, disturbed = hidden[0, -1].float(), hidden[2, -1].float()
+    return bool((disturbed - plain).norm() > max(1e-3, 16 * torch.finfo(hidden.dtype).eps) * plain.norm())
 
 
 def _conclude(decoder: Any, modules: Mapping[int, Any], rotaries: list[str]) -> Survey:
@@ -108,19 +123,32 @@ def _conclude(decoder: Any, modules: Mapping[int, Any], rotaries: list[str]) -> 
         name = type(module).__name__
         if len(module._kit_calls) != 1:
             return Survey(f"{name} attends {len(module._kit_calls)} times in a pass, where the kit expects once.")
-        q, _, _, mask, options = arguments = module._kit_calls[0]
+        q, k, v, mask, options = arguments = module._kit_calls[0]
         own = [path for path in rotaries if decoder.get_submodule(path) in module.children()]
         candidates = [Rotary.at(decoder, path, types[index] if types else None) for path in own or rotaries]
-        heads[index] = _describe(q[:, :, -1].float().cpu(), [one for one in candidates if one is not None])
+        described = _describe(q[:2, :, -1].float().cpu(), [one for one in candidates if one is not None])
+        gated = options.get("s_aux") is not None and _sinks_only_gate(module, q, k, v, options)
+        heads[index] = replace(described, sparse=chooses_keys(options), gated=gated)
         if not (getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]):
             return Survey(f"This {name} is not causal: it lets a token see later ones.", causal=False)
         try:
             build_call(module, *arguments)
         except KitError as error:
             obstacles.append(str(error))
-        if not (isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (2, 1, 5, 2)):
+        as_given = isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (3, 1, 5, 2)
+        if not (as_given or heads[index].sparse):
             obstacles.append(f"{name} builds a mask of its own, which the kit's attention does not support.")
     return Survey(next(iter(obstacles), None), heads)
+
+
+def _sinks_only_gate(module: Any, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> bool:
+    """Whether the family's eager attention gives a lone key all the weight, however low its score."""
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if eager is None or any(weight.is_meta for weight in module.parameters(recurse=False)):
+        return False
+    q, k, v = (torch.ones_like(x[:, :, :1]) for x in (q, k, v))
+    _, weights = eager(module, q, -k, v, None, **{**options, "scaling": 100 / q.shape[-1]})
+    return bool(weights.min() > 0.5)
 
 
 def _describe(q: Tensor, rotaries: list[Rotary]) -> Heads:

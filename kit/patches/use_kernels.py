@@ -101,6 +101,8 @@ def use_kernels(
     passed only the keywords that it takes. The cache holds rotated keys, as it does without the patch.
     """
     decoder, selected = find_decoder(model), attention_layers(model, layers)
+    if any(layer.heads and layer.heads.sparse for layer in selected):
+        raise KitError(f"{type(decoder).__name__} chooses each query's keys itself, which the kernels cannot follow.")
     convention, defer = _rotation_that_works(model, selected)
     if rope is not None and convention is None:
         raise KitError(

@@ -26,6 +26,8 @@ def record(
     wanted, calls, differing = attention_layers(model, layers), {}, []
 
     def observe(layer: Layer, call: AttentionCall, out: Tensor) -> None:
+        if getattr(layer.heads, "sparse", False):  # its own mask, which holds the keys that it chose, is causal too
+            call = replace(call, causal=True, dense_mask=None if call.dense_mask is None else call.dense_mask == 0)
         if not call.causal:
             raise KitError("trace takes causal attention with padding on the left or right, but no mask with holes.")
         if call.q.shape[2] != batch["input_ids"].shape[1]:
@@ -33,6 +35,8 @@ def record(
         own_function = getattr(getattr(layer.attention, "_kit_kernels", None), "own_attention", None)
         if own_function is not None and not _explains(call, out):
             differing.append(layer.index)
+        if getattr(layer.heads, "gated", False):  # so that the weights are those of the family's eager attention
+            call = replace(call, sinks=None)
         calls[layer.index] = _to_keep(call)
 
     run_once(model, batch, [(layer.attention, "_kit_observer", partial(observe, layer)) for layer in wanted])
