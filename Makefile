@@ -5,7 +5,7 @@ OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
 # One worker to a core: more threads than that only fight.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python -m pytest -q -n 2
 
-.PHONY: lab test lint notebooks test-oldest
+.PHONY: lab test lint notebooks census test-oldest
 
 lab: .venv/installed
 	$(BIN)/kit lab notebooks $(LAB_FLAGS)
@@ -21,6 +21,9 @@ test: lint
 
 notebooks: .venv/installed
 	$(BIN)/python tools/run_notebooks.py $(or $(NOTEBOOKS),notebooks/*.ipynb)
+
+census: .venv/installed
+	$(BIN)/python -m tools.census
 
 test-oldest: .venv-oldest/installed
 	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) -m "not jupyter"

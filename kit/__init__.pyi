@@ -46,6 +46,7 @@ from .probes.rope_lab import rope_lab as rope_lab
 from .probes.sample_text import sample_text as sample_text
 from .probes.trace import trace as trace
 from .quantization.quantize import quantize as quantize
+from .tool_support import supports as supports
 from .training.family_settings import apply_family_settings as apply_family_settings
 from .training.prepare import prepare_for_training as prepare_for_training
 from .training.save import save as save

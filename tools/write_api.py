@@ -22,7 +22,8 @@ SECTIONS = [
     (
         "Patches",
         "patches",
-        "use_kernels scale_rope remap_positions edit_attention ablate_heads shift_attention active_patches Patch",
+        "use_kernels scale_rope remap_positions edit_attention ablate_heads shift_attention active_patches Patch "
+        "supports",
     ),
     ("Attention", "attention", "trace"),
     (

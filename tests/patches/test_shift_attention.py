@@ -96,3 +96,11 @@ def test_its_figure_and_its_refusals():
         model.train().generate(token_ids(1, 4), max_new_tokens=2)
     with pytest.raises(kit.KitError, match="group_ratio"):
         kit.shift_attention(model, group_ratio=0)
+
+
+def test_a_packed_text_gets_the_groups_that_it_has_alone():
+    model, texts = tiny_model(max_position_embeddings=64).train(), [token_ids(1, n, seed=n) for n in (24, 9, 13)]
+    kit.shift_attention(model)
+    positions = torch.cat([torch.arange(text.shape[1], device=text.device) for text in texts])[None]
+    packed = logits(model, torch.cat(texts, dim=1), position_ids=positions, use_cache=False)
+    assert_same_logits(packed, torch.cat([logits(model, text, use_cache=False) for text in texts], dim=1))

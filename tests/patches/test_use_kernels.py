@@ -215,6 +215,28 @@ def test_an_own_function_keeps_its_bound_options(backend):
     assert_same_logits(logits(model), logits(windowed))
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_triton_score_mod_gets_indices_into_the_whole_sequence_with_every_cache(family, cache):
+    pytest.importorskip("triton")
+    from tests.patches.modifiers import by_index
+
+    model, edited, batch = tiny_model(family), tiny_model(family), padded_batch(5, (0, 2))
+    kit.use_kernels(model, attention=functools.partial(kernels.attention, score_mod=by_index))
+    kit.edit_attention(edited, score_mod=lambda score, _, __, q, k: score + 3.0 * (k % 3 == q % 2))
+    options = {"max_new_tokens": 5, "pad_token_id": 1, "return_dict_in_generate": True, "output_logits": True}
+    got = model.generate(**batch, **options, cache_implementation=cache, disable_compile=True)
+    assert_same_logits(
+        torch.stack(got.logits), torch.stack(edited.generate(**batch, **options, use_cache=False).logits)
+    )
+
+
+def test_a_bound_scale_wins_over_the_models():
+    model = tiny_model("granite", logits_scaling=1.0, attention_multiplier=0.1)
+    kit.use_kernels(model, attention=functools.partial(kernels.attention, scale=0.4))
+    assert_same_logits(logits(model), logits(tiny_model("granite", logits_scaling=1.0)))
+
+
 def test_an_own_rotation_reaches_queries_and_keys():
     model = tiny_model()
     expected = logits(model, position_ids=torch.zeros(1, 12, dtype=torch.long, device=DEVICE))
