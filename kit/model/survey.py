@@ -1,7 +1,7 @@
 """What no config says about a model's attention, learned by running it once on three tokens.
 
-Two sequences hold the same tokens at different positions, and every attention gives zeros. So each layer gets the same
-input in both, and its queries differ only by their rotation. A third is like the first, but for what attention gives
+Two sequences stand at different positions, and fixed values replace the output of each projection. So a layer's
+queries differ between them only by their rotation. A third sequence is like the first, but for what attention gives
 its padding.
 """
 
@@ -9,6 +9,7 @@ import itertools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -73,6 +74,8 @@ def _run(model: Any, modules: Mapping[int, Any]) -> Survey:
             module._forward_pre_hooks.clear()
     for module in modules.values():
         module._kit_calls = []
+        for projection in (part for part in module.modules() if hasattr(part, "in_features")):
+            projection.register_forward_hook(partial(_varied_until_called, module))
         if isinstance(vars(module).get(slot := forward_slot(module)), Bound):
             setattr(module, slot, Bound(type(module).forward, module))
     used: dict[str, None] = {}
@@ -102,6 +105,11 @@ def _run(model: Any, modules: Mapping[int, Any]) -> Survey:
 
 def _varied(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
     return torch.arange(embedded.shape[-1]).square().sin().to(embedded).expand_as(embedded).clone()
+
+
+def _varied_until_called(attention: Any, projection: nn.Module, args: Any, out: Tensor) -> Tensor:
+    """Trained queries may be next to nothing in the channels that rotate, as in the last layers of Pythia."""
+    return out if attention._kit_calls else _varied(projection, args, out)
 
 
 def _note_the_call(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -155,8 +163,7 @@ def _describe(q: Tensor, rotaries: list[Rotary]) -> Heads:
     """`q` [2, H, D] is one query at position 0 and at `POSITION`."""
     (start, moved), (_, count, size) = q[:, None, :, None], q.shape
     change = (moved - start).norm()
-    # Channel by channel, since huge values in those that do not rotate can dwarf the rest, as in pythia-70m.
-    if not rotaries or torch.allclose(moved, start, rtol=2e-2, atol=0.1 * float(start.abs().median())):
+    if not rotaries or change == 0:
         return Heads(count, size, None, None)
 
     def error(candidate: tuple[Rotary, Layout]) -> float:

@@ -119,6 +119,13 @@ def test_each_layers_rotation_and_window_are_found(family, expected, dtype):
     assert [(rotation(layer), layer.window) for layer in layers(eager(family).to(dtype))] == expected
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_rotation_is_found_whatever_the_weights(family):
+    model = tiny_model(family)
+    model.model.layers[1].self_attn.q_proj.weight.data.zero_()
+    assert [layer.heads.layout.pairing for layer in layers(model)] == ["halves"] * 2
+
+
 def test_learning_about_a_model_passes_no_users_hook_and_happens_once():
     model, seen, passes = tiny_model(), [], []
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
