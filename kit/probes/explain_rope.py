@@ -79,8 +79,8 @@ def explain_rope(
     """Compare scalings, fits and remappings on a model, a spec, or anything that `read_spec` reads.
 
     `scalings` is as for `compare_rope`. `length` is the text length to look at, and to reach where a scaling has no
-    factor. By default that is four times the trained length, or more if a scaling reaches further. Where each layer type
-    has its own rotary embedding, `layers` names the type, by default "full_attention". No weights are needed.
+    factor. By default that is four times the trained length, or more if a scaling reaches further. Where each layer
+    type has its own rotary embedding, `layers` names the type, by default "full_attention". No weights are needed.
     """
     own = rope_of(source, layers)
     reach = 4 * own.trained_length if length is None else check_integer("length", length, low=2, high=2**31)

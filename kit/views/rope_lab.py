@@ -145,19 +145,18 @@ def _new_controls(theta: float, pairs: int, trained_length: int) -> list[Any]:
 
 
 def _as_html(runs: pd.DataFrame) -> str:
-    """The best setting is bold, and one click selects a line of code."""
+    """The best setting is bold. Each setting's code has a line of its own, which one click selects."""
     figures = [name for name in runs if name != "code" and not name.startswith("ppl ")]
     settings = runs["long_ppl"][runs["code"] != ""].dropna()
-    cell = '<td style="padding:0 10px;text-align:{}">{}</td>'
-    lines = [
-        "".join(
-            [cell.format("left", "run"), *(cell.format("right", name) for name in figures), cell.format("left", "code")]
-        )
-    ]
+
+    def line(name: str, values: list[str]) -> str:
+        cells = "".join(f'<td style="padding-left:16px;text-align:right">{value}</td>' for value in values)
+        return f'<tr style="border-top:1px solid #8884"><td>{name}</td>{cells}</tr>'
+
+    lines = [line("run", figures)]
     for label, run in runs.iterrows():
         name = f"<b>{escape(label)}</b>" if len(settings) and label == settings.idxmin() else escape(label)
-        numbers = (cell.format("right", "" if math.isnan(run[column]) else f"{run[column]:,.3f}") for column in figures)
-        code = f'<code style="user-select:all">{escape(run["code"])}</code>' if run["code"] else ""
-        lines.append("".join([cell.format("left", name), *numbers, cell.format("left", code)]))
-    rows = "".join(f'<tr style="border-bottom:1px solid #8884">{line}</tr>' for line in lines)
-    return as_plain_text(f'<table style="border-collapse:collapse">{rows}</table>')
+        lines.append(line(name, ["" if math.isnan(value) else f"{value:,.3f}" for value in run[figures]]))
+        if code := escape(run["code"]):
+            lines.append(f'<tr><td colspan="{len(figures) + 1}"><code style="user-select:all">{code}</code></td></tr>')
+    return as_plain_text(f'<table style="border-collapse:collapse;line-height:1.6">{"".join(lines)}</table>')
