@@ -28,10 +28,10 @@ QUADRATIC = ("transformers eager", "SDPA math")
 
 def attention_contenders(on_gpu: bool) -> dict[str, Maker]:
     """Makers of (q, k, v), for causal attention on as many queries as keys, or on one query."""
-    found: dict[str, Maker] = {TORCH: partial(_kit_attention, "torch"), "transformers eager": _eager_attention}
+    found: dict[str, Maker] = {TORCH: partial(kit_attention, "torch"), "transformers eager": _eager_attention}
     found |= {name: partial(_sdpa, SDPA_BACKENDS[name]) for name in (SDPA_BACKENDS if on_gpu else [FLASH, "SDPA math"])}
     if on_gpu:
-        found = {TRITON: partial(_kit_attention, "triton"), **found, "FlexAttention": _flex}
+        found = {TRITON: partial(kit_attention, "triton"), **found, "FlexAttention": _flex}
         if importlib.util.find_spec("flash_attn"):
             found["flash-attn"] = _flash_attn
     return found
@@ -47,7 +47,7 @@ def rope_contenders(on_gpu: bool) -> dict[str, Maker]:
     return found
 
 
-def _kit_attention(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+def kit_attention(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
     return lambda: kernels.attention(q, k, v, backend=backend)
 
 

@@ -23,6 +23,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 @dataclass(frozen=True)
 class Settings:
     tiles: Tiles | None = None  # in place of the table's
+    tiles_for: str | None = None  # the one kernel that gets `tiles`, if not all do
     target: str | None = None  # the GPU to choose tiles for, in place of the tensors' own
     edits: Edits = NO_EDITS
     counters: tuple[Counter[str], ...] = ()
@@ -75,7 +76,10 @@ def target_of(x: Tensor) -> str | None:
 
 
 def choose_tiles(kernel: str, q: Tensor, v: Tensor) -> Tiles:
-    return SETTINGS.get().tiles or look_up_tiles(kernel, target_of(q), max(q.shape[3], v.shape[3]), q.itemsize)
+    settings = SETTINGS.get()
+    if settings.tiles is not None and settings.tiles_for in (None, kernel):
+        return settings.tiles
+    return look_up_tiles(kernel, target_of(q), max(q.shape[3], v.shape[3]), q.itemsize)
 
 
 def triton_internals() -> ModuleType:
