@@ -24,6 +24,7 @@ SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}  # on a CPU, few enough to stay i
 _cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 Band = Callable[[Tensor, Tensor, Tensor, int, Options], tuple[Tensor, ...]]
+Softmax = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Attended]  # the fourth is a mask
 
 
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
@@ -33,7 +34,7 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[T
         scores_in_a_row = q.shape[0] * q.shape[1] * k.shape[2]
         rows = min(max(SCORES_AT_ONCE.get(q.device.type, 2**24) // scores_in_a_row, 32), BAND)
         widened = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v)]
-        out, lse = _in_bands(_band_by_scores, rows, widened, options)
+        out, lse = _in_bands(partial(_band_with_lse, _by_scores), rows, widened, options)
     elif needs_lse:
         out, lse = _fused_with_lse(*_for_fused_kernels(q, k, v), options)
     else:
@@ -65,7 +66,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
 def _fused_with_lse(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
     if _needs_no_mask(q, k, options):
         return _cpu_flash(q, k, v, is_causal=options.causal and q.shape[2] > 1, scale=options.scale)
-    return _in_bands(_band_by_cpu_flash, BAND, [q, k, v], options)
+    return _in_bands(partial(_band_with_lse, _by_cpu_flash), BAND, [q, k, v], options)
 
 
 def _needs_no_mask(q: Tensor, k: Tensor, options: Options) -> bool:
@@ -110,11 +111,12 @@ def _in_bands(attend: Band, rows: int, heads: list[Tensor], options: Options) ->
         # If they were saved for the backward pass, the bands' masks and scores would add up to [Tq, Tk].
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
     bands = []
-    for index, band in enumerate(q.split(rows, dim=2)):
+    # The widest band goes first, so that the allocator can fit each later one into the memory that it freed.
+    for index, band in reversed(list(enumerate(q.split(rows, dim=2)))):
         start = index * rows
         spans = None if options.spans is None else options.spans[:, :, start : start + rows]
         bands.append(attend(band, k, v, start + k.shape[2] - q.shape[2], options._replace(spans=spans)))
-    return tuple(torch.cat(pieces, dim=2) for pieces in zip(*bands, strict=True))
+    return tuple(torch.cat(pieces, dim=2) for pieces in zip(*bands[::-1], strict=True))
 
 
 def _band_by_sdpa(q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> tuple[Tensor]:
@@ -122,34 +124,38 @@ def _band_by_sdpa(q: Tensor, k: Tensor, v: Tensor, position: int, options: Optio
     return (_sdpa(q, k, v, options.scale, mask=seen).masked_fill(blind, 0),)
 
 
-def _band_by_scores(q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> Attended:
-    k, v, seen, blind = _select_keys(q, k, v, position, options, _reachable_keys(q, k, position, options))
+def _band_with_lse(attend: Softmax, q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> Attended:
+    """The keys that every query sees need no mask, so if they are many they get a call of their own."""
+    *prefix, (first, stop) = edges = _reachable_keys(q, k, position, options)
+    clear_first, clear_stop = _keys_seen_by_all(q, k, position, options)
+    parts = []
+    if clear_stop - clear_first >= BAND:
+        parts.append(attend(q, k[:, :, clear_first:clear_stop], v[:, :, clear_first:clear_stop], None, options))
+        edges = [(start, end) for start, end in (*prefix, (first, clear_first), (clear_stop, stop)) if start < end]
+    if edges:
+        k, v, seen, blind = _select_keys(q, k, v, position, options, edges)
+        out, lse = attend(q, k, v, seen, options)
+        parts.append((out.masked_fill(blind, 0), lse.masked_fill(blind[..., 0], -torch.inf)))
+    return parts[0] if len(parts) == 1 else merge(*parts)
+
+
+def _by_scores(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, options: Options) -> Attended:
     by_kv_head, by_head = (*k.shape[:2], -1), (*q.shape[:3], -1)  # a group's heads share one product
-    scores = ((q * options.scale).reshape(*by_kv_head, q.shape[3]) @ k.mT).view(by_head)
+    scaled = q * (options.scale / (options.softcap or 1))
+    scores = scaled.reshape(*by_kv_head, q.shape[3]) @ k.mT
     if options.softcap is not None:
-        scores = options.softcap * (scores / options.softcap).tanh_()
-    scores = torch.where(seen, scores, -torch.inf)
+        scores = options.softcap * scores.tanh_()
+    if seen is not None:
+        scores = torch.where(seen, scores.view(by_head), -torch.inf).reshape(scores.shape)
     peak = scores.detach().amax(dim=-1, keepdim=True)
     weights = scores.sub_(peak).exp_()
     total = weights.sum(dim=-1, keepdim=True)
-    out = (weights.reshape(*by_kv_head, k.shape[2]) @ v).view(by_head) / total
-    return out.masked_fill(blind, 0), (peak + total.log()).masked_fill(blind, -torch.inf)[..., 0]
+    return (weights @ v / total).view(by_head), (peak + total.log()).view(q.shape[:3])
 
 
-def _band_by_cpu_flash(q: Tensor, k: Tensor, v: Tensor, position: int, options: Options) -> Attended:
-    """The keys that every query sees need no mask, so they get a call of their own."""
-    *prefix, (first, stop) = _reachable_keys(q, k, position, options)
-    clear_first, clear_stop = _keys_seen_by_all(q, k, position, options)
-    apart = q.shape[2] > 1 and clear_stop - clear_first >= BAND
-    edges = [*prefix, (first, clear_first), (clear_stop, stop)] if apart else [*prefix, (first, stop)]
-    parts = []
-    if apart:
-        parts.append(_cpu_flash(q, *(x[:, :, clear_first:clear_stop] for x in (k, v)), scale=options.scale))
-    if edges := [(start, end) for start, end in edges if start < end]:
-        k, v, seen, blind = _select_keys(q, k, v, position, options, edges)
-        out, lse = _cpu_flash(q, k, v, attn_mask=torch.where(seen, 0, -torch.inf).to(q.dtype), scale=options.scale)
-        parts.append((out.masked_fill_(blind, 0), lse.masked_fill_(blind[..., 0], -torch.inf)))
-    return parts[0] if len(parts) == 1 else merge(*parts)
+def _by_cpu_flash(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, options: Options) -> Attended:
+    mask = None if seen is None else torch.where(seen, 0, -torch.inf).to(q.dtype)
+    return _cpu_flash(q, k, v, attn_mask=mask, scale=options.scale)
 
 
 def _reachable_keys(q: Tensor, k: Tensor, position: int, options: Options) -> list[tuple[int, int]]:

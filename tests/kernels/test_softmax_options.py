@@ -46,9 +46,12 @@ def test_the_options_under_any_mask(backend, case, names, v_dim, gradients):
 
 @pytest.mark.parametrize("mask", [{"window": 50}, {"window": 40, "prefix": 3}, {"causal": False, "window": 9}, {}])
 @pytest.mark.parametrize("padding", [None, 21])
-def test_the_log_sum_exp_where_most_keys_need_no_mask(mask, padding):
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_log_sum_exp_where_most_keys_need_no_mask(mask, padding, gradients):
     spans = padding and spans_of([[[0] * 90], [[padding] * 90]], 100)
-    assert_matches_float64("attention", heads(2, 2, 1, 90, 110), "torch", return_lse=True, spans=spans, **mask)
+    assert_matches_float64(
+        "attention", heads(2, 2, 1, 90, 110), "torch", gradients=gradients, return_lse=True, spans=spans, **mask
+    )
 
 
 def test_a_sink_counts_once_however_the_keys_are_split(backend):
