@@ -44,6 +44,7 @@ from .probes.passkey import passkey as passkey
 from .probes.passkey import retrieval_heads as retrieval_heads
 from .probes.rope_lab import rope_lab as rope_lab
 from .probes.sample_text import sample_text as sample_text
+from .probes.trace import load_trace as load_trace
 from .probes.trace import trace as trace
 from .quantization.quantize import quantize as quantize
 from .tool_support import supports as supports

@@ -25,7 +25,7 @@ SECTIONS = [
         "use_kernels scale_rope remap_positions edit_attention ablate_heads shift_attention active_patches Patch "
         "supports",
     ),
-    ("Attention", "attention", "trace"),
+    ("Attention", "attention", "trace load_trace"),
     (
         "Long texts",
         "rope",

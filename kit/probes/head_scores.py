@@ -28,10 +28,13 @@ class _Band:
     repeat_keys: Tensor
 
 
-def score_heads(layers: Mapping[int, AttentionCall], ids: Tensor, real: Tensor) -> tuple[pd.DataFrame, pd.DataFrame]:
+def score_heads(
+    layers: Mapping[int, AttentionCall], ids: Tensor, real: Tensor, norms: Mapping[int, Tensor]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row of `SCORES` for each head; and entropy by position and layer, as a mean over heads and texts.
 
-    Positions count from each text's first real token.
+    Positions count from each text's first real token. Where a layer has `norms` [B, H, T], its weights are
+    multiplied by them, and each row is scaled to sum to 1.
     """
     any_layer = next(iter(layers.values()))
     heads, longest = any_layer.q.shape[1], int(real.sum(dim=1).max())
@@ -44,9 +47,10 @@ def score_heads(layers: Mapping[int, AttentionCall], ids: Tensor, real: Tensor) 
         band = _describe_band(ids[row], real[row], queries)
         repeats = len(band.repeat_rows.unique())
         counts += torch.tensor([len(queries)] * 3 + [int((queries > band.first).sum()), repeats, repeats])
-        for index, layer in enumerate(layers.values()):
+        for index, (number, layer) in enumerate(layers.items()):
             local = _Band(*(x.to(layer.q.device) for x in vars(band).values()))
-            values = torch.stack([_score_band(layer.scores(row, h, local.queries), local) for h in range(heads)]).cpu()
+            by_head = (_log_weights(layer, norms.get(number), row, head, local) for head in range(heads))
+            values = torch.stack([_score_band(scores, local) for scores in by_head]).cpu()
             sums[index] += values.sum(dim=-1, dtype=torch.float64)
             entropy[index, offset : offset + len(queries)] += values[:, 0].mean(dim=0)
 
@@ -64,6 +68,13 @@ def _describe_band(ids: Tensor, real: Tensor, queries: Tensor) -> _Band:
     offsets = torch.stack([torch.ones(len(keys)), (queries[0] - keys).float()], dim=1)
     repeat_rows, repeat_keys = repeats.nonzero(as_tuple=True)
     return _Band(queries, real.byte().argmax(), offsets, repeat_rows, repeat_keys)
+
+
+def _log_weights(layer: AttentionCall, norms: Tensor | None, row: int, head: int, band: _Band) -> Tensor:
+    """Up to a constant in each row."""
+    scores, keys = layer.scores(row, head, band.queries), len(band.offsets)
+    # The floor is for an ablated head, whose norms are all zero.
+    return scores if norms is None else scores[:, -keys:] + norms[row, head, :keys].clamp(min=1e-30).log()
 
 
 def _score_band(scores: Tensor, band: _Band) -> Tensor:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,15 +16,17 @@ from kit.model.layers import Layer, attention_layers
 from kit.model.positions import token_positions, with_positions
 from kit.probes.forward_pass import run_once
 from kit.probes.pair_scores import Rotation
+from kit.probes.value_norms import ValueNorms
 
 ROWS_CHECKED = 16
 
 
 def record(
-    model: Any, batch: Mapping[str, Tensor], layers: int | Iterable[int] | None
-) -> tuple[dict[int, AttentionCall], dict[int, Rotation]]:
-    """The call that each of `layers` ran, without its values, and how those layers rotated."""
+    model: Any, batch: Mapping[str, Tensor], layers: int | Iterable[int] | None, values: bool = False
+) -> tuple[dict[int, AttentionCall], dict[int, Rotation], dict[int, Tensor]]:
+    """The call that each of `layers` ran, how those layers rotated, and with `values` their `ValueNorms`."""
     wanted, calls, differing = attention_layers(model, layers), {}, []
+    watchers = {layer.index: ValueNorms(layer.attention) for layer in wanted if values}
 
     def observe(layer: Layer, call: AttentionCall, out: Tensor) -> None:
         if getattr(layer.heads, "sparse", False):  # its own mask, which holds the keys that it chose, is causal too
@@ -38,8 +41,14 @@ def record(
         if getattr(layer.heads, "gated", False):  # so that the weights are those of the family's eager attention
             call = replace(call, sinks=None)
         calls[layer.index] = _to_keep(call)
+        if values:
+            watchers[layer.index].after_attention(call, out)
 
-    run_once(model, batch, [(layer.attention, "_kit_observer", partial(observe, layer)) for layer in wanted])
+    with ExitStack() as stack:
+        for watcher in watchers.values():
+            for child in watcher.attention.children():
+                stack.enter_context(child.register_forward_hook(watcher.after_child))
+        run_once(model, batch, [(layer.attention, "_kit_observer", partial(observe, layer)) for layer in wanted])
     if differing:
         message = (
             f"In layers {differing}, your attention function gives another output than the traced weights would. The "
@@ -47,7 +56,8 @@ def record(
         )
         warnings.warn(message, KitWarning, stacklevel=4)
     positions = token_positions(with_positions(model, batch)).cpu().expand(len(batch["input_ids"]), -1)
-    return calls, {layer.index: rotation for layer in wanted if (rotation := _rotation(layer, positions))}
+    rotations = {layer.index: rotation for layer in wanted if (rotation := _rotation(layer, positions))}
+    return calls, rotations, {index: watcher.result() for index, watcher in watchers.items()}
 
 
 def _to_keep(call: AttentionCall) -> AttentionCall:

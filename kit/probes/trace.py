@@ -1,26 +1,30 @@
 """`trace`: keep a model's rotated queries and keys, and compute again whatever attention is looked at."""
 
-import math
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kit.attention.call import AttentionCall
-from kit.display import Summarized
+from kit.config.from_transformers import lengths_of
+from kit.display import Summarized, progress
 from kit.errors import KitError, check_choice, check_index, check_integer
+from kit.generation.result import Generation
 from kit.model import layers as model_layers
 from kit.model.changes import all_or_nothing
+from kit.model.parts import find_decoder
 from kit.model.token_text import token_texts
 from kit.model.tokens import as_batch, real_tokens
 from kit.probes.head_scores import score_heads
 from kit.probes.pair_scores import PairScores, Rotation, pair_usage, split_score
+from kit.probes.pooling import pool_bands
 from kit.probes.recording import record
+from kit.probes.trace_file import read_fields, write_fields
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,16 +36,25 @@ EVERYTHING = slice(None)
 
 
 @all_or_nothing
-def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = None) -> "Trace":
-    """Run `model` once, with its patches, on token ids or a tokenizer's output. The model is left as it was.
+def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = None, values: bool = False) -> "Trace":
+    """Run `model` once, with its patches, on token ids, a tokenizer's output, or a `Generation` with its prompt.
 
     The trace keeps the attention calls that ran, so its weights follow every patch. Where a user's own attention
-    function gives another output than those weights would, a warning names the layers.
+    function gives another output than those weights would, a warning names the layers. With `values=True`, each
+    weight is multiplied by the norm of what its key adds to the layer's output. The model is left as it was.
     """
-    batch = as_batch(model, input_ids)
-    calls, rotations = record(model, batch, layers)
-    depth = len(model_layers.layers(model))
-    return Trace(batch["input_ids"].to("cpu", copy=True), real_tokens(batch).cpu(), calls, depth, rotations)
+    items = input_ids if isinstance(input_ids, list | tuple) else [input_ids]
+    generations = list(items) if all(isinstance(item, Generation) for item in items) else []
+    batch = as_batch(model, [one.prompt_ids + one.token_ids for one in generations] or input_ids)
+    calls, rotations, norms = record(model, batch, layers, values)
+    ids, depth = batch["input_ids"].to("cpu", copy=True), len(model_layers.layers(model))
+    return Trace(ids, real_tokens(batch).cpu(), calls, depth, rotations, norms, _find_marks(model, batch, generations))
+
+
+def load_trace(path: Any) -> "Trace":
+    """Read a file that `trace.save` wrote, onto the CPU. It needs no model."""
+    saved = read_fields(path)
+    return Trace(saved.pop("input_ids"), **{f"_{name}": value for name, value in saved.items()})
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,6 +66,8 @@ class Trace(Summarized):
     _layers: Mapping[int, AttentionCall]
     _depth: int  # of the model, from which a negative layer counts
     _rotations: Mapping[int, Rotation]  # of the layers whose rotation the kit can split into pairs
+    _norms: Mapping[int, Tensor] = field(default_factory=dict)  # with values=True: [B, H, T] for each layer
+    _marks: tuple[Mapping[str, int], ...] = ()  # for each text
 
     @property
     def layers(self) -> list[int]:
@@ -74,10 +89,10 @@ class Trace(Summarized):
     ) -> Tensor:
         """Exact weights of queries `rows` on keys `cols`, fp32 on the CPU. Each is a slice, a list or an index.
 
-        A query that sees no key, as left padding does, gives zeros. What a row lacks of 1 goes to a tuned
-        prefix. A result above `max_bytes` is refused.
+        A query that sees no key, as left padding does, gives zeros. Rows sum to less than 1 where a learned sink
+        or a tuned prefix takes the rest. A result above `max_bytes` is refused.
         """
-        recorded, head, batch = self._locate(layer, head, batch)
+        where = self._locate(layer, head, batch)
         queries, keys = self._indices("rows", rows), self._indices("cols", cols)
         if (size := 4 * queries.numel() * keys.numel()) > max_bytes:
             raise KitError(
@@ -85,10 +100,9 @@ class Trace(Summarized):
                 f"({max_bytes / 2**30:.3g} GiB). Ask for fewer rows or cols, use pooled(), or raise max_bytes."
             )
         out, keys_flat = torch.zeros(queries.numel(), keys.numel()), keys.flatten()
-        for start, band in recorded.bands(queries.flatten().to(recorded.q.device)):
-            weights = recorded.weights(batch, head, band).cpu()
+        for start, weights in self._bands(*where, queries.flatten()):
             reached = keys_flat < weights.shape[1]
-            out[start : start + len(band), reached] = weights[:, keys_flat[reached]]
+            out[start : start + len(weights), reached] = weights.cpu()[:, keys_flat[reached]].float()
         return out.view(queries.shape + keys.shape)
 
     def pooled(
@@ -107,17 +121,16 @@ class Trace(Summarized):
 
         With `before`, this pools the change since that trace, and "max" keeps the largest change of either sign.
         """
-        recorded, head, batch = self._locate(layer, head, batch)
-        earlier = None if before is None else self._comparable(before)._locate(layer, head, batch)[0]
+        where, earlier = self._locate(layer, head, batch), None if before is None else self._comparable(before)
         queries, keys = self._region("rows", rows), self._region("cols", cols)
         size, mode = check_integer("size", size, high=8192), check_choice("mode", mode, ("max", "mean"))
 
         def bands() -> Iterator[tuple[int, Tensor]]:
-            for start, band in recorded.bands(torch.arange(queries.start, queries.stop, device=recorded.q.device)):
-                weights = recorded.weights(batch, head, band)
+            indices = torch.arange(queries.start, queries.stop)
+            for start, weights in self._bands(*where, indices):
                 if earlier is not None:
-                    weights -= earlier.weights(batch, head, band.to(earlier.q.device)).to(weights.device)
-                yield start, weights[:, keys.start : keys.stop]
+                    weights -= earlier._band(*where, indices[start : start + len(weights)]).to(weights.device)
+                yield start, weights[:, keys.start : keys.stop].float()
 
         return pool_bands(bands(), len(queries), len(keys), size, mode)
 
@@ -127,6 +140,7 @@ class Trace(Summarized):
         `entropy` is in nats and `distance` in tokens. The rest are weights: `sink` on the first real token,
         `previous` on the token before, `duplicate` on earlier copies of the query's token, and `induction` on
         the tokens after those copies. The last two are NaN for a text in which no token repeats.
+        With `values=True`, they score each key's share of its row.
         """
         return self._scored[0].copy()
 
@@ -134,11 +148,42 @@ class Trace(Summarized):
         """Entropy in nats, with a row for each position and a column for each layer: a mean over heads and texts."""
         return self._scored[1].copy()
 
+    def received(self, *, batch: int = 0, mean: bool = False) -> pd.DataFrame:
+        """The weight that each key (columns) receives from one text's real queries, in each (layer, head).
+
+        It is a sum, which favours early keys, since more queries come after them. `mean=True` divides by the
+        number of those queries.
+        """
+        batch = check_index("batch", batch, len(self.input_ids))
+        if batch not in self._received:
+            queries, rows = self._real[batch].nonzero()[:, 0], {}
+            for layer, head in progress(list(itertools.product(self.layers, range(self.num_heads))), unit="head"):
+                total = torch.zeros(self._length)
+                for _, weights in self._bands(layer, head, batch, queries):
+                    total[: weights.shape[1]] += weights.sum(dim=0).cpu()
+                rows[layer, head] = total.numpy()
+            self._received[batch] = pd.DataFrame(rows).T.rename_axis(index=["layer", "head"], columns="key")
+        later = self._real[batch].flip(0).cumsum(dim=0).flip(0).clamp(min=1).float().numpy()
+        return self._received[batch] / later if mean else self._received[batch].copy()
+
+    def without_values(self) -> "Trace":
+        """The plain weights of a trace that was made with `values=True`. The two share their memory."""
+        return replace(self, _norms={})
+
+    def save(self, path: Any) -> None:
+        """Write the trace as one safetensors file, which `kit.load_trace` reads."""
+        if edited := [index for index, call in self._layers.items() if call.score_mods or call.mask_mods]:
+            raise KitError(
+                f"The weights of layers {edited} depend on a function given to edit_attention, which a file cannot "
+                "store. Nothing was saved. Trace other layers, or export the weights with view().to_html(path)."
+            )
+        write_fields(path, {one.name.lstrip("_"): getattr(self, one.name) for one in fields(self)})
+
     def pair_scores(self, layer: int, head: int, query: int, key: int, *, batch: int = 0) -> PairScores:
         """The score of one query on one key, split by rotary pair and into content and position."""
-        recorded, head, batch = self._locate(layer, head, batch)
+        layer, head, batch = self._locate(layer, head, batch)
         query, key = check_index("query", query, self._length), check_index("key", key, self._length)
-        table = split_score(recorded, self._rotation(layer), batch, head, query, key)
+        table = split_score(self._layers[layer], self._rotation(layer), batch, head, query, key)
         return PairScores(table, f"Layer {layer}, head {head}: query {query:,} on key {key:,}")
 
     def pair_usage(self) -> pd.DataFrame:
@@ -165,23 +210,39 @@ class Trace(Summarized):
         tokens = [f"{i} " for i in ids] if tokenizer is None else token_texts(tokenizer, ids)
         pooled = partial(self.pooled, batch=batch, before=before)
         if before is None:
-            return AttentionView(tokens, self.head_scores, pooled, partial(self.weights, batch=batch), self._depth)
+            weights, received = partial(self.weights, batch=batch), partial(self.received, batch=batch)
+            view = AttentionView(tokens, self.head_scores, pooled, weights, self._depth, received=received)
+            marks = self._marks[batch] if self._marks else {}
+            return replace(view, marks=marks, quantity="norm-scaled weight" if self._norms else "weight")
         old, new = self._comparable(before).view(tokenizer, batch=batch), self.view(tokenizer, batch=batch)
         return old.change_to(new, pooled)
 
     @cached_property
     def _scored(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        return score_heads(self._layers, self.input_ids, self._real)
+        return score_heads(self._layers, self.input_ids, self._real, self._norms)
+
+    @cached_property
+    def _received(self) -> dict[int, pd.DataFrame]:
+        return {}
 
     @property
     def _length(self) -> int:
         return self.input_ids.shape[1]
 
-    def _locate(self, layer: int, head: int, batch: int) -> tuple[AttentionCall, int, int]:
+    def _locate(self, layer: int, head: int, batch: int) -> tuple[int, int, int]:
         if (layer := check_index("layer", layer, self._depth)) not in self._layers:
             raise KitError(f"This trace has layers {self.layers}, and not layer {layer}.")
-        recorded = self._layers[layer]
-        return recorded, check_index("head", head, self.num_heads), check_index("batch", batch, len(recorded.q))
+        return layer, check_index("head", head, self.num_heads), check_index("batch", batch, len(self.input_ids))
+
+    def _bands(self, layer: int, head: int, batch: int, queries: Tensor) -> Iterator[tuple[int, Tensor]]:
+        for start, band in self._layers[layer].bands(queries):
+            yield start, self._band(layer, head, batch, band)
+
+    def _band(self, layer: int, head: int, batch: int, queries: Tensor) -> Tensor:
+        """The weights of `queries` on the keys up to the last of them, on the layer's device."""
+        call = self._layers[layer]
+        weights = call.weights(batch, head, queries.to(call.q.device))
+        return weights.mul_(self._norms[layer][batch, head, : weights.shape[1]]) if self._norms else weights
 
     def _indices(self, name: str, selection: Any) -> Tensor:
         try:
@@ -200,6 +261,8 @@ class Trace(Summarized):
 
         if not (isinstance(other, Trace) and outline(other) == outline(self) and other.input_ids.equal(self.input_ids)):
             raise KitError("before must be a trace of the same tokens, layers and heads.")
+        if bool(other._norms) != bool(self._norms):
+            raise KitError("Only one of the two traces was made with values=True. Call its without_values().")
         return other
 
     def _rotation(self, layer: int) -> Rotation:
@@ -209,34 +272,21 @@ class Trace(Summarized):
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         recorded = list(self._layers.values())
-        return "Attention trace", {
+        return "Attention trace" + ", scaled by the norms of the values" * bool(self._norms), {
             "tokens": " x ".join(f"{size:,}" for size in self.input_ids.shape),
             "layers": f"{len(recorded)}, of {self.num_heads} heads",
             "q and k": f"{sum(layer.q.nbytes + layer.k.nbytes for layer in recorded) / 1e6:,.1f} MB",
         }
 
 
-def pool_bands(bands: Iterable[tuple[int, Tensor]], height: int, width: int, size: int, mode: str) -> Tensor:
-    """Pool a [height, width] map into at most [size, size] blocks, of which the last may be smaller.
-
-    Each band is (its first row, its values), and may leave out trailing columns that are zero. "max" keeps
-    the value of largest magnitude, so that a difference of two maps keeps its sign.
-    """
-    tall, wide = math.ceil(height / size), math.ceil(width / size)
-    rows, columns = math.ceil(height / tall), math.ceil(width / wide)
-    high, low = torch.zeros(2, rows, columns)
-    for start, band in bands:
-        used = math.ceil(band.shape[1] / wide)
-        blocks = pad(band, (0, used * wide - band.shape[1])).view(len(band), used, wide)
-        # Not `expand`: torch's fast path for such an index goes wrong when the source is narrower than the result.
-        target = (torch.arange(start, start + len(band)) // tall)[:, None].repeat(1, used)
-        if mode == "mean":
-            high.scatter_add_(0, target, blocks.sum(dim=2).cpu())
-        else:
-            high.scatter_reduce_(0, target, blocks.amax(dim=2).cpu(), "amax")
-            low.scatter_reduce_(0, target, blocks.amin(dim=2).cpu(), "amin")
-    if mode == "mean":
-        return high / torch.outer(
-            torch.bincount(torch.arange(height) // tall), torch.bincount(torch.arange(width) // wide)
-        )
-    return torch.where(high >= -low, high, low)
+def _find_marks(model: Any, batch: Mapping[str, Tensor], generations: list[Generation]) -> tuple[dict[str, int], ...]:
+    """For each text, the index of the first token after its prompt, and of the first past the trained length."""
+    real, (trained, _) = real_tokens(batch), lengths_of(find_decoder(model).config)
+    positions = batch.get("position_ids", real.cumsum(dim=1) - 1)
+    marks: list[dict[str, int]] = [{} for _ in real]
+    for row, beyond in enumerate(real & (positions >= (trained or torch.inf))):
+        if generations:
+            marks[row]["prompt ends"] = len(generations[row].prompt_ids)
+        if beyond.any():
+            marks[row]["trained length"] = int(beyond.byte().argmax())
+    return tuple(marks)

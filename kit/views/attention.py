@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MOST_LABELS = 40
 MOST_BLOCKS = 256
 LOG_FLOOR = 1e-4
+RECEIVED_RANGE = 1e3
 EVERYTHING = slice(None)
 
 
@@ -32,7 +33,7 @@ EVERYTHING = slice(None)
 class AttentionView(Summarized):
     """Ways to look at the attention on one text. `Trace.view` makes one.
 
-    The callbacks have the signatures of `Trace.head_scores`, `Trace.pooled` and `Trace.weights`. A view of a
+    The callbacks have the signatures of `Trace.head_scores`, `pooled`, `weights` and `received`. A view of a
     change holds the two views that it compares in `sides`. `marks` names positions, such as the end of a prompt,
     and `quantity` names what `weights` gives.
     """
@@ -45,6 +46,7 @@ class AttentionView(Summarized):
     sides: Mapping[str, "AttentionView"] = field(default_factory=dict)
     marks: Mapping[str, int] = field(default_factory=dict)
     quantity: str = "weight"
+    received: Callable[..., pd.DataFrame] = field(kw_only=True)
 
     def change_to(self, after: "AttentionView", pooled: Callable[..., Any]) -> "AttentionView":
         """`after` minus this view. Pooling does not commute with that, so the caller pools the difference."""
@@ -56,7 +58,11 @@ class AttentionView(Summarized):
         def weights(*where: Any) -> Any:
             return after.weights(*where) - self.weights(*where)
 
-        return replace(after, scores=scores, pooled=pooled, weights=weights, sides={"before": self, "after": after})
+        def received(**options: Any) -> pd.DataFrame:
+            return after.received(**options) - self.received(**options)
+
+        sides = {"before": self, "after": after}
+        return replace(after, scores=scores, pooled=pooled, weights=weights, received=received, sides=sides)
 
     def locate(self, layer: int, head: int) -> tuple[int, int]:
         """A layer and head of this view, checked. Negative numbers count from the model's last."""
@@ -152,6 +158,40 @@ class AttentionView(Summarized):
         self._draw_marks(ax, range(len(text.tokens)))
         return figure
 
+    def plot_received(self, layer: int | None = None, *, mean: bool = False, ax: Axes | None = None) -> Figure:
+        """`Trace.received` for every head, or for those of one layer. The keys that receive most are named."""
+        table = self.received(mean=mean)
+        table = table if layer is None else table.loc[[self.locate(layer, 0)[0]]]
+        figure, ax = figure_and_axes(ax, 9.0, 4.0)
+        # Keys that share a pixel show the largest of their values.
+        keys = table.shape[1]
+        wide = math.ceil(keys / max(1, int(0.6 * ax.bbox.width)))
+        high, low = (pool.reduceat(table.to_numpy(), range(0, keys, wide), axis=1) for pool in (np.maximum, np.minimum))
+        blocks = np.where(high >= -low, high, low)
+        peak = max(float(np.abs(blocks).max()), 1e-9)
+        image = ax.imshow(
+            blocks if self.sides else np.maximum(blocks, peak / RECEIVED_RANGE),
+            extent=(-0.5, wide * blocks.shape[1] - 0.5, len(table) - 0.5, -0.5),
+            aspect="auto",
+            interpolation="nearest",
+            **self._colours(peak, log=True, floor=peak / RECEIVED_RANGE),
+        )
+        overall = table.mean().to_numpy()
+        for rank, key in enumerate(np.argsort(-np.abs(overall), kind="stable")[:5]):
+            label = f"{key:,} {token_label(self.tokens[key])}: {overall[key]:.3g}"
+            above: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            ax.plot(key, 1.02, "v", color=colour(rank), label=label, **above)
+        legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3, title="top keys, as a mean over heads")
+        step = math.ceil(len(table) / 12)
+        ax.set_yticks(range(0, len(table), step), [f"{layer}.{head}" for layer, head in table.index[::step]])
+        ax.set(xlim=(-0.5, keys - 0.5), xlabel="key position", ylabel="layer.head")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        ax.set_title("Attention that each key receives", pad=14)
+        ax.spines[["left"]].set_visible(False)  # it would cover a sink in the first column
+        self._draw_marks(ax, range(keys))
+        figure.colorbar(image, ax=ax, label=self._named(f"{'mean' if mean else 'total'} {self.quantity}"))
+        return figure
+
     def shade(self, layer: int, head: int, query: int) -> ShadedText:
         """The text up to `query`, shaded by the weight that it gives each token."""
         stop = check_index("query", query, len(self.tokens)) + 1
@@ -172,16 +212,16 @@ class AttentionView(Summarized):
     def _named(self, quantity: str) -> str:
         return f"change in {quantity}" if self.sides else quantity
 
-    def _colours(self, peak: float, log: bool) -> dict[str, Any]:
-        peak = max(float(peak), 10 * LOG_FLOOR if log else 1e-9)
+    def _colours(self, peak: float, log: bool, floor: float = LOG_FLOOR) -> dict[str, Any]:
+        peak = max(float(peak), 10 * floor if log else 1e-9)
         if self.sides:
-            signed = SymLogNorm(LOG_FLOOR, vmin=-peak, vmax=peak) if log else Normalize(-peak, peak)
+            signed = SymLogNorm(floor, vmin=-peak, vmax=peak) if log else Normalize(-peak, peak)
             return {"cmap": "RdBu_r", "norm": signed}
-        return {"cmap": "magma_r", "norm": LogNorm(LOG_FLOOR, peak) if log else Normalize(0, peak)}
+        return {"cmap": "magma_r", "norm": LogNorm(floor, peak) if log else Normalize(0, peak)}
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         title = f"View of {self._named('attention')} on {len(self.tokens):,} tokens"
-        return title, {"methods": "explore, to_html, plot_heads, plot_map, plot_query, shade"}
+        return title, {"methods": "explore, to_html, plot_heads, plot_map, plot_query, plot_received, shade"}
 
 
 def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:

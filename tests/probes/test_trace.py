@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import kit
-from tests.tiny import FAMILIES, PYTHIA, SMOLLM, logits, padded_batch, tiny_model, token_ids
+from tests.tiny import FAMILIES, PYTHIA, SMOLLM, logits, padded_batch, tiny_model, tiny_tokenizer, token_ids
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +131,34 @@ def test_head_scores_against_a_loop_over_queries(traced):
         assert table[name].tolist() == pytest.approx(torch.stack(rows).mean(dim=0).flatten().tolist(), abs=1e-4)
     tenth = (values["entropy"][9] + values["entropy"][150 + 9]).mean(dim=-1) / 2
     assert trace.entropy_by_position().loc[9].tolist() == pytest.approx(tenth.tolist(), abs=1e-4)
+
+
+def test_received_adds_up_the_real_queries_weights(traced):
+    trace, eager, _ = traced
+    table, expected = trace.received(batch=1), eager[:, 1, :, 70:].sum(dim=2).flatten(0, 1)
+    assert table.index.tolist() == [(layer, head) for layer in range(2) for head in range(4)]
+    torch.testing.assert_close(torch.tensor(table.to_numpy()), expected, atol=1e-4, rtol=0)
+    means = trace.received(batch=1, mean=True).loc[1, 2]
+    assert means[100] == pytest.approx(eager[1, 1, 2, 100:, 100].mean().item(), abs=1e-5) and not means[:70].any()
+
+
+def test_a_generation_is_traced_with_its_prompt():
+    model, tokenizer = tiny_model(max_position_embeddings=32), tiny_tokenizer()
+    answers = kit.generate(model, tokenizer, ["a longer prompt", "short"], max_new_tokens=4)
+    trace, ids = kit.trace(model, answers), tokenizer("short").input_ids + answers[1].token_ids
+    eager = eager_weights(model, {"input_ids": torch.tensor([ids], device=model.device)})[1, 0, 2]
+    torch.testing.assert_close(trace.weights(1, 2, batch=1)[:9, :9], eager, atol=1e-5, rtol=0)
+    torch.testing.assert_close(kit.trace(model, answers[1]).weights(1, 2), eager, atol=1e-5, rtol=0)
+    assert [trace.view(batch=row).marks for row in range(2)] == [{"prompt ends": 15}, {"prompt ends": 5}]
+
+
+@pytest.mark.parametrize("kind", [None, "linear", "yarn", "dynamic"])
+def test_the_trained_length_counts_real_tokens_and_ignores_a_scaling(kind):
+    model = tiny_model()
+    if kind:
+        kit.scale_rope(model, kind, factor=4)
+    trace = kit.trace(model, padded_batch(30, (0, 5, 14)))
+    assert [trace.view(batch=row).marks for row in range(3)] == [{"trained length": 16}, {"trained length": 21}, {}]
 
 
 def test_scores_that_apply_to_no_query_are_nan():

@@ -81,3 +81,14 @@ def test_a_change_is_after_minus_before():
 def test_a_character_takes_the_shade_of_its_strongest_token():
     html = ShadedText(["注", "", "", " a", "意", ""], np.array([0, 0, 1, 0, 0, 0.0]))._repr_html_()
     assert '0.80)">注</span> a<span style="outline:2px solid #009E73">意</span>' in html
+
+
+def test_figures_mark_the_trained_length_and_name_the_keys_that_receive_most(trace):
+    view = trace.view()
+    for figure in (view.plot_map(0, 0), view.plot_query(0, 0, -1), view.plot_received()):
+        ax = figure.axes[0]
+        assert [text.get_text() for text in ax.texts] == ["trained length"]
+        assert [15.5, 15.5] in [list(line.get_xdata()) for line in ax.lines]
+    ax, table = view.plot_received(-1).axes[0], trace.received().loc[1]
+    assert ax.get_legend().get_texts()[0].get_text().startswith(f"{table.mean().idxmax()} ")
+    assert np.allclose(ax.images[0].get_array(), table, atol=table.max(axis=None) / 1000)

@@ -1,0 +1,93 @@
+"""A trace on disk: one safetensors file, with no pickle.
+
+The metadata has `format`, `version`, `crc32` and `fields`. `fields` is JSON that mirrors the trace, in which
+{"tensor": name} stands for one of the file's tensors, {"mapping": [[key, value], ...]} for a dict, and
+{"type": name, "fields": {...}} for one of `TYPES`. So a new field of those classes needs a default, and renaming
+one needs a new version.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kit.attention.call import AttentionCall, Part
+from kit.errors import KitError
+from kit.model.rotary import Layout
+from kit.probes.pair_scores import Rotation
+from kit.writing import replacing_file
+
+FORMAT, VERSION = "kit-trace", "1"
+TYPES = {kind.__name__: kind for kind in (AttentionCall, Part, Rotation, Layout)}
+
+
+def write_fields(path: Any, values: Mapping[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps({name: _encode(value, name, tensors) for name, value in values.items()})
+    metadata = {"format": FORMAT, "version": VERSION, "fields": text, "crc32": _checksum(text, tensors)}
+    with replacing_file(path) as staged:
+        save_file(tensors, staged, metadata)
+
+
+def read_fields(path: Any) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike) or not (path := Path(path).expanduser()).is_file():
+        raise KitError(f"There is no file at {str(path)!r}. Pass the path that was given to trace.save.")
+    damaged = f"{path} is damaged, or is not a saved trace. Copy it again, or trace the model again"
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise KitError(f"{path} is a safetensors file, but trace.save did not write it.")
+            if (version := metadata.get("version")) != VERSION:
+                raise KitError(f"{path} has format version {version}, and this kit reads {VERSION}. Upgrade the kit.")
+            # Copies, so that the trace does not depend on a file that may be overwritten.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise KitError(f"{damaged}: {error}") from error
+    if _checksum(metadata.get("fields", ""), tensors) != metadata.get("crc32"):
+        raise KitError(f"{damaged}: its checksum does not match.")
+    return {name: _decode(value, tensors) for name, value in json.loads(metadata["fields"]).items()}
+
+
+def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors[name] = value.to("cpu", copy=True).contiguous()  # safetensors refuses tensors that share memory
+        return {"tensor": name}
+    if isinstance(value, Mapping):
+        return {"mapping": [[key, _encode(item, f"{name}.{key}", tensors)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
+    if type(value) in TYPES.values():
+        inner = {one.name: _encode(getattr(value, one.name), f"{name}.{one.name}", tensors) for one in fields(value)}
+        return {"type": type(value).__name__, "fields": inner}
+    return value
+
+
+def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"mapping": items}:
+            return {key: _decode(item, tensors) for key, item in items}
+        case {"type": kind, "fields": inner}:
+            return TYPES[kind](**{name: _decode(item, tensors) for name, item in inner.items()})
+        case list():
+            return tuple(_decode(item, tensors) for item in value)
+    return value
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    """safetensors notices a file that was cut short, but not one whose bytes have changed."""
+    crc = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc) if tensor.numel() else crc
+    return f"{crc:08x}"
