@@ -1,31 +1,27 @@
-"""Scores for every head, in one streamed pass over the attention weights.
+"""Scores for every head, in memory linear in length.
 
 The previous-token, duplicate and induction scores follow Olsson et al. (2022), and the sink score Xiao et
-al. (2023).
+al. (2023). Plain causal attention is scored through one call of the attention kernel. Any other call has its
+weights computed a band of rows at a time. Both ways give [H, len(SCORES), queries], with 0 where a score does not
+apply.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kit.attention.call import AttentionCall
 from kit.display import progress
+from kit.kernels.dispatch import attention
 
 SCORES = ("entropy", "distance", "sink", "previous", "duplicate", "induction")
-
-
-@dataclass(frozen=True)
-class _Band:
-    """Some real queries of one text, and what every head needs to know of them."""
-
-    queries: Tensor  # [n]
-    first: Tensor  # the text's first real token
-    offsets: Tensor  # [keys, 2]: ones, and each key's distance before the band's first query
-    repeat_rows: Tensor  # with repeat_keys: each earlier key that holds its query's own token
-    repeat_keys: Tensor
+# The floor turns 0 * -inf into a negligible product, and keeps exp clear of slow subnormal numbers.
+LOWEST_LOG = -70
+COPIES_AT_ONCE = 128
 
 
 def score_heads(
@@ -36,66 +32,108 @@ def score_heads(
     Positions count from each text's first real token. Where a layer has `norms` [B, H, T], its weights are
     multiplied by them, and each row is scaled to sum to 1.
     """
-    any_layer = next(iter(layers.values()))
-    heads, longest = any_layer.q.shape[1], int(real.sum(dim=1).max())
+    heads, lengths = next(iter(layers.values())).q.shape[1], real.sum(dim=1)
     sums = torch.zeros(len(layers), heads, len(SCORES), dtype=torch.float64)
-    counts = torch.zeros(len(SCORES), dtype=torch.float64)
-    entropy = torch.zeros(len(layers), longest)
+    entropy = torch.zeros(len(layers), int(lengths.max()))
+    work = list(itertools.product(lengths.nonzero()[:, 0].tolist(), enumerate(layers.items())))
+    for row, (index, (number, call)) in progress(work, desc="scoring heads", unit="layer"):
+        text, queries = ids[row].to(call.q.device), real[row].nonzero()[:, 0].to(call.q.device)
+        if _is_plain(call) and number not in norms:
+            values = _score_by_kernel(call, row, text).cpu()
+        else:
+            values = torch.cat(list(_score_in_bands(call, row, text, queries, norms.get(number))), dim=2).cpu()
+        sums[index] += values.sum(dim=-1, dtype=torch.float64)
+        entropy[index, : len(queries)] += values[:, 0].mean(dim=0)
 
-    work = [(row, *band) for row in range(len(ids)) for band in any_layer.bands(real[row].nonzero()[:, 0])]
-    for row, offset, queries in progress(work, desc="scoring heads", unit="band"):
-        band = _describe_band(ids[row], real[row], queries)
-        repeats = len(band.repeat_rows.unique())
-        counts += torch.tensor([len(queries)] * 3 + [int((queries > band.first).sum()), repeats, repeats])
-        for index, (number, layer) in enumerate(layers.items()):
-            local = _Band(*(x.to(layer.q.device) for x in vars(band).values()))
-            by_head = (_log_weights(layer, norms.get(number), row, head, local) for head in range(heads))
-            values = torch.stack([_score_band(scores, local) for scores in by_head]).cpu()
-            sums[index] += values.sum(dim=-1, dtype=torch.float64)
-            entropy[index, offset : offset + len(queries)] += values[:, 0].mean(dim=0)
-
-    rows = [(index, head, layer.kv_head(head)) for index, layer in layers.items() for head in range(heads)]
+    total, distinct = int(lengths.sum()), sum(len(text[kept].unique()) for text, kept in zip(ids, real, strict=True))
+    counts = torch.tensor([total] * 3 + [total - int((lengths > 0).sum())] + [total - distinct] * 2)
+    rows = [(number, head, call.kv_head(head)) for number, call in layers.items() for head in range(heads)]
     table = pd.DataFrame(rows, columns=["layer", "head", "kv_head"])
     table[list(SCORES)] = (sums / counts).flatten(0, 1).numpy()
-    texts = (real.sum(dim=1, keepdim=True) > torch.arange(longest)).sum(dim=0)
+    texts = (lengths[:, None] > torch.arange(entropy.shape[1])).sum(dim=0)
     by_position = pd.DataFrame((entropy / texts).T.numpy(), columns=list(layers))
     return table, by_position.rename_axis(index="position", columns="layer")
 
 
-def _describe_band(ids: Tensor, real: Tensor, queries: Tensor) -> _Band:
-    keys = torch.arange(int(queries[-1]) + 1)
-    repeats = (ids[queries, None] == ids[keys]) & (keys < queries[:, None]) & real[keys]
-    offsets = torch.stack([torch.ones(len(keys)), (queries[0] - keys).float()], dim=1)
-    repeat_rows, repeat_keys = repeats.nonzero(as_tuple=True)
-    return _Band(queries, real.byte().argmax(), offsets, repeat_rows, repeat_keys)
+def _is_plain(call: AttentionCall) -> bool:
+    part, *others = call.parts
+    extras = (part.spans, part.window, part.bias, call.softcap, call.sinks, call.obstacle)
+    return not others and not call.prefix and all(extra is None for extra in extras)
 
 
-def _log_weights(layer: AttentionCall, norms: Tensor | None, row: int, head: int, band: _Band) -> Tensor:
-    """Up to a constant in each row."""
-    scores, keys = layer.scores(row, head, band.queries), len(band.offsets)
-    # The floor is for an ablated head, whose norms are all zero.
-    return scores if norms is None else scores[:, -keys:] + norms[row, head, :keys].clamp(min=1e-30).log()
+def _score_by_kernel(call: AttentionCall, row: int, ids: Tensor) -> Tensor:
+    """Attend with each key and its position as the value, and every score follows from the output and its lse.
+
+    Entropy is lse - q . (the weighted mean of the keys), and a weight on a known key is exp(score - lse).
+    """
+    q, k = call.q[row].float() * call.scale, call.k[row].float()
+    k = k - k.mean(dim=1, keepdim=True)  # changes no weight, and keeps the digits of large scores
+    positions = torch.arange(len(ids), device=q.device) - len(ids) / 2
+    v = torch.cat([k, positions.expand(len(k), -1)[..., None]], dim=2)
+    out, lse = (x[0] for x in attention(q[None], k[None], v[None], scale=1.0, return_lse=True))
+    entropy, distance = lse - (q * out[..., :-1]).sum(dim=2), positions - out[..., -1]
+
+    k = k.repeat_interleave(len(q) // len(k), dim=0)
+    sink = _weight((q * k[:, :1]).sum(dim=2), lse)
+    previous = pad(_weight((q[:, 1:] * k[:, :-1]).sum(dim=2), lse[:, 1:]), (1, 0))
+    return torch.stack(
+        [entropy.clamp(min=0), distance.clamp(min=0), sink, previous, *_on_copies(q, k, lse, ids)], dim=1
+    )
 
 
-def _score_band(scores: Tensor, band: _Band) -> Tensor:
-    """[len(SCORES), queries], with 0 where a score does not apply. Overwrites `scores`.
+def _on_copies(q: Tensor, k: Tensor, lse: Tensor, ids: Tensor) -> Tensor:
+    """[2, H, T]: the weight on earlier copies of each query's token, and on the tokens after those copies.
+
+    Sorted by token, the copies stand just before their query, so only scores near the diagonal are needed.
+    """
+    ids, order = ids.sort(stable=True)
+    first_copy, found = torch.searchsorted(ids, ids).tolist(), lse.new_zeros(2, *lse.shape)
+    q, lse, keys = q[:, order], lse[:, order, None], (k[:, order], k.roll(-1, dims=1)[:, order])
+    for start in range(0, len(ids), COPIES_AT_ONCE):
+        rows, cols = slice(start, start + COPIES_AT_ONCE), slice(first_copy[start], start + COPIES_AT_ONCE)
+        copies = ((ids[rows, None] == ids[cols]) & (order[rows, None] > order[cols])).float()
+        for shift, shifted in enumerate(keys):
+            weights = _weight(q[:, rows] @ shifted[:, cols].mT, lse[:, rows])
+            found[shift, :, order[rows]] = weights.mul_(copies).sum(dim=2)
+    return found
+
+
+def _weight(scores: Tensor, lse: Tensor) -> Tensor:
+    return scores.sub_(lse).clamp_(LOWEST_LOG, 0).exp_()
+
+
+def _score_in_bands(call: AttentionCall, row: int, ids: Tensor, real: Tensor, norms: Tensor | None) -> Iterator[Tensor]:
+    """`real` holds the indices of the text's real tokens."""
+    for _, queries in call.bands(real):
+        keys = torch.arange(int(queries[-1]) + 1, device=ids.device)
+        copies = ((ids[queries, None] == ids[keys]) & (keys < queries[:, None]) & (keys >= real[0])).nonzero().T
+        by_head = []
+        for head in range(call.q.shape[1]):
+            scores = call.scores(row, head, queries).float()
+            if norms is not None:  # the floor is for an ablated head, whose norms are all zero
+                scores = scores[:, -len(keys) :] + norms[row, head, : len(keys)].clamp(min=1e-30).log()
+            by_head.append(_score_band(scores, queries, keys, real[0], copies))
+        yield torch.stack(by_head)
+
+
+def _score_band(scores: Tensor, queries: Tensor, keys: Tensor, first: Tensor, copies: Tensor) -> Tensor:
+    """One head's band. `copies` [2, n] has the row and the key of each earlier copy. Overwrites `scores`.
 
     The weights are left unnormalised, and only their sums are divided, which saves a pass.
     """
-    # The floor turns 0 * -inf into a negligible product, and keeps exp clear of slow subnormal numbers.
-    logs = scores.sub_(scores.amax(dim=1, keepdim=True)).clamp_(min=-70)
+    logs = scores.sub_(scores.amax(dim=1, keepdim=True)).clamp_(min=LOWEST_LOG)
     weights = logs.exp()
     weighted_logs = logs.mul_(weights).sum(dim=1)
-    on_prefix, weights = weights.split([weights.shape[1] - len(band.offsets), len(band.offsets)], dim=1)
-    on_text, before_band = (weights @ band.offsets).unbind(dim=1)
+    on_prefix, weights = weights.split([weights.shape[1] - len(keys), len(keys)], dim=1)
+    offsets = torch.stack([torch.ones_like(keys), queries[0] - keys], dim=1).float()
+    on_text, before_band = (weights @ offsets).unbind(dim=1)
     total = on_text + on_prefix.sum(dim=1)
     rows = torch.arange(len(total), device=total.device)
 
-    def on_repeats(shift: int) -> Tensor:
-        found = weights[band.repeat_rows, band.repeat_keys + shift]
-        return torch.zeros_like(total).index_add_(0, band.repeat_rows, found)
+    def on_copies(shift: int) -> Tensor:
+        return torch.zeros_like(total).index_add_(0, copies[0], weights[copies[0], copies[1] + shift])
 
     entropy = total * total.log() - weighted_logs
-    distance = before_band + on_text * (band.queries - band.queries[0])
-    previous = weights[rows, band.queries - 1] * (band.queries > band.first)
-    return torch.stack([entropy, distance, weights[:, band.first], previous, on_repeats(0), on_repeats(1)]) / total
+    distance = before_band + on_text * (queries - queries[0])
+    previous = weights[rows, queries - 1] * (queries > first)
+    return torch.stack([entropy, distance, weights[:, first], previous, on_copies(0), on_copies(1)]) / total
