@@ -1,5 +1,7 @@
 """Run notebooks at full size and save their outputs: python tools/run_notebooks.py notebooks/*.ipynb"""
 
+import base64
+import io
 import os
 import sys
 import tempfile
@@ -10,6 +12,7 @@ from typing import Any
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 from kit.views.saved_notebook import keep_widgets_visible
 
@@ -31,7 +34,23 @@ def execute(path: Path, parameters: Mapping[str, Any] | None = None) -> Any:
     notebook = with_parameters(nbformat.read(path, as_version=4), parameters or {})
     NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute()
     keep_widgets_visible(notebook, keep_state=False)
-    return nbformat.from_dict(notebook)
+    notebook = nbformat.from_dict(notebook)
+    if _size(notebook) > MAX_BYTES:
+        for data in (output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])):
+            if "image/png" in data:
+                data["image/png"] = _in_256_colours(data["image/png"])
+    return notebook
+
+
+def _size(notebook: Any) -> int:
+    return len(nbformat.writes(notebook).encode())
+
+
+def _in_256_colours(png: str) -> str:
+    """A figure in base64, at about 40% of its size."""
+    image, buffer = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB"), io.BytesIO()
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png", optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def problems(notebook: Any) -> list[str]:
@@ -46,7 +65,7 @@ def problems(notebook: Any) -> list[str]:
             for folder in LOCAL
         ):
             found.append("a path of this machine")
-    if (size := len(nbformat.writes(notebook).encode())) > MAX_BYTES:
+    if (size := _size(notebook)) > MAX_BYTES:
         found.append(f"{size:,} bytes, above {MAX_BYTES:,}")
     return found
 

@@ -32,8 +32,8 @@ def score_heads(
     Positions count from each text's first real token. Where a layer has `norms` [B, H, T], its weights are
     multiplied by them, and each row is scaled to sum to 1.
     """
-    heads, lengths = next(iter(layers.values())).q.shape[1], real.sum(dim=1)
-    sums = torch.zeros(len(layers), heads, len(SCORES), dtype=torch.float64)
+    lengths = real.sum(dim=1)
+    sums = [torch.zeros(call.q.shape[1], len(SCORES), dtype=torch.float64) for call in layers.values()]
     entropy = torch.zeros(len(layers), int(lengths.max()))
     work = list(itertools.product(lengths.nonzero()[:, 0].tolist(), enumerate(layers.items())))
     for row, (index, (number, call)) in progress(work, desc="scoring heads", unit="layer"):
@@ -47,9 +47,9 @@ def score_heads(
 
     total, distinct = int(lengths.sum()), sum(len(text[kept].unique()) for text, kept in zip(ids, real, strict=True))
     counts = torch.tensor([total] * 3 + [total - int((lengths > 0).sum())] + [total - distinct] * 2)
-    rows = [(number, head, call.kv_head(head)) for number, call in layers.items() for head in range(heads)]
+    rows = [(number, head, call.kv_head(head)) for number, call in layers.items() for head in range(call.q.shape[1])]
     table = pd.DataFrame(rows, columns=["layer", "head", "kv_head"])
-    table[list(SCORES)] = (sums / counts).flatten(0, 1).numpy()
+    table[list(SCORES)] = (torch.cat(sums) / counts).numpy()
     texts = (lengths[:, None] > torch.arange(entropy.shape[1])).sum(dim=0)
     by_position = pd.DataFrame((entropy / texts).T.numpy(), columns=list(layers))
     return table, by_position.rename_axis(index="position", columns="layer")

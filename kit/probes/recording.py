@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,13 +12,21 @@ from torch import Tensor
 
 from kit.attention.call import AttentionCall
 from kit.errors import KitError, KitWarning
-from kit.model.layers import Layer, attention_layers
+from kit.model.layers import Layer, attention_layers, blocks_of
 from kit.model.positions import token_positions, with_positions
 from kit.probes.forward_pass import run_once
 from kit.probes.pair_scores import Rotation
 from kit.probes.value_norms import ValueNorms
 
 ROWS_CHECKED = 16
+
+
+class _Recorded(Exception):
+    """Ends a forward pass whose later layers nobody asked for."""
+
+
+def _stop(*_: Any) -> None:
+    raise _Recorded
 
 
 def record(
@@ -44,7 +52,9 @@ def record(
         if values:
             watchers[layer.index].after_attention(call, out)
 
-    with ExitStack() as stack:
+    with suppress(_Recorded), ExitStack() as stack:
+        if wanted[-1].block is not blocks_of(model)[-1]:
+            stack.enter_context(wanted[-1].block.register_forward_hook(_stop))
         for watcher in watchers.values():
             for child in watcher.attention.children():
                 stack.enter_context(child.register_forward_hook(watcher.after_child))

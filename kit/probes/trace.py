@@ -1,6 +1,5 @@
 """`trace`: keep a model's rotated queries and keys, and compute again whatever attention is looked at."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
@@ -75,7 +74,8 @@ class Trace(Summarized):
 
     @property
     def num_heads(self) -> int:
-        return self._layers[self.layers[0]].q.shape[1]
+        """Query heads in a layer: the largest number, where layers differ."""
+        return max(call.q.shape[1] for call in self._layers.values())
 
     def weights(
         self,
@@ -157,7 +157,8 @@ class Trace(Summarized):
         batch = check_index("batch", batch, len(self.input_ids))
         if batch not in self._received:
             queries, rows = self._real[batch].nonzero()[:, 0], {}
-            for layer, head in progress(list(itertools.product(self.layers, range(self.num_heads))), unit="head"):
+            heads = [(layer, head) for layer, call in self._layers.items() for head in range(call.q.shape[1])]
+            for layer, head in progress(heads, unit="head"):
                 total = torch.zeros(self._length)
                 for _, weights in self._bands(layer, head, batch, queries):
                     total[: weights.shape[1]] += weights.sum(dim=0).cpu()
@@ -232,7 +233,8 @@ class Trace(Summarized):
     def _locate(self, layer: int, head: int, batch: int) -> tuple[int, int, int]:
         if (layer := check_index("layer", layer, self._depth)) not in self._layers:
             raise KitError(f"This trace has layers {self.layers}, and not layer {layer}.")
-        return layer, check_index("head", head, self.num_heads), check_index("batch", batch, len(self.input_ids))
+        heads = self._layers[layer].q.shape[1]
+        return layer, check_index("head", head, heads), check_index("batch", batch, len(self.input_ids))
 
     def _bands(self, layer: int, head: int, batch: int, queries: Tensor) -> Iterator[tuple[int, Tensor]]:
         for start, band in self._layers[layer].bands(queries):

@@ -69,7 +69,7 @@ class AttentionView(Summarized):
         scores, layer = self.scores(), check_index("layer", layer, self.depth)
         if layer not in (layers := scores["layer"].unique().tolist()):
             raise KitError(f"This trace has layers {layers}, and not layer {layer}.")
-        return layer, check_index("head", head, scores["head"].nunique())
+        return layer, check_index("head", head, int((scores["layer"] == layer).sum()))
 
     def explore(self, layer: int | None = None, head: int = 0, *, score: str = "entropy") -> "Explorer":
         """A widget that links the grid of heads, one head's map and the shaded text."""
@@ -162,7 +162,7 @@ class AttentionView(Summarized):
         """`Trace.received` for every head, or for those of one layer. The keys that receive most are named."""
         table = self.received(mean=mean)
         table = table if layer is None else table.loc[[self.locate(layer, 0)[0]]]
-        figure, ax = figure_and_axes(ax, 9.0, 4.0)
+        figure, ax = figure_and_axes(ax, 9.0, 1.0 + max(3.2, len(table) / 80))  # a pixel or more for each head
         # Keys that share a pixel show the largest of their values.
         keys = table.shape[1]
         wide = math.ceil(keys / max(1, int(0.6 * ax.bbox.width)))
@@ -178,18 +178,24 @@ class AttentionView(Summarized):
         )
         overall = table.mean().to_numpy()
         for rank, key in enumerate(np.argsort(-np.abs(overall), kind="stable")[:5]):
-            label = f"{key:,} {token_label(self.tokens[key])}: {overall[key]:.3g}"
+            label = f"{token_label(self.tokens[key])} at {key:,}: {overall[key]:.3g}"
             above: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
             ax.plot(key, 1.02, "v", color=colour(rank), label=label, **above)
-        legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3, title="top keys, as a mean over heads")
-        step = math.ceil(len(table) / 12)
-        ax.set_yticks(range(0, len(table), step), [f"{layer}.{head}" for layer, head in table.index[::step]])
-        ax.set(xlim=(-0.5, keys - 0.5), xlabel="key position", ylabel="layer.head")
+        legend(ax, loc="upper left", bbox_to_anchor=(1, 1), title="top keys\n(mean of heads)")
+        layers = table.index.get_level_values("layer")
+        if layers.nunique() > 1:
+            starts = np.flatnonzero(~layers.duplicated())[:: math.ceil(layers.nunique() / 16)]
+            ax.set_yticks(starts, map(str, layers[starts]))
+        else:
+            ax.yaxis.set_major_locator(MaxNLocator(integer=True))
+        rows = "layer, with a row for each head" if layers.nunique() > 1 else f"head of layer {layers[0]}"
+        ax.set(xlim=(-0.5, keys - 0.5), xlabel="key position", ylabel=rows)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.set_title("Attention that each key receives", pad=14)
         ax.spines[["left"]].set_visible(False)  # it would cover a sink in the first column
         self._draw_marks(ax, range(keys))
-        figure.colorbar(image, ax=ax, label=self._named(f"{'mean' if mean else 'total'} {self.quantity}"))
+        label = self._named(f"{'mean' if mean else 'total'} {self.quantity}")
+        figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.025, 0.4)), label=label)
         return figure
 
     def shade(self, layer: int, head: int, query: int) -> ShadedText:

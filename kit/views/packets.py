@@ -11,6 +11,7 @@ The header's `kind` says what the values are:
 In this module, `view` is an `AttentionView`.
 """
 
+import itertools
 import json
 import math
 import zlib
@@ -29,6 +30,8 @@ WEIGHTS_AT_ONCE = 2**22
 
 def about_packet(sides: Mapping[str, Any]) -> bytes:
     view, tables = next(iter(sides.values())), [side.scores() for side in sides.values()]
+    layers, heads = tables[0]["layer"].unique().tolist(), tables[0]["head"].nunique()
+    grid = list(itertools.product(layers, range(heads)))  # a layer with fewer heads gets NaN for the rest
     header = {
         "kind": "about",
         "tokens": list(view.tokens),
@@ -36,10 +39,11 @@ def about_packet(sides: Mapping[str, Any]) -> bytes:
         "quantity": view.quantity,
         "sides": list(sides),
         "scores": SCORE_LABELS,
-        "layers": tables[0]["layer"].unique().tolist(),
-        "heads": tables[0]["head"].nunique(),
+        "layers": layers,
+        "heads": heads,
     }
-    return _pack(header, [table[list(SCORE_LABELS)].to_numpy().T for table in tables])
+    scores = [table.set_index(["layer", "head"]).reindex(grid)[list(SCORE_LABELS)].to_numpy().T for table in tables]
+    return _pack(header, scores)
 
 
 def tile_packet(

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import kit
+from kit import kernels
 from tests.tiny import FAMILIES, PYTHIA, SMOLLM, logits, padded_batch, tiny_model, tiny_tokenizer, token_ids
 
 
@@ -159,6 +161,46 @@ def test_the_trained_length_counts_real_tokens_and_ignores_a_scaling(kind):
         kit.scale_rope(model, kind, factor=4)
     trace = kit.trace(model, padded_batch(30, (0, 5, 14)))
     assert [trace.view(batch=row).marks for row in range(3)] == [{"trained length": 16}, {"trained length": 21}, {}]
+
+
+def test_the_pass_stops_after_the_last_traced_layer():
+    model, ids, ran = tiny_model(num_hidden_layers=3), token_ids(1, 9), []
+    whole, before = kit.trace(model, ids, values=True), logits(model)
+    with model.model.layers[2].register_forward_pre_hook(lambda *_: ran.append(2)):
+        assert torch.equal(kit.trace(model, ids, layers=1, values=True).weights(1, 0), whole.weights(1, 0))
+    assert not ran and torch.equal(logits(model), before) and kit.active_patches(model) == []
+
+
+def test_layers_may_differ_in_their_number_of_heads():
+    sizes = {"num_key_value_heads": 2, "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    model, ids = tiny_model("laguna", num_attention_heads_per_layer=[2, 4], **sizes), token_ids(1, 12)
+    trace = kit.trace(model, ids)
+    assert trace.head_scores()["head"].tolist() == trace.received().reset_index()["head"].tolist() == [0, 1, 0, 1, 2, 3]
+    assert trace.head_scores()["sink"].iloc[-1] == pytest.approx(trace.weights(1, 3)[:, 0].mean().item(), abs=1e-5)
+    assert trace.view().explore(1, -1).head.value == 3
+    with pytest.raises(kit.KitError, match="head"):
+        trace.weights(0, 2)
+
+
+def test_the_kernels_own_options_are_followed():
+    model, inputs = tiny_model("mistral", sliding_window=None), {"input_ids": token_ids(1, 20)}
+    expected = tiny_model("mistral", sliding_window=5)
+    for layer in expected.model.layers:
+        layer.self_attn.scaling = 0.1
+    kit.use_kernels(model, attention=partial(kernels.attention, window=5, scale=0.1))
+    assert_equals_eager(kit.trace(model, inputs), eager_weights(expected, inputs), torch.ones(1, 20))
+
+
+def test_a_users_function_is_named_where_the_weights_do_not_explain_it():
+    def right(q, k, v, scale=None):
+        return kernels.reference.attention(q, k, v, scale=scale)
+
+    model, ids = tiny_model(), token_ids(1, 20)
+    with kit.use_kernels(model, attention=right):
+        kit.trace(model, ids)  # a warning would be an error here
+    kit.use_kernels(model, attention=lambda q, k, v, scale=None: right(2 * q, k, v, scale), layers=1)
+    with pytest.warns(kit.KitWarning, match=r"layers \[1\]"):
+        kit.trace(model, ids)
 
 
 def test_scores_that_apply_to_no_query_are_nan():

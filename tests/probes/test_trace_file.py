@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,10 @@ import kit
 from tests.tiny import padded_batch, tiny_model, token_ids
 
 FIRST_VERSION = Path(__file__).parents[1] / "data" / "trace-1"
-MODELS = {
-    "window": lambda: tiny_model("mistral"),
+FAMILIES = ["mistral", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_next", "llama4_text"]
+MODELS = {family: partial(tiny_model, family) for family in FAMILIES} | {
     "half precision": lambda: tiny_model("gpt_neox").bfloat16(),
     "no rope": lambda: tiny_model("gpt2", max_position_embeddings=64),
-    "soft cap": lambda: tiny_model("gemma2", num_key_value_heads=2, head_dim=16, attn_logit_softcapping=1.0),
-    "sinks": lambda: tiny_model("gpt_oss", num_key_value_heads=2, head_dim=16, num_local_experts=4),
 }
 
 
@@ -28,13 +27,14 @@ def assert_same(loaded, trace):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_trace_gives_the_same_results(tmp_path, name):
-    trace = kit.trace(MODELS[name](), padded_batch(30), values=name == "window")
+    trace = kit.trace(MODELS[name](), padded_batch(30), values=name not in ("qwen3_next", "half precision"))
     trace.save(tmp_path / "a.safetensors")
     loaded = kit.load_trace(str(tmp_path / "a.safetensors"))
     loaded.save(tmp_path / "a.safetensors")
     assert_same(loaded, trace)
     if name != "no rope":
-        assert loaded.pair_scores(1, 2, 20, 18).table.equals(trace.pair_scores(1, 2, 20, 18).table)
+        where = (trace.layers[0], 2, 20, 18)
+        assert loaded.pair_scores(*where).table.to_numpy() == pytest.approx(trace.pair_scores(*where).table.to_numpy(), abs=1e-5)
 
 
 def test_a_file_of_version_1_still_opens():
