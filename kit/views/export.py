@@ -61,8 +61,8 @@ def _default_heads(view: Any) -> list[tuple[int, int]]:
 def _contents(view: Any, kept: int, count: int) -> str:
     """What the file holds, and what it leaves out."""
     total = len(view.scores())
-    note = f"This file has maps for {kept:,} of {total:,} heads, marked with dots"
-    note += "." if kept == total else "; the others were left out."
+    note = f"This file has maps for {kept:,} of {total:,} heads"
+    note += "." if kept == total else ", marked with dots. The others were left out."
     if len(view.tokens) <= EXACT_TOKENS:
         note += " Every weight in them is exact."
     else:

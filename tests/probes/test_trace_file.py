@@ -34,7 +34,15 @@ def test_a_saved_trace_gives_the_same_results(tmp_path, name):
     assert_same(loaded, trace)
     if name != "no rope":
         where = (trace.layers[0], 2, 20, 18)
-        assert loaded.pair_scores(*where).table.to_numpy() == pytest.approx(trace.pair_scores(*where).table.to_numpy(), abs=1e-5)
+        assert loaded.pair_scores(*where).table.to_numpy() == pytest.approx(
+            trace.pair_scores(*where).table.to_numpy(), abs=1e-5
+        )
+
+
+def test_a_remapped_trace_keeps_both_parts(tmp_path):
+    kit.remap_positions(model := tiny_model(), "rerope", window=6, damping=1)
+    (trace := kit.trace(model, padded_batch(30))).save(tmp_path / "a.safetensors")
+    assert_same(kit.load_trace(tmp_path / "a.safetensors"), trace)
 
 
 def test_a_file_of_version_1_still_opens():

@@ -90,5 +90,5 @@ def test_figures_mark_the_trained_length_and_name_the_keys_that_receive_most(tra
         assert [text.get_text() for text in ax.texts] == ["trained length"]
         assert [15.5, 15.5] in [list(line.get_xdata()) for line in ax.lines]
     ax, table = view.plot_received(-1).axes[0], trace.received().loc[1]
-    assert ax.get_legend().get_texts()[0].get_text().startswith(f"{table.mean().idxmax()} ")
+    assert ax.get_legend().get_texts()[0].get_text().endswith(f" at {table.mean().idxmax()}: {table.mean().max():.3g}")
     assert np.allclose(ax.images[0].get_array(), table, atol=table.max(axis=None) / 1000)

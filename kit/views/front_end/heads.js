@@ -40,10 +40,12 @@ export class HeadGrid {
     this.values = this.about.values.subarray(start, start + count);
     this.label = (look.signed ? "change in " : "") + scores[view.score];
     const scale = new Scale(peakOf(this.values), { ...look, log: false });
+    const kept = this.cells.map(({ layer, head }) => isKept({ ...view, layer, head }));
+    const someLeftOut = kept.includes(false);
     this.cells.forEach(({ node, layer, head }, index) => {
       node.style.backgroundColor = isNaN(this.values[index]) ? "" : `rgb(${scale.colour(this.values[index])})`;
       node.classList.toggle("kit-chosen", layer === view.layer && head === view.head);
-      node.classList.toggle("kit-kept", isKept({ ...view, layer, head }));
+      node.classList.toggle("kit-kept", someLeftOut && kept[index]);
     });
     this.legend.replaceChildren(scale.bar(), element("div", "", this.label));
   }

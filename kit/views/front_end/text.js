@@ -35,7 +35,7 @@ export class ShadedText {
     const known = weights.reduce((count, weight) => count + !isNaN(weight), 0);
     const partly = known < weights.length ? `(${known ? `only ${grouped(known)}` : "no"} weights known)` : "";
     this.title.replaceChildren(element("b", "", `query ${grouped(query)}`), tokenLabel(tokens, query), partly);
-    const chip = (key) => this.#keyed(key, `${figures(weights[key], 2)} on key ${grouped(key)} `, tokenLabel(tokens, key));
+    const chip = (key) => this.#keyed(key, `${figures(weights[key], 3)} on key ${grouped(key)} `, tokenLabel(tokens, key));
     this.keys.replaceChildren(...ranked.slice(0, 3).map(chip));
 
     const shown = new Uint8Array(tokens.length).fill(tokens.length <= SHOWN_WHOLE);
