@@ -1,5 +1,6 @@
 """What every save of a model, an adapter or a value head shares, and the writing of a whole model."""
 
+import copy
 import os
 import re
 import warnings
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.utils import logging
 
 from kit.checkpoint import read_json
@@ -61,6 +63,13 @@ def write_model(outer: Any, staging: Path, **options: Any) -> None:
     """Write a transformers model, or refuse one that would not load again."""
     if outer.get_output_embeddings() is None:
         raise KitError(f"This {type(outer).__name__} has no LM head, so it could not be loaded as a language model.")
+    for name, rule in MODULES_TO_PATCH_FOR_QUANTIZATION.items():
+        applies = getattr(outer, "quantization_method", None) in rule["quantization_methods"]
+        if applies and any(type(module).__name__ == name for module in outer.modules()):
+            raise KitError(
+                f"transformers would rebuild the {name} of this quantized model on loading, and then not find their "
+                'weights. Save the float model and load it with quantize=, or use "int8" or "int4".'
+            )
     had_bars = logging.is_progress_bar_enabled()
     try:
         logging.disable_progress_bar()  # transformers leaves its bar behind in a notebook
@@ -68,6 +77,9 @@ def write_model(outer: Any, staging: Path, **options: Any) -> None:
     finally:
         if had_bars:
             logging.enable_progress_bar()
+    config = copy.deepcopy(outer.config)  # as before `prepare_for_training`, whose settings would break generation
+    config.get_text_config().update(vars(outer).get("_kit_inference_settings", {}))
+    config.save_pretrained(staging)
 
 
 def was_loaded_from(model: Any, folder: Any) -> bool:

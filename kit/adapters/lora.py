@@ -70,8 +70,8 @@ def _default_targets(outer: Any) -> list[str]:
         parts = [child for block in blocks for child in block.children() if hasattr(child, "layer_idx")]
         parts = [part for part in parts if not mixtures_of(part)]
     inside = {module for part in parts for module in part.modules()}
-    # Mamba's fused kernels read the weight of `out_proj`, and would pass over an adapter on it.
-    inside -= {module.out_proj for module in inside if all(hasattr(module, name) for name in ("D", "out_proj"))}
+    # A Mamba layer, known by its D, reads the weights of these two directly, and would pass over an adapter on them.
+    inside -= {part._modules.get(name) for part in inside if hasattr(part, "D") for name in ("dt_proj", "out_proj")}
     return [name for name, module in outer.named_modules() if module in inside and _is_linear(module)]
 
 

@@ -172,7 +172,7 @@ def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> d
         else:
             notes[name] = "a router or other part"
     if not linears:
-        raise KitError(f"No linear layer is left to quantize in {type(outer).__name__}. Only nn.Linear counts as one.")
+        raise KitError(f"No linear layer is left to quantize in {type(outer).__name__}. Only a plain nn.Linear counts.")
     if broken := next((name for name, linear in linears.items() if not linear.weight.isfinite().all()), None):
         raise KitError(f"{broken} has weights that are not finite.")
     return linears

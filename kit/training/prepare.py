@@ -30,7 +30,7 @@ from kit.model.parts import (
 from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.dequantize import dequantize_head
 from kit.training.chunked_loss import ChunkedForward
-from kit.training.family_settings import ROUTER_WEIGHT, family_settings
+from kit.training.family_settings import ROUTER_LOGITS, ROUTER_WEIGHT, family_settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +76,8 @@ def prepare_for_training(
     if attn_implementation not in (None, old_config._attn_implementation):
         _set_attention(model, attn_implementation)
 
+    switched = {key: getattr(old_config, key) for key in ("use_cache", ROUTER_LOGITS) if hasattr(old_config, key)}
+    vars(outer).setdefault("_kit_inference_settings", switched)  # which `save` writes
     edit_config(model, family | {"use_cache": False})
     if ROUTER_WEIGHT in family:
         outer.router_aux_loss_coef = family[ROUTER_WEIGHT]  # the model keeps its own copy

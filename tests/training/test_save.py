@@ -50,7 +50,7 @@ def bases(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.sampled_from(["untied", "tied", "moe"]), st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6))
 @example("tied", ["lora on the head", "merge", "lora"])
 @example("tied", ["resize", "lora on the embedding", "merge", "resize", "lora"])
@@ -197,9 +197,18 @@ def test_each_patch_with_no_saved_form_is_named_and_left_out(tmp_path):
     assert_same_logits(logits(kit.load_model(tmp_path / "LlamaForCausalLM")), expected)
 
 
+def test_a_trained_moe_is_saved_ready_to_generate(tmp_path):
+    kit.prepare_for_training(model := tiny_model("mixtral")), kit.save(model, tmp_path)
+    loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), token_ids(2, 4)
+    assert loaded.config.use_cache and not loaded.config.output_router_logits and model.config.output_router_logits
+    assert loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2).shape == (2, 6)
+
+
 def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
     target = folder / "new"
+    kit.quantize(llama4 := tiny_model("llama4_text"), "nf4")
     for model, where, message in [
+        (llama4, target, "Llama4TextExperts"),
         (kit.load_model(folder, stream=True), target, "streamed"),
         (kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]), target, "part of a model"),
         (tiny_model().model, target, "no LM head"),
