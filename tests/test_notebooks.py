@@ -13,8 +13,8 @@ REDUCED = {
     "02_configs": ({"LENGTH": 4096}, "derived: rope_ratio"),
     "03_attention": ({"SINK_TOKENS": 64, "LONG_TOKENS": 256, "RANDOM_DRAWS": 1}, "[(3, 6), (3, 5), (3, 1)]"),
     "04_rope_scaling": (
-        {"FACTOR": 1.02, "KINDS": ["yarn"], "SMALLER_FACTOR": 1.02, "DOCUMENTS": 1, "TRIALS": 1},
-        "2 of 8 pairs never finished a turn",
+        {"TRAINED_LENGTH": 96, "FACTOR": 2, "DOCUMENTS": 2, "FIT_STEPS": 1, "TRIALS": 1},
+        "The 95% interval of the ratio",
     ),
     "05_kernel_workbench": ({"TRIAL_TOKENS": 32, "FACTOR": 1.02, "TILES": [(64, 64, 4, 2)]}, "passed all"),
     "06_quantize": (
