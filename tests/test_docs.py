@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,16 @@ def test_the_readmes_example_runs(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     exec(example, {})
     assert 10 < float(capsys.readouterr().out.split()[0]) < 25  # unscaled, the perplexity is 35
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if page.stem not in ("api", "benchmarks")], ids=lambda page: page.name
+)
+def test_the_example_that_opens_each_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example := tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1])
+    runpy.run_path(str(example), run_name="__main__")  # from a file, since Triton reads a kernel's source
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,7 +18,8 @@ and the constructors of the result classes, may change. `help(name)` has more on
 # A heading, its page, and the names under it.
 SECTIONS = [
     ("Specs", "families", "read_spec compare_specs estimate_memory register_family ModelSpec RopeSpec"),
-    ("Loading and generating", "loading", "load load_model load_tokenizer load_report repair_tokenizer generate"),
+    ("Loading", "loading", "load load_model load_tokenizer load_report repair_tokenizer"),
+    ("Generating", "generation", "generate"),
     (
         "Patches",
         "patches",

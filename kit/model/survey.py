@@ -163,7 +163,7 @@ def _describe(q: Tensor, rotaries: list[Rotary]) -> Heads:
     """`q` [2, H, D] is one query at position 0 and at `POSITION`."""
     (start, moved), (_, count, size) = q[:, None, :, None], q.shape
     change = (moved - start).norm()
-    if not rotaries or change == 0:
+    if not rotaries or change <= 1e-3 * start.norm():
         return Heads(count, size, None, None)
 
     def error(candidate: tuple[Rotary, Layout]) -> float:

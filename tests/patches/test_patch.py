@@ -31,7 +31,8 @@ PATCHES = {
     "ablate_heads": lambda model, n: kit.ablate_heads(model, [(0, n)]),
 }
 EVERY_PATCH = PATCHES | {
-    "edit_attention": lambda model, n: kit.edit_attention(model, mask_mod=functools.partial(within, n))
+    "edit_attention": lambda model, n: kit.edit_attention(model, mask_mod=functools.partial(within, n)),
+    "remap_positions": lambda model, n: kit.remap_positions(model, "rerope", window=n),
 }
 each_patch = pytest.mark.parametrize("apply", EVERY_PATCH.values(), ids=EVERY_PATCH)
 
