@@ -5,6 +5,7 @@ import pytest
 from tools import census
 
 EXPECTED_REFUSALS = {
+    "apertus": set(),  # its layers read the config's dtype while they are built
     "bloom": {"trace", "use_kernels", "scale_rope"},  # no attention interface
     "granite_swa": set(),  # a rotary module for each theta, and sinks that gate the output
     "nanochat": set(),  # rotates the other way

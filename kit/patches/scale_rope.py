@@ -133,8 +133,9 @@ def _differences(decoder: Any, changes: Mapping[str, Any]) -> Iterator[Attribute
 
     That is its rotary modules, and any number that follows from them, such as DeepSeek's softmax scale.
     """
+    buildable = {ATTENTION_KEY: "eager", "dtype": torch.float32}  # `save_pretrained` leaves the dtype as a string
     with torch.device("meta"):
-        configs = (edited_config(decoder.config, {ATTENTION_KEY: "eager", **some}) for some in ({}, changes))
+        configs = (edited_config(decoder.config, {**buildable, **some}) for some in ({}, changes))
         old, new = (dict(type(decoder)(config).named_modules()) for config in configs)
     rotaries = rotary_modules(decoder)
     for path, module in decoder.named_modules():
