@@ -16,8 +16,9 @@ PER_LENGTH = ("q_len", "k_len", "window", "prefix", "table_rows", "span_batch_st
 
 
 def strides(x: Tensor) -> tuple[int, ...]:
-    """The strides of `x`, with 0 for an axis of size 1 so that it broadcasts."""
-    return tuple([0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)])
+    """The four strides of `x`, with 0 for an axis of size 1 so that it broadcasts."""
+    (batch, heads, tokens, dims), (by_batch, by_head, by_token, by_dim) = x.shape, x.stride()
+    return by_batch * (batch != 1), by_head * (heads != 1), by_token * (tokens != 1), by_dim * (dims != 1)
 
 
 def cdiv(count: int, size: int) -> int:
@@ -47,13 +48,15 @@ def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dic
     if cos is None or sin is None:
         return {"cos": None, "sin": None, "table_stride": 0, "table_rows": 0, "PAIRS": 0, "ADJACENT": False}
     batch, tokens, pairs = cos.shape
-    cos, sin = cos.reshape(-1, pairs), sin.reshape(-1, pairs)
-    if cos.stride() != sin.stride() or cos.stride(1) != 1:
-        cos, sin = cos.contiguous(), sin.contiguous()
+    batch_stride, table_stride, pair_stride = layout = cos.stride()
+    if tokens == 1:
+        table_stride = batch_stride
+    if layout != sin.stride() or pair_stride != 1 or (batch > 1 and batch_stride != tokens * table_stride):
+        cos, sin, table_stride = cos.contiguous(), sin.contiguous(), pairs
     return {
         "cos": cos,
         "sin": sin,
-        "table_stride": cos.stride(0),
+        "table_stride": table_stride,
         "table_rows": tokens if batch > 1 else 0,
         "PAIRS": pairs,
         "ADJACENT": pairing == "adjacent",

@@ -123,8 +123,8 @@ def launch_decode(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Te
     if q.is_cuda:  # two programs on each multiprocessor are enough to hide the latency of memory
         splits = min(splits, max(1, 2 * multiprocessors(q.device) // (batch * kv_heads * row_tiles)))
 
-    partial = q.new_empty((batch, heads, q_len, splits, block_v), dtype=torch.float32)
-    partial_lse = partial.new_empty((batch, heads, q_len, splits))
+    partial = q.new_empty(batch, heads, q_len, splits, block_v, dtype=torch.float32)
+    partial_lse = partial.new_empty(batch, heads, q_len, splits)
     out = empty_output(q, v)
     out_strides = strides(out)
     launch(

@@ -19,15 +19,9 @@ def check_heads(name: str, x: Tensor) -> None:
 def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
     batch, _, tokens, head_dim = x.shape
     for name, table in (("cos", cos), ("sin", sin)):
-        if not (
-            isinstance(table, Tensor)
-            and table.ndim == 3
-            and table.is_floating_point()
-            and table.device == x.device
-            and table.shape[0] in (1, batch)
-            and table.shape[1] == tokens
-            and 0 < table.shape[2] <= head_dim // 2
-        ):
+        rows, length, pairs = table.shape if isinstance(table, Tensor) and table.ndim == 3 else (0, 0, 0)
+        fits = rows in (1, batch) and length == tokens and 0 < pairs <= head_dim // 2
+        if table is None or not (fits and table.is_floating_point() and table.device == x.device):
             raise KitError(
                 f"{name} must be a float tensor [{batch} or 1, {tokens}, at most {head_dim // 2}] on {x.device}, "
                 f"with one column for each rotary pair; got {_describe(table)}. "
@@ -39,11 +33,12 @@ def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
 
 def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None) -> None:
     batch, heads, q_len, head_dim = q.shape
+    v_batch, kv_heads, k_len, _ = v.shape
     if not (
-        k.shape[:3] == v.shape[:3]
-        and (k.shape[0], k.shape[3]) == (batch, head_dim)
-        and k.shape[1] > 0
-        and heads % k.shape[1] == 0
+        k.shape == (batch, kv_heads, k_len, head_dim)
+        and v_batch == batch
+        and kv_heads > 0
+        and heads % kv_heads == 0
         and q.dtype == k.dtype == v.dtype
         and q.device == k.device == v.device
     ):

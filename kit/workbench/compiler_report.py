@@ -142,6 +142,8 @@ def sweep_tiles(
     candidates = [tiles] if isinstance(tiles, Tiles) else list(tiles)
     if not all(isinstance(candidate, Tiles) for candidate in candidates):
         raise KitError(f"tiles must be a list of workbench.Tiles(queries, keys, warps, stages); got {candidates}.")
+    if getattr(getattr(getattr(fn, "func", fn), "edits", None), "tiles", None):
+        raise KitError(f"{name_of(fn)} has tiles of its own. To sweep them, make it without tiles=.")
     rows = [
         vars(candidate) | row
         for candidate in progress(candidates, desc="compiling")
