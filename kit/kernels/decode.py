@@ -82,7 +82,7 @@ def decode_kernel(
     slots = ((batch.to(tl.int64) * tl.num_programs(1) * group + heads) * q_len + queries) * splits + split
     tl.store(partial + slots[:, None] * BLOCK_V + tl.arange(0, BLOCK_V)[None, :], out_tile, mask=live[:, None])
     tl.store(partial_lse + slots, row_lse, mask=live)
-    if splits == 1:  # there is nothing to merge
+    if out is not None:  # there is one split, so nothing is left to merge
         store_rows(out, out_strides, batch, heads, queries, live, out_tile, V_DIM, BLOCK_V)
 
 
@@ -119,9 +119,11 @@ def launch_decode(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Te
         tiles = _with_queries(tiles, padded(rows))
     row_tiles = cdiv(rows, tiles.queries)
     merge_rows, max_splits = (1, 64) if target_of(q) else (64, 4)
-    splits = min(max_splits, cdiv(k_len, tiles.keys))
-    if q.is_cuda:  # two programs on each multiprocessor are enough to hide the latency of memory
-        splits = min(splits, max(1, 2 * multiprocessors(q.device) // (batch * kv_heads * row_tiles)))
+    # Two programs on each multiprocessor are enough to hide the latency of memory. Without a GPU, assume an H100's.
+    wanted = max(1, 2 * (multiprocessors(q.device) if q.is_cuda else 132) // (batch * kv_heads * row_tiles))
+    splits = min(wanted, max_splits, cdiv(k_len, tiles.keys))
+    # A large batch needs no splits, and so no merge. A short cache still merges, or it would compile another variant.
+    direct = wanted == 1 and not settings.edits.kernels
 
     partial = q.new_empty(batch, heads, q_len, splits, block_v, dtype=torch.float32)
     partial_lse = partial.new_empty(batch, heads, q_len, splits)
@@ -130,12 +132,11 @@ def launch_decode(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Te
     launch(
         decode_kernel, (row_tiles * splits, kv_heads, batch),
         q, k, v, partial, partial_lse, strides(q), strides(k), strides(v),
-        splits=splits, sinks=options.sinks, out=out, out_strides=out_strides,
+        splits=splits, sinks=options.sinks, out=out if direct else None, out_strides=out_strides if direct else None,
         **attention_arguments(q, v, options), **table_arguments(options.cos, options.sin, options.pairing),
         **tile_arguments(tiles),
     )  # fmt: skip
-    # An edited kernel may leave `out` to the merge. A compile report should show the merge too.
-    if splits == 1 and not settings.edits.kernels and settings.target is None:
+    if direct:
         return out, partial_lse[..., 0] if options.return_lse else None
     lse = partial.new_empty((batch, heads, q_len)) if options.return_lse else None
     launch(

@@ -45,7 +45,7 @@ def test_prefill_and_its_gradients(backend, case):
 @given(case=cases(st.integers(1, 16)))
 def test_decode(backend, case):
     launches = assert_matches_float64("attention", case[0], backend, **case[1])
-    assert backend == "torch" or set(launches) - {"merge"} == {"decode"}
+    assert backend == "torch" or launches == {"decode": 1, "merge": 1}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,6 +66,12 @@ def test_the_usual_tiles_on_a_longer_text(backend, dtype, head_dim, q_len):
     with launch_settings(tiles=None):
         for mask in ({}, {"window": 300, "prefix": 4, "spans": spans_of([150] * q_len, 690)}):
             assert_matches_float64("attention", tensors, backend, gradients=q_len > 1, **rotation, **mask)
+
+
+def test_a_large_batch_decodes_with_no_merge():
+    pytest.importorskip("triton")
+    tensors, sinks = heads(75, 4, 2, 1, 20, v_dim=8), randn(4)
+    assert assert_matches_float64("attention", tensors, "triton", sinks=sinks, return_lse=True) == {"decode": 1}
 
 
 def test_a_group_wider_than_a_decode_tile(backend):

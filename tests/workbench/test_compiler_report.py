@@ -77,18 +77,19 @@ def by_head_grad(score, batch, head, position, key, extra):
 
 
 def test_every_option_compiles_together():
-    q, k, _ = workbench.random_heads(64, head_dim=192, device="cpu")
+    q, k, _ = workbench.random_heads(64, head_dim=48, device="cpu")
     sinks, slopes = torch.zeros(2, 32)
     options = {"softcap": 30, "sinks": sinks, "return_lse": True, "window": 9, "prefix": 2, "extra": (slopes,)}
     attend = partial(kernels.attention, score_mod=by_head, score_mod_grad=by_head_grad, **options)
 
     def steps():
-        attend(q[:, :, -16:], k, k[..., :128])
-        out, lse = attend(q.detach().requires_grad_(), k, k[..., :128])
+        attend(q[:, :, -16:], k, k[..., :32])
+        attend(*(x.expand(99, -1, -1, -1) for x in (q[:, :, -1:], k, k[..., :32])))  # which needs no merge
+        out, lse = attend(q.detach().requires_grad_(), k, k[..., :32])
         (out.sum() + lse.sum()).backward()
 
-    table = workbench.compile_report(steps, targets="sm_90").table
-    assert set(table["kernel"]) == {*PRODUCTS, "merge"} and table["fits"].all(), table
+    table = workbench.compile_report(steps, targets="sm_90", tiles=workbench.Tiles(16, 16)).table
+    assert set(table["kernel"]) == {*PRODUCTS, "decode (2)", "merge"} and table["fits"].all(), table
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
