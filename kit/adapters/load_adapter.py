@@ -92,6 +92,7 @@ def fit_base(model: Any, saved: SavedAdapter) -> list[str]:
             untie_head(model)
         _grow(model, saved, in_file | replaced, tables)
         set_weights(model, replaced)
+    floats += sorted(set(saved.settings.get("unquantized", ())).intersection(names))
     return floats + [_owner(name) for name in own if _ends_with(name, experts)]
 
 

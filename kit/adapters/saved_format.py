@@ -8,11 +8,12 @@ from typing import Any
 import peft
 from safetensors.torch import save_file
 
-from kit.adapters.base_weights import changed_weights
+from kit.adapters.base_weights import changed_weights, plain_name
 from kit.adapters.new_tokens import added_rows
 from kit.errors import KitError
 from kit.model.parts import find_decoder, find_outer
 from kit.patches.scale_rope import active_changes
+from kit.quantization.quantize import skipped_modules
 from kit.saving import ADAPTER_SETTINGS, has_tokenizer, saving
 
 FORMAT_VERSION = 1
@@ -60,6 +61,7 @@ def write_adapter(tuned: Any, staging: Path, **options: Any) -> None:
         "rope": active_changes(tuned),
         "vocab_size": find_decoder(tuned).config.vocab_size,
         "tokenizer": has_tokenizer(staging),
+        "unquantized": sorted(set(map(plain_name, skipped_modules(tuned)))),
         "untied": vars(find_outer(tuned)).get("_kit_untied", False),
     }
     (staging / ADAPTER_SETTINGS).write_text(json.dumps(settings | {k: bool(v) for k, v in extras.items()}, indent=2))

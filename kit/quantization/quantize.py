@@ -21,6 +21,7 @@ from kit.quantization.report import FORMAT_VERSION, METHOD, Quantization, descri
 from kit.quantization.rounding import to_int4, to_int8
 
 SCHEMES = ("int8", "int4", "nf4", "llm.int8")
+SKIPPED = "skipped by pattern"
 DEFAULT_GROUP_SIZE = 32
 # Each option, and the one scheme that takes it.
 OPTIONS = {"group_size": "int4", "calibration": "int4", "compute_dtype": "nf4", "double_quant": "nf4"}
@@ -79,6 +80,12 @@ def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
         outer._weight_conversions = []  # or saving would apply the renames of the float checkpoint
     else:
         mark_as_bnb(outer, settings)
+
+
+def skipped_modules(model: Any) -> list[str]:
+    """What `quantize` left as floats because of `skip`, or because an adapter held its own copy of the module."""
+    notes = vars(find_outer(model)).get("_kit_quantization_notes", {})
+    return [name for name, note in notes.items() if note == SKIPPED or name.endswith(".original_module")]
 
 
 def packed_settings(scheme: str) -> dict[str, Any]:
@@ -158,7 +165,7 @@ def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> d
     linears, vocabulary, decoder = {}, _vocabulary(outer), set(find_decoder(outer).modules())
     for name, module in outer.named_modules():
         if _matches(name, patterns):
-            notes[name] = "skipped by pattern"
+            notes[name] = SKIPPED
         elif ".lora_" in name or _matches(name, ["modules_to_save", "original_module"]):
             notes[name] = "an adapter"
         elif module in vocabulary:

@@ -26,6 +26,7 @@ STEPS = {
     "scale": lambda model, _: kit.scale_rope(model, "yarn", factor=4),
     "int8": lambda model, _: kit.quantize(model, "int8"),
     "int4": lambda model, _: kit.quantize(model, "int4"),
+    "int4 in part": lambda model, _: kit.quantize(model, "int4", skip=["layers.0", "lm_head"]),
     "nf4": lambda model, _: kit.quantize(model, "nf4"),
     "lora": lambda model, _: pretend_training(kit.add_lora(model)),
     "lora on the head": lambda model, _: pretend_training(kit.add_lora(model, targets="lm_head")),
@@ -54,7 +55,8 @@ def bases(tmp_path_factory):
 @given(st.sampled_from(["untied", "tied", "moe"]), st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6))
 @example("tied", ["lora on the head", "merge", "lora"])
 @example("tied", ["resize", "lora on the embedding", "merge", "resize", "lora"])
-@example("untied", ["lora and embeddings", "int8"])
+@example("untied", ["lora and embeddings", "int8", "lora"])
+@example("moe", ["int4 in part", "lora"])
 @example("tied", ["resize", "int4", "lora", "prepare", "merge", "prompt"])
 @example("moe", ["lora", "merge", "int8", "lora"])
 def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases, tmp_path_factory, base, steps):
@@ -80,7 +82,9 @@ def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases,
             loaded, its_tokenizer = kit.load(bases[base], adapter=folder, quantize=scheme_of(model))
         else:
             loaded, its_tokenizer = kit.load(folder)
-        ids = torch.cat([token_ids(1, 20), torch.tensor([[len(tokenizer) - 1]], device=DEVICE)], dim=1)
+        ids = torch.cat(
+            [token_ids(1, 20), torch.tensor([[min(len(tokenizer), model.config.vocab_size) - 1]], device=DEVICE)], dim=1
+        )
         assert_same_logits(logits(loaded, ids), logits(model, ids))
         assert len(its_tokenizer) == len(tokenizer) and (folder / "notes.txt").read_text() == "mine"
 
