@@ -4,6 +4,10 @@ TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
 # One worker to a core: more threads than that only fight.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python -m pytest -q -n 2
+# Otherwise pip would download PyTorch first, and only then refuse the kit.
+CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+	"The kit needs Python 3.11 or later, and $(PYTHON) is %d.%d. Run, for example: make lab PYTHON=python3.12" \
+	% sys.version_info[:2])'
 
 .PHONY: lab test lint notebooks census test-oldest
 
@@ -29,11 +33,13 @@ test-oldest: .venv-oldest/installed
 	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) -m "not jupyter"
 
 .venv/installed: pyproject.toml
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH) -e ".[dev]"
 	touch $@
 
 .venv-oldest/installed: pyproject.toml
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet $(OLDEST) -e ".[dev]"
 	touch $@

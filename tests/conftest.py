@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kit
+from tests.hub import serving
 from tests.tiny import tiny_model, tiny_tokenizer
 
 settings.register_profile(
@@ -51,3 +52,10 @@ def published_configs():
 @pytest.fixture(scope="session")
 def chatglm_fixtures():
     return beside_the_checkout("chatglm")
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    """A stand-in for the Hub, with a cache of its own."""
+    with serving(tmp_path_factory.mktemp("cache")) as hub:
+        yield hub

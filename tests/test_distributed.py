@@ -1,5 +1,6 @@
 """Real processes on loopback."""
 
+import copy
 import os
 import signal
 import socket
@@ -71,6 +72,15 @@ def test_it_equals_one_process(checkpoint, count, scheme):
         with kit.scale_rope(whole, "yarn", factor=4), kit.scale_rope(split.model, "yarn", factor=4):
             torch.testing.assert_close(results(split.model), results(whole), equal_nan=True)
         torch.testing.assert_close(results(split.model), results(whole), equal_nan=True)
+        states = [one(**batch, output_hidden_states=True).hidden_states for one in (split.model, whole)]
+        torch.testing.assert_close(*states)
+        assert kit.read_spec(split.model).layer_types == kit.read_spec(whole).layer_types
+        for partial_answer in (
+            lambda: split.model(**batch, output_attentions=True),
+            lambda: copy.deepcopy(split.model),
+        ):
+            with pytest.raises(kit.KitError, match="rank 0"):
+                partial_answer()
         with kit.ablate_heads(split.model, [(0, 0)]), pytest.raises(kit.KitError, match="only the blocks of rank 0"):
             results(split.model)
         with pytest.raises(kit.KitError, match="no beam search"):

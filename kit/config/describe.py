@@ -72,7 +72,7 @@ def describe(opened: OpenedConfig) -> ModelSpec:
         sources=_defaults(text) | dict(opened.sources),
         unused=opened.unused,
         _config=opened.config,
-        _weights=_weights(model),
+        _weights=_weights(skeleton),
         _caches=rehearsal.caches if rehearsal else None,
     )
 
@@ -131,13 +131,13 @@ def _sizes(skeleton: Skeleton, config: Any, attention: Any) -> dict[str, Any]:
     def of_attention(*names: str) -> Any:
         return next(filter(None, (getattr(attention, name, None) for name in names)), None)
 
-    hidden, heads = config.hidden_size, value_of(config, "num_heads") or 0
+    hidden, heads = config.hidden_size, (attention and value_of(config, "num_heads")) or 0
     width = value_of(config, "intermediate_size")
     widest = max((max(one.weight.shape) for one in skeleton.blocks[0].modules() if isinstance(one, LINEAR)), default=0)
     return {
         "hidden_size": hidden,
         "num_heads": heads,
-        "num_kv_heads": of_attention("num_kv_heads") or value_of(config, "num_kv_heads") or heads,
+        "num_kv_heads": heads and (of_attention("num_kv_heads") or value_of(config, "num_kv_heads") or heads),
         "head_dim": of_attention("qk_head_dim", "head_dim") or (hidden // heads if heads else 0),
         "intermediate_size": max(width) if isinstance(width, list) else width or widest,
         "vocab_size": config.vocab_size,
@@ -160,7 +160,7 @@ def _parts(skeleton: Skeleton, config: Any, attention: Any) -> dict[str, Any]:
         "norm": "layer" if any("LayerNorm" in type(one).__name__ for one in norms) else "rms",
         "norm_eps": value_of(config, "norm_eps") or getattr(next(iter(norms), None), "eps", None) or 1e-5,
         "final_norm": bool(after_blocks),
-        "qk_norm": any(QK_NORM.search(name) and _is_norm(one) for name, one in inside.items()),
+        "qk_norm": any(QK_NORM.search(name) and _is_norm(one) for name, one in skeleton.blocks.named_modules()),
         "activation": value_of(config, "activation"),
         "gated_mlp": any(map(GATE.search, mlp)),
         "qkv_bias": next(iter(projections.values()), False),
@@ -207,16 +207,18 @@ def _experts(skeleton: Skeleton, config: Any) -> Experts | None:
 PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-def _weights(model: Any) -> Weights:
-    """Sorted as `kit.quantize` treats them."""
+def _weights(skeleton: Skeleton) -> Weights:
+    """Sorted as `kit.quantize` treats them. It leaves a vision tower as it is."""
+    model, decoder, hidden = skeleton.model, skeleton.decoder, skeleton.decoder.config.hidden_size
     vocabulary = {
         one.weight for one in (model.get_input_embeddings(), model.get_output_embeddings()) if hasattr(one, "weight")
     }
-    linear = {one.weight for one in model.modules() if type(one) is nn.Linear and one.out_features > 1} - vocabulary
+    linear = {one.weight for one in decoder.modules() if type(one) is nn.Linear and one.out_features > 1} - vocabulary
     matrices = Counter[Any](tuple(weight.shape) for weight in linear)
-    for name, weight in model.named_parameters():
+    for name, weight in decoder.named_parameters():
         if weight.ndim == 3 and ".experts." in name:
-            matrices[tuple(weight.shape[1:])] += len(weight)
+            inner = weight[0].numel() // hidden  # some families store these matrices transposed
+            matrices[(hidden, inner) if "down" in name else (inner, hidden)] += len(weight)
     tables = Counter[Any](tuple(weight.shape) for weight in vocabulary)
     return Weights(sum(weight.numel() for weight in model.parameters()), dict(matrices), dict(tables))
 

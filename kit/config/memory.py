@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kit.config.rehearsal import LayerCache
 from kit.dtypes import bits_of
 
-GROUP_SIZE = 32  # the default of `kit.quantize`
+GROUP_SIZE, ROW_MULTIPLE = 32, 64  # what `kit.quantize` pads an int4 matrix to, by default
 Shapes = Mapping[tuple[int, int], int]  # how many matrices there are of each [rows, width]
 
 
@@ -18,17 +18,27 @@ class Weights(NamedTuple):
 
 
 def weight_bytes(weights: Weights, dtype: Any) -> int:
-    """As `kit.quantize` holds them: an fp32 scale for each row and, in int4, two bf16 numbers for each group."""
+    """Below 16 bits, this is what `kit.quantize` holds. It keeps the embedding and the head in int8."""
     if (bits := bits_of(dtype)) >= 16:
         return weights.total * bits // 8
+    total = 2 * weights.total
+    for shapes, packed in (
+        (weights.matrices, _int8_bytes if bits == 8 else _int4_bytes),
+        (weights.tables, _int8_bytes),
+    ):
+        total += sum(count * (packed(rows, width) - 2 * rows * width) for (rows, width), count in shapes.items())
+    return total
 
-    def packed(shapes: Shapes, bits: int) -> int:
-        def row_bytes(width: int) -> int:
-            return 4 + (width if bits == 8 else math.ceil(width / GROUP_SIZE) * (GROUP_SIZE // 2 + 4))
 
-        return sum(count * rows * (row_bytes(width) - 2 * width) for (rows, width), count in shapes.items())
+def _int8_bytes(rows: int, width: int) -> int:
+    """Each row has its scale in fp32 and in bf16."""
+    return rows * (width + 6)
 
-    return 2 * weights.total + packed(weights.matrices, bits) + packed(weights.tables, 8)
+
+def _int4_bytes(rows: int, width: int) -> int:
+    """Each row has an fp32 scale, and each group two bf16 numbers."""
+    groups = math.ceil(rows / ROW_MULTIPLE) * ROW_MULTIPLE * math.ceil(width / GROUP_SIZE)
+    return groups * (GROUP_SIZE // 2 + 4) + 4 * rows
 
 
 def cache_bytes(layers: Iterable[LayerCache], length: int, dtype: Any) -> int:

@@ -84,7 +84,7 @@ def _tidied(values: Mapping[str, Any], config_class: Any, origin: str) -> dict[s
             if fitting or value is not None:
                 tidy[key] = fitting[0] if fitting else value
         elif value is not None or key != "head_dim":
-            tidy[key] = unquote(value) if isinstance(value, str) and not key.startswith("_") else value
+            tidy[key] = unquote(value) if isinstance(value, str) and key != "_name_or_path" else value
     return _with_one_rope_group(tidy, origin)
 
 
@@ -96,6 +96,8 @@ def _readings(value: Any) -> list[Any]:
 
 
 def _fits(value: Any, declared: Any) -> bool:
+    if isinstance(declared, str):  # an annotation that was never evaluated
+        return not isinstance(value, str) or "str" in declared or "Literal" in declared
     with contextlib.suppress(TypeError):
         type_validator("value", value, declared)
         return True
@@ -107,7 +109,7 @@ def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, Any]:
     fields = Fields(values, origin)
     groups = {group: values[group] for group in ROPE_GROUPS if values.get(group)}
     if any(isinstance(one, Mapping) for group in groups.values() for one in group.values()):
-        return values
+        return values | _unquoted(groups)
     fields.get("rope_theta", "rotary_emb_base", *grouped("rope_theta"), check=check_theta, default=None)
     fields.get(*grouped("factor"), check=check_factor, default=None)
     # Older names, such as "su" and "mrope", stay beside the kind that a class takes them for.
@@ -119,6 +121,8 @@ def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _unquoted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _unquoted(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_unquoted(item) for item in value]
     return unquote(value) if isinstance(value, str) else value

@@ -14,11 +14,13 @@ from kit.checkpoint import Checkpoint, open_checkpoint
 from kit.config.altered import FORMAT_KEY, FORMAT_VERSION, with_alterations
 from kit.config.fields import ROPE_GROUPS, Fields, count, flag, size
 from kit.config.foreign import Translation
+from kit.config.from_transformers import rope_parameters_by_type
 from kit.config.ignored_keys import ignored_keys, may_change_the_maths
 from kit.config.native import keys_of, native_config, text_config_class
 from kit.config.overrides import FIELD_KEYS, as_config_keys, overridden
 from kit.config.presets import PRESETS, find_preset, preset_values
 from kit.config.registry import Family, find_family, recognise
+from kit.config.rope_keys import PARAMETERS
 from kit.errors import KitError, KitWarning, check_choice
 
 # These name code to run. transformers would fetch a kernel that attn_implementation names from the Hub.
@@ -114,7 +116,8 @@ def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family:
     is_own = evidence == "preset" or (
         own_type in family.model_types and family.rewrite is dict and not family.translate
     )
-    _drop_what_only_the_cache_reads(config.get_text_config(), unused, repairs)
+    _repair_windows(config.get_text_config(), unused, origin, repairs)
+    _refuse_a_half_followed_share(config.get_text_config(), unused, origin)
     _report_doubts(unused, origin, family, strict=not is_own)
     if not is_own:
         _warn_of_another_class(own_type, family, origin)
@@ -179,16 +182,33 @@ def _refuse_unknown_overrides(
         raise KitError(f"overrides: the {family.name} family has no setting {key!r}.{hint}")
 
 
-def _drop_what_only_the_cache_reads(config: Any, unused: dict[str, Any], repairs: list[str]) -> None:
+def _repair_windows(config: Any, unused: dict[str, Any], origin: str, repairs: list[str]) -> None:
     if getattr(config, "use_sliding_window", True) is False:
         if vars(config).get("sliding_window") and "sliding_attention" not in (vars(config).get("layer_types") or ()):
             repairs.append(f"sliding_window was {config.sliding_window}, though use_sliding_window is off: removed")
             config.sliding_window = None
         unused |= dict.fromkeys(unused.keys() & {"sliding_window", "max_window_layers"})
+    kinds = vars(config).get("layer_types") or ()
+    if "sliding_attention" in kinds and vars(config).get("sliding_window", 0) is None and not unused.get("layer_types"):
+        if not hasattr(config, "use_sliding_window"):  # elsewhere, a layer's type may also choose its RoPE
+            raise KitError(f"{origin}: layer_types has sliding_attention layers, but sliding_window is null.")
+        config.layer_types = [kind.replace("sliding_", "full_") for kind in kinds]
+        repairs.append("layer_types had sliding_attention layers, though there is no window: made full_attention")
     for key in CACHE_KEYS:
         if unused.get(key) and key in vars(config):
             delattr(config, key)
             repairs.append(f"{key} is ignored by this model, but would have cut its cache short: removed")
+
+
+def _refuse_a_half_followed_share(config: Any, unused: Mapping[str, Any], origin: str) -> None:
+    """A class that rotates whole heads ignores this key, but transformers' scalings do not, so the model would fail."""
+    shares = [
+        value for key, value in unused.items() if key.endswith("partial_rotary_factor") and value not in (None, 1)
+    ]
+    if shares and any(
+        one.get("rope_type") in PARAMETERS.keys() - {"default"} for one in rope_parameters_by_type(config).values()
+    ):
+        raise KitError(f"{origin}: partial_rotary_factor is {shares[0]}, but this family rotates whole heads.")
 
 
 def _report_doubts(unused: Mapping[str, Any], origin: str, family: Family, *, strict: bool) -> None:

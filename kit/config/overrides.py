@@ -38,6 +38,7 @@ FIELD_KEYS = {
     "rope.factor": ("rope_parameters.factor", "rope_scaling.factor"),
     "rope.width": ("partial_rotary_factor", "rotary_pct", "rope_parameters.partial_rotary_factor"),
 }
+WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
 # What a new scaling leaves as it was, with the spellings that each may have outside the RoPE parameters.
 UNSCALED = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
@@ -74,6 +75,8 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any], config_c
     before, after = (unquote(one.get(depth)) for one in (values, overrides))
     if isinstance(before, int) and isinstance(after, int) and after < before:
         values |= per_layer_lists(values, before, slice(after))
+    if hasattr(config_class, "use_sliding_window") and overrides.keys() & WINDOW_KEYS:
+        values.pop("layer_types", None)  # which such a class derives from those keys
     if "torch_dtype" in overrides:
         values.pop("dtype", None)
     plain = {key: value for key, value in overrides.items() if not key.startswith(ROPE_GROUPS)}

@@ -89,6 +89,9 @@ def empty_model(config: Any, dtype: torch.dtype, attn_implementation: str | None
         except Exception as error:  # a model's own checks raise many classes
             raise KitError(f"transformers cannot build {model_class.__name__} from this config: {error}") from error
         alter_layers(model)
+    # torch.normal, for one, takes no notice of the default device.
+    made = {name: weight.to("meta") for name, weight in model.named_parameters() if not weight.is_meta}
+    model.load_state_dict(made, strict=False, assign=True)
     return model.eval()
 
 

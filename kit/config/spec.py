@@ -90,6 +90,11 @@ class ModelSpec(Summarized):
     _config: Any = field(compare=False)
     _weights: Weights = field(compare=False)
     _caches: tuple[LayerCache, ...] | None = field(compare=False)
+    _read: dict[str, Any] = field(default_factory=dict, compare=False)  # `dataclasses.replace` passes it on
+
+    def __post_init__(self) -> None:
+        if not self._read:
+            self._read.update({one.name: getattr(self, one.name) for one in fields(self) if one.compare})
 
     @property
     def kv_group_size(self) -> int:
@@ -99,17 +104,17 @@ class ModelSpec(Summarized):
     @property
     def num_parameters(self) -> int:
         """The parameters of the model that `kit.load` gives, with a tied head counted once."""
-        return self._weights.total
+        return self._as_read()._weights.total
 
     def weight_bytes(self, dtype: Any = "bfloat16") -> int:
         """With "int8" or "int4", this is what `kit.quantize` makes of a 16-bit model, with its scales."""
-        return weight_bytes(self._weights, dtype)
+        return weight_bytes(self._as_read()._weights, dtype)
 
     def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
         """transformers' cache after `length` tokens, with its windows, chunks, latents and recurrent states."""
-        if self._caches is None:
+        if (layers := self._as_read()._caches) is None:
             raise KitError(f"The kit cannot work out the size of the cache that a {self.family} model keeps.")
-        return check_integer("batch", batch) * cache_bytes(self._caches, check_integer("length", length, low=0), dtype)
+        return check_integer("batch", batch) * cache_bytes(layers, check_integer("length", length, low=0), dtype)
 
     def layer(self, index: int) -> LayerSpec:
         """The rotary embedding and the window of one layer. Either is None where the layer has none."""
@@ -121,7 +126,7 @@ class ModelSpec(Summarized):
         """A new copy of the transformers config that this spec describes. To change it, use `overrides=`."""
         if self.unsupported:
             raise KitError(f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}.")
-        return copy.deepcopy(self._config)
+        return copy.deepcopy(self._as_read()._config)
 
     def table(self) -> "pd.DataFrame":
         """A row for each field, with its `value` and its `source`: a key, an override, a default, or derived."""
@@ -139,6 +144,15 @@ class ModelSpec(Summarized):
         rows = {name: (value, self.sources.get(name, "fixed for the family")) for name, value in values.items()}
         rows |= {name: (getattr(self, name), "derived") for name in ("kv_group_size", "num_parameters")}
         return pd.DataFrame.from_dict(rows, "index", object, ["value", "source"]).rename_axis("field")
+
+    def _as_read(self) -> "ModelSpec":
+        """The costs and the config are those of the model that was described, and do not follow an edited field."""
+        edited = [name for name, value in self._read.items() if getattr(self, name) != value]
+        if edited := [name for name in edited if name not in ("family", "block_prefix", "quantization", "unsupported")]:
+            raise KitError(
+                f"This spec's {edited[0]} was replaced. Use kit.read_spec(..., overrides=) to change a model."
+            )
+        return self
 
     def _layer_counts(self) -> str:
         return ", ".join(f"{count} {kind}" for kind, count in Counter(self.layer_types).items())

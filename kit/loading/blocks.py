@@ -1,19 +1,24 @@
 """`load_blocks`: some blocks of a model, from only the shards that hold them."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from kit.config.rehearsal import rehearse
+from kit.config.skeleton import empty_model, skeleton_of
 from kit.display import Tabulated
 from kit.errors import KitError
 from kit.loading.build_model import open_model
 from kit.loading.request import Request
 from kit.loading.saved_weights import SavedWeights
-from kit.loading.selection import Selection, check_can_be_cut, check_is_a_chain, select
+from kit.loading.selection import Selection, check_is_a_chain, select
 from kit.model.lm_head import logits_head
 from kit.model.parts import cache_keyword, input_device
 from kit.quantization.report import bytes_held
@@ -58,6 +63,9 @@ class Blocks(nn.Module):
             return decoder(inputs_embeds=hidden, **given)[0]
 
     def new_cache(self) -> Any:
+        if self.indices and not self._can_cache:
+            name = type(self.model).__name__
+            raise KitError(f"These blocks of {name} cannot keep a cache, as when none of them has attention.")
         return DynamicCache(config=self.model.config)
 
     def embed(self, input_ids: Tensor) -> Tensor:
@@ -82,6 +90,12 @@ class Blocks(nn.Module):
     @property
     def layers(self) -> nn.ModuleList:
         return self.model.get_submodule(self._prefix)
+
+    @cached_property
+    def _can_cache(self) -> bool:
+        with suppress(KitError):
+            return rehearse(skeleton_of(empty_model(self.model.config, torch.bfloat16, "eager"))).caches is not None
+        return False
 
     @property
     def _decoder(self) -> Any:
@@ -126,7 +140,6 @@ def load_blocks(
     )
     check_is_a_chain(request.skeleton, "load_blocks")
     selection = select(request.skeleton, blocks, parts, ignore)
-    check_can_be_cut(request.opened.config, selection, as_a_model=False)
     return Blocks(open_model(request, selection), selection)
 
 

@@ -20,7 +20,7 @@ from kit.loading.convert_adapter import with_native_names
 from kit.loading.report import LoadReport
 from kit.loading.request import Request, check_loadable
 from kit.loading.saved_weights import SavedWeights
-from kit.loading.selection import EVERYTHING, Selection, check_can_be_cut, select
+from kit.loading.selection import EVERYTHING, Selection, check_first_layers, select
 from kit.loading.stream import stream
 from kit.loading.tuned_prefix import PREFIX_TABLE, connect_prefix, read_prefix
 from kit.loading.weights import dtypes_in, fill, load_native, prepare_to_fill, read_weights, spread
@@ -72,6 +72,8 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
         record(model, packed_settings(packed), {})
     elif not request.stream and (selection is None or "head" in selection.parts):
         _untie_if_the_head_differs(model, request)
+    if request.attn_implementation is None:
+        notes += _avoid_sdpa_where_it_differs(model)
     keep_rotary_exact(model)
     adapter = adapter and with_native_names(adapter, model, opened.translation)
     floats = [] if adapter is None else fit_base(model, adapter)
@@ -107,7 +109,8 @@ def _first_layers(request: Request) -> Selection:
     count = len(request.skeleton.blocks)
     layers = count if request.layers is None else check_integer("layers", request.layers, high=count)
     selection = select(request.skeleton, range(layers), EVERYTHING)
-    check_can_be_cut(request.opened.config, selection, as_a_model=True)
+    if layers < count:
+        check_first_layers(request.opened.config, selection)
     return selection
 
 
@@ -141,6 +144,19 @@ def _assemble(
     if request.placement:
         spread(model, **request.placement)
     return model.eval()
+
+
+def _avoid_sdpa_where_it_differs(model: Any) -> list[str]:
+    """transformers' eager attention is the reference. SDPA has no soft cap, and gives padding other values."""
+    config = model.config.get_text_config()
+    reasons = {
+        "has no soft cap": getattr(config, "attn_logit_softcapping", None),
+        "gives other results where padding reaches recurrent layers": "recurrent" in getattr(config, "block_types", ()),
+    }
+    if config._attn_implementation != "sdpa" or not any(reasons.values()):
+        return []
+    model.set_attn_implementation("eager")
+    return [f"attention is eager, because SDPA {reason}" for reason, applies in reasons.items() if applies]
 
 
 def _untie_if_the_head_differs(model: Any, request: Request) -> None:

@@ -7,7 +7,7 @@ from kit.checkpoint import open_checkpoint
 from kit.config.open_config import preset_for
 from kit.loading.build_model import open_model
 from kit.loading.repairs import repair_tokenizer_length
-from kit.loading.report import add_repairs, announce, load_report
+from kit.loading.report import add_to_report, announce, load_report
 from kit.loading.request import Request, check_loadable
 from kit.loading.tokenizer import open_tokenizer
 from kit.model.parts import find_outer
@@ -55,7 +55,11 @@ def load(
     for config in (outer.config.get_text_config(), outer.generation_config):
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id
-    add_repairs(outer, repair_tokenizer_length(tokenizer, outer.config.get_text_config()))
+    notes = []
+    if outer.generation_config.eos_token_id is None and tokenizer.eos_token_id is not None:
+        outer.generation_config.eos_token_id = tokenizer.eos_token_id
+        notes.append(f"the checkpoint names no end token: generation stops at the tokenizer's, {tokenizer.eos_token}")
+    add_to_report(outer, repair_tokenizer_length(tokenizer, outer.config.get_text_config()), notes)
     announce(load_report(model))
     return model, tokenizer
 

@@ -41,8 +41,9 @@ def load_report(model: Any) -> LoadReport:
     return replace(report, dtype=dtype, device=_places(model), attention=attention, quantization=scheme_of(model))
 
 
-def add_repairs(model: Any, repairs: list[str]) -> None:
-    model._kit_load_report = replace(model._kit_load_report, repairs=(*model._kit_load_report.repairs, *repairs))
+def add_to_report(model: Any, repairs: list[str], notes: list[str]) -> None:
+    report = model._kit_load_report
+    model._kit_load_report = replace(report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes))
 
 
 def _places(model: Any) -> str:

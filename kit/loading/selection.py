@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,9 @@ def _modules_of_parts(skeleton: Skeleton) -> dict[str, list[str]]:
         if not any(name.startswith(f"{one}.") for one in taken):
             paths = (name.rsplit(".", depth)[0] for depth in reversed(range(name.count(".") + 1)))
             others.add(next(path for path in paths if not any(one.startswith(f"{path}.") for one in taken)))
+    for name, module in skeleton.decoder.named_children():  # OLMo's norm, for one, has no weights
+        if type(module).__name__.endswith(("Norm", "Identity")):
+            others.add(f"{skeleton.decoder_name}.{name}")
     inside = {name for name in others if name.startswith(f"{skeleton.decoder_name}.")}
     return modules | {"norm": sorted(inside), "rest": sorted(others - inside)}
 
@@ -107,27 +111,30 @@ def check_is_a_chain(skeleton: Skeleton, tool: str) -> None:
     name, others = type(skeleton.model).__name__, _modules_of_parts(skeleton)["norm"]
     if len(others) > 1 or not all("norm" in one or ".ln_" in one for one in others):
         raise KitError(f"{tool} cannot take {name} apart: outside its layers, it has {', '.join(others)}.")
-    if not rehearse(skeleton).is_chain or len(skeleton.blocks) != skeleton.decoder.config.num_hidden_layers:
+    calls: list[Any] = []
+    with ExitStack() as hooks:
+        for norm in map(skeleton.model.get_submodule, others):
+            hooks.enter_context(norm.register_forward_hook(lambda *call: calls.append(call)))
+        is_chain = rehearse(skeleton).is_chain
+    if len(calls) > 2:  # a rehearsal is two passes
+        raise KitError(f"{tool} cannot take {name} apart: it uses its final norm in more than one place.")
+    if not is_chain or len(skeleton.blocks) != skeleton.decoder.config.num_hidden_layers:
         raise KitError(f"{tool} cannot take {name} apart: its layers pass on more than their hidden states.")
 
 
-def check_can_be_cut(config: Any, selection: Selection, *, as_a_model: bool) -> None:
+def check_first_layers(config: Any, selection: Selection) -> None:
     """Cut down a model with no weights, before any is fetched, and refuse if the result would be wrong.
 
-    `as_a_model` asks as well that its config builds the same layers, as it must for the model to be saved.
+    It must run, and its new config must build the same layers, or it would change when it is saved and loaded.
     """
-    cut = empty_model(config, torch.bfloat16, "eager")
-    refusal = (
-        f"Layers {selection.blocks.start} to {selection.blocks.stop - 1} of {type(cut).__name__} cannot stand alone"
-    )
-    before, whole = skeleton_of(cut), len(cut.get_submodule(selection.prefix))
-    if len(selection.blocks) in (0, whole):
-        return
+    cut = skeleton_of(empty_model(config, torch.bfloat16, "eager"))
+    refusal = f"The first {len(selection.blocks)} layers of {type(cut.model).__name__} cannot stand alone"
     try:
-        selection.close_up(cut)
-        rehearse(before)
-        rebuilt = empty_model(cut.config, torch.bfloat16, "eager") if as_a_model else cut
+        selection.close_up(cut.model)
+        rehearse(cut)
+        rebuilt = skeleton_of(empty_model(cut.model.config, torch.bfloat16, "eager"))
     except Exception as error:  # a config may refuse the cut with any error
         raise KitError(f"{refusal}: {error}") from error
-    if signature(rebuilt) != signature(cut):
+    shapes = [{name: weight.shape for name, weight in one.model.named_parameters()} for one in (cut, rebuilt)]
+    if shapes[0] != shapes[1] or signature(rebuilt.blocks) != signature(cut.blocks):
         raise KitError(f"{refusal}: what they compute depends on the number of layers.")

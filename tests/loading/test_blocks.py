@@ -1,23 +1,24 @@
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import kit
 from tests.foreign import write_chatglm, write_neox_13b
+from tests.hub import OLD
 from tests.tiny import (
     DEVICE,
     FAMILIES,
     FURTHER_FAMILIES,
+    LATENT,
     assert_same_logits,
     logits,
     padded_batch,
+    tiny_config,
     tiny_model,
+    tiny_multimodal,
     tiny_tokenizer,
     token_ids,
 )
@@ -88,6 +89,64 @@ def test_a_streamed_model_holds_one_block_and_gives_the_same(tmp_path, kind):
     assert outs[0] == outs[1]
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "granite", "olmo", "multimodal"])
+def test_every_way_of_loading_a_part_of_a_current_model(tmp_path, family):
+    changes = {"embedding_multiplier": 3.0} if family == "granite" else {}
+    whole = tiny_multimodal() if family == "multimodal" else tiny_model(family, attention="eager", **changes)
+    whole.save_pretrained(tmp_path, max_shard_size="60KB")
+    expected = whole(IDS, output_hidden_states=True)
+    first, last = kit.load_blocks(tmp_path, 0, parts="embedding"), kit.load_blocks(tmp_path, 1, parts=["norm", "head"])
+    assert_same_logits(last.head(last.norm(last(first(first.embed(IDS))))), expected.logits)
+    assert_same_logits(logits(kit.load_model(tmp_path, stream=True), IDS), expected.logits)
+    assert_same_logits(logits(kit.load_model(tmp_path, layers=1), IDS), last.head(last.norm(expected.hidden_states[1])))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "request_", "message"),
+    [
+        ("gpt2", {}, lambda folder: kit.load_blocks(folder, 1), "outside its layers.*wpe"),
+        ("qwen3_next", {}, lambda folder: kit.load_split(folder, ranks=2), "linear_attention layers"),
+        ("minicpm3", LATENT, lambda folder: kit.load_model(folder, layers=1), "depends on the number of layers"),
+    ],
+)
+def test_a_model_that_cannot_be_taken_apart_is_refused_before_any_weight_is_read(
+    tmp_path, family, changes, request_, message
+):
+    tiny_config(family, **{"num_key_value_heads": 4} | changes).save_pretrained(tmp_path)
+    with pytest.raises(kit.KitError, match=message):
+        request_(tmp_path)
+
+
+@pytest.mark.parametrize("saved", ["the embedding", "the head", "two equal weights", "two different weights"])
+def test_every_way_of_loading_ties_as_transformers_does(tmp_path, saved):
+    tiny_model().save_pretrained(tmp_path)
+    tiny_config(tie_word_embeddings=True).save_pretrained(tmp_path)
+    weights = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    if saved == "two equal weights":
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights.pop({"the embedding": "lm_head.weight", "the head": "model.embed_tokens.weight"}.get(saved), None)
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    expected = logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), IDS)
+    for options in ({}, {"layers": 2}, {"stream": True}):
+        assert_same_logits(logits(model := kit.load_model(tmp_path, **options), IDS), expected)
+        if "stream" not in options:
+            is_tied = model.lm_head.weight is model.model.embed_tokens.weight
+            assert is_tied == model.config.tie_word_embeddings == (saved != "two different weights")
+    blocks = kit.load_blocks(tmp_path, range(2), parts=["embedding", "norm", "head"])
+    assert_same_logits(blocks.head(blocks.norm(blocks(blocks.embed(IDS)))), expected)
+    assert (logits(kit.load_model(tmp_path, quantize="int8"), IDS) - expected).abs().max() < 0.1 * expected.abs().max()
+
+
+@torch.no_grad()
+def test_a_hybrids_recurrent_block_runs_alone_but_keeps_no_cache(tmp_path):
+    (whole := tiny_model("qwen3_next")).save_pretrained(tmp_path)
+    block, states = kit.load_blocks(tmp_path, 0), whole(IDS, output_hidden_states=True).hidden_states
+    assert_same_logits(block(states[0]), states[1])
+    with pytest.raises(kit.KitError, match="cannot keep a cache"):
+        block.new_cache()
+
+
 def test_a_folder_whose_other_shards_are_gone(tmp_path):
     whole, needed = sharded(tmp_path), shards_with(tmp_path, "layers.1.")
     for path in tmp_path.glob("model-*"):
@@ -104,41 +163,8 @@ def test_a_folder_whose_other_shards_are_gone(tmp_path):
         blocks.embed(IDS)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves a folder as the model some/model, and records the files that it sends."""
-    folder, sent = tmp_path / "served", []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = folder / self.path.rpartition("/")[2]
-            body = path.read_bytes() if path.is_file() else b""
-            self.send_response(200 if body else 404)
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
-            for name, value in (headers | ({} if body else {"X-Error-Code": "EntryNotFound"})).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            sent.append(self.path)
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        yield folder, sent
-        server.shutdown()
-
-
-def test_a_hub_sends_only_the_planned_shards(hub):
-    folder, sent = hub
+def test_a_hub_sends_only_the_planned_shards(hub, tmp_path):
+    folder, sent, hub.commits[OLD] = tmp_path, hub.sent, tmp_path
     whole, needed = sharded(folder), shards_with(folder, "layers.1.", "model.norm")
 
     def shards_sent():
@@ -149,7 +175,7 @@ def test_a_hub_sends_only_the_planned_shards(hub):
     assert plan.bytes == sum((folder / shard).stat().st_size for shard in needed)
     blocks = kit.load_blocks("some/model", range(1, 2), parts="norm", revision="v2", token=False)
     assert shards_sent() == sorted(needed)
-    assert [path.split("/")[4] for path in sent] == ["v2"] + ["a" * 40] * (len(sent) - 1)
+    assert [path.split("/")[4] for path in sent] == ["v2"] + [OLD] * (len(sent) - 1)
     states = whole(IDS, output_hidden_states=True).hidden_states
     assert_same_logits(blocks(states[1]), states[2])
 

@@ -124,3 +124,38 @@ def test_another_file_is_refused(tmp_path, family):
     (tmp_path / "tokenizer.model").write_text("not a model")
     with pytest.raises(kit.KitError, match=r"tokenizer\.model of|pass family="):
         kit.load_tokenizer(tmp_path, family=family)
+
+
+@pytest.fixture
+def glm4_folder(tmp_path):
+    """A vocabulary of the 256 bytes, after which GLM-4's own tokens take the ids up to 269."""
+    (tmp_path / "tokenizer.model").write_bytes(
+        b"\n".join(b"%s %d" % (base64.b64encode(bytes([i])), i) for i in range(256))
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize("in_one_file", [True, False])
+def test_a_checkpoints_own_template_and_tokens_are_kept(glm4_folder, in_one_file):
+    template = "[gMASK]sop{{ messages[0].content }}<new>"
+    if in_one_file:
+        tokens = {"260": {"content": "sop", "special": True}, "270": {"content": "<new>", "special": True}}
+        settings = {"chat_template": template, "added_tokens_decoder": tokens}
+        (glm4_folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    else:
+        (glm4_folder / "chat_template.jinja").write_text(template)
+        (glm4_folder / "added_tokens.json").write_text(json.dumps({"<new>": 270}))
+    tokenizer = kit.load_tokenizer(glm4_folder, family="glm-4")
+    assert chat_ids(tokenizer, [{"role": "user", "content": "a"}]) == [258, 260, ord("a"), 270]
+
+
+def test_an_added_token_that_would_get_another_id_is_refused(glm4_folder):
+    (glm4_folder / "added_tokens.json").write_text(json.dumps({"<new>": 300}))
+    with pytest.raises(kit.KitError, match="'<new>' with id 300"):
+        kit.load_tokenizer(glm4_folder, family="glm-4")
+
+
+@pytest.mark.parametrize("content", [{"content": None}, {}])
+def test_tools_in_a_system_message_with_no_content(glm4_folder, content):
+    messages = [{"role": "system", "tools": [{"name": "tide"}]} | content, *HELLO]
+    assert '"tide"' in kit.load_tokenizer(glm4_folder, family="glm-4").apply_chat_template(messages, tokenize=False)

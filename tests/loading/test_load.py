@@ -4,10 +4,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import kit
 from kit.devices import choose_dtype
-from tests.tiny import SMOLLM, logits, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    CURRENT_FAMILIES,
+    DEVICE,
+    SMOLLM,
+    assert_same_logits,
+    logits,
+    tiny_config,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 
 def edit_json(path, **changes):
@@ -27,6 +37,106 @@ def test_a_sharded_folder_gives_the_model_that_was_saved(tmp_path, family):
     model = kit.load_model(tmp_path)
     assert type(model) is type(saved) and not model.training
     assert torch.equal(logits(model), logits(saved))
+
+
+@pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "gpt2", "mamba"])
+def test_a_current_model_computes_what_transformers_eager_attention_does(tmp_path, family):
+    (saved := tiny_model(family, attention="eager")).save_pretrained(tmp_path)
+    assert_same_logits(logits(kit.load_model(tmp_path)), logits(saved))
+
+
+@pytest.mark.parametrize(("wrapper", "text"), [("llama4", "llama4_text"), ("mistral3", "mistral"), ("llava", "llama")])
+def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, wrapper, text):
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    vision |= (
+        dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 16)
+        if text == "llama4_text"
+        else {}
+    )
+    config = AutoConfig.for_model(wrapper, text_config=tiny_config(text).to_dict(), vision_config=vision)
+    (saved := AutoModelForImageTextToText.from_config(config).to(DEVICE).eval()).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    model, tokenizer = kit.load(tmp_path)
+    assert model.generation_config.pad_token_id == tokenizer.pad_token_id
+    assert kit.read_spec(tmp_path).num_parameters == model.num_parameters()
+    for one in (model, kit.load_model(tmp_path, stream=True)):
+        assert_same_logits(logits(one), logits(saved))
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
+def test_one_weight_file_wins_over_shards_with_a_warning(folder, options):
+    tiny_model(hidden_act="relu", initializer_range=0.3).save_pretrained(folder / "new", max_shard_size="100KB")
+    for path in (folder / "new").glob("model*"):
+        path.rename(folder / path.name)
+    with pytest.warns(kit.KitWarning, match=r"both model\.safetensors and model\.safetensors\.index\.json"):
+        assert_same_logits(logits(kit.load_model(folder, **options)), logits(tiny_model()))
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": 2}], ids=str)
+def test_a_weight_file_that_the_config_names(folder, options):
+    (folder / "model.safetensors").rename(folder / "mine.safetensors")
+    with pytest.raises(kit.KitError, match=r"no weights.*mine\.safetensors"):
+        kit.load_model(folder, **options)
+    edit_json(folder / "config.json", transformers_weights="mine.safetensors")
+    assert_same_logits(logits(kit.load_model(folder, **options)), logits(tiny_model()))
+
+
+@pytest.mark.parametrize("load", [kit.load, kit.load_model, kit.read_spec, kit.load_tokenizer])
+@pytest.mark.parametrize(
+    ("file", "source", "message"),
+    [
+        ("run/adapter_config.json", "run", r"is an adapter.*kit\.load\('base/model', adapter="),
+        ("model.gguf", "model.gguf", "GGUF"),
+        ("weights/model.gguf", "weights", "GGUF"),
+        ("models--a--b/snapshots/0/config.json", "models--a--b", "cache.*'a/b'.*snapshots"),
+        ("one/model.safetensors", "one/model.safetensors", "weight file. Give its folder"),
+        ("none", "https://example.org/a/b/tree/main", "URL.*'a/b'"),
+    ],
+)
+def test_a_source_of_another_kind_is_named_for_what_it_is(tmp_path, load, file, source, message):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(json.dumps({"base_model_name_or_path": "base/model"}))
+    with pytest.raises(kit.KitError, match=message):
+        load(source if "//" in source else tmp_path / source)
+
+
+def test_an_adapter_beside_the_weights_is_applied_once_with_its_scaling(folder):
+    kit.scale_rope(model := kit.load_model(folder), "linear", factor=2)
+    tuned = kit.add_lora(model).eval()
+    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
+        torch.nn.init.normal_(weight, std=0.1)
+    kit.save_adapter(tuned, folder / "adapter")
+    for path in (folder / "adapter").iterdir():
+        path.rename(folder / path.name)
+    assert_same_logits(logits(kit.load_model(folder)), logits(tuned))
+    with pytest.raises(kit.KitError, match="holds an adapter"):
+        kit.load_blocks(folder, 0)
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+def test_a_tokenizer_truncates_at_the_scaled_length(tmp_path, kind):
+    tiny_model().save_pretrained(base := tmp_path / "base")
+    tiny_tokenizer(model_max_length=16).save_pretrained(base)
+    model, tokenizer = kit.load(base)
+    kit.scale_rope(model, kind, factor=4)
+    kit.save(model, tmp_path / "whole", tokenizer=tokenizer)
+    kit.save(kit.add_lora(model), tmp_path / "adapter")
+    scaled = kit.load(base, adapter=tmp_path / "adapter")[1], kit.load_tokenizer(tmp_path / "whole")
+    assert [len(one("x" * 99, truncation=True).input_ids) for one in (tokenizer, *scaled)] == [16, 64, 64]
+
+
+def test_under_zero_3_there_is_no_device_map(folder, monkeypatch):
+    from kit.loading import build_model
+
+    given, load_native = {}, build_model.load_native
+    monkeypatch.setattr(build_model, "is_deepspeed_zero3_enabled", lambda: True)
+    monkeypatch.setattr(build_model, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(build_model, "load_native", lambda *args, **kw: given.update(kw) or load_native(*args, **kw))
+    kit.load_model(folder)
+    assert "dtype" in given and "device_map" not in given
+    with pytest.raises(kit.KitError, match="ZeRO-3"):
+        kit.load_model(folder, device_map="auto")
 
 
 def test_a_pickled_checkpoint(folder):
@@ -69,6 +179,14 @@ def test_common_faults_are_mended_and_reported(folder, tmp_path_factory, caplog)
         assert fault in repr(kit.load_report(model)) and fault in caplog.text
     model.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
     assert kit.load_report(kit.load_model(saved)).repairs == ()
+
+
+def test_a_checkpoint_with_no_end_token_gets_the_tokenizers(folder):
+    model, tokenizer = kit.load(folder)
+    assert (
+        model.generation_config.eos_token_id == tokenizer.eos_token_id
+        and "end token" in kit.load_report(model).notes[0]
+    )
 
 
 def test_sampling_settings_that_agree_are_kept(folder):

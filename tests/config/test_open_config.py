@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig
+
+import kit
+from kit.config.open_config import open_config
+from tests.config.test_families import assert_same_config
+from tests.config.test_read_spec import LLAMA
+from tests.tiny import CURRENT_FAMILIES, tiny_config
+
+STRETCHES = {"short_factor": [1.1] * 8, "long_factor": [3.0] * 8}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "phi3", "original_max_position_embeddings": 16, "rope_scaling": {"type": "yarn", **STRETCHES}},
+        {"model_type": "phi3", "rope_scaling": {"type": "longrope", **STRETCHES}},
+        {"model_type": "qwen3", "num_key_value_heads": 2, "use_qk_norm": True},
+        {"model_type": "glm"},
+        {"is_causal": False},
+        {"model_type": "mistral", "num_key_value_heads": 2, "layer_types": ["full_attention", "sliding_attention"]},
+        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}},
+    ],
+    ids=str,
+)
+def test_a_config_is_what_transformers_makes_of_it_also_when_saved_again(tmp_path, changes):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | changes))
+    for _ in range(2):
+        theirs = AutoConfig.from_pretrained(tmp_path)
+        assert_same_config(open_config(tmp_path).config, theirs)
+        theirs.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("family", CURRENT_FAMILIES)
+def test_numbers_written_as_strings(family):
+    def quoted(value):
+        if isinstance(value, dict):
+            return {key: quoted(item) for key, item in value.items()}
+        return str(value) if isinstance(value, int | float) else value
+
+    values = tiny_config(family).to_dict()
+    assert_same_config(open_config(quoted(values) | {"label2id": values["label2id"]}).config, tiny_config(family))
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"rope_scaling": YARN | {"attn_factor": 0.878}}, "rope_scaling.attn_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "phi3", "attention_bias": True}, "attention_bias"),
+        ({"dual_chunk_attention_config": {"original_max_position_embeddings": 16}}, "dual_chunk_attention_config"),
+    ],
+)
+def test_an_ignored_key_that_may_change_the_maths_gets_a_warning(changes, key):
+    with pytest.warns(kit.KitWarning, match=f"ignores {key}"):
+        spec = kit.read_spec(LLAMA | changes)
+    assert spec.unused == (key,) and spec.rope.width == 16
+
+
+def test_a_partial_rotation_that_only_the_scaling_would_follow_is_refused():
+    with pytest.raises(kit.KitError, match="partial_rotary_factor"):
+        open_config(LLAMA | {"partial_rotary_factor": 0.5, "rope_scaling": YARN})
+
+
+def test_a_window_that_only_the_cache_would_follow_is_removed():
+    with pytest.warns(kit.KitWarning, match="ignores sliding_window"):
+        ignored = open_config(LLAMA | {"sliding_window": 8})
+    mistral = {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 8, "use_sliding_window": False}
+    for opened in (ignored, open_config(LLAMA | mistral)):
+        assert getattr(opened.config, "sliding_window", None) is None and "removed" in opened.repairs[0]
+
+
+def test_windowed_layers_with_no_window():
+    assert (
+        open_config(tiny_config("qwen2").to_dict() | {"use_sliding_window": False}).config.layer_types
+        == ["full_attention"] * 2
+    )
+    with pytest.raises(kit.KitError, match="sliding_window is null"):
+        open_config(tiny_config("gemma3_text"), overrides={"sliding_window": None})
+
+
+def test_another_familys_name_for_a_type_that_transformers_knows_gets_a_warning():
+    with pytest.warns(kit.KitWarning, match="class of its own for helium"):
+        assert open_config(LLAMA | {"model_type": "helium"}, family="llama").config.model_type == "llama"
+
+
+def test_keys_that_name_code_are_dropped():
+    opened = open_config(LLAMA | {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "a.B"}})
+    assert opened.config._attn_implementation is None and not hasattr(opened.config, "auto_map")
+    assert opened.unused == ("attn_implementation", "auto_map")
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "expected"),
+    [
+        ("gpt2", {"num_layers": np.int64(1), "norm_eps": 0.5}, {"n_layer": 1, "layer_norm_epsilon": 0.5}),
+        ("gemma2", {"num_layers": 1, "activation": "relu"}, {"layer_types": ["sliding_attention"]}),
+        ("gemma2", {"activation": "relu", "dtype": torch.float16}, {"hidden_activation": "relu", "dtype": torch.half}),
+        ("mistral", {"sliding_window": None, "max_length": 99}, {"sliding_window": None}),
+        ("qwen3_moe", {"sliding_window": 5, "experts": 8}, {"sliding_window": 5, "num_experts": 8}),
+        (
+            "qwen3",
+            {"sliding_window": 5, "max_window_layers": 1},
+            {"layer_types": ["full_attention", "sliding_attention"]},
+        ),
+        ("qwen3", {"head_dim": None}, {"head_dim": 128}),
+    ],
+)
+def test_overrides_by_a_specs_field_names(family, overrides, expected):
+    config = open_config(tiny_config(family), overrides=overrides).config
+    assert {key: getattr(config, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope.factor": 2}, ("yarn", 1e4, 2, 16)),
+        ({"rope.theta": 500}, ("yarn", 500, 4, 16)),
+        ({"trained_length": 32, "rope_scaling.factor": 2}, ("yarn", 1e4, 2, 32)),
+        ({"rope_scaling": {"type": "linear", "factor": 3}}, ("linear", 1e4, 3, 16)),
+        ({"rope_parameters": None}, ("default", 1e4, 1, 16)),
+    ],
+)
+def test_overrides_of_the_rotary_embedding(overrides, expected):
+    rope = kit.read_spec(tiny_config(max_position_embeddings=64, rope_parameters=YARN), overrides=overrides).rope
+    assert (rope.kind, rope.theta, rope.factor, rope.trained_length) == expected

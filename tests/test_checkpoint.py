@@ -1,0 +1,73 @@
+"""Loading from a Hub that moves, fails or cannot be reached."""
+
+import json
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+from transformers import AutoTokenizer
+
+import kit
+from tests.hub import NEW, OLD
+from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer
+
+NAME = "some/model"
+
+
+@pytest.fixture
+def served(hub, tmp_path):
+    """A sharded model and its tokenizer, as the only commit."""
+    tiny_model().save_pretrained(tmp_path / "old", max_shard_size="100KB")
+    tiny_tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(tmp_path / "old")
+    hub.commits[OLD] = tmp_path / "old"
+    return tmp_path / "old"
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
+@pytest.mark.parametrize("pushed_after", ["config.json", "model-00001"])
+def test_a_push_during_a_load_does_not_mix_two_commits(hub, served, tmp_path, options, pushed_after):
+    tiny_model(initializer_range=0.3).save_pretrained(tmp_path / "new", max_shard_size="100KB")
+    hub.commits[NEW] = tmp_path / "new"
+    hub.after_sending = lambda path: pushed_after in path and setattr(hub, "branch", NEW)
+    model, _ = kit.load(NAME, revision="v2", token="secret", **options)
+    assert_same_logits(logits(model), logits(tiny_model()))
+    assert hub.branch == NEW and "/resolve/v2/" in hub.sent[0] and hub.tokens == {"Bearer secret"}
+
+
+@pytest.mark.parametrize("status", [503, 429, 403])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"])
+def test_only_not_found_means_that_a_file_is_absent(hub, served, name, status):
+    hub.failing[name] = status
+    with pytest.raises(kit.KitError, match=f"Could not get {name}.*{status}"):
+        kit.load(NAME, token=False)
+
+
+def test_a_mirrors_bare_404_means_absent(hub, served):
+    hub.failing["generation_config.json"] = 404
+    assert_same_logits(logits(kit.load_model(NAME, token=False)), logits(tiny_model()))
+
+
+def test_an_adapter_never_loads_without_its_scaling(hub, folder, monkeypatch):
+    kit.scale_rope(model := kit.load_model(folder), "linear", factor=4)
+    kit.save_adapter(kit.add_lora(model), folder / "adapter")
+    hub.commits[OLD], hub.failing["kit_adapter.json"] = folder / "adapter", 503
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        with pytest.raises(kit.KitError, match=r"kit_adapter\.json"):
+            kit.load_model(folder, adapter=NAME, token=False)
+
+
+@pytest.mark.parametrize("fill_the_cache", [kit.load, snapshot_download])
+def test_a_model_in_the_cache_loads_offline(hub, served, monkeypatch, fill_the_cache):
+    (served / "generation_config.json").unlink()
+    fill_the_cache(NAME, token=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for options in ({}, {"layers": 2}):
+        assert_same_logits(logits(kit.load(NAME, **options)[0]), logits(tiny_model()))
+
+
+@pytest.mark.parametrize("name", ["deepseek-ai/DeepSeek-R1-Distill-Llama-8B", NAME])
+def test_a_hub_id_gives_the_tokenizer_that_transformers_gives(hub, served, name):
+    settings = json.loads((served / "tokenizer_config.json").read_text())
+    (served / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast"}))
+    ours, theirs = kit.load_tokenizer(name, token=False), AutoTokenizer.from_pretrained(name, token=False)
+    assert type(ours) is type(theirs) and ours("a b\nc") == theirs("a b\nc")
