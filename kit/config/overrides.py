@@ -38,6 +38,8 @@ FIELD_KEYS = {
     "rope.factor": ("rope_parameters.factor", "rope_scaling.factor"),
     "rope.width": ("partial_rotary_factor", "rotary_pct", "rope_parameters.partial_rotary_factor"),
 }
+# Lists whose length may equal the number of layers by chance.
+OTHER_LISTS = ("_id", "_ids", "_indices", "_limit", "_section", "only_layers", "moe_layers", "architectures")
 WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
 # What a new scaling leaves as it was, with the spellings that each may have outside the RoPE parameters.
 UNSCALED = {
@@ -88,9 +90,7 @@ def per_layer_lists(values: Mapping[str, Any], layers: int, kept: slice) -> dict
     return {
         key: value[kept]
         for key, value in values.items()
-        if isinstance(value, list | tuple)
-        and len(value) == layers
-        and not key.endswith(("_id", "_ids", "_indices", "only_layers", "moe_layers", "architectures"))
+        if isinstance(value, list | tuple) and len(value) == layers and not key.endswith(OTHER_LISTS)
     }
 
 

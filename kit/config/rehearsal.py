@@ -55,13 +55,14 @@ def rehearse(skeleton: Skeleton) -> Rehearsal:
                     name = type(skeleton.model).__name__
                     raise KitError(f"{name} cannot run without its weights ({error!r:.120}).") from error
     rotates = tuple(long.rotates.get(index, False) for index in long.stand_ins)
+    is_chain = long.is_chain and long.outputs.keys() == set(long.stand_ins)
     is_plain = all(type(cache) is DynamicCache for cache in caches) and "compressed" not in str(long.kinds)
     if not is_plain or any(getattr(layer, "compression_tails", None) for layer in caches[1].layers):
-        return Rehearsal(rotates, None, long.is_chain)
+        return Rehearsal(rotates, None, is_chain)
     # A model that runs its blocks several times has more cache layers than blocks, and then none was skipped.
     indices = long.stand_ins + list(range(len(long.stand_ins), len(caches[1].layers)))
     layers = [(caches[0].layers[index], caches[1].layers[index]) for index in indices if index < len(caches[1].layers)]
-    return Rehearsal(rotates, tuple(_measured(*pair) for pair in layers), long.is_chain)
+    return Rehearsal(rotates, tuple(_measured(*pair) for pair in layers), is_chain)
 
 
 class _Pass:

@@ -1,5 +1,6 @@
 """A part of a model: which tensors it needs, and the empty model cut down to it."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -60,7 +61,17 @@ class Selection:
         for module in model.get_submodule(self.prefix).modules():
             if getattr(module, "layer_idx", None) is not None:
                 module.layer_idx -= self.blocks.start
-        config.update(per_layer_lists(vars(config), len(blocks), kept) | {"num_hidden_layers": len(self.blocks)})
+        _cut_config(config, len(blocks), self.blocks)
+
+
+def _cut_config(config: Any, count: int, blocks: range) -> None:
+    kept = slice(blocks.start, blocks.stop)
+    kinds = list(getattr(config, "layer_types", None) or ())[kept]
+    config.update(per_layer_lists(vars(config), count, kept) | {"num_hidden_layers": len(blocks)})
+    if list(getattr(config, "layer_types", None) or ()) != kinds:
+        raise KitError(
+            f"A {config.model_type} model takes each layer's type from its number, so its blocks must start at 0."
+        )
 
 
 def select(
@@ -84,6 +95,8 @@ def select(
         raise KitError(f"ignore takes regular expressions: {error}") from error
     if any(skeleton.block_index(name) is not None for name in model.all_tied_weights_keys):
         raise KitError(f"The layers of {type(model).__name__} share weights, so it loads only as a whole.")
+    if blocks.start and blocks:
+        _cut_config(copy.deepcopy(skeleton.decoder.config), count, blocks)  # to refuse before any weight is fetched
     return Selection(
         blocks, frozenset(chosen), _modules_of_parts(skeleton), skeleton.decoder_name, skeleton.prefix, patterns
     )
