@@ -16,7 +16,10 @@ REDUCED = {
         {"TRAINED_LENGTH": 96, "FACTOR": 2, "DOCUMENTS": 2, "FIT_STEPS": 1, "TRIALS": 1},
         "The 95% interval of the ratio",
     ),
-    "05_kernel_workbench": ({"TRIAL_TOKENS": 32, "FACTOR": 1.02, "TILES": [(64, 64, 4, 2)]}, "passed all"),
+    "05_kernel_workbench": (
+        {"TRIAL_TOKENS": 32, "FACTOR": 1.02, "TILES": [(64, 64, 4, 2)], "SPARSE_TOKENS": 128, "KEPT_TILES": [1]},
+        "block_sparse passed all",
+    ),
     "06_quantize": (
         {"MODEL": "EleutherAI/pythia-70m", "TOKENS": 128, "CALIBRATION_TOKENS": 512, "NEW_TOKENS": 3, "COMPILE": False},
         "same logits: True",

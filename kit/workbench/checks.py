@@ -156,8 +156,7 @@ def _sweep(
         unreached = unreached_branches(coverage.functions, coverage.lines)
         has_own_code = any(is_users(function.__code__.co_filename) for function in coverage.functions)
         if target and has_own_code and not triton_internals().compiler_is_off():
-            smallest = _compile(fn, outcomes, partial(inputs_of, device=device), differentiated, target)
-            compiled_for = None if smallest else target
+            smallest, compiled_for = _compile(fn, outcomes, partial(inputs_of, device=device), differentiated, target)
             outcomes = [smallest if smallest and one.case == smallest.case else one for one in outcomes]
     rows = [(str(one.case), None if one.errors is None else one.errors.max().item(), one.problem) for one in outcomes]
     table = pd.DataFrame(rows, columns=["case", "error", "problem"])
@@ -239,21 +238,23 @@ def _run_case(
 
 def _compile(
     fn: Any, passed: list[Outcome], inputs_of: Callable[[Case], Any], differentiated: int, target: str
-) -> Outcome | None:
-    """The first failure to compile, among the bf16 cases and those with the most options, for prefill and decode."""
+) -> tuple[Outcome | None, str | None]:
+    """Compile the bf16 cases and those with the most options. Returns the first failure, or `target` on success."""
     cases = [outcome.case for outcome in passed]
     chosen = [case for case in cases if case.dtype == torch.bfloat16]
     for decodes in (False, True):
         alike = [case for case in cases if (case.queries == 1) == decodes]
         chosen.append(max(alike, key=lambda case: (len(case.extensions), len(case.unusual()))))
+    compiled_for = None
     for case in progress(chosen, desc="compiling", unit="case"):
         try:
             compile_report(_results, fn, case, *inputs_of(case), differentiated, targets=target, tiles=SMALL_TILES)
         except DoesNotCompile as error:
-            return Outcome(case, str(error))
-        except KitError:  # it serves this case without Triton
+            return Outcome(case, str(error)), None
+        except Exception:  # it serves this case without Triton, or it looks at results, which compiling does not give
             continue
-    return None
+        compiled_for = target
+    return None, compiled_for
 
 
 def _shrink(failure: Outcome, run: Callable[[Case], Outcome]) -> Outcome:
