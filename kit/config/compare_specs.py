@@ -68,7 +68,7 @@ class MemoryEstimate(Tabulated):
 def estimate_memory(
     sources: Any = None, *, length: int = 32_768, dtype: Any = "bfloat16", batch: int = 1, memory_gb: float = 80
 ) -> MemoryEstimate:
-    """Will each of `sources`, as `compare_specs` takes them, fit? Under "int8" and "int4" the cache has 16 bits."""
+    """Say whether each of `sources`, as `compare_specs` takes them, fits. With "int8" or "int4", the cache is bf16."""
     length, batch = check_integer("length", length, high=2**31), check_integer("batch", batch, high=2**20)
     bits_of(dtype)
     memory_gb = check_number("memory_gb", memory_gb, above=0)
