@@ -187,7 +187,7 @@ def report(rows, tried):
 def _general(message):
     """The first clause of an error, without its folder or class name."""
     clause = re.split(r"[.,:] |\.$", re.sub(r"^\S*/\S*: ", "", message))[0]
-    return re.sub(r"^(This )?\w*[a-z\d][A-Z]\w*", "It", clause) + "."
+    return re.sub(r"^(This )?\w+[A-Z]\w*", "It", clause) + "."
 
 
 def main(chosen):

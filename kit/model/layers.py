@@ -60,10 +60,7 @@ def layers(model: Any) -> list[Layer]:
     if not (stacks := list(_stacks(decoder))):
         raise KitError(f"{type(decoder).__name__} has no list of layers.")
     blocks = next((stack for stack in stacks if len(stack) == count), stacks[0])
-    return [
-        Layer(index, block, next((module for module in block.modules() if _attends(module)), None), decoder)
-        for index, block in enumerate(blocks)
-    ]
+    return [Layer(index, block, _self_attention(block), decoder) for index, block in enumerate(blocks)]
 
 
 def blocks_of(model: Any) -> list[Any]:
@@ -106,6 +103,11 @@ def _stacks(decoder: nn.Module) -> Iterator[nn.ModuleList]:
             module for module in level if isinstance(module, nn.ModuleList) and len(module) and module[0]._modules
         )
         level = [module for module in level if not isinstance(module, nn.ModuleList)]
+
+
+def _self_attention(block: nn.Module) -> nn.Module | None:
+    """A layer may also attend to an encoder or over earlier layers, neither of which is causal."""
+    return max(filter(_attends, block.modules()), key=lambda module: getattr(module, "is_causal", True), default=None)
 
 
 def _attends(module: nn.Module) -> bool:
