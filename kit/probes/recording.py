@@ -49,7 +49,7 @@ def record(
         if getattr(layer.heads, "gated", False):  # so that the weights are those of the family's eager attention
             call = replace(call, sinks=None)
         calls[layer.index] = _to_keep(call)
-        if values:
+        if values and not getattr(layer.heads, "gated", False):
             watchers[layer.index].after_attention(call, out)
 
     with suppress(_Recorded), ExitStack() as stack:
