@@ -233,7 +233,7 @@ def open_checkpoint(source: Any, revision: str | None = None, token: str | bool 
     """`source` is a Hub id, a folder, or the path of a file."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise KitError(f"source must be a Hub id or a path; got {source!r}.")
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return Checkpoint(str(path.parent), config_name=path.name)
     if os.path.isdir(path):

@@ -18,7 +18,7 @@ def replacing_file(path: Any) -> Iterator[Path]:
     """A path to write to. The file takes the place of `path` in one step, and only if the block succeeds."""
     if not isinstance(path, str | os.PathLike) or os.path.isdir(os.path.expanduser(path)):
         raise KitError(f"Expected the path of a file to save in; got {str(path)!r}.")
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     with _staging(path.parent) as staging:
         yield staging / path.name
         _flush(staging / path.name)
@@ -45,7 +45,7 @@ def replacing_files(folder: Any, outdated: Callable[[Path], Iterable[Path]] = la
 def as_folder(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or not str(folder) or os.path.isfile(os.path.expanduser(folder)):
         raise KitError(f"Expected the path of a folder to save in; got {str(folder)[:200]!r}.")
-    return Path(folder).expanduser()
+    return Path(os.path.expanduser(folder))
 
 
 @contextmanager

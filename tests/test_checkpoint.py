@@ -71,3 +71,8 @@ def test_a_hub_id_gives_the_tokenizer_that_transformers_gives(hub, served, name)
     (served / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast"}))
     ours, theirs = kit.load_tokenizer(name, token=False), AutoTokenizer.from_pretrained(name, token=False)
     assert type(ours) is type(theirs) and ours("a b\nc") == theirs("a b\nc")
+
+
+def test_a_path_in_an_unknown_users_home_is_a_missing_source():
+    with pytest.raises(kit.KitError, match="nouser"):
+        kit.load("~nouser/x")

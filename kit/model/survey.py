@@ -129,7 +129,8 @@ def _conclude(decoder: Any, modules: Mapping[int, Any], rotaries: list[str]) -> 
     heads, obstacles, types = {}, [], getattr(decoder.config, "layer_types", None)
     for index, module in modules.items():
         name = type(module).__name__
-        if len(module._kit_calls) != 1:
+        # Differential attention calls twice with the same queries and keys, so one set of weights describes both.
+        if len({(id(q), id(k)) for q, k, *_ in module._kit_calls}) != 1:
             return Survey(f"{name} attends {len(module._kit_calls)} times in a pass, where the kit expects once.")
         q, k, v, mask, options = arguments = module._kit_calls[0]
         own = [path for path in rotaries if decoder.get_submodule(path) in module.children()]

@@ -89,7 +89,7 @@ def _texts_in(source: Any, field: str, where: str) -> Iterator[str]:
         case str():
             yield _checked(source, where)
         case os.PathLike():
-            path = Path(source).expanduser()
+            path = Path(os.path.expanduser(source))
             for file in _files_in(path) if path.is_dir() else [path]:
                 yield from _read_file(file, field)
         case Mapping() | pd.DataFrame():

@@ -38,7 +38,7 @@ def write_fields(path: Any, values: Mapping[str, Any]) -> None:
 
 
 def read_fields(path: Any) -> dict[str, Any]:
-    if not isinstance(path, str | os.PathLike) or not (path := Path(path).expanduser()).is_file():
+    if not isinstance(path, str | os.PathLike) or not (path := Path(os.path.expanduser(path))).is_file():
         raise KitError(f"There is no file at {str(path)!r}. Pass the path that was given to trace.save.")
     damaged = f"{path} is damaged, or is not a saved trace. Copy it again, or trace the model again"
     try:

@@ -1,5 +1,6 @@
 """`quantize`: choose the layers, replace them, and record it in the config."""
 
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from kit.display import progress
 from kit.dtypes import dtype_name
-from kit.errors import KitError, as_list, check_choice
+from kit.errors import KitError, KitWarning, as_list, check_choice
 from kit.model.changes import all_or_nothing, edit_config
 from kit.model.parts import evaluating, find_decoder, find_outer, input_device
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
@@ -50,7 +51,12 @@ def quantize(
     for (name, owner), value in zip(OPTIONS.items(), given, strict=True):
         if value is not None and scheme != owner:
             raise KitError(f'{name} is an option of "{owner}", and not of "{scheme}".')
+    skip = as_list(skip)
+    request = (skip, group_size or DEFAULT_GROUP_SIZE, calibration is None, compute_dtype, double_quant)
     if (current := scheme_of(model)) == scheme:
+        if (skip or any(value is not None for value in given)) and request != vars(outer).get("_kit_quantized_with"):
+            message = f"This model is already quantized to {scheme}, so these options have no effect. Load it again."
+            warnings.warn(message, KitWarning, stacklevel=3)
         return describe(model)
     if current is not None:
         raise KitError(f"This model is already quantized to {current}. Load it again for {scheme}.")
@@ -67,6 +73,7 @@ def quantize(
         else:
             settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, notes)
     record(model, settings, notes)
+    outer._kit_quantized_with = request
     _check_it_runs(outer, scheme)
     return describe(model)
 

@@ -1,6 +1,7 @@
 """The explorer as one HTML file, which needs neither Python nor a network."""
 
 import base64
+import os
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def write_html(view: Any, path: Any, heads: Any) -> Path:
         opening |= {"log_scale": False, "query": length - 1, "rows": whole, "cols": whole}
         encoded = [base64.b64encode(packet).decode() for packet in packets]
         staged.write_text(PAGE.format(saved_explorer(opening, encoded, _contents(view, len(chosen), count))), "utf-8")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
 
 
 def _named_heads(view: Any, heads: Any) -> list[tuple[int, int]]:

@@ -190,3 +190,12 @@ def test_a_missing_packed_tensor_is_named(tmp_path, part):
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(kit.KitError, match=r"layers\.1\.mlp\.up_proj"):
         kit.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("other", [{"group_size": 64}, {"skip": "layers.1"}])
+def test_quantizing_again_is_silent_only_with_the_same_options(other):
+    model = tiny_model()
+    for _ in range(2):
+        kit.quantize(model, "int4", skip="layers.0")
+    with pytest.warns(kit.KitWarning, match="have no effect"):
+        kit.quantize(model, "int4", **{"skip": "layers.0"} | other)
