@@ -26,8 +26,8 @@ def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Result
     plain, *traced, views = measure_each(tasks, random_weights)
     main = traced[lengths.index(length)]
     goals = [
-        Goal(f"trace and head scores / forward pass, {length:,} tokens", main["seconds"] / plain["seconds"], 3),
-        Goal("their peak memory in GB", main["peak_gb"], 2.5),
+        Goal(f"trace and head scores / forward pass, {length:,} tokens", main["seconds"] / plain["seconds"], 1.8),
+        Goal("their peak memory in GB", main["peak_gb"], 2),
         Goal("slowest tile in seconds", max(view["seconds"] for view in views["rows"]), 0.3),
         Goal("largest tile in MB", max(view["output_mb"] for view in views["rows"]), 2),
     ]
