@@ -18,8 +18,6 @@ EXPECTED_REFUSALS = {
 @pytest.mark.parametrize("model_type", EXPECTED_REFUSALS)
 def test_each_tool_is_right_or_refuses(model_type):
     _, row = census.row_of(model_type)
-    if model_type == "recurrent_gemma":
-        assert row.pop("load_model") == ("no reference", "")
     assert {tool: verdict for tool, (verdict, _) in row.items() if verdict != "right"} == dict.fromkeys(
         EXPECTED_REFUSALS[model_type], "refused"
     )

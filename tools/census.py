@@ -80,12 +80,7 @@ def build(model_type):
 def load_model(reference, _):
     with tempfile.TemporaryDirectory() as folder:
         from_transformers(lambda: reference.save_pretrained(folder))
-        got, expected = logits(kit.load_model(folder, dtype="float32")), logits(reference)
-    if logit_error(got, expected) > TOLERANCE and torch.allclose(got[0], expected[0], atol=1e-5):
-        reference.set_attn_implementation("sdpa")
-        if logit_error(got, logits(reference)) < TOLERANCE:
-            raise NoReference  # transformers' own SDPA and eager attention disagree on the padded sequence alone
-    return logit_error(got, expected)
+        return logit_error(logits(kit.load_model(folder, dtype="float32")), logits(reference))
 
 
 def loss_by_position(reference, model):
