@@ -4,6 +4,7 @@ import contextlib
 import re
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from kit.config.from_transformers import FULL_ATTENTION, layer_config, lengths_of, rope_of, rope_parameters_by_type
 from kit.config.memory import Weights
 from kit.config.native import keys_of
-from kit.config.open_config import OpenedConfig
+from kit.config.open_config import OpenedConfig, open_config
 from kit.config.overrides import FIELD_KEYS, value_of
 from kit.config.pairing import probe_pairing
 from kit.config.rehearsal import rehearse, rotary_modules
@@ -74,7 +75,16 @@ def describe(opened: OpenedConfig) -> ModelSpec:
         _config=opened.config,
         _weights=_weights(skeleton),
         _caches=rehearsal.caches if rehearsal else None,
+        _describe_again=_with_edits,
     )
+
+
+def _with_edits(config: Any, edits: Mapping[str, Any]) -> ModelSpec:
+    """The spec of `config` after changes to a spec's fields."""
+    overrides = {name: value for name, value in edits.items() if name in FIELD_KEYS and name != "experts"}
+    if (rope := edits.get("rope")) is not None:
+        overrides["rope_parameters"] = rope.to_transformers(rope.width)
+    return describe(open_config(config, overrides=overrides))
 
 
 def _window(config: Any) -> int | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -90,6 +90,7 @@ class ModelSpec(Summarized):
     _config: Any = field(compare=False)
     _weights: Weights = field(compare=False)
     _caches: tuple[LayerCache, ...] | None = field(compare=False)
+    _describe_again: Callable[[Any, Mapping[str, Any]], "ModelSpec"] = field(compare=False)
     _read: dict[str, Any] = field(default_factory=dict, compare=False)  # `dataclasses.replace` passes it on
 
     def __post_init__(self) -> None:
@@ -123,7 +124,7 @@ class ModelSpec(Summarized):
         return LayerSpec(rope, self.sliding_window if index in self.windowed_layers else None)
 
     def to_transformers(self) -> Any:
-        """A new copy of the transformers config that this spec describes. To change it, use `overrides=`."""
+        """A new copy of the transformers config that this spec describes."""
         if self.unsupported:
             raise KitError(f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}.")
         return copy.deepcopy(self._as_read()._config)
@@ -146,13 +147,15 @@ class ModelSpec(Summarized):
         return pd.DataFrame.from_dict(rows, "index", object, ["value", "source"]).rename_axis("field")
 
     def _as_read(self) -> "ModelSpec":
-        """The costs and the config are those of the model that was described, and do not follow an edited field."""
-        edited = [name for name, value in self._read.items() if getattr(self, name) != value]
-        if edited := [name for name in edited if name not in ("family", "block_prefix", "quantization", "unsupported")]:
-            raise KitError(
-                f"This spec's {edited[0]} was replaced. Use kit.read_spec(..., overrides=) to change a model."
-            )
-        return self
+        """The spec whose config and costs follow any field that `dataclasses.replace` has changed."""
+        labels = ("family", "block_prefix", "quantization", "unsupported")
+        edits = {name: getattr(self, name) for name in self._read if name not in labels}
+        if not (edits := {name: value for name, value in edits.items() if value != self._read[name]}):
+            return self
+        again = self._describe_again(self._config, edits)
+        if missed := [name for name, value in edits.items() if getattr(again, name) != value]:
+            raise KitError(f"A {self.family} config cannot hold this {missed[0]}. Use kit.read_spec(..., overrides=).")
+        return again
 
     def _layer_counts(self) -> str:
         return ", ".join(f"{count} {kind}" for kind, count in Counter(self.layer_types).items())

@@ -104,8 +104,13 @@ def test_the_parts(family, expected):
     assert {name: getattr(spec, name) for name in expected} == expected
 
 
-def test_a_spec_whose_fields_were_replaced_does_not_answer_for_the_old_model():
-    shorter = dataclasses.replace(spec_and_model("phi")[0], num_layers=1)
-    for ask in (shorter.to_transformers, shorter.weight_bytes, lambda: shorter.cache_bytes(4)):
-        with pytest.raises(kit.KitError, match="overrides"):
-            ask()
+def test_a_spec_whose_fields_were_replaced_describes_the_new_model():
+    spec = kit.read_spec(tiny_config())
+    rope = dataclasses.replace(spec.rope, kind="linear", factor=2.0, theta=5e5)
+    edited = dataclasses.replace(spec, num_layers=1, num_kv_heads=1, rope=rope)
+    parameters = {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5}
+    model = tiny_model(num_hidden_layers=1, num_key_value_heads=1, rope_parameters=parameters)
+    assert edited.num_parameters == model.num_parameters() and edited.cache_bytes(4) * 4 == spec.cache_bytes(4)
+    assert edited.to_transformers().rope_parameters == model.config.rope_parameters
+    with pytest.raises(kit.KitError, match="cannot hold this qk_norm"):
+        dataclasses.replace(spec, qk_norm=True).to_transformers()
