@@ -4,11 +4,19 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from kit.config.rehearsal import LayerCache
 from kit.dtypes import bits_of
 
 GROUP_SIZE, ROW_MULTIPLE = 32, 64  # what `kit.quantize` pads an int4 matrix to, by default
 Shapes = Mapping[tuple[int, int], int]  # how many matrices there are of each [rows, width]
+
+
+class LayerCache(NamedTuple):
+    """The numbers that one layer caches for one sequence. Some recurrent states stay in fp32 whatever the dtype."""
+
+    per_token: int
+    most_tokens: int | None
+    state: int
+    fp32_state: int
 
 
 class Weights(NamedTuple):

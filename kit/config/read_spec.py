@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kit.config.describe import describe
-from kit.config.open_config import open_config
 from kit.config.spec import ModelSpec
 from kit.errors import KitError
 
@@ -23,6 +21,10 @@ def read_spec(
     `overrides` replaces values, named as in the config or as fields of `ModelSpec`; None removes one. No weights
     are read.
     """
+    # These import torch and transformers, which takes seconds, so they wait for the first call.
+    from kit.config.describe import describe
+    from kit.config.open_config import open_config
+
     if not isinstance(source, ModelSpec):
         return describe(open_config(source, family=family, revision=revision, token=token, overrides=overrides))
     if family or overrides:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -16,18 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import DynamicCache
 
+from kit.config.memory import LayerCache
 from kit.config.overrides import per_layer_lists
 from kit.config.skeleton import Skeleton, quietly, signature
 from kit.errors import KitError
-
-
-class LayerCache(NamedTuple):
-    """The numbers that one layer caches for one sequence. Some recurrent states stay in fp32 whatever the dtype."""
-
-    per_token: int
-    most_tokens: int | None
-    state: int
-    fp32_state: int
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kit.config.memory import Weights, cache_bytes, weight_bytes
-from kit.config.rehearsal import LayerCache
+from kit.config.memory import LayerCache, Weights, cache_bytes, weight_bytes
 from kit.config.rope import RopeSpec
 from kit.display import Summarized
 from kit.errors import KitError, check_index, check_integer
