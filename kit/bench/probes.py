@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 from kit.bench.models import PYTHIA, goal_length, is_available, pythia_on
 from kit.bench.results import Goal, Results, in_fresh_processes, peak_gb
+from kit.kernels.user_functions import name_of
 from kit.probes.trace import trace
 
 VIEW_ROUNDS = 3
@@ -95,4 +96,4 @@ def _measure(task: Callable[..., Any], length: int, random_weights: bool) -> dic
     loaded, start = peak_gb(), time.perf_counter()
     rows = task(model, ids, tokenizer)
     cost = {"seconds": time.perf_counter() - start, "peak_gb": peak_gb(), "added_gb": peak_gb() - loaded}
-    return {"rows": rows} if rows else {"task": task.__name__.replace("_", " ").strip(), "tokens": length, **cost}
+    return {"rows": rows} if rows else {"task": name_of(task).replace("_", " ").strip(), "tokens": length, **cost}

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -64,7 +64,7 @@ def measure(lengths: Sequence[int] | None, random_weights: bool) -> Results:
 
 
 def measure_costs(length: int, random_weights: bool) -> tuple[pd.DataFrame, list[Goal]]:
-    remapped = {kind: update_wrapper(partial(_remapped_pass, kind), _remapped_pass) for kind in REMAPPINGS}
+    remapped = {kind: partial(_remapped_pass, kind) for kind in REMAPPINGS}
     tasks: list[Any] = [_transformers_loss, _loss_by_position, forward_pass, *remapped.values()]
     rows = measure_each([*((task, length) for task in tasks), (remapped["rerope"], 2 * length)], random_weights)
     stock, ours, plain, *passes, longer = rows

@@ -49,17 +49,18 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
     """A function that puts back the present state of `model`. No tensor is copied."""
     attributes = list(map(vars, model.modules()))
     tables = [*attributes, *itertools.chain.from_iterable(map(_module_tables, attributes))]
-    contents = list(map(dict, tables))
-    weights = [(weight, weight.data, weight.requires_grad) for weight in model.parameters()]
+    filled = list(filter(None, tables))  # most tables of hooks are empty
+    contents = list(map(dict, filled))
+    weights = [weight for table in attributes for weight in table["_parameters"].values() if weight is not None]
+    states = [(weight.data, weight.requires_grad) for weight in weights]
     grad_enabled = torch.is_grad_enabled()
 
     def restore() -> None:
-        steps = [
-            (table.clear, functools.partial(table.update, old)) for table, old in zip(tables, contents, strict=True)
-        ]
+        clear = map(operator.methodcaller("clear"), tables)
+        refill = map(operator.call, map(operator.attrgetter("update"), filled), contents)
         # Python handles signals between bytecodes, so a second Ctrl-C cannot cut this one call short.
-        deque(map(operator.call, itertools.chain.from_iterable(steps)), maxlen=0)
-        for weight, data, requires_grad in weights:
+        deque(itertools.chain(clear, refill), maxlen=0)
+        for weight, (data, requires_grad) in zip(weights, states, strict=True):
             if weight.dtype != data.dtype:  # `module.float()` swaps the data inside a parameter
                 weight.data = data
             weight.requires_grad = requires_grad
