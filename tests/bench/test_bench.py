@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import pandas as pd
 import pytest
@@ -14,6 +15,11 @@ from kit.bench import kernels as bench_kernels
 from kit.bench.models import PYTHIA_SIZES
 from kit.bench.results import in_fresh_processes
 from tests.tiny import DEVICE, PYTHIA, SMOLLM
+
+
+def in_this_process(calls):
+    """Quicker than a process for each call, but they still go through pickle."""
+    return [pickle.loads(pickle.dumps(call))() for call in calls]
 
 
 @pytest.fixture
@@ -62,7 +68,7 @@ def test_the_flex_contenders_block_mask(monkeypatch):
 
 
 def test_probe_costs(bench, capsys, monkeypatch):
-    monkeypatch.setattr(probes, "in_fresh_processes", lambda calls: [call() for call in calls])
+    monkeypatch.setattr(probes, "in_fresh_processes", in_this_process)
     status, report = bench("attention", "rope", "--lengths", "64")
     attention, rope = report["benchmarks"].values()
     assert status == 0 and "random weights" in capsys.readouterr().out
@@ -77,13 +83,13 @@ def test_each_measurement_has_its_own_process():
 
 def test_conversion_costs(bench, monkeypatch):
     monkeypatch.setattr(convert, "CONFIG", convert.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
-    monkeypatch.setattr(convert, "in_fresh_processes", lambda calls: [call() for call in calls])
+    monkeypatch.setattr(convert, "in_fresh_processes", in_this_process)
     costs = bench("convert")[1]["benchmarks"]["convert"]["costs"]
     assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 1]
 
 
 def test_training_costs(bench, monkeypatch):
-    monkeypatch.setattr(train, "in_fresh_processes", lambda calls: [call() for call in calls])
+    monkeypatch.setattr(train, "in_fresh_processes", in_this_process)
     report = bench("train", "--lengths", "64")[1]["benchmarks"]["train"]
     full, shifted = report["attention"]
     assert len(report["steps"]) == 3 and report["goals"][2]["value"] == pytest.approx(shifted["ms"] / full["ms"], 1e-3)
@@ -91,7 +97,7 @@ def test_training_costs(bench, monkeypatch):
 
 def test_streaming_costs(bench, monkeypatch):
     monkeypatch.setattr(stream, "SIZES", stream.SIZES | {"num_hidden_layers": 1, "hidden_size": 64})
-    monkeypatch.setattr(stream, "in_fresh_processes", lambda calls: [call() for call in calls])
+    monkeypatch.setattr(stream, "in_fresh_processes", in_this_process)
     report = bench("stream")[1]["benchmarks"]["stream"]
     assert [row["probe"] for row in report["costs"]] == ["trace", "loss_by_position"] and not report["goals"][0]["met"]
 
