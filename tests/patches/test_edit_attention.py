@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
 
 import kit
@@ -69,6 +70,8 @@ def test_logits_loss_gradients_and_trace_follow_the_edit(family, pads, side):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("pads", [(0, 2), (0,)])
 def test_indices_count_from_the_start_with_every_cache(family, cache, pads):
+    if (family, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17"):
+        pytest.skip("this transformers cannot build a chunked mask for a static cache")
     model, batch = tiny_model(family, attn_temperature_tuning=False), padded_batch(4, pads)
     kit.edit_attention(model, **EDIT)
     options = {"max_new_tokens": 9, "pad_token_id": 1, "return_dict_in_generate": True, "output_logits": True}
