@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ class Layer:
     block: Any
     attention: Any
     decoder: Any = field(repr=False)
+    _attentions: Mapping[int, nn.Module] = field(repr=False)  # of every layer that has one
 
     @property
     def window(self) -> int | None:
@@ -35,9 +36,9 @@ class Layer:
         cached = DynamicCache(config=self.decoder.config).layers
         return getattr(cached[self.index], "sliding_window", None) if self.index < len(cached) else None
 
-    @property
+    @functools.cached_property
     def heads(self) -> Heads | None:
-        return surveyed(self.decoder).heads.get(self.index)
+        return survey(self.decoder, self._attentions).heads.get(self.index)
 
     @property
     def rotary(self) -> Rotary | None:
@@ -60,7 +61,8 @@ def layers(model: Any) -> list[Layer]:
     if not (stacks := list(_stacks(decoder))):
         raise KitError(f"{type(decoder).__name__} has no list of layers.")
     blocks = next((stack for stack in stacks if len(stack) == count), stacks[0])
-    return [Layer(index, block, _self_attention(block), decoder) for index, block in enumerate(blocks)]
+    found = {index: module for index, module in enumerate(map(_self_attention, blocks)) if module is not None}
+    return [Layer(index, block, found.get(index), decoder, found) for index, block in enumerate(blocks)]
 
 
 def blocks_of(model: Any) -> list[Any]:
@@ -85,8 +87,8 @@ def attention_layers(model: Any, chosen: int | Iterable[int] | None = None) -> l
 
 
 def surveyed(model: Any) -> Survey:
-    modules = {layer.index: layer.attention for layer in layers(model) if layer.attention is not None}
-    return survey(find_decoder(model), modules)
+    first = layers(model)[0]
+    return survey(first.decoder, first._attentions)
 
 
 def live_rope(model: Any, layer_type: str | None = None) -> RopeSpec:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from kit.errors import KitError
 from kit.model.parts import find_decoder
 from kit.model.rotary import rotary_kinds
+from kit.model.tokens import skipping_padding
 
 
 def position_limit(model: Any) -> int | None:
@@ -43,4 +44,4 @@ def with_positions(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]
     mask = batch.get("attention_mask")
     if "position_ids" in batch or mask is None or mask.all() or rotary_kinds(model) <= {"default"}:
         return dict(batch)
-    return {**batch, "position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)}
+    return {**batch, "position_ids": skipping_padding(mask)}

@@ -42,7 +42,7 @@ def as_documents(model: Any, inputs: Any) -> list[Tensor]:
     """Each sequence's token ids [T] without padding, for a probe that chooses the positions itself."""
     rows = as_sequences(model, inputs)
     for row in rows:
-        if "position_ids" in row and not torch.equal(row["position_ids"], _positions(real_tokens(row))):
+        if "position_ids" in row and not torch.equal(row["position_ids"], skipping_padding(real_tokens(row))):
             raise KitError("This function reads each text from position 0, so it cannot follow these position_ids.")
     return [row["input_ids"][0] for row in rows]
 
@@ -88,10 +88,11 @@ def real_tokens(batch: Mapping[str, Tensor]) -> Tensor:
 def positions_from_mask(mask: Tensor, args: tuple[Any, ...], given: dict[str, Any]) -> Tensor:
     """Positions that skip padding, for the tokens of a decoder's call with `args` and the keywords `given`."""
     tokens = next((x for x in (*args[:1], given.get("input_ids"), given.get("inputs_embeds")) if x is not None), mask)
-    return _positions(mask)[:, -tokens.shape[1] :]
+    return skipping_padding(mask)[:, -tokens.shape[1] :]
 
 
-def _positions(real: Tensor) -> Tensor:
+def skipping_padding(real: Tensor) -> Tensor:
+    """Positions [B, T] that count only the real tokens."""
     return (real.long().cumsum(dim=1) - 1).clamp(min=0)
 
 
@@ -156,5 +157,7 @@ def _padded(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     given = {key for row in rows for key in row}
     if len({row["input_ids"].shape for row in rows}) > 1:
         given.add("attention_mask")
-    rows = [{"attention_mask": real_tokens(r).long(), "position_ids": _positions(real_tokens(r))} | r for r in rows]
+    rows = [
+        {"attention_mask": real_tokens(r).long(), "position_ids": skipping_padding(real_tokens(r))} | r for r in rows
+    ]
     return {key: pad_sequence([row[key][0] for row in rows], batch_first=True) for key in MODEL_INPUTS if key in given}
