@@ -36,12 +36,8 @@ from kit.patches.patch import Patch, active_patches
 from kit.patches.scale_rope import SCALE_ROPE, active_changes, saved_rope_patch
 from kit.quantization.report import scheme_of
 
-PASSING_PATCHES = {
-    SCALE_ROPE,
-    "probe",
-    "generate",
-    "short steps",
-}  # the first is sent on, and the rest change no result
+# The first is sent to the other ranks, and the rest change no result.
+PASSING_PATCHES = {SCALE_ROPE, "probe", "generate"}
 
 
 class Split(Summarized):

@@ -1,10 +1,10 @@
-"""`compile=True`: a whole decode step as one graph, which a GPU replays as a CUDA graph.
+"""`compile=True`: decode steps over a cache of fixed buffers, which is what a compiled graph needs.
 
-The prompt is read without it. The cache's length is a symbol of the graph, so a new prompt compiles nothing.
+On a GPU the whole step is one graph, replayed as a CUDA graph. A CPU compiles one layer, in a fraction of the time.
+The prompt is read without compiling. The cache's length is a symbol of the graph, so a new prompt compiles nothing.
 """
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +14,15 @@ from torch.nn.functional import pad
 from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from kit.display import passing_note
 from kit.errors import KitError
 from kit.generation.cache import PreallocatedLayer
+from kit.generation.compiled_layers import compiled_layers
+from kit.generation.compiling import OPTIONS, call_or_compile
+from kit.model.changes import Attribute, temporarily
+from kit.model.layers import blocks_of
 from kit.model.parts import cache_keyword, find_outer
-from kit.patches.patch import Patch
 
-MOST_GRAPHS = 64  # in a process: one for each model, set of patches and batch size
+BY_LAYER = ("cpu",)  # the devices that compile one layer
 
 
 class _FixedLayer(StaticLayer):
@@ -39,12 +41,14 @@ class _FixedLayer(StaticLayer):
         return self.keys.shape[2], 0
 
 
-def compiled_steps(model: Any, cache: Any, on_compiled: Callable[[float], None]) -> Patch:
-    """A patch, not yet applied, for decoding over `cache`. `on_compiled` is told the seconds that compiling took."""
+def compiled_steps(model: Any, cache: Any, on_compiled: Callable[[float], None]) -> list[Attribute]:
+    """The attributes for decoding over `cache`. `on_compiled` is told the seconds that compiling took."""
     outer = find_outer(model)
     if not all(isinstance(layer, PreallocatedLayer) for layer in cache.layers) or hasattr(outer, "_hf_hook"):
         raise KitError("compile=True needs a model on one device, with an ordinary KV cache.")
     stock, keyword = outer.forward, cache_keyword(outer)
+    by_layer = outer.device.type in BY_LAYER and len(cache.layers) == len(blocks_of(outer))
+    layers = compiled_layers(outer, on_compiled) if by_layer else []
 
     @functools.wraps(stock)  # `generate` reads its signature
     def forward(**given: Any) -> Any:
@@ -63,10 +67,12 @@ def compiled_steps(model: Any, cache: Any, on_compiled: Callable[[float], None])
                     torch._dynamo.mark_static_address(buffer, guard=False)
         torch._dynamo.mark_dynamic(mask, 1)
         ids, positions = (x.flatten().clone()[:, None] for x in (ids, given["position_ids"]))  # fixed strides
-        logits = _run(on_compiled, outer, keyword, ids, positions, mask, buffers, ids.new_tensor(filled))
+        arguments = outer, keyword, ids, positions, mask, buffers, ids.new_tensor(filled)
+        with temporarily(layers):
+            logits = _step(*arguments) if by_layer else call_or_compile(_compiled(ids.is_cuda), on_compiled, *arguments)
         return CausalLMOutputWithPast(logits=logits, **{keyword: cache})
 
-    return Patch("compiled steps", model, attributes=[(outer, "forward", forward)])
+    return [(outer, "forward", forward)]
 
 
 def _step(
@@ -78,31 +84,4 @@ def _step(
 
 @functools.cache
 def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
-    # Casts to bf16 must round as they do without compiling. The checks of shapes repeat the graph's guards.
-    options: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False, "triton.cudagraphs": on_gpu}
-    options["assert_indirect_indexing"] = False  # every index is in range, and torch 2.11 writes bad C++ for the check
-    return torch.compile(_step, fullgraph=True, options=options)
-
-
-def _run(on_compiled: Callable[[float], None], outer: Any, keyword: str, ids: Tensor, *rest: Any) -> Tensor:
-    step = _compiled(ids.is_cuda)
-    try:
-        with torch.compiler.set_stance("fail_on_recompile"):
-            return step(outer, keyword, ids, *rest)
-    except RuntimeError as error:
-        if "fail_on_recompile" not in str(error):
-            raise
-    start = time.perf_counter()
-    with (
-        passing_note("Compiling the decode step, once for this model. That takes a minute or two."),
-        torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS),
-    ):
-        try:
-            logits = step(outer, keyword, ids, *rest)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            raise KitError(
-                f"This model's decode step cannot be compiled: {str(error).strip().splitlines()[0]}. Dynamic RoPE, "
-                "routed experts and a missing C++ compiler are the usual causes. Leave compile off."
-            ) from error
-    on_compiled(time.perf_counter() - start)
-    return logits
+    return torch.compile(_step, fullgraph=True, options=OPTIONS | {"triton.cudagraphs": on_gpu})

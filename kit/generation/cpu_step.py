@@ -1,4 +1,4 @@
-"""A Llama block's decode step on a CPU, in half the calls.
+"""The decode step of a Llama layer on a CPU, for when nothing is compiled. It makes half as many calls.
 
 With packed weights, a small model spends more time between its products than in them: on module calls, attribute
 lookups and reshapes. This does transformers' arithmetic in the same order without those, so its logits are equal.
@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kit.model.parts import cache_keyword, find_decoder
-from kit.patches.patch import Patch
+from kit.model.changes import Attribute
+from kit.model.parts import cache_keyword, find_decoder, has_hooks
 from kit.quantization.layers import MOST_PACKED_ROWS, PackedLinear
 
 BLOCKS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer")
 Function = Callable[[Tensor], Tensor]
 
 
-def short_steps(model: Any) -> Patch:
-    """A patch, not yet applied, for each block that it cannot change the behaviour of."""
+def short_steps(model: Any) -> list[Attribute]:
+    """The attributes that give this step to each layer that is known to compute exactly the same."""
     decoder = find_decoder(model)
     plain = decoder.config._attn_implementation == "sdpa" and getattr(decoder.config, "hidden_act", None) == "silu"
     blocks = [block for block in getattr(decoder, "layers", ()) if plain and _is_stock(block)]
-    return Patch("short steps", model, attributes=[(block, "forward", _step_of(block)) for block in blocks])
+    return [(block, "forward", _step_of(block)) for block in blocks]
 
 
 def _is_stock(block: Any) -> bool:
@@ -44,7 +44,7 @@ def _is_stock(block: Any) -> bool:
 
 
 def _is_untouched(module: nn.Module) -> bool:
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return not (has_hooks(module) or "forward" in vars(module))
 
 
 def _bound(layer: Any) -> Function:
@@ -79,7 +79,7 @@ def _step_of(block: Any) -> Callable[..., Tensor]:
         both = (both * cos).add_(both.roll(size // 2, 2).mul_(sin * signs))
         q, k = both.unsqueeze(2).split_with_sizes(heads, 1)
         k, v = given[keyword].layers[index].update(k, to_v(normed).view(batch, -1, 1, size))
-        if (mask := given.get("attention_mask")) is None or torch.compiler.is_compiling():
+        if (mask := given.get("attention_mask")) is None:
             out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         else:  # how transformers groups the heads under a mask varies by version, and changes the last bit
             out, _ = sdpa_attention_forward(attention, q, k, v, mask, scaling=scale)

@@ -22,7 +22,7 @@ from kit.generation.options import checked_options, raised_by_the_loop, take_end
 from kit.generation.prompts import encode, is_conversation, left_padded
 from kit.generation.result import Watcher
 from kit.generation.sink_cache import bound_for_sinks
-from kit.model.changes import all_or_nothing
+from kit.model.changes import all_or_nothing, temporarily
 from kit.model.layers import layers, surveyed
 from kit.model.parts import cache_keyword, evaluating, find_decoder, find_outer
 from kit.model.positions import check_length, position_limit
@@ -115,10 +115,10 @@ def _decode(
     with ExitStack() as stack:
         if _takes_our_cache(model, settings):
             given[cache_keyword(outer)] = cache = new_cache(outer.config, keep_windows=not compile)
-            stack.enter_context(short_steps(model))
             if compile:
-                stack.enter_context(compiled_steps(model, cache, watcher.discount))
+                stack.enter_context(temporarily(compiled_steps(model, cache, watcher.discount)))
             else:
+                stack.enter_context(temporarily(short_steps(model)))
                 bound_for_sinks(model, cache, mask)
         elif compile:
             raise KitError(

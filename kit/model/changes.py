@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -74,6 +74,25 @@ def assign(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
     elif name in vars(owner):
         delattr(owner, name)
+
+
+class temporarily:
+    """Plain attributes that modules have only inside the block. Use it inside an `all_or_nothing` function."""
+
+    def __init__(self, attributes: Sequence[Attribute]) -> None:
+        self.attributes = attributes
+        self.before = [vars(module).get(name, ABSENT) for module, name, _ in attributes]
+
+    def __enter__(self) -> None:
+        for module, name, value in self.attributes:
+            vars(module)[name] = value
+
+    def __exit__(self, *exception: object) -> None:
+        for (module, name, _), value in zip(self.attributes, self.before, strict=True):
+            if value is ABSENT:
+                vars(module).pop(name, None)
+            else:
+                vars(module)[name] = value
 
 
 def edited_config(config: Any, changes: Mapping[str, Any]) -> Any:

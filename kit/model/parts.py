@@ -47,6 +47,10 @@ def mixtures_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if "experts" in module._modules]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def forward_slot(module: nn.Module) -> str:
     """accelerate wraps `forward` to move weights, and keeps the real one in `_old_forward`."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"

@@ -22,7 +22,7 @@ from kit.attention.masks import span_mask
 from kit.errors import KitError
 from kit.kernels.dispatch import PAIRINGS
 from kit.model.changes import Bound, all_or_nothing, edit_config, snapshot
-from kit.model.parts import evaluating, forward_slot, input_device
+from kit.model.parts import evaluating, forward_slot, has_hooks, input_device
 from kit.model.rotary import Layout, Rotary, rotary_modules
 
 IMPLEMENTATION = "kit_survey"
@@ -68,8 +68,7 @@ def _run(model: Any, modules: Mapping[int, Any]) -> Survey:
     restore, name = snapshot(model), type(model).__name__
     for module in model.modules():
         # A user's hooks must not see this pass. Those of a streamed layer bring its weights.
-        hooked = module._forward_hooks or module._forward_pre_hooks
-        if hooked and (module is model or not any(weight.is_meta for weight in module.parameters())):
+        if has_hooks(module) and (module is model or not any(weight.is_meta for weight in module.parameters())):
             module._forward_hooks.clear()
             module._forward_pre_hooks.clear()
     for module in modules.values():

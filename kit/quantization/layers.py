@@ -44,7 +44,7 @@ class PackedLinear(nn.Linear):
             raise KitError("the model casts a layer's input to the dtype of its weight, which is now an integer")
         is_step = x.ndim == 3 and x.shape[1] == 1 and len(x) <= MOST_PACKED_ROWS
         if is_step and self.has_product and x.is_cpu and not x.requires_grad:
-            return self.step()(x.squeeze(1).contiguous()).unsqueeze(1).to(x.dtype)
+            return self._decode(x.squeeze(1).contiguous()).unsqueeze(1).to(x.dtype)
         needs_graph = x.requires_grad and torch.is_grad_enabled()
         out = _ExpandedProduct.apply(x, self) if needs_graph else self._expanded_product(x)
         return _shifted(out, x, self.offset, self.bias).to(x.dtype)
@@ -60,6 +60,9 @@ class PackedLinear(nn.Linear):
         """The weight in fp32, [out, in]."""
         weight = torch.cat([slab for _, slab in self._slabs()])
         return weight if self.offset is None else weight + self.offset
+
+    def _decode(self, x: Tensor) -> Tensor:
+        return self.step()(x)
 
     def _expanded_product(self, x: Tensor) -> Tensor:
         parts = [x @ slab.to(x.dtype).T for _, slab in self._slabs()]
@@ -98,6 +101,13 @@ class Int8Linear(PackedLinear):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self.refresh()
+
+    def _decode(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() or len(x) > 1:
+            return super()._decode(x)
+        # This compiles to one loop over the bytes, which is quicker than the packed product and does not round to bf16.
+        out = (self.weight[:, 0].float() * x.float()).sum(dim=1) * self.scales
+        return _shifted(out[None], x, self.offset, self.bias)
 
     def _levels(self, rows: Any) -> Tensor:
         return self.weight[rows, 0].float()

@@ -1,0 +1,90 @@
+import gc
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import kit
+from kit.generation import cache, compiled_layers, compiled_step
+from tests.generation.scores import PROMPTS, ours_and_theirs
+from tests.tiny import DEVICE, tiny_model, tiny_tokenizer
+
+on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU compiles the whole step")
+
+
+def assert_compiles_right(model, prompts, tolerance=1e-4):
+    ours, theirs = ours_and_theirs(model, prompts, compile=True)
+    assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "by_layer"), [("mistral", None, False), ("mistral", None, True), ("gpt_neox", "int4", True)]
+)
+def test_a_compiled_step_is_right_and_serves_every_prompt(monkeypatch, family, scheme, by_layer):
+    monkeypatch.setattr(compiled_step, "BY_LAYER", ("cpu",) * by_layer)
+    model = tiny_model(family, max_position_embeddings=2048, num_hidden_layers=3 if by_layer else 1)
+    if scheme:
+        kit.quantize(model, scheme)
+        kit.scale_rope(model, "yarn", factor=2)
+        kit.use_kernels(model)
+    before, made = graphs(), []
+    for prompts in (PROMPTS, ["other", "words"], ["x" * 125, "y" * 3], ["long " * 220, "z"]):
+        # A packed step rounds to bf16, where the last bit of a float can tip a value over.
+        assert_compiles_right(model, prompts, 2**-7 if scheme else 1e-4)
+        made.append(graphs() - before)
+    # One graph serves the head, and one all the layers, unless use_kernels has given each a forward of its own.
+    assert made == [(4 if scheme else 2) if by_layer and DEVICE == "cpu" else 1] * 4
+
+
+@on_a_cpu
+def test_replayed_int8_steps_equal_a_plain_pass_and_follow_later_changes(monkeypatch):
+    monkeypatch.setitem(cache.SLOTS_AT_ONCE, "cpu", 8)
+    model, tokenizer = tiny_model(max_position_embeddings=256), tiny_tokenizer()
+    kit.quantize(model, "int8")
+    checked, call = [], compiled_layers.call_or_compile
+    monkeypatch.setattr(compiled_layers, "call_or_compile", lambda *args: checked.append(1) or call(*args))
+
+    def assert_as_a_plain_pass(tolerance=1e-5):
+        scores = []
+        keep = [lambda _, step: scores.append(step) or step]
+        out = kit.generate(model, tokenizer, "abc", max_new_tokens=12, compile=True, logits_processor=keep)
+        with torch.no_grad():
+            expected = model(torch.tensor([out.prompt_ids + out.token_ids])).logits[0, 3:-1]
+        assert (torch.cat(scores[1:]) - expected).abs().max() <= tolerance * expected.abs().max()
+
+    assert_as_a_plain_pass()
+    assert len(checked) == 2 * 2 + 1  # each layer at 8 slots and at 16, and the head: the other steps were replayed
+    model.model.layers[1].mlp.down_proj.scales.mul_(2)
+    assert_as_a_plain_pass()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out * 3)
+    assert_as_a_plain_pass(2**-5)  # a layer with a hook is not compiled, so each of its products rounds to bf16
+
+    weight = weakref.ref(model.lm_head.weight)
+    model = None
+    gc.collect()
+    assert weight() is None
+
+
+@on_a_cpu
+@pytest.mark.filterwarnings("ignore::kit.KitWarning")
+def test_a_remapping_and_a_dynamic_scaling_are_followed_past_the_trained_length():
+    model = tiny_model(num_hidden_layers=1)
+    with kit.remap_positions(model, "self_extend", window=4, group=3):
+        assert_compiles_right(model, PROMPTS[1:])
+    with kit.scale_rope(model, "dynamic", factor=2):
+        assert_compiles_right(model, PROMPTS[1:])
+
+
+def test_what_cannot_be_compiled_is_named():
+    model, tokenizer = tiny_model("mixtral"), tiny_tokenizer()
+    kit.quantize(model, "int8")
+    with pytest.raises(kit.KitError, match="own cache"):
+        kit.generate(model, tokenizer, "x", max_new_tokens=2, compile=True, use_cache=False)
+    with pytest.raises(kit.KitError, match="quantized experts"):
+        kit.generate(model, tokenizer, "x", max_new_tokens=2, compile=True)
+    assert len(kit.generate(model, tokenizer, "x", max_new_tokens=2).token_ids) == 2
