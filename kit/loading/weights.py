@@ -75,7 +75,9 @@ def dtypes_in(model: Any) -> Callable[[str], Any]:
 def fill(model: Any, saved: SavedWeights, weights: dict[str, Tensor], notes: list[str]) -> None:
     """Give an empty `model` all its weights, or say which are missing or misshapen."""
     restore_packed(model, weights)
-    empty = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_meta}
+    # `state_dict` would copy every int4 layer into its saved layout.
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    empty = {name: tensor for name, tensor in tensors if tensor.is_meta}
     # Of two weights that the config ties, one is enough. Packed layers have been tied already.
     tied = {one: other for one, other in model.all_tied_weights_keys.items() if {one, other} <= empty.keys()}
     supplied = weights.keys() | {name for pair in tied.items() if weights.keys() & set(pair) for name in pair}

@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import kit
+from kit.quantization.layers import Int4Linear
 from tests.foreign import CHATGLM, NEOX, write_chatglm, write_neox_13b
 from tests.tiny import DEVICE, assert_same_logits, logits, padded_batch, token_ids
 
 FIXTURES = ["v2-sharded", "v2-32k", "v3-32k", "v2-multi-head", "v2-int8", "v2-int4", "v2-prefix", "v2-prefix-projected"]
+SAMPLES = Path(__file__).parents[1] / "data" / "chatglm"  # random weights, with the logits of ChatGLM's own code
 IDS = token_ids(1, 12)
 QKV = "transformer.encoder.layers.1.self_attention.query_key_value.weight"
 
@@ -30,9 +33,9 @@ def edit_weights(folder, edit):
 
 
 @pytest.mark.parametrize("name", FIXTURES)
-def test_the_original_codes_logits_and_tokens(chatglm_fixtures, name):
-    model = load(chatglm_fixtures / name)
-    expected = load_file(chatglm_fixtures / f"{name}.expected.safetensors", device=DEVICE)
+def test_the_original_codes_logits_and_tokens(name):
+    model = load(SAMPLES / name)
+    expected = load_file(SAMPLES / f"{name}.expected.safetensors", device=DEVICE)
     assert type(model).__name__ == "GlmForCausalLM"
     assert (logits(model, expected["input_ids"]) - expected["logits"]).abs().max() <= 1e-4
     for cache in ({}, {"use_cache": False}, {"cache_implementation": "static", "disable_compile": True}):
@@ -197,3 +200,11 @@ def test_an_index_that_points_outside_is_refused(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {QKV: "../x.safetensors"}}))
     with pytest.raises(kit.KitError, match="outside its folder"):
         load(tmp_path)
+
+
+def test_loading_int4_makes_no_second_copy_in_the_saved_layout(monkeypatch):
+    copied = []
+    monkeypatch.setattr(Int4Linear, "_save_to_state_dict", lambda layer, *_: copied.append(layer))
+    model = load(SAMPLES / "v2-int4")
+    assert sum(isinstance(module, Int4Linear) for module in model.modules()) == 6 * len(model.model.layers)
+    assert copied == []
