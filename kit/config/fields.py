@@ -88,9 +88,6 @@ class Fields:
         self.sources[field] = f"derived: {reason}"
         return value
 
-    def unused(self) -> dict[str, Any]:
-        return {key: value for key, value in (self.values | self.overrides).items() if key not in self.used}
-
     def error(self, message: str) -> KitError:
         return KitError(f"{self.origin}: {message}")
 

@@ -74,7 +74,7 @@ def rope_of(config: Any, layer_type: str | None = None, *, pairing: str, pairs: 
     if trained is None or claimed is None:
         raise KitError(f"{origin} has no max_position_embeddings, so its trained length is unknown.")
     width = 2 * pairs if pairs else _rotary_width(layer_config(config, layer_type or default), parameters)
-    return read_rope(Fields({"rope_parameters": known}, origin), width, lengths=(trained, claimed), pairing=pairing)
+    return read_rope(Fields({"rope_parameters": known}, origin), width, pairing, trained, claimed)
 
 
 def layer_config(config: Any, layer_type: str | None = FULL_ATTENTION) -> Any:

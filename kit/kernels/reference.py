@@ -24,8 +24,10 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves") -> Ten
     exact = torch.promote_types(x.dtype, torch.float32)
     cos, sin = cos[:, None].to(exact), sin[:, None].to(exact)
     a, b = split_pairs(x, pairs, pairing)
-    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-2 if pairing == "halves" else -1)
-    return torch.cat([rotated.flatten(-2).to(x.dtype), x[..., 2 * pairs :]], dim=-1)
+    rotated = [(a * cos).sub_(b * sin).to(x.dtype), (b * cos).add_(a * sin).to(x.dtype)]
+    if pairing == "adjacent":
+        rotated = [torch.stack(rotated, dim=-1).flatten(-2)]
+    return torch.cat([*rotated, x[..., 2 * pairs :]], dim=-1)
 
 
 def visible(
