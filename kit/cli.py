@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     bench.add_argument("--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s")
     bench.add_argument("--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own")
+    bench.add_argument("--rounds", type=int, default=3, help="how often to repeat each measurement (default: 3)")
     bench.add_argument("--random-weights", action="store_true", help="do not try to download a model")
 
     options, rest = parser.parse_known_args(arguments)
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             bench.error(f"unrecognized arguments: {' '.join(rest)}")
         from kit.bench.run import run_benchmarks
 
-        return run_benchmarks(options.names, options.json, options.lengths, options.random_weights)
+        return run_benchmarks(options.names, options.json, options.lengths, options.random_weights, options.rounds)
     except (KitError, OSError) as error:
         print(f"kit: {error}", file=sys.stderr)
         return 1

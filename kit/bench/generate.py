@@ -1,15 +1,18 @@
-"""Generation speed, bytes and perplexity of the quantized SmolLM2-135M, against stock transformers in fp32."""
+"""Generation speed, size and perplexity of the quantized SmolLM2-135M, against transformers in fp32 and llama.cpp."""
 
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from statistics import median
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from kit.bench.llama_cpp import PROGRAM, llama_cpp_seconds, write_gguf
 from kit.bench.models import SMOLLM, byte_tokenizer, is_available
 from kit.bench.results import Goal, Results
 from kit.devices import choose_device
@@ -32,11 +35,12 @@ SIZES = {
 }
 PROMPT = "The history of the printing press"
 SCHEMES = ("fp32", "int8", "int4")
-NEW_TOKENS, PAGE_TOKENS, ROUNDS = 96, 512, 5
+STOCK, LLAMA_CPP, COMPILED = "transformers, fp32", "llama.cpp, Q8_0", "int8, compiled"
+NEW_TOKENS, PAGE_TOKENS = 96, 512
 CALIBRATION_TOKENS, SCORED_TOKENS = 8192, 2048
 
 
-def measure(random_weights: bool) -> Results:
+def measure(random_weights: bool, rounds: int) -> Results:
     if real := not random_weights and is_available(SMOLLM):
         stock, tokenizer = load(SMOLLM, dtype="float32")
     else:
@@ -51,59 +55,67 @@ def measure(random_weights: bool) -> Results:
         quality["ppl"] = [perplexity(model, scored) for model in models.values()]
 
     page = tokenizer.decode(scored[:PAGE_TOKENS])
-    prefill = _time(
-        {name: partial(generate, models[name], tokenizer, page, max_new_tokens=1) for name in SCHEMES}, PAGE_TOKENS
-    )
-    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None}
-    prompt = tokenizer(PROMPT, return_tensors="pt").to(stock.device)
-    calls = {"transformers, fp32": partial(stock.generate, **prompt, **options, pad_token_id=0)}
-    calls |= {name: partial(generate, models[name], tokenizer, PROMPT, **options) for name in SCHEMES}
-    calls["int8, compiled"] = partial(calls["int8"], compile=True)
-    speed = _time(calls, NEW_TOKENS)
+    calls = {name: partial(_seconds, generate, models[name], tokenizer, page, max_new_tokens=1) for name in SCHEMES}
+    prefill = _take_turns(calls, rounds)
+    speed = _time_generation(models, tokenizer, rounds)
 
-    ratio, relative = speed["ratio"], quality / quality.loc["fp32"]
-    goals = [
-        Goal("int8 tokens/s / stock", ratio["int8"], 2, at_least=True),
-        Goal("int8 compiled tokens/s / stock", ratio["int8, compiled"], 2.8, at_least=True),
-        Goal("int4 tokens/s / stock", ratio["int4"], 1.5, at_least=True),
-        Goal("int8 bytes / stock", relative["mb"]["int8"], 0.3),
-    ]
+    def speedup(name: str, baseline: str, limit: float) -> Goal:
+        ratios = (speed[baseline] / speed[name])[1:].tolist()
+        return Goal(f"tokens/s of {name} / {baseline}", 0, limit, at_least=True).over(ratios)
+
+    relative = quality / quality.loc["fp32"]
+    goals = [speedup("int8", STOCK, 2), speedup("int4", STOCK, 1.5), speedup(COMPILED, STOCK, 2.8)]
+    if LLAMA_CPP in speed:
+        goals.append(speedup(COMPILED, LLAMA_CPP, 1.3))
+    goals.append(Goal("seconds of compiling", speed[COMPILED][0] - speed[COMPILED][1:].median(), 30))
+    goals.append(Goal("int8 bytes / stock", relative["mb"]["int8"], 0.3))
     if real:
         goals.append(Goal("int8 perplexity, % above stock", 100 * (relative["ppl"]["int8"] - 1), 1))
         goals.append(Goal("calibrated int4 perplexity, % above stock", 100 * (relative["ppl"].iloc[-1] - 1), 12))
     method = (
         f"{SMOLLM if real else 'Its sizes with random weights'} on {stock.device}. {NEW_TOKENS} greedy tokens, prompt "
-        f"included; medians of {ROUNDS} rounds that take turns. Perplexity is of the first {SCORED_TOKENS:,} tokens "
-        f"of sample_text(), and calibration is on its last {CALIBRATION_TOKENS:,}."
+        f"included; medians of {rounds} rounds that take turns. Perplexity is of the first {SCORED_TOKENS:,} tokens "
+        f"of sample_text(), and calibration is on its last {CALIBRATION_TOKENS:,}. Compiling is quicker once "
+        f"PyTorch's cache on disk holds the code. llama.cpp runs on a CPU if {PROGRAM} is on the PATH."
     )
-    return Results(
-        method,
-        {
-            "speed": speed.reset_index(names="run"),
-            "prefill": prefill.reset_index(names="model"),
-            "quality": quality.reset_index(names="model"),
-        },
-        goals,
-    )
-
-
-def _time(calls: Mapping[str, Callable[[], Any]], tokens: int) -> pd.DataFrame:
-    """Each round has its own baseline, since a shared machine's speed drifts. The first only warms up."""
-
-    def seconds(call: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        call()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    first, *rounds = ([seconds(call) for call in calls.values()] for _ in progress(range(ROUNDS + 1), unit="round"))
-    rows = {
-        name: {
-            "tokens_per_second": tokens / median(times[i] for times in rounds),
-            "ratio": median(times[0] / times[i] for times in rounds),
-            "first_call_seconds": first[i],
-        }
-        for i, name in enumerate(calls)
+    tables = {
+        "speed": _table(speed, NEW_TOKENS).reset_index(names="run"),
+        "prefill": _table(prefill, PAGE_TOKENS).reset_index(names="model"),
+        "quality": quality.reset_index(names="model"),
     }
-    return pd.DataFrame.from_dict(rows, "index")
+    return Results(method, tables, goals)
+
+
+def _time_generation(models: Mapping[str, Any], tokenizer: Any, rounds: int) -> pd.DataFrame:
+    stock, options = models["fp32"], {"max_new_tokens": NEW_TOKENS, "eos_token_id": None}
+    prompt = tokenizer(PROMPT, return_tensors="pt").to(stock.device)
+    calls = {STOCK: partial(_seconds, stock.generate, **prompt, **options, pad_token_id=0)}
+    calls |= {name: partial(_seconds, generate, models[name], tokenizer, PROMPT, **options) for name in SCHEMES}
+    calls[COMPILED] = partial(calls["int8"], compile=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if stock.device.type == "cpu" and shutil.which(PROGRAM):
+            write_gguf(stock, path := Path(folder, "model.gguf"))
+            calls[LLAMA_CPP] = partial(llama_cpp_seconds, path, prompt["input_ids"].shape[1], NEW_TOKENS)
+        return _take_turns(calls, rounds)
+
+
+def _seconds(function: Callable[..., Any], *args: Any, **options: Any) -> float:
+    start = time.perf_counter()
+    function(*args, **options)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _take_turns(calls: Mapping[str, Callable[[], float]], rounds: int) -> pd.DataFrame:
+    """The seconds of each call (columns) in each round (rows). Row 0 only warms up."""
+    return pd.DataFrame(
+        {name: call() for name, call in calls.items()} for _ in progress(range(rounds + 1), unit="round")
+    )
+
+
+def _table(seconds: pd.DataFrame, tokens: int) -> pd.DataFrame:
+    """Each ratio is to the first column in the same round, since a shared machine's speed drifts."""
+    ratios = seconds[1:].rdiv(seconds.iloc[1:, 0], axis=0)
+    columns = {"tokens_per_second": tokens / seconds[1:].median(), "ratio": ratios.median()}
+    return pd.DataFrame(columns | {"low": ratios.min(), "high": ratios.max(), "first_call_seconds": seconds.iloc[0]})

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 from kit.bench.kernel_baselines import FLASH, QUADRATIC, TORCH, TRITON, attention_contenders, rope_contenders
 from kit.bench.kernel_tiles import METHOD, best_tiles, time_tiles
 from kit.bench.kernel_work import attention_work, check_and_time, rope_work
-from kit.bench.results import Goal, Results
+from kit.bench.results import Goal, Results, in_rounds
 from kit.display import progress
 from kit.kernels.launch import HAS_TRITON
 from kit.kernels.tile_sizes import HEAD_DIMS
@@ -22,16 +23,14 @@ COPY = "copy"
 TOO_LARGE = "skipped: its scores would fill the memory"
 
 
-def measure(lengths: Sequence[int] | None) -> Results:
+def measure(lengths: Sequence[int] | None, rounds: int) -> Results:
     on_gpu = torch.cuda.is_available()
     lengths = lengths or ([1024, 4096, 16_384, 32_768] if on_gpu else [1024, 2048, 4096])
     heads: dict[str, Any] = {"heads": 32, "kv_heads": 8, "dtype": "bfloat16", "device": "cuda"}
     if not on_gpu:
         heads = {"heads": 8, "kv_heads": 2, "dtype": "float32", "device": "cpu"}
-    cases = progress(list(itertools.product(STEPS, lengths)))
-    times = pd.DataFrame([row for step, length in cases for row in _time_step(step, length, heads)])
-
-    tables = {"times": times}
+    timed = in_rounds(partial(_time_steps, lengths, heads), rounds)
+    tables = dict(timed.tables)
     method = "Batch 1, {heads}/{kv_heads} heads of 128, {dtype}, causal. ".format(**heads)
     method += "error is a share of the tolerance. "
     if on_gpu:
@@ -45,8 +44,22 @@ def measure(lengths: Sequence[int] | None) -> Results:
         tables["compiled, bfloat16"] = pd.concat(
             kernel_report(head_dim=size, backward=True).table.assign(head_dim=size) for size in HEAD_DIMS
         )
+    return Results(method + timed.method, tables, timed.goals, timed.correct)
+
+
+def _time_steps(lengths: Sequence[int], heads: dict[str, Any]) -> Results:
+    cases = progress(list(itertools.product(STEPS, lengths)))
+    times = pd.DataFrame([row for step, length in cases for row in _time_step(step, length, heads)])
     correct = times.loc[times["contender"].isin([TRITON, TORCH]), "ms"].notna().all()
-    return Results(method, tables, gpu_goals(times) if on_gpu else [], bool(correct))
+    return Results("", {"times": times}, (cpu_goals if heads["device"] == "cpu" else gpu_goals)(times), bool(correct))
+
+
+def cpu_goals(times: pd.DataFrame) -> list[Goal]:
+    ms = times.groupby(["step", "contender"])["ms"].sum(min_count=1)
+    return [
+        Goal(f"{step} time / {other}, over all lengths", ms[step, TORCH] / ms[step, other], 1)
+        for step, other in (("rope", "transformers eager"), ("backward", FLASH))
+    ]
 
 
 def gpu_goals(times: pd.DataFrame) -> list[Goal]:

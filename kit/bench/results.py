@@ -1,12 +1,13 @@
-"""What a benchmark returns, and the measurement of its peak memory."""
+"""What a benchmark returns, how its rounds are combined, and the measurement of its peak memory."""
 
 import json
 import multiprocessing
 import re
+import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,17 @@ from kit.display import progress
 
 @dataclass(frozen=True)
 class Goal:
+    """After several rounds, `value` is their median, and `low` and `high` are their extremes."""
+
     name: str
     value: float
     limit: float
     at_least: bool = False
+    low: float | None = None
+    high: float | None = None
+
+    def over(self, rounds: Sequence[float]) -> "Goal":
+        return replace(self, value=statistics.median(rounds), low=min(rounds), high=max(rounds))
 
     @property
     def met(self) -> bool:
@@ -28,7 +36,8 @@ class Goal:
 
     def __str__(self) -> str:
         bound = f"at {'least' if self.at_least else 'most'} {self.limit:g}"
-        return f"{'met   ' if self.met else 'MISSED'}  {self.name}: {self.value:.3g} ({bound})"
+        spread = "" if self.low == self.high else f", from {self.low:.3g} to {self.high:.3g}"
+        return f"{'met   ' if self.met else 'MISSED'}  {self.name}: {self.value:.3g}{spread} ({bound})"
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,19 @@ class Results:
         goals = pd.DataFrame([vars(goal) | {"met": goal.met} for goal in self.goals])
         frames = {**self.tables, "goals": goals}
         return {"method": self.method} | {name: json.loads(f.to_json(orient="records")) for name, f in frames.items()}
+
+
+def in_rounds(measure: Callable[[], Results], rounds: int) -> Results:
+    """The medians of several runs of `measure`. Each ratio comes from within one run, as a machine's speed drifts."""
+    first, *_ = runs = [measure() for _ in progress(range(rounds), unit="round")]
+    tables = {}
+    for title, table in first.tables.items():
+        numbers = pd.concat(run.tables[title].select_dtypes(float) for run in runs)
+        tables[title] = table.assign(**numbers.groupby(level=0).median())
+    values = [{goal.name: goal.value for goal in run.goals} for run in runs]
+    goals = [goal.over([run[goal.name] for run in values if goal.name in run]) for goal in first.goals]
+    method = first.method + (f" Figures are medians of {rounds} rounds." if rounds > 1 else "")
+    return Results(method, tables, goals, all(run.correct for run in runs))
 
 
 def in_fresh_processes(calls: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kit.bench.models import PYTHIA, SMOLLM, goal_length, is_available
 from kit.bench.probes import choose_weights, forward_pass, measure_each
-from kit.bench.results import Goal, Results
+from kit.bench.results import Goal, Results, in_rounds
 from kit.config.remapping import REMAPPINGS
 from kit.loading.load import load
 from kit.patches.remap_positions import remap_positions
@@ -45,25 +45,25 @@ METHODS = {kind: kind for kind in ("yarn", *REMAPPINGS)}
 DAMPED = {"rerope, damping 1": {"kind": "rerope", "damping": 1}}
 STUDIES = (
     Study(PYTHIA, "float32", 8192, 3, 4096, (0.1, 0.5), 4, METHODS | DAMPED),
-    Study(SMOLLM, "bfloat16", 10_240, 1, 10_240, (0.1,), 2, METHODS),
+    Study(SMOLLM, "bfloat16", 16_384, 1, 12_288, (0.1,), 2, METHODS),
 )
 
 
-def measure(lengths: Sequence[int] | None, random_weights: bool) -> Results:
-    """`lengths` apply to the costs. The studies have their own, and need the published weights."""
+def measure(lengths: Sequence[int] | None, random_weights: bool, rounds: int) -> Results:
+    """`lengths` and `rounds` apply to the costs. The studies are seeded, and need the published weights."""
     random_weights, method = choose_weights(random_weights)
-    costs, goals = measure_costs(goal_length(lengths), random_weights)
-    tables = {"costs": costs}
+    costs = in_rounds(partial(measure_costs, goal_length(lengths), random_weights, method), rounds)
+    tables, goals = dict(costs.tables), list(costs.goals)
     for study in [] if random_weights else [study for study in STUDIES if is_available(study.name)]:
         table, seconds = run_study(study)
         tables[f"{study.name}, {study.dtype}, {study.length:,} tokens"] = table.reset_index()
         if study.name == PYTHIA:
             ratio = table["long_ppl"]["fitted"] / table["long_ppl"]["yarn"]
             goals += [Goal("perplexity, fitted / YaRN", ratio, 0.88), Goal("seconds for that fit", seconds, 180)]
-    return Results(method, tables, goals)
+    return Results(costs.method, tables, goals)
 
 
-def measure_costs(length: int, random_weights: bool) -> tuple[pd.DataFrame, list[Goal]]:
+def measure_costs(length: int, random_weights: bool, method: str) -> Results:
     remapped = {kind: partial(_remapped_pass, kind) for kind in REMAPPINGS}
     tasks: list[Any] = [_transformers_loss, _loss_by_position, forward_pass, *remapped.values()]
     rows = measure_each([*((task, length) for task in tasks), (remapped["rerope"], 2 * length)], random_weights)
@@ -79,7 +79,7 @@ def measure_costs(length: int, random_weights: bool) -> tuple[pd.DataFrame, list
     if passes[0]["added_gb"] > 0 < longer["added_gb"]:
         power = math.log2(longer["added_gb"] / passes[0]["added_gb"])
         goals.append(Goal("power of the length in a remapped pass's memory (1 is linear, 2 quadratic)", power, 1.2))
-    return pd.DataFrame(rows), goals
+    return Results(method, {"costs": pd.DataFrame(rows)}, goals)
 
 
 def run_study(study: Study) -> tuple[pd.DataFrame, float]:

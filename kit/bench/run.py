@@ -4,45 +4,51 @@ import importlib
 import json
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kit.bench import convert, generate, kernels, probes, rope, stream, train
+from kit.bench.results import Results, in_rounds
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launch import HAS_TRITON
+from kit.writing import replacing_file
 
 FORMAT_VERSION = 1
-BENCHMARKS = {
-    "kernels": lambda lengths, _: kernels.measure(lengths),
-    "attention": probes.measure_trace,
+# Each takes (lengths, random_weights, rounds).
+BENCHMARKS: dict[str, Callable[[Any, bool, int], Results]] = {
+    "kernels": lambda lengths, _, rounds: kernels.measure(lengths, rounds),
+    "attention": lambda lengths, random, rounds: in_rounds(partial(probes.measure_trace, lengths, random), rounds),
     "rope": rope.measure,
-    "convert": lambda *_: convert.measure(),
-    "generate": lambda _, random_weights: generate.measure(random_weights),
-    "train": train.measure,
-    "stream": lambda *_: stream.measure(),
+    "convert": lambda _, __, rounds: in_rounds(convert.measure, rounds),
+    "generate": lambda _, random, rounds: generate.measure(random, rounds),
+    "train": lambda lengths, random, rounds: in_rounds(partial(train.measure, lengths, random), rounds),
+    "stream": lambda _, __, rounds: in_rounds(stream.measure, rounds),
 }
 
 
-def run_benchmarks(names: Sequence[str], path: Path, lengths: Sequence[int] | None, random_weights: bool) -> int:
+def run_benchmarks(
+    names: Sequence[str], path: Path, lengths: Sequence[int] | None, random_weights: bool, rounds: int
+) -> int:
     """Print each benchmark, and rewrite `path` after each, so that an interrupt loses only the current one."""
     names = [check_choice("NAME", name, BENCHMARKS) for name in names or BENCHMARKS]
     lengths = lengths and sorted({check_integer("each length", length, low=64, high=2**20) for length in lengths})
+    rounds = check_integer("--rounds", rounds, high=1000)
     if path.is_dir() or not path.parent.is_dir():
         raise KitError(f"--json must name a file in a folder that exists; got {path}.")
     report: dict[str, Any] = {"version": FORMAT_VERSION, "machine": describe_machine(), "benchmarks": {}}
     print(", ".join(f"{key} {value}" for key, value in report["machine"].items()), flush=True)
     correct = True
     for name in names:
-        results = BENCHMARKS[name](lengths, random_weights)
+        results = BENCHMARKS[name](lengths, random_weights, rounds)
         print(f"\n# {name}\n{results}", flush=True)
         report["benchmarks"][name], correct = results.to_json(), correct and results.correct
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_text(json.dumps(report, indent=1))
-        partial.replace(path)
+        with replacing_file(path) as staged:
+            staged.write_text(json.dumps(report, indent=1))
     print(f"\nWrote {path}")
     return 0 if correct else 1
 

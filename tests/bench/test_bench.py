@@ -13,7 +13,7 @@ from kit import cli, kernels, workbench
 from kit.bench import convert, generate, kernel_baselines, probes, stream, train
 from kit.bench import kernels as bench_kernels
 from kit.bench.models import PYTHIA_SIZES
-from kit.bench.results import in_fresh_processes
+from kit.bench.results import Goal, Results, in_fresh_processes, in_rounds
 from tests.tiny import DEVICE, PYTHIA, SMOLLM
 
 
@@ -27,7 +27,7 @@ def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(bench_kernels, "HAS_TRITON", False)  # the compile reports have their own tests
 
     def run(*arguments):
-        status = cli.main(["bench", *arguments, "--random-weights", "--json", str(tmp_path / "out.json")])
+        status = cli.main(["bench", *arguments, "--rounds=1", "--random-weights", "--json", str(tmp_path / "out.json")])
         return status, json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
 
     return run
@@ -77,6 +77,19 @@ def test_probe_costs(bench, capsys, monkeypatch):
     assert len(attention["views"]) == 6 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
 
 
+def test_rounds_give_medians_and_each_goals_spread():
+    times = iter([4.0, 1.0, 2.0])
+
+    def measure():
+        seconds = next(times)
+        table = pd.DataFrame({"task": ["a", "b"], "tokens": [8, 16], "seconds": [seconds, 10 * seconds]})
+        return Results("", {"costs": table}, [Goal("time", seconds, 3)], correct=seconds != 1)
+
+    results = in_rounds(measure, 3)
+    assert results.tables["costs"].to_numpy().tolist() == [["a", 8, 2.0], ["b", 16, 20.0]] and not results.correct
+    assert str(results.goals[0]) == "met     time: 2, from 1 to 4 (at most 3)"
+
+
 def test_each_measurement_has_its_own_process():
     assert len({os.getpid(), *in_fresh_processes([os.getpid] * 2)}) == 3
 
@@ -102,13 +115,28 @@ def test_streaming_costs(bench, monkeypatch):
     assert [row["probe"] for row in report["costs"]] == ["trace", "loss_by_position"] and not report["goals"][0]["met"]
 
 
-def test_generation_costs(bench, monkeypatch):
+def test_generation_costs(bench, monkeypatch, tmp_path):
     monkeypatch.setattr(generate, "SIZES", generate.SIZES | {"num_hidden_layers": 1, "vocab_size": 256})
     monkeypatch.setattr(generate, "NEW_TOKENS", 3)
     monkeypatch.setattr(generate, "PAGE_TOKENS", 8)
     monkeypatch.setattr(generate, "generate", lambda *args, compile=False, **options: kit.generate(*args, **options))
+    program = tmp_path / "llama-bench"  # keeps its file, and answers as the real one does with -o json
+    program.write_text(f"""#!/bin/sh\ncp "$2" {tmp_path}/kept.gguf\necho '[{{"avg_ns": 3e8}}, {{"avg_ns": 1e8}}]'""")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     report = bench("generate")[1]["benchmarks"]["generate"]
-    assert [row["ratio"] == 1 for row in report["speed"]] == [True, False, False, False, False]
+    speeds = {row["run"]: row["tokens_per_second"] for row in report["speed"]}
+    assert [row["ratio"] for row in report["speed"]] == pytest.approx(
+        [speed / speeds[generate.STOCK] for speed in speeds.values()]
+    )
+    if DEVICE == "cpu":
+        import gguf
+
+        assert speeds[generate.LLAMA_CPP] == pytest.approx(30)
+        assert report["goals"][3]["value"] == pytest.approx(speeds[generate.COMPILED] / 30)
+        tensors = gguf.GGUFReader(tmp_path / "kept.gguf").tensors
+        kinds = {one.name: (one.tensor_type.name, one.shape.tolist()) for one in tensors}
+        assert kinds["blk.0.attn_k.weight"] == ("Q8_0", [576, 192]) and kinds["output_norm.weight"] == ("F32", [576])
     assert report["goals"][-1]["value"] == pytest.approx(0.25, abs=0.01)
     assert "ppl" not in report["quality"][0]  # random weights have none worth telling
 
@@ -123,7 +151,12 @@ def test_a_stand_in_has_its_models_sizes(real_model, name, sizes):
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(["speed"], "kernels"), (["--lengths", "0"], "length"), (["--json", "no/x.json"], "folder")],
+    [
+        (["speed"], "kernels"),
+        (["--lengths", "0"], "length"),
+        (["--rounds", "0"], "rounds"),
+        (["--json", "no/x.json"], "folder"),
+    ],
 )
 def test_bad_arguments_are_named(arguments, named, capsys):
     assert cli.main(["bench", *arguments]) == 1 and named in capsys.readouterr().err
