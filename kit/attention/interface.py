@@ -5,6 +5,7 @@ and `_kit_observer`. With none of them, this is SDPA in memory linear in length.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -38,7 +39,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: builds the call, applies the layer's steps, and runs it.
 
-    It returns ([B, Tq, H, Dv], None). An observer is then shown the call and its output.
+    It returns ([B, Tq, H, Dv], None). An observer gets the call, and a function that runs it.
     """
     kernels: KernelChoice = getattr(module, "_kit_kernels", PLAIN)
     steps, observer = getattr(module, "_kit_steps", ()), getattr(module, "_kit_observer", None)
@@ -52,9 +53,8 @@ def attend(
                 call = call.with_parts(q=kernels.rope(q, query.cos, query.sin).to(v.dtype))
         for step in steps:
             call = step(module, call)
-        out = call.run(kernels, **rotation)
-    if observer is not None:
-        observer(call, out)
+        run = partial(call.run, kernels, **rotation)
+        out = run() if observer is None else observer(call, run)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -17,6 +17,7 @@ from kit.kernels.user_functions import name_of
 from kit.probes.trace import trace
 
 VIEW_ROUNDS = 3
+VERY_LONG = 131_072
 
 
 def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Results:
@@ -36,6 +37,13 @@ def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Result
         power = math.log(traced[-1]["added_gb"] / traced[-2]["added_gb"], lengths[-1] / lengths[-2])
         goals.append(Goal("power of the length in added memory (1 is linear, 2 quadratic)", power, 1.2))
     return Results(method, {"costs": pd.DataFrame([plain, *traced]), "views": pd.DataFrame(views["rows"])}, goals)
+
+
+def measure_one_layer(lengths: Sequence[int] | None, random_weights: bool) -> Results:
+    random_weights, method = choose_weights(random_weights)
+    length = max(lengths or [VERY_LONG])
+    (steps,) = measure_each([(_look_at_the_first_layer, length)], random_weights)
+    return Results(method, {f"layer 0, {length:,} tokens": pd.DataFrame(steps["rows"])}, [])
 
 
 def forward_pass(model: Any, ids: torch.Tensor, _: Any) -> None:
@@ -74,6 +82,21 @@ def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]
             explorer.set_state({"view": opening | changes})
             seconds.append(time.perf_counter() - start)
         rows.append({"action": name, "seconds": statistics.median(seconds), "output_mb": sum(sent) / 1e6})
+    return rows
+
+
+def _look_at_the_first_layer(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]]:
+    rows = []
+
+    def timed(step: str, call: Callable[[], Any]) -> Any:
+        start, result = time.perf_counter(), call()
+        rows.append({"step": step, "seconds": time.perf_counter() - start, "peak_gb": peak_gb()})
+        return result
+
+    view = timed("trace", lambda: trace(model, ids, layers=0).view(tokenizer))
+    timed("score its heads", view.scores)
+    explorer, end = timed("open the explorer on one head", view.explore), [ids.shape[1] - 32, ids.shape[1] - 1]
+    timed("zoom to tokens", lambda: explorer.set_state({"view": explorer.view | {"rows": end, "cols": end}}))
     return rows
 
 

@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 BENCHMARKS: dict[str, Callable[[Any, bool, int], Results]] = {
     "kernels": lambda lengths, _, rounds: kernels.measure(lengths, rounds),
     "attention": lambda lengths, random, rounds: in_rounds(partial(probes.measure_trace, lengths, random), rounds),
+    "layer": lambda lengths, random, _: probes.measure_one_layer(lengths, random),
     "rope": rope.measure,
     "convert": lambda _, __, rounds: in_rounds(convert.measure, rounds),
     "generate": lambda _, random, rounds: generate.measure(random, rounds),

@@ -1,7 +1,7 @@
 """Recording the attention calls of one forward pass."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -36,21 +36,24 @@ def record(
     wanted, calls, differing = attention_layers(model, layers), {}, []
     watchers = {layer.index: ValueNorms(layer.attention) for layer in wanted if values}
 
-    def observe(layer: Layer, call: AttentionCall, out: Tensor) -> None:
+    def observe(layer: Layer, call: AttentionCall, run: Callable[[], Tensor]) -> Tensor:
         if getattr(layer.heads, "sparse", False):  # its own mask, which holds the keys that it chose, is causal too
             call = replace(call, causal=True, dense_mask=None if call.dense_mask is None else call.dense_mask == 0)
         if not call.causal:
-            raise KitError("trace takes causal attention with padding on the left or right, but no mask with holes.")
+            raise KitError("trace needs causal attention. Padding may be on the left or the right, but not inside.")
         if call.q.shape[2] != batch["input_ids"].shape[1]:
             raise KitError("trace does not support a model that adds tokens of its own, such as a tuned prompt.")
+        gated = getattr(layer.heads, "gated", False)  # the weights of such a family's eager attention ignore its sinks
+        calls[layer.index] = _to_keep(replace(call, sinks=None) if gated else call)
         own_function = getattr(getattr(layer.attention, "_kit_kernels", None), "own_attention", None)
+        if layers is not None and layer is wanted[-1] and own_function is None and not values:
+            raise _Recorded
+        out = run()
         if own_function is not None and not _explains(call, out):
             differing.append(layer.index)
-        if getattr(layer.heads, "gated", False):  # so that the weights are those of the family's eager attention
-            call = replace(call, sinks=None)
-        calls[layer.index] = _to_keep(call)
-        if values and not getattr(layer.heads, "gated", False):
+        if values and not gated:
             watchers[layer.index].after_attention(call, out)
+        return out
 
     with suppress(_Recorded), ExitStack() as stack:
         if wanted[-1].block is not blocks_of(model)[-1]:

@@ -69,12 +69,13 @@ def test_the_flex_contenders_block_mask(monkeypatch):
 
 def test_probe_costs(bench, capsys, monkeypatch):
     monkeypatch.setattr(probes, "in_fresh_processes", in_this_process)
-    status, report = bench("attention", "rope", "--lengths", "64")
-    attention, rope = report["benchmarks"].values()
+    status, report = bench("attention", "rope", "layer", "--lengths", "64")
+    attention, rope, layer = report["benchmarks"].values()
     assert status == 0 and "random weights" in capsys.readouterr().out
     plain, traced = attention["costs"]
     assert attention["goals"][0]["value"] == pytest.approx(traced["seconds"] / plain["seconds"], rel=1e-3)
     assert len(attention["views"]) == 6 and all(row["peak_gb"] > 0.28 for row in rope["costs"])  # the weights alone
+    assert [row["step"].split()[0] for row in layer["layer 0, 64 tokens"]] == ["trace", "score", "open", "zoom"]
 
 
 def test_rounds_give_medians_and_each_goals_spread():

@@ -279,3 +279,21 @@ def test_nothing_quadratic_is_allocated():
 def test_bad_requests_are_named(traced, call, named):
     with pytest.raises(kit.KitError, match=named):
         call(traced[0])
+
+
+def test_the_last_chosen_layer_is_recorded_without_attending():
+    model, ids = tiny_model(), token_ids(1, 9)
+    with kernels.count_launches() as launches:
+        traced = kit.trace(model, ids, layers=[0, 1])
+    assert launches == {"torch attention": 1}
+    assert torch.equal(traced.weights(1, 2), kit.trace(model, ids).weights(1, 2))
+
+
+def test_a_triton_score_mod_is_reported_as_missing_from_the_weights():
+    pytest.importorskip("triton")
+    from tests.patches.modifiers import by_index
+
+    model = tiny_model()
+    kit.use_kernels(model, attention=partial(kernels.attention, score_mod=by_index), layers=1)
+    with pytest.warns(kit.KitWarning, match=r"In layers \[1\], your attention function"):
+        kit.trace(model, token_ids(1, 9), layers=1)
