@@ -44,6 +44,6 @@ def choose_dtype(dtype: Any, saved: str | None, device: torch.device) -> torch.d
 
 
 def release_gaps(freed_bytes: int) -> None:
-    """glibc keeps the gaps that freed tensors leave between live ones. Over many blocks they add up to gigabytes."""
+    """glibc keeps the gaps that freed tensors leave between live ones. Over many layers they add up to gigabytes."""
     if _TRIM is not None and freed_bytes > WORTH_IT:
         _TRIM(0)

@@ -7,11 +7,11 @@ from typing import Any
 
 
 class KitError(Exception):
-    """A request that the kit cannot answer correctly. The message names the cause and the way out."""
+    """The kit cannot do what was asked correctly. The message names the cause, and says what to do instead."""
 
 
 class KitWarning(UserWarning):
-    """A result that is correct but may not be what was meant."""
+    """The result is correct, but it may not be what you meant to ask for."""
 
 
 def as_list(value: Any) -> list[Any]:

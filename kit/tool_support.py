@@ -66,8 +66,9 @@ TRIALS: dict[str, list[Callable[[Any], Any]]] = {
 
 @all_or_nothing
 def supports(model: Any) -> pd.DataFrame:
-    """A row for each tool, with the columns `works` and `reason`, which is the error that the tool would give.
+    """Find out which of the kit's tools work on `model`.
 
+    The result has a row for each tool, with the columns `works` and `reason`, the error that the tool would give.
     Each tool is tried on a few tokens. The model is left as it was.
     """
     reasons = {trial: _refusal(model, trial) for trial in {trial for trials in TRIALS.values() for trial in trials}}

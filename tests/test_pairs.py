@@ -88,11 +88,14 @@ def test_both_orders_agree_and_both_changes_count(pair):
             assert_same_logits(one, outcome(changed(rest)))
         else:
             assert not torch.allclose(one, outcome(changed(rest)), atol=1e-3)
+    norms = []
     for model in models:
         model(**BATCH, labels=BATCH["input_ids"], use_cache=False).loss.backward()
         gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
-        assert gradients and all(gradient.isfinite().all() for gradient in gradients)
-        assert len(kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=2).token_ids) == 2
+        norms.append(torch.nn.utils.get_total_norm(gradients).item())
+    assert 0 < norms[0] == pytest.approx(norms[1], rel=1e-3)
+    first, second = (kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=2).token_ids for model in models)
+    assert len(first) == 2 and first == second
 
 
 def test_left_padding_behind_a_prompt_is_refused_with_the_way_out():

@@ -111,7 +111,7 @@ def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
         raise KitError(f"The adapter {saved.name!r} lacks {missing[0]}. Is it for another model?")
     stray = [name for name in outcome.unexpected_keys if _name_in_model(name) not in own]
     if stray := [name for name in stray if not (is_prompt and name == "prompt_embeddings")]:
-        raise KitError(f"The adapter {saved.name!r} has {stray[0]}, which this model has no place for.")
+        raise KitError(f"The adapter {saved.name!r} has {stray[0]}, which matches no weight of this model.")
     return tuned.eval()
 
 

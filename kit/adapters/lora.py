@@ -43,7 +43,7 @@ def add_lora(
 
     vocabulary = vocabulary_names(outer) if train_embeddings else []
     if any(isinstance(modules[name], PackedLinear | PackedEmbedding) for name in vocabulary):
-        raise KitError(f"train_embeddings needs them as floats. Quantize with skip={_last_parts(vocabulary)}.")
+        raise KitError(f"train_embeddings needs unquantized embeddings. Quantize with skip={_last_parts(vocabulary)}.")
     if both := sorted(set(vocabulary).intersection(chosen)):
         raise KitError(f"train_embeddings trains {both[0]} in full, so it cannot be among the targets too.")
     norms = set(norms_of(outer) if train_norms else ())

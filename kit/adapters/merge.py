@@ -25,10 +25,10 @@ def merge_adapter(model: Any) -> Any:
     if it or the embedding has a LoRA. A failure or an interrupt leaves the adapter in place.
     """
     if (tuned := find_adapter(model)) is None or tuned.active_peft_config.is_prompt_learning:
-        raise KitError("merge_adapter takes a model with a LoRA adapter. A tuned prompt has no weights to go into.")
+        raise KitError("merge_adapter takes a model with a LoRA adapter. A tuned prompt cannot be merged.")
     if (scheme := scheme_of(tuned)) not in (None, "int8", "int4", "nf4", "fp4", "llm.int8"):
-        raise KitError(f"A {scheme} model cannot be turned into floats. Load the adapter on the float model.")
-    # peft adds into the weights in place. The way back is kept on the CPU, so that a GPU needs no room for it.
+        raise KitError(f"A {scheme} model cannot be dequantized. Load the adapter on the unquantized model.")
+    # peft adds into the weights in place. The backup is kept on the CPU, so that a GPU needs no room for it.
     outer, floats = find_outer(tuned), [w for w in _adapted(tuned).values() if w.is_floating_point() and not w.is_meta]
     backup = {weight: weight.detach().to("cpu", copy=True) for weight in floats}
     try:

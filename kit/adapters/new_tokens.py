@@ -18,7 +18,7 @@ MULTIPLE = 64
 
 @all_or_nothing
 def resize_vocab(model: Any, tokenizer: Any, *, seed: int = 0) -> int:
-    """Give `model` a row for every token of `tokenizer`, in place, and return its number of rows.
+    """Grow the embedding and the head in place to cover every token of `tokenizer`, and return the new size.
 
     It grows to a multiple of 64, and never shrinks. A new row is the mean of the old ones plus noise, and the old
     tokens' logits stay as they were. An adapter that is saved later takes the new rows and the tokenizer along.

@@ -17,7 +17,7 @@ from kit.model.parts import evaluating, find_decoder, input_device
 
 @all_or_nothing
 def add_prompt(model: Any, *, length: int = 16, deep: bool = False) -> Any:
-    """A peft model that puts `length` trained vectors ahead of each sequence, with `model` frozen.
+    """Freeze `model`, and return a peft model that puts `length` trainable vectors before each sequence.
 
     They start as the embeddings of random tokens. `deep` also trains a vector that each later layer adds to each of
     them, starting from zero.

@@ -19,7 +19,7 @@ from kit.quantization.dequantize import dequantize_head
 
 
 def without_adapter(model: Any) -> Any:
-    """The transformers model, ready for a new adapter. So a cell that adds one can run again."""
+    """The transformers model with any adapter removed, so that a cell that adds one can run again."""
     outer = find_outer(model)
     if "peft_config" in vars(outer) or "_kit_prompt" in vars(outer):
         warnings.warn("This replaces the adapter that the model had.", KitWarning, stacklevel=4)

@@ -16,7 +16,7 @@ from kit.kernels.launch import tally
 from kit.kernels.user_functions import accepted, call_foreign, name_of
 
 NO_HOLES = "Pad on the left to generate, and on the right to train behind a tuned prompt"
-WAYS_OUT = {"attention dropout": "Switch it off", "edit_attention": "Undo one of the two patches"}
+WAYS_OUT = {"attention dropout": "Switch dropout off", "edit_attention": "Undo one of the two patches"}
 # A function that lacks one of these gives a wrong result when the call has it.
 ESSENTIAL = frozenset({"spans", "window", "prefix", "softcap", "sinks"})
 KEYWORDS = ESSENTIAL | {"causal", "scale", "cos", "sin", "pairing", "backend"}
@@ -61,7 +61,7 @@ class KernelChoice:
         if self.backend == "triton" or self.own_attention is not None:
             way_out = WAYS_OUT.get(obstacle, NO_HOLES)
             raise KitError(
-                f"These kernels cannot take {obstacle}. {way_out}, or use the kit's own kernels with "
+                f"These kernels do not support {obstacle}. {way_out}, or use the kit's own kernels with "
                 'backend="auto", which fall back to PyTorch.'
             )
         tally(f"torch fallback for {obstacle}")
@@ -97,8 +97,8 @@ class KernelChoice:
     ) -> Tensor:
         if missing := sorted(needed - takes):
             raise KitError(
-                f"{name_of(function)} must take {missing[0]}= to be right here. Padding, sliding windows and static "
-                "caches arrive as spans, and some families need scale, softcap, sinks or pairing."
+                f"{name_of(function)} needs a {missing[0]}= parameter for this call. Padding, sliding windows and "
+                "static caches arrive as spans, and some families need scale, softcap, sinks or pairing."
             )
         if self.backend != "auto":
             options = options | {"backend": self.backend}

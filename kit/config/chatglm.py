@@ -112,7 +112,7 @@ def tell_generation(fields: Fields, checkpoint: Checkpoint | None) -> tuple[str,
         return "chatglm3" if vocabulary == 65_024 else "glm-4", "its stop ids"
 
     ratio = fields.get("rope_ratio", check=positive, default=1)
-    if ratio == 1:  # the maths is the same, and only the chat format hangs on this guess
+    if ratio == 1:  # the arithmetic is the same, so only the chat format depends on this guess
         is_third = fields.get("seq_length", check=size, default=None) == 8192
         return "chatglm3" if is_third else "chatglm2", "a guess from seq_length"
     if vocabulary == 65_024 and ratio in (16, 50, 500):

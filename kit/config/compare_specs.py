@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 
 def compare_specs(sources: Any = None, *, differing: bool = False) -> pd.DataFrame:
-    """A column for each of `sources`, a list or a labelled dict of what `read_spec` reads; by default the presets.
+    """Put several specs side by side in a DataFrame, with one column for each.
 
+    `sources` is a list, or a dict with labels, of anything that `read_spec` reads. By default it is all the presets.
     `differing` leaves out the rows on which all agree.
     """
     table = pd.DataFrame({label: spec.table()["value"] for label, spec in _named_specs(sources).items()})
@@ -68,7 +69,10 @@ class MemoryEstimate(Tabulated):
 def estimate_memory(
     sources: Any = None, *, length: int = 32_768, dtype: Any = "bfloat16", batch: int = 1, memory_gb: float = 80
 ) -> MemoryEstimate:
-    """Say whether each of `sources`, as `compare_specs` takes them, fits. With "int8" or "int4", the cache is bf16."""
+    """Estimate the memory for each model's weights and KV cache, and say whether it fits in `memory_gb`.
+
+    `sources` is as for `compare_specs`. With "int8" or "int4" weights, the cache is counted in bf16.
+    """
     length, batch = check_integer("length", length, high=2**31), check_integer("batch", batch, high=2**20)
     bits_of(dtype)
     memory_gb = check_number("memory_gb", memory_gb, above=0)

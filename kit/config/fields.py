@@ -73,7 +73,7 @@ class Fields:
         value, *others = found.values()
         if any(other != value for other in others):
             stated = " and ".join(f"{key} = {layer[key]!r}" for key in found)
-            raise self.error(f"{stated} disagree. Remove one, or settle it with overrides=.")
+            raise self.error(f"{stated} disagree. Remove one, or choose one with overrides=.")
         return value
 
     def read(self, field: str, *spellings: str, check: Check, default: Any = REQUIRED) -> Any:

@@ -1,5 +1,6 @@
 """Reading lengths and rotary embeddings from a transformers text config."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,13 @@ def lengths_of(config: Any, parameters: Mapping[str, Any] | None = None) -> tupl
     if parameters.get("rope_type") == "linear" and scaled == claimed * parameters["factor"]:
         return stated or claimed, scaled
     return stated or claimed, claimed
+
+
+def supported_length(config: Any) -> float:
+    """The length that a model was trained or scaled for, or infinity if its config names none."""
+    claimed, by_type = lengths_of(config)[1] or math.inf, rope_parameters_by_type(config)
+    dynamic = [rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"]
+    return round(claimed * max(dynamic)) if dynamic else claimed
 
 
 def is_ordinary(parameters: Mapping[str, Any]) -> bool:

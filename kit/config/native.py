@@ -155,7 +155,7 @@ def _check_result(config: Any, origin: str) -> None:
         check_choice(f"{origin}: rope_scaling.{spelling}", kind, ["default", *ROPE_INIT_FUNCTIONS])
         head_dim = vars(config).get("head_dim")
         if isinstance(head_dim, int) and head_dim % 2 and parameters.get("partial_rotary_factor", 1) == 1:
-            raise KitError(f"{origin}: head_dim is {head_dim}, which is not a whole number of rotary pairs.")
+            raise KitError(f"{origin}: head_dim is {head_dim}, which is not a whole number of RoPE pairs.")
         if kind == "default" and parameters.get("factor") not in (None, 1):
             raise KitError(f"{origin}: the rotary factor is {parameters['factor']}, but rope_type names no scaling.")
         if kind != "default" and is_ordinary(parameters):

@@ -157,7 +157,7 @@ def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: s
 def _check_the_kits_own_keys(values: dict[str, Any], origin: str) -> None:
     fields = Fields(values, origin)
     if fields.get(FORMAT_KEY, check=size, default=FORMAT_VERSION) > FORMAT_VERSION:
-        raise fields.error(f"{FORMAT_KEY} is above {FORMAT_VERSION}. A later version of the kit saved this: upgrade.")
+        raise fields.error(f"{FORMAT_KEY} is above {FORMAT_VERSION}. A later version saved this. Upgrade the kit.")
     if not isinstance(values.get("quantization_config") or {}, Mapping):
         raise fields.error(f"quantization_config must be an object; got {values['quantization_config']!r}.")
     if values["model_type"] == "gpt_neox":
@@ -197,7 +197,7 @@ def _repair_windows(config: Any, unused: dict[str, Any], origin: str, repairs: l
     for key in CACHE_KEYS:
         if unused.get(key) and key in vars(config):
             delattr(config, key)
-            repairs.append(f"{key} is ignored by this model, but would have cut its cache short: removed")
+            repairs.append(f"{key} is ignored by this model, but would have truncated its cache: removed")
 
 
 def _refuse_a_half_followed_share(config: Any, unused: Mapping[str, Any], origin: str) -> None:
@@ -217,7 +217,7 @@ def _report_doubts(unused: Mapping[str, Any], origin: str, family: Family, *, st
     if strict:
         raise KitError(
             f"{origin}: {doubts[0]} changes what the model computes, and the {family.name} family does not support "
-            "it. Without it, this would be another model."
+            "it. Ignoring it would give a different model."
         )
     message = f"{origin}: transformers' {family.name} class ignores {' and '.join(doubts)}, and so does the kit."
     warnings.warn(f"{message} The results may differ from those that its authors get.", KitWarning, stacklevel=5)

@@ -28,5 +28,5 @@ def read_spec(
     if not isinstance(source, ModelSpec):
         return describe(open_config(source, family=family, revision=revision, token=token, overrides=overrides))
     if family or overrides:
-        raise KitError("family and overrides apply to a config, and this is a spec already.")
+        raise KitError("family= and overrides= apply to a config, but this source is already a spec.")
     return source

@@ -56,7 +56,7 @@ def register_family(
     architecture: str | Iterable[str] = (),
     aliases: str | Iterable[str] = (),
 ) -> None:
-    """Add a family that computes what `base` does, with the same tensor names, under a config of its own.
+    """Add a model family that has a config format of its own, but the architecture and tensor names of `base`.
 
     `translate` takes the raw config and returns one in `base`'s keys. A config belongs to the family by its
     `model_type` (by default `name`) or `architecture`, and `family=` may give `name` or one of `aliases`.

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class RopeSpec(Summarized):
-    """The first `width` channels of a head rotate, pair i by theta^(-2i / width) radians a token before scaling.
+    """A rotary position embedding (RoPE) and its scaling.
 
+    The first `width` channels of a head rotate in pairs. Before scaling, pair i rotates by theta^(-2i / width) radians
+    for each token.
     `kind` is transformers' `rope_type`, and `params` holds that kind's further parameters under transformers'
     names. `factor` is relative to `trained_length`.
     """
@@ -54,14 +56,14 @@ class RopeSpec(Summarized):
         return replace(self, kind="default", factor=1.0, params={})
 
     def as_longrope(self) -> "RopeSpec":
-        """The same rotation as a stretch for each pair. `dynamic` has none, since it changes with the length."""
+        """The same rotation as a factor for each pair. `dynamic` has no such form, since it depends on the length."""
         plain = self.unscaled().frequencies()
         short, long = (tuple((plain / self.frequencies(n)).tolist()) for n in (1, self.trained_length + 1))
         params = {"short_factor": short, "long_factor": long, "attention_factor": self.attention_factor}
         return replace(self, kind="longrope", params=params)
 
     def frequencies(self, length: int | None = None) -> np.ndarray:
-        """Radians a token for each pair, in float64.
+        """Each pair's frequency in radians per token, in float64.
 
         `dynamic` and `longrope` depend on the text's `length`, by default `factor` times the trained length.
         """
@@ -101,9 +103,9 @@ class RopeSpec(Summarized):
         return np.clip((np.arange(self.pairs) - fast) / (slow - fast or 0.001), 0, 1)
 
     def table(self, length: int | None = None) -> "pd.DataFrame":
-        """A row for each pair: `wavelength` in tokens, and its `stretch` over the unscaled one.
+        """A row for each RoPE dimension pair, with its `wavelength` in tokens and the `stretch` that scaling gives it.
 
-        `trained_turns` and `full_turn` say how far the unscaled pair turned within the trained length.
+        `trained_turns` and `full_turn` say how many rotations the unscaled pair completes within the trained length.
         """
         import pandas as pd
 

@@ -15,7 +15,7 @@ check_theta = partial(check_number, above=1)
 def check_stretches(name: str, value: Any) -> tuple[float, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Sequence) or isinstance(value, str):
-        raise KitError(f"{name} must be a list with a number for each rotary pair; got {value!r}.")
+        raise KitError(f"{name} must be a list with a number for each RoPE pair; got {value!r}.")
     return tuple(positive(f"{name}[{index}]", unquote(item)) for index, item in enumerate(value))
 
 
@@ -70,7 +70,7 @@ def check_consistent(rope: RopeSpec, origin: str) -> None:
     params = rope.params
     for name in ("short_factor", "long_factor"):
         if name in params and len(params[name]) != rope.pairs:
-            raise KitError(f"{origin}: {name} has {len(params[name])} numbers for {rope.pairs} rotary pairs.")
+            raise KitError(f"{origin}: {name} has {len(params[name])} numbers for {rope.pairs} RoPE pairs.")
     if rope.kind == "llama3" and params["high_freq_factor"] < params["low_freq_factor"]:
         raise KitError(f"{origin}: high_freq_factor must be at least low_freq_factor.")
     if params.get("beta_fast", 32) < params.get("beta_slow", 1):

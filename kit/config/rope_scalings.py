@@ -52,35 +52,10 @@ def scaled_rope(
         if name in params:
             params[name] = check(name, params[name])
         elif default is REQUIRED:
-            raise KitError(f"{kind} scaling needs {name}=, with a number for each of the {rope.pairs} rotary pairs.")
+            raise KitError(f"{kind} scaling needs {name}=, with a number for each of the {rope.pairs} RoPE pairs.")
     rope = replace(rope, kind=kind, factor=factor, params=params)
     check_consistent(rope, kind)
     return rope
-
-
-def named_scalings(scalings: Any, length: int) -> dict[str, dict[str, Any]]:
-    """Several scalings, as {label: keywords of `scale_rope`}.
-
-    `scalings` is a list, or a dict whose keys are the labels. An entry is a kind, a (kind, factor) pair, or a
-    dict of keywords with a "kind" (by default its label). One with no factor reaches `length`.
-    """
-    if isinstance(scalings, str) or (isinstance(scalings, Mapping) and isinstance(scalings.get("kind"), str)):
-        scalings = [scalings]
-    if not isinstance(scalings, Mapping | list | tuple):
-        raise KitError(f'scalings must be a list such as ["linear", ("yarn", 4)], or a dict; got {scalings!r}.')
-    named = {}
-    for label, entry in scalings.items() if isinstance(scalings, Mapping) else ((None, entry) for entry in scalings):
-        if entry is None or entry == "none":  # the unscaled model, which every comparison has
-            continue
-        options = _as_keywords(entry, label)
-        if label is None:
-            label = describe_scaling(**options)
-        if options["kind"] not in ("default", "stretch") and not {"factor", "length"} & options.keys():
-            options["length"] = length
-        if str(label) in named:
-            raise KitError(f"Two scalings are both called {label!r}. Pass a dict, with a label for each.")
-        named[str(label)] = options
-    return named
 
 
 def describe_scaling(kind: str, factor: Any = None, **params: Any) -> str:
@@ -89,26 +64,12 @@ def describe_scaling(kind: str, factor: Any = None, **params: Any) -> str:
     return ", ".join(words + [f"{name} {v:g}" for name, v in params.items() if isinstance(v, int | float)])
 
 
-def _as_keywords(entry: Any, label: Any) -> dict[str, Any]:
-    match entry:
-        case str(kind):
-            return {"kind": kind}
-        case (str(kind), Mapping() as options):
-            return {"kind": kind, **options}
-        case (str(kind), factor):
-            return {"kind": kind, "factor": factor}
-        case Mapping():
-            options = dict(entry)
-            return {"kind": options.pop("rope_type", label), **options}
-    raise KitError(f"A scaling is a kind, a (kind, factor) pair or a dict of scale_rope's keywords; got {entry!r}.")
-
-
 def _each_pairs_stretch(stretch: Any, pairs: int) -> tuple[float, ...]:
     if isinstance(stretch, Mapping):
         given = {check_index("a pair in stretch", pair, pairs): positive("stretch", by) for pair, by in stretch.items()}
         return tuple(given.get(pair, 1.0) for pair in range(pairs))
     if len(stretch := check_stretches("stretch", stretch)) != pairs:
-        raise KitError(f"stretch has {len(stretch)} numbers for {pairs} rotary pairs. A dict may name only some.")
+        raise KitError(f"stretch has {len(stretch)} numbers for {pairs} RoPE pairs. A dict may name only some.")
     return stretch
 
 

@@ -39,7 +39,7 @@ class Experts:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ModelSpec(Summarized):
-    """A decoder's sizes, parts and rotary embedding.
+    """A description of a decoder: its sizes, the parts of its layers, and its rotary embedding.
 
     `trained_length` is the length before any scaling, and `max_length` is what the config claims; both are None for
     a model with no limit. `ropes` has the rotary embedding of each layer type that has one, and `rope` is that of the
@@ -107,11 +107,11 @@ class ModelSpec(Summarized):
         return self._as_read()._weights.total
 
     def weight_bytes(self, dtype: Any = "bfloat16") -> int:
-        """With "int8" or "int4", this is what `kit.quantize` makes of a 16-bit model, with its scales."""
+        """The size of the weights. For "int8" or "int4", it is that of a 16-bit model after `kit.quantize`."""
         return weight_bytes(self._as_read()._weights, dtype)
 
     def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
-        """transformers' cache after `length` tokens, with its windows, chunks, latents and recurrent states."""
+        """The size of transformers' cache after `length` tokens, allowing for windows, latents and recurrent states."""
         if (layers := self._as_read()._caches) is None:
             raise KitError(f"The kit cannot work out the size of the cache that a {self.family} model keeps.")
         return check_integer("batch", batch) * cache_bytes(layers, check_integer("length", length, low=0), dtype)
@@ -153,7 +153,7 @@ class ModelSpec(Summarized):
             return self
         again = self._describe_again(self._config, edits)
         if missed := [name for name, value in edits.items() if getattr(again, name) != value]:
-            raise KitError(f"A {self.family} config cannot hold this {missed[0]}. Use kit.read_spec(..., overrides=).")
+            raise KitError(f"A {self.family} config cannot store this {missed[0]}. Use kit.read_spec(..., overrides=).")
         return again
 
     def _layer_counts(self) -> str:

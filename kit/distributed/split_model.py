@@ -1,6 +1,6 @@
-"""A model's blocks, split over ranks.
+"""A model whose layers are split over ranks.
 
-Rank 0 has an ordinary model of the first blocks, the embedding and the head. A hook before its final norm takes the
+Rank 0 has an ordinary model of the first layers, the embedding and the head. A hook before its final norm takes the
 hidden states to each other rank in turn, so `generate` and the loss probes need to know nothing of it.
 """
 
@@ -74,7 +74,7 @@ class Split(Summarized):
         patches = {patch.name for patch in active_patches(self.model)}
         changed = {"quantize": scheme_of(self.model) != self._scheme, "an adapter": hasattr(self.model, "peft_config")}
         if local := [*patches - PASSING_PATCHES, *(name for name in changed if changed[name])]:
-            raise KitError(f"{local[0]} would reach only the blocks of rank 0. A split model takes scale_rope alone.")
+            raise KitError(f"A split model supports only scale_rope: {local[0]} would change rank 0's layers alone.")
         if given.get("output_attentions", decoder.config.output_attentions):
             raise KitError("output_attentions would give only the layers of rank 0. Use kit.load_blocks for those.")
         self._wants_states = bool(given.get("output_hidden_states", decoder.config.output_hidden_states))
@@ -82,7 +82,10 @@ class Split(Summarized):
         self._past = int(cache.get_seq_length()) if cache is not None else 0
         reordered = self._past and cache.layers[0].keys is not self._last_keys
         if reordered or getattr(given.get("attention_mask"), "ndim", 2) != 2:
-            raise KitError("Each rank keeps one plain cache: no beam search, static cache or interleaved generations.")
+            raise KitError(
+                "Each rank keeps one plain cache, so a split model supports no beam search, no static cache, and only "
+                "one generation at a time."
+            )
         self._cache, self._rope = cache, active_changes(self.model)
         self._inputs = {name: given[name] for name in ("attention_mask", "position_ids") if given.get(name) is not None}
 
@@ -107,10 +110,10 @@ class Split(Summarized):
             output.hidden_states = (*output.hidden_states[:-1], *states, output.hidden_states[-1])
 
     def _refuse_to_save(self, *_: Any, **__: Any) -> None:
-        raise KitError("A split model cannot be saved: rank 0 has only its own blocks.")
+        raise KitError("A split model cannot be saved: rank 0 has only its own layers.")
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
-        rows = {f"rank {rank}": f"blocks {one.start} to {one.stop - 1}" for rank, one in enumerate(self.ranges)}
+        rows = {f"rank {rank}": f"layers {one.start} to {one.stop - 1}" for rank, one in enumerate(self.ranges)}
         return f"A model over {len(rows)} ranks" + (" (stopped)" if self._ended else ""), rows
 
 
@@ -129,7 +132,7 @@ def load_split(
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Split:
-    """Split a model evenly over the ranks of `torchrun`, or over this process and `ranks` - 1 new ones.
+    """Split a model's layers evenly over several processes: the ranks of `torchrun`, or `ranks` on this machine.
 
     On every rank but 0, this serves until rank 0 closes the split. Ranks wait `timeout` seconds for each other to
     join and for a pass, and `idle_timeout` for loading and between passes. They must agree on `name` and the spec.
@@ -156,7 +159,7 @@ def load_split(
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         except (RuntimeError, ValueError) as error:
-            raise KitError(f"The ranks could not meet within {timeout:g} s: {error}") from error
+            raise KitError(f"The ranks could not connect within {timeout:g} s: {error}") from error
         store = dist.PrefixStore(f"kit/{store.add(f'kit/splits/{rank}', 1)}", store)  # a script may split twice
         return _join(job, store, rank, size, loopback=False)
 
@@ -255,7 +258,7 @@ def _serve(links: Links, blocks: Blocks, idle_timeout: float) -> None:
 
 
 def _dismiss(links: Links, error: str | None) -> None:
-    """Tell whoever is still listening, and then hang up, which the rest will notice."""
+    """Tell the other ranks that this one is stopping, and close the connections."""
     for peer in [0] if links.rank else range(1, links.size):
         with suppress(KitError):
             links.send(peer, {"error": error}, timeout=min(links.timeout, 5))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from kit.config.from_transformers import lengths_of
+from kit.config.from_transformers import lengths_of, supported_length
 from kit.display import LiveText, progress
 from kit.errors import KitError, KitWarning, check_integer, check_tokenizer
 from kit.generation.cache import new_cache
@@ -26,7 +26,7 @@ from kit.model.changes import all_or_nothing, temporarily
 from kit.model.layers import layers, surveyed
 from kit.model.parts import cache_keyword, evaluating, find_decoder, find_outer
 from kit.model.positions import check_length, position_limit
-from kit.model.rotary import rotary_kinds, supported_length
+from kit.model.rotary import rotary_kinds
 from kit.patches.patch import Patch
 from kit.patches.remap_positions import active_remapping
 
@@ -54,7 +54,7 @@ def generate(
 
     `chat=True` sends a string as a user's message. `seed` fixes the sample and leaves torch's generator as it
     was. `stream=True` shows the text as it grows, and a function is called with the text so far.
-    `compile=True` compiles the decode step, once for each model.
+    `compile=True` compiles the decode step, once for each model. On a CPU that needs a C++ compiler.
     Further `options` (`temperature`, `top_p`, `cache_implementation`, ...) are those of transformers' `generate`.
     A text ends at any of `stop`, and at the end tokens and stop strings of the tokenizer and the generation config.
     """
@@ -66,7 +66,7 @@ def generate(
     if not prompts:
         raise KitError("The list of prompts is empty.")
     if stream and len(prompts) > 1:
-        raise KitError("stream shows one text. Pass one prompt, or leave it off.")
+        raise KitError("stream can show only one text. Pass one prompt, or leave stream off.")
     rows = [encode(tokenizer, item, chat) for item in prompts]
     count = _most_new_tokens(model, max(map(len, rows)), max_new_tokens, options.pop("max_length", None))
     filler = check_integer("pad_token_id", options.get("pad_token_id") or tokenizer.pad_token_id or 0, low=0)
@@ -122,8 +122,8 @@ def _decode(
                 bound_for_sinks(model, cache, mask)
         elif compile:
             raise KitError(
-                "compile=True needs the kit's own cache, which rules out tuned prompts, speculative decoding and "
-                "cache options."
+                "compile=True needs the kit's own cache, so it cannot be combined with tuned prompts, speculative "
+                "decoding or cache options."
             )
         if _needs_linear_attention(model, mask):
             reading = stack.enter_context(Patch("probe", model, kit_attention=True))
@@ -143,11 +143,12 @@ def _most_new_tokens(model: Any, width: int, max_new_tokens: int, max_length: in
         room = check_integer("max_length, which includes the prompt,", max_length, low=width + 1) - width
         count = room if count == NEW_TOKENS else min(count, room)
     check_length(model, width)
+    supported = max(supported_length(find_decoder(model).config), getattr(active_remapping(model), "reach", 0))
     if (limit := position_limit(model)) and width + count > limit + 1:
         count = limit + 1 - width
         message = f"This model has learned positions for {limit:,} tokens, so it can add only {count:,} to this prompt."
         warnings.warn(message, KitWarning, stacklevel=4)
-    elif width + count > (supported := max(supported_length(model), getattr(active_remapping(model), "reach", 0))):
+    elif width + count > supported:
         message = (
             f"{width:,} prompt tokens and up to {count:,} new ones run past the {supported:,} that this model was "
             "trained or scaled for, where its output degrades. kit.remap_positions can extend that length."

@@ -44,7 +44,7 @@ class Generation(Summarized):
         return self.text
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
-        title = f"{len(self.token_ids)} tokens at {self.tokens_per_second:.3g} a second, ended by {self.finish}"
+        title = f"{len(self.token_ids)} tokens at {self.tokens_per_second:.3g} tokens/s, ended by {self.finish}"
         return title, {"text": self.text}
 
 

@@ -1,7 +1,7 @@
 """Attention for a few queries on a long cache, after Flash-Decoding (Dao et al., 2023).
 
 The time goes into reading K and V. So the query heads of one KV head share a tile and read them once, and
-the keys are split over programs to occupy the whole chip. A second kernel merges the splits.
+the keys are split over programs to occupy the whole GPU. A second kernel merges the splits.
 """
 
 from dataclasses import replace

@@ -76,7 +76,7 @@ def _choose_kernels(
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backend: str = "auto") -> Tensor:
-    """Rotary embedding (Su et al., 2021) of `x` [B, H, T, D], with any strides, into a new tensor.
+    """Apply RoPE (Su et al., 2021) to `x` [B, H, T, D], which may have any strides, and return a new tensor.
 
     `cos` and `sin` are [B or 1, T, R/2]. The first R channels rotate, in fp32, and the rest pass through.
     Pair i is channels (i, i + R/2) for "halves", and (2i, 2i + 1) for "adjacent".
@@ -112,8 +112,9 @@ def attention(
     score_mod_grad: Any = None,
     extra: tuple[Tensor, ...] = (),
 ) -> Any:
-    """softmax(q k^T * scale) v, as [B, H, Tq, Dv], for `q` [B, H, Tq, D], `k` [B, Hkv, Tk, D], `v` [B, Hkv, Tk, Dv].
+    """Compute softmax(q k^T * scale) v without building the matrix of scores.
 
+    `q` is [B, H, Tq, D], `k` is [B, Hkv, Tk, D], `v` is [B, Hkv, Tk, Dv], and the result is [B, H, Tq, Dv].
     Query i stands at position p = i + Tk - Tq. It sees key j where all of these hold:
     - `causal`: j <= p;
     - `window`: p - j < window;

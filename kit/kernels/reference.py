@@ -12,7 +12,7 @@ torch.ones(1, device="cpu").cos()
 
 
 def split_pairs(x: Tensor, pairs: int, pairing: str) -> tuple[Tensor, Tensor]:
-    """The two channels of each rotary pair, as views of shape [..., pairs]."""
+    """The two channels of each RoPE pair, as views of shape [..., pairs]."""
     if pairing == "halves":
         return x[..., :pairs], x[..., pairs : 2 * pairs]
     return x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]

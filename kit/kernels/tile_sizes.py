@@ -8,7 +8,7 @@ from kit.errors import KitError, check_integer
 
 @dataclass(frozen=True)
 class Tiles:
-    """A program's tile of `queries` by `keys`, its warps, and the depth of its load pipeline."""
+    """A kernel's launch settings: its tile of `queries` by `keys`, its `warps`, and its pipeline's `stages`."""
 
     queries: int
     keys: int

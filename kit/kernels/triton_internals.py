@@ -105,18 +105,18 @@ def recording() -> Iterator[list[Launch]]:
 def compile_launch(launch: Launch, target: str) -> Any:
     """Compile for "sm_90", "gfx942" or the like, with the types and alignment that the launch would give."""
     if target.startswith("sm_"):
-        chip = GPUTarget("cuda", int(target[3:]), 32)
+        gpu = GPUTarget("cuda", int(target[3:]), 32)
     else:
-        chip = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+        gpu = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
     kernel = launch.kernel
     if not isinstance(kernel, JITFunction):
         raise KitError("TRITON_INTERPRET turns the compiler off. The kit does not need it: unset it and restart.")
-    backend = make_backend(chip)
+    backend = make_backend(gpu)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     kwargs = {"enable_fp_fusion": True} | launch.kwargs  # the default, which Triton 3.9 warns about
     options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*launch.args, **kwargs))
     with _LOCK:
-        return triton.compile(ASTSource(kernel, signature, constants, hints), target=chip, options=vars(options))
+        return triton.compile(ASTSource(kernel, signature, constants, hints), target=gpu, options=vars(options))
 
 
 def compiler_is_off() -> bool:

@@ -24,7 +24,7 @@ def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
         if table is None or not (fits and table.is_floating_point() and table.device == x.device):
             raise KitError(
                 f"{name} must be a float tensor [{batch} or 1, {tokens}, at most {head_dim // 2}] on {x.device}, "
-                f"with one column for each rotary pair; got {_describe(table)}. "
+                f"with one column for each RoPE pair; got {_describe(table)}. "
                 "transformers repeats each column, so pass the first half of its tables."
             )
     if cos is not None and sin is not None and cos.shape != sin.shape:

@@ -29,7 +29,7 @@ class _Reached(Exception):
 
 
 class Blocks(nn.Module):
-    """A run of a model's blocks. The patches and `quantize` take it as they take a model.
+    """Consecutive layers of a model. The patches and `quantize` accept this in place of a model.
 
     `embed`, `norm` and `head` are the other parts, where they were loaded. Chained in that order, the parts give the
     whole model's logits, with any scaling that it applies to its embeddings or its logits.
@@ -65,7 +65,7 @@ class Blocks(nn.Module):
     def new_cache(self) -> Any:
         if self.indices and not self._can_cache:
             name = type(self.model).__name__
-            raise KitError(f"These blocks of {name} cannot keep a cache, as when none of them has attention.")
+            raise KitError(f"These layers of {name} cannot keep a cache, probably because none of them has attention.")
         return DynamicCache(config=self.model.config)
 
     def embed(self, input_ids: Tensor) -> Tensor:
@@ -130,9 +130,10 @@ def load_blocks(
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Blocks:
-    """Load `blocks`, and any `parts` of "embedding", "norm" and "head". No other shard is fetched or opened.
+    """Load a range of a model's layers, and fetch and open only the shards that hold them.
 
-    `ignore` has regular expressions for saved names to skip as well. Skipping a weight that the blocks need is still
+    `parts` adds any of "embedding", "norm" and "head".
+    `ignore` has regular expressions for saved names to skip as well. Skipping a weight that the layers need is still
     an error.
     """
     request = Request(
@@ -169,7 +170,7 @@ def plan_blocks(
     token: str | bool | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """What `load_blocks` would open. This fetches the config and the index, and no weights."""
+    """List the shards that `load_blocks` would open. This fetches the config and the index, but no weights."""
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
     selection, shards, rows = select(request.skeleton, blocks, parts, ignore), request.checkpoint.shards, {}
     wanted = SavedWeights(request.checkpoint, request.opened.translation, request.skeleton).wanted_by(selection)

@@ -95,13 +95,13 @@ def _check_combination(request: Request, packed: str | None, *, is_part: bool) -
     if request.placement and is_deepspeed_zero3_enabled():
         raise KitError("DeepSpeed ZeRO-3 places the weights itself. Leave out device_map and max_memory.")
     if request.stream and (saved or packed or request.quantize or request.adapter):
-        raise KitError("stream takes a float checkpoint, with no quantize or adapter.")
+        raise KitError("stream needs an unquantized checkpoint, and cannot be combined with quantize or adapter.")
     if saved and not packed and is_part:
-        raise KitError(f"A checkpoint in {saved} loads only as a whole.")
+        raise KitError(f"A checkpoint that is quantized with {saved} can only be loaded whole.")
     if request.has_own_adapter and (is_part or request.stream or (saved and not packed)):
         raise KitError(
-            f"{request.checkpoint.name!r} holds an adapter beside its weights, so it loads only whole and as floats. "
-            "Move the adapter's files to a folder of their own, and pass that as adapter=."
+            f"{request.checkpoint.name!r} holds an adapter beside its weights, so it can only be loaded whole and "
+            "unquantized. Move the adapter's files to a folder of their own, and pass that as adapter=."
         )
 
 
@@ -185,7 +185,7 @@ def _notes_on(request: Request) -> list[str]:
     notes = {
         "the checkpoint's own code was not run: this is transformers' class": "auto_map" in opened.unused,
         "there is no config.json, so a preset stands in for it": evidence == "preset",
-        f"taken for {opened.family} by a guess, which sets only the chat format": "guess" in evidence,
+        f"the family is guessed to be {opened.family}, which affects only the chat format": "guess" in evidence,
         "the adapter in the model's folder is applied": request.adapter is None and request.has_own_adapter,
     }
     return [note for note, applies in notes.items() if applies]

@@ -32,7 +32,7 @@ def load(
     max_memory: Mapping[Any, Any] | None = None,
     offload_folder: Any = None,
 ) -> tuple[Any, Any]:
-    """An ordinary transformers model, in eval mode, and its tokenizer, from a Hub id or a folder.
+    """Load an ordinary transformers model, in eval mode, and its tokenizer from a Hub id or a folder.
 
     Common faults of checkpoints are repaired in memory: see `load_report`. A checkpoint's code is never run.
     `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from kit.config.from_transformers import lengths_of, rope_parameters_by_type
+from kit.config.from_transformers import lengths_of, supported_length
 from kit.errors import KitError
 
 
@@ -25,11 +25,8 @@ def repair_config(config: Any, repairs: list[str]) -> None:
 
 def repair_tokenizer_length(tokenizer: Any, config: Any) -> list[str]:
     """A tokenizer that was saved before its model was scaled would go on truncating at the trained length."""
-    trained, reach = lengths_of(config)
-    if trained is None or reach is None:
-        return []
-    dynamic = [one["factor"] for one in rope_parameters_by_type(config).values() if one.get("rope_type") == "dynamic"]
-    if not (before := tokenizer.model_max_length) <= trained < (reach := round(reach * max(dynamic, default=1))):
+    (trained, _), before, reach = lengths_of(config), tokenizer.model_max_length, supported_length(config)
+    if trained is None or not before <= trained < reach:
         return []
     tokenizer.model_max_length = reach
     return [f"the tokenizer's model_max_length was {before:,}: set to the scaled length, {reach:,}"]
@@ -64,7 +61,7 @@ def _can_be_saved(generation_config: Any) -> bool:
 
 
 def repair_tokenizer(tokenizer: Any, *, vocab_size: int | None = None) -> list[str]:
-    """Make padding work on either side, in place, and say what that took. `load` does this itself.
+    """Repair a tokenizer in place so that it can pad on either side, and list the repairs. `load` does this itself.
 
     A pad token is one that the model already has, since a new one would need a new embedding row.
     """

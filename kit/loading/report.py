@@ -33,7 +33,7 @@ class LoadReport(Summarized):
 
 
 def load_report(model: Any) -> LoadReport:
-    """What `load` repaired in `model`, its licence, and the dtype, device and attention now in use."""
+    """Show what `load` repaired in `model`, its licence, and the dtype, device and attention that it now uses."""
     report = getattr(model, "_kit_load_report", None)
     if report is None:
         raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")

@@ -50,9 +50,7 @@ class Request:
     def checkpoint(self) -> Checkpoint:
         checkpoint = open_checkpoint(self.source, self.revision, self.token)
         if find_preset(self.source) and not checkpoint.is_local:
-            raise KitError(
-                f"{self.source!r} is a preset, which has sizes and no files. Give the model's Hub id or its folder."
-            )
+            raise KitError(f"{self.source!r} is a preset, which has no weights. Give the model's Hub id or its folder.")
         return checkpoint
 
     @cached_property

@@ -37,7 +37,7 @@ class Selection:
         return any(f"{name}.".startswith(f"{module}.") for part in self.parts for module in self.modules[part])
 
     def hollow(self, model: Any, device: torch.device) -> None:
-        """Take what is not selected out of an empty `model`. The blocks keep their names until `close_up`."""
+        """Remove whatever is not selected from an empty `model`. Its layers keep their numbers until `close_up`."""
         blocks, width = model.get_submodule(self.prefix), model.get_input_embeddings().weight.shape[1]
         for index in set(range(len(blocks))).difference(self.blocks):
             blocks[index] = nn.Identity()
@@ -94,7 +94,7 @@ def select(
     except (re.error, TypeError) as error:
         raise KitError(f"ignore takes regular expressions: {error}") from error
     if any(skeleton.block_index(name) is not None for name in model.all_tied_weights_keys):
-        raise KitError(f"The layers of {type(model).__name__} share weights, so it loads only as a whole.")
+        raise KitError(f"The layers of {type(model).__name__} share weights, so it can only be loaded whole.")
     if blocks.start and blocks:
         _cut_config(copy.deepcopy(skeleton.decoder.config), count, blocks)  # to refuse before any weight is fetched
     return Selection(
@@ -120,19 +120,19 @@ def _modules_of_parts(skeleton: Skeleton) -> dict[str, list[str]]:
 
 
 def check_is_a_chain(skeleton: Skeleton, tool: str) -> None:
-    """Refuse a model that is more than an embedding, a chain of blocks that pass on one tensor, a norm and a head."""
+    """Refuse a model unless it is only an embedding, layers that each pass on one tensor, a norm and a head."""
     name, others = type(skeleton.model).__name__, _modules_of_parts(skeleton)["norm"]
     if len(others) > 1 or not all("norm" in one or ".ln_" in one for one in others):
-        raise KitError(f"{tool} cannot take {name} apart: outside its layers, it has {', '.join(others)}.")
+        raise KitError(f"{tool} cannot split {name} into layers, because it has other parts: {', '.join(others)}.")
     calls: list[Any] = []
     with ExitStack() as hooks:
         for norm in map(skeleton.model.get_submodule, others):
             hooks.enter_context(norm.register_forward_hook(lambda *call: calls.append(call)))
         is_chain = rehearse(skeleton).is_chain
     if len(calls) > 2:  # a rehearsal is two passes
-        raise KitError(f"{tool} cannot take {name} apart: it uses its final norm in more than one place.")
+        raise KitError(f"{tool} cannot split {name} into layers, because it reuses its final norm.")
     if not is_chain or len(skeleton.blocks) != skeleton.decoder.config.num_hidden_layers:
-        raise KitError(f"{tool} cannot take {name} apart: its layers pass on more than their hidden states.")
+        raise KitError(f"{tool} cannot split {name} into layers, because they pass on more than hidden states.")
 
 
 def check_first_layers(config: Any, selection: Selection) -> None:
@@ -141,7 +141,7 @@ def check_first_layers(config: Any, selection: Selection) -> None:
     It must run, and its new config must build the same layers, or it would change when it is saved and loaded.
     """
     cut = skeleton_of(empty_model(config, torch.bfloat16, "eager"))
-    refusal = f"The first {len(selection.blocks)} layers of {type(cut.model).__name__} cannot stand alone"
+    refusal = f"The first {len(selection.blocks)} layers of {type(cut.model).__name__} do not work as a model"
     try:
         selection.close_up(cut.model)
         rehearse(cut)

@@ -1,4 +1,4 @@
-"""A model that holds one block at a time: each is read from the checkpoint as the text reaches it."""
+"""A model that holds one layer at a time. Each is read from the checkpoint when the forward pass reaches it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from kit.loading.weights import check_fit, dtypes_in, read_weights
 
 
 def stream(model: Any, selection: Selection, saved: SavedWeights, device: torch.device) -> None:
-    """Make an empty `model` fill and empty its embedding and each block. Everything else stays in memory."""
+    """Make an empty `model` load its embedding and each layer for one use only. Everything else stays in memory."""
     held = saved.native_names(selection)  # which also fetches the files, so that no pass waits for one
     # Of two tied weights, a checkpoint may hold either one.
     pairs = [pair for one, other in model.all_tied_weights_keys.items() for pair in ((one, other), (other, one))]

@@ -25,7 +25,7 @@ SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.js
 
 def open_tokenizer(checkpoint: Checkpoint, opened: OpenedConfig | None, repairs: list[str]) -> Any:
     """`opened` is the config of the model beside it, if there is one."""
-    # Given no vocabulary, transformers returns an empty tokenizer without a word.
+    # Given no vocabulary, transformers returns an empty tokenizer without a warning.
     if not (vocabulary := checkpoint.find_any(VOCABULARIES)):
         advice = checkpoint.other_kind() or "Use kit.load_model, and kit.load_tokenizer on another source."
         raise KitError(f"{checkpoint.name!r} has no tokenizer.json, tokenizer.model or other vocabulary. {advice}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kit.config.from_transformers import FULL_ATTENTION, lengths_of, rope_of, rope_parameters_by_type
+from kit.config.from_transformers import FULL_ATTENTION, rope_of, rope_parameters_by_type
 from kit.config.rope import RopeSpec
 from kit.errors import KitError
 from kit.kernels import reference
@@ -78,7 +78,7 @@ class Rotary:
         return rope_of(self.module.config, self.layer_type, pairing=pairing, pairs=self.pairs)
 
     def frequencies(self, length: int) -> Tensor:
-        """Radians a token for each pair, in fp32, as the model computes them for a text of `length` tokens."""
+        """Each pair's frequency in radians per token, in fp32, as the model computes it for `length` tokens."""
         module = self.module
         if self.kind in BY_LENGTH:
             self.tables(torch.tensor([[length - 1]]), module := type(module)(module.config))
@@ -103,16 +103,8 @@ def rotary_kinds(model: Any) -> set[str]:
     return {kind for module in rotary_modules(model).values() for kind in _kinds(module)}
 
 
-def supported_length(model: Any) -> float:
-    """The length that `model` was trained or scaled for, or infinity if its config names none."""
-    config = find_decoder(model).config
-    claimed, by_type = lengths_of(config)[1] or torch.inf, rope_parameters_by_type(config)
-    dynamic = [rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"]
-    return round(claimed * max(dynamic)) if dynamic else claimed
-
-
 def exact_rotary_attributes(module: Any) -> list[Attribute]:
-    """The attributes that shield one of transformers' rotary modules from two of its faults.
+    """The attributes that protect one of transformers' rotary modules from two of its bugs.
 
     `model.to(torch.bfloat16)` rounds its frequencies, which ruins far positions. And under dynamic or longrope scaling,
     a text's angles depend on the longest text of its batch, or on an earlier call.
@@ -129,7 +121,7 @@ def exact_rotary_attributes(module: Any) -> list[Attribute]:
 
 
 def keep_rotary_exact(model: Any) -> None:
-    """Shield the rotary modules of `model` for good. Patches and probes shield those of any model while they last."""
+    """Protect the rotary modules of `model` permanently. Patches and probes protect any model's while they run."""
     for module in rotary_modules(model).values():
         for attribute in exact_rotary_attributes(module):
             setattr(*attribute)

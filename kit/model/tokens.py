@@ -43,7 +43,7 @@ def as_documents(model: Any, inputs: Any) -> list[Tensor]:
     rows = as_sequences(model, inputs)
     for row in rows:
         if "position_ids" in row and not torch.equal(row["position_ids"], skipping_padding(real_tokens(row))):
-            raise KitError("This function reads each text from position 0, so it cannot follow these position_ids.")
+            raise KitError("This function reads each text from position 0, so it cannot use these position_ids.")
     return [row["input_ids"][0] for row in rows]
 
 
@@ -113,7 +113,7 @@ def _checked(model: Any, inputs: Any) -> dict[str, Tensor]:
     given = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
     given = {key: value for key, value in given.items() if value is not None and key not in DESCRIPTIONS}
     if unknown := sorted(given.keys() - {*MODEL_INPUTS, "labels", "token_type_ids"}):
-        raise KitError(f"The input has {unknown[0]!r}, which a probe cannot follow. Pass {', '.join(MODEL_INPUTS)}.")
+        raise KitError(f"The input has {unknown[0]!r}, which a probe does not support. Pass {', '.join(MODEL_INPUTS)}.")
     try:
         batch = {key: torch.atleast_2d(torch.as_tensor(value)) for key, value in given.items()}
         ids = batch["input_ids"]
@@ -139,11 +139,11 @@ def _checked(model: Any, inputs: Any) -> dict[str, Tensor]:
         raise KitError(f"input_ids has ids outside this model's 0 to {vocabulary - 1:,}. Is the tokenizer its own?")
     if (batch.pop("labels", ids) != ids)[real_tokens(batch)].any():
         raise KitError(
-            "A probe scores every real token, so it cannot follow labels that differ from input_ids. Leave labels "
+            "A probe scores every real token, so it cannot use labels that differ from input_ids. Leave labels "
             "out. To score only some tokens, select them from the result of kit.loss_by_position."
         )
     if "token_type_ids" in batch and batch.pop("token_type_ids").any():
-        raise KitError("A probe cannot follow token_type_ids other than 0. Leave them out.")
+        raise KitError("A probe does not support token_type_ids other than 0. Leave them out.")
     return batch
 
 

@@ -28,7 +28,7 @@ class Edit:
 
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
         if call.dense_mask is not None and call.q.shape[2] < call.k.shape[2] - call.prefix:
-            raise KitError(f"edit_attention cannot tell the indices in a cache under a mask with holes. {NO_HOLES}.")
+            raise KitError(f"edit_attention does not support a KV cache together with a mask with holes. {NO_HOLES}.")
         return replace(call, score_mods=call.score_mods + self.score_mods, mask_mods=call.mask_mods + self.mask_mods)
 
 
@@ -40,7 +40,7 @@ def edit_attention(
     layers: int | Iterable[int] | None = None,
     name: str = "edit_attention",
 ) -> Patch:
-    """Change the attention of `model`, or of some `layers`, with functions in PyTorch. Everything else follows.
+    """Change attention scores or hide keys with your own PyTorch functions, in all layers or in `layers`.
 
     `score_mod(score, batch, head, q_idx, kv_idx)` returns a new scaled score, and `mask_mod(batch, head, q_idx,
     kv_idx)` returns False to hide a key. They get tensors that broadcast against each other. The indices are those of

@@ -83,7 +83,7 @@ class Patch(Summarized):
 
 
 def active_patches(model: Any) -> list[Patch]:
-    """The patches on `model`, oldest first. A replacement takes the place of the patch that it replaced."""
+    """List the patches on `model`, oldest first. A patch that replaced another takes its place in the list."""
     return [patch for patch, _ in _state(find_decoder(model)).patches.values()]
 
 
@@ -95,7 +95,7 @@ def suspended(model: Any, name: str) -> Patch:
 def check_name(name: Any) -> str:
     """Check a name that a user gives a patch so that it stacks with others."""
     if not isinstance(name, str) or not name or name in FIXED_NAMES:
-        raise KitError(f"name must be a text other than {', '.join(map(repr, FIXED_NAMES))}; got {name!r}.")
+        raise KitError(f"name must be a string other than {', '.join(map(repr, FIXED_NAMES))}; got {name!r}.")
     return name
 
 
@@ -119,7 +119,7 @@ class _Changes:
 
 @dataclass(frozen=True)
 class _State:
-    """The active patches with the way back from each, and the way back from what they need together."""
+    """The active patches, with the changes that undo each one and those that undo the settings that they share."""
 
     patches: Mapping[str, tuple[Patch, _Changes]] = field(default_factory=dict)
     undo_shared: _Changes = _Changes()

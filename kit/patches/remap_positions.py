@@ -39,7 +39,7 @@ class Remap:
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
         remapping, (part,) = self.remapping, call.parts
         if call.dense_mask is not None:
-            raise KitError(f"remap_positions takes no mask with holes, and no custom 4-D mask. {NO_HOLES}.")
+            raise KitError(f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}.")
         # Each query's own place among the keys, and the keys that the model lets it see: [B or 1, H or 1, Tq].
         own = (torch.arange(call.q.shape[2], device=call.q.device) + (call.q_start - call.k_start))[None, None]
         first, stop = (own * 0, own + 1) if part.spans is None else part.spans.unbind(dim=-1)

@@ -80,7 +80,7 @@ def active_changes(model: Any) -> dict[str, Any] | None:
 def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
     """The patch again, not yet applied, from the config values that it had set."""
     if unknown := changes.keys() - {"rope_parameters", "max_position_embeddings", TRAINED_LENGTH}:
-        raise KitError(f"{unknown.pop()!r} is no part of a RoPE scaling.")
+        raise KitError(f"{unknown.pop()!r} is not a setting of a RoPE scaling.")
     with suspended(model, SCALE_ROPE):
         config = edited_config(old := find_decoder(model).config, changes)
         before = rope_parameters_by_type(old)

@@ -29,9 +29,9 @@ class Shift:
             return call
         _, heads, length, _ = call.q.shape
         if call.dense_mask is not None:
-            raise KitError(f"shift_attention takes no mask with holes. {NO_HOLES}.")
+            raise KitError(f"shift_attention does not support a mask with holes. {NO_HOLES}.")
         if length != call.k.shape[2]:
-            raise KitError("shift_attention takes no cache. To generate, call model.eval().")
+            raise KitError("shift_attention does not support a KV cache. To generate, call model.eval().")
         positions = torch.arange(length, device=call.q.device)
         return call.with_parts(spans=shifted_spans(call.parts[0].spans, positions, heads, self.ratio))
 
@@ -51,14 +51,15 @@ class ShiftPatch(Patch):
 
 
 def shift_attention(model: Any, *, group_ratio: float = 0.25) -> ShiftPatch:
-    """In train mode, let each token see only the earlier ones of its group, which is `group_ratio` of its text.
+    """Train with LongLoRA's sparse attention, in which a token sees only the earlier tokens of its group.
 
+    A group is `group_ratio` of a sequence.
     The groups of the upper half of the heads start half a group later, which carries information across. Eval mode
     keeps full attention.
     """
     ratio = check_number("group_ratio", group_ratio, above=0, high=1)
     steps = [(layer.attention, Shift(ratio)) for layer in attention_layers(model)]
-    details = {"groups": f"{ratio:g} of each text, in train mode"}
+    details = {"groups": f"{ratio:g} of each sequence, in train mode"}
     patch = ShiftPatch("shift_attention", model, steps=steps, details=details)
     patch.group_ratio = ratio
     return patch._apply()

@@ -95,7 +95,7 @@ def use_kernels(
     rope: Callable[..., Tensor] | None = None,
     layers: int | Iterable[int] | None = None,
 ) -> KernelPatch:
-    """Put `model`, or some of its `layers`, on the kit's rotary and attention kernels.
+    """Run the RoPE and the attention of `model`, or of some of its `layers`, on the kit's kernels.
 
     `attention` and `rope` replace those with functions of the same signature, in Triton or PyTorch. Each is
     passed only the keywords that it takes. The cache holds rotated keys, as it does without the patch.

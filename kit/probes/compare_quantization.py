@@ -40,7 +40,7 @@ class QuantizationComparison(Tabulated):
 
     `ppl`, `kl` (nats, from the float model) and `top1` (agreement with it) are of one pass over the text. The
     `decode_` columns are of a part of it, fed a token at a time as in generation. `layer_errors` is the relative
-    error of each block's output, and `head_shifts` the share of each head's attention that went to other keys.
+    error of each layer's output, and `head_shifts` the share of each head's attention that went to other keys.
     """
 
     table: pd.DataFrame
@@ -63,14 +63,14 @@ class QuantizationComparison(Tabulated):
 def compare_quantization(
     model: Any, tokenizer: Any, input_ids: Any, schemes: Any = ("int8", "int4"), *, new_tokens: int = 32
 ) -> QuantizationComparison:
-    """Quantize a copy of the float `model` with each of `schemes`, and measure it on `input_ids`.
+    """Quantize a copy of `model` with each of `schemes`, and measure its size, speed and accuracy on `input_ids`.
 
     `schemes` is a list of names, or a dict from labels to names or to `quantize`'s keywords. `new_tokens` is the
     length of the timed generation, and of each of the runs that are scored a token at a time.
     """
     check_tokenizer(tokenizer)
     if current := scheme_of(model):
-        raise KitError(f"This model is already quantized to {current}. Load its floats again to compare schemes.")
+        raise KitError(f"This model is already quantized to {current}. Load the unquantized model to compare schemes.")
     floats = dtype_name(find_outer(model).dtype)
     named, documents = _named(schemes, floats), as_documents(model, input_ids)
     new_tokens = check_integer("new_tokens", new_tokens)
@@ -115,7 +115,7 @@ def _named(schemes: Any, taken: str) -> dict[str, dict[str, Any]]:
         schemes = {check_choice("scheme", name, SCHEMES): name for name in as_list(schemes)}
     named = {str(label): dict(one) if isinstance(one, Mapping) else {"scheme": one} for label, one in schemes.items()}
     if not named or taken in named:
-        raise KitError(f"schemes must hold at least one, and none labelled {taken!r}.")
+        raise KitError(f"schemes must name at least one scheme, and none may have the label {taken!r}.")
     for options in named.values():
         check_choice("scheme", options.get("scheme"), SCHEMES)
         if unknown := options.keys() - {"scheme", "skip", *OPTIONS}:
@@ -159,7 +159,7 @@ def _speed(model: Any, tokenizer: Any, ids: Tensor, new_tokens: int) -> float:
 
 
 def _inspect(model: Any, ids: Tensor) -> tuple[Trace, Tensor]:
-    """A trace, and each block's output [layers, T, hidden]."""
+    """A trace, and each layer's output [layers, T, hidden]."""
     outputs = []
     with ExitStack() as stack:
         for block in blocks_of(model):

@@ -91,8 +91,9 @@ class Losses:
 
 @all_or_nothing
 def compare_rope(model: Any, input_ids: Any, scalings: Any, *, tokenizer: Any = None) -> RopeComparison:
-    """Loss by position under each of `scalings`, as loaded, and on recent text only. The model is left as it was.
+    """Compare ways of reading past the trained length with the unchanged model, and with reading only recent text.
 
+    The model is left as it was.
     `input_ids` is one or more documents: the result of `kit.documents`, a tensor, or a tokenizer's output.
     `scalings` is a list, or a dict that labels its entries. An entry is a kind of scaling or remapping, a dict of
     keywords for `scale_rope` or `remap_positions`, a fit, or a function that takes the model and returns a patch.
@@ -122,7 +123,7 @@ def compare_rope(model: Any, input_ids: Any, scalings: Any, *, tokenizer: Any = 
 
 
 def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes | None = None) -> Figure:
-    """A curve for each labelled result of `loss_by_position`."""
+    """Plot loss against position, with one curve for each entry in a dict of `loss_by_position` results."""
     if not (isinstance(losses, Mapping) and losses and all(isinstance(one, Tensor) for one in losses.values())):
         raise KitError('losses must be a dict such as {"yarn": kit.loss_by_position(model, input_ids)}.')
     frames = {str(label): by_position(torch.atleast_2d(one).cpu()) for label, one in losses.items()}

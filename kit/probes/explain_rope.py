@@ -70,13 +70,13 @@ class RopeExplanation(Tabulated):
 
     def _caption(self) -> str:
         unfinished = (~self.table["full_turn"]).sum()
-        return f"{unfinished} of {len(self.table)} pairs never finished a turn in {self.trained_length:,} tokens."
+        return f"{unfinished} of {len(self.table)} pairs complete no full rotation in {self.trained_length:,} tokens."
 
 
 def explain_rope(
     source: Any, scalings: Any = (), *, length: int | None = None, layers: str | None = None
 ) -> RopeExplanation:
-    """Compare scalings, fits and remappings on a model, a spec, or anything that `read_spec` reads.
+    """Show what scalings, fits and remappings do to the RoPE of a model, a spec, or anything that `read_spec` reads.
 
     `scalings` is as for `compare_rope`. `length` is the text length to look at, and to reach where a scaling has no
     factor. By default that is four times the trained length, or more if a scaling reaches further. Where each layer

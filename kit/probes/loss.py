@@ -19,7 +19,7 @@ from kit.probes.forward_pass import run_once
 @all_or_nothing
 @torch.no_grad()
 def loss_by_position(model: Any, input_ids: Any) -> Tensor:
-    """The loss in nats, fp32 [B, T - 1]: entry t is for predicting token t + 1.
+    """Measure the loss of each token in nats, as fp32 [B, T - 1]. Entry t is the loss of predicting token t + 1.
 
     It is NaN where either token is padding, so average it with `nanmean`.
     """
@@ -38,7 +38,7 @@ def loss_by_position(model: Any, input_ids: Any) -> Tensor:
 
 
 def perplexity(model: Any, input_ids: Any) -> float:
-    """The exponential of the mean loss over all real tokens."""
+    """Measure perplexity: the exponential of the mean loss over all tokens that are not padding."""
     return loss_by_position(model, input_ids).nanmean().exp().item()
 
 

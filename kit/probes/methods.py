@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from kit.config.remapping import REMAPPINGS, describe_remapping
-from kit.config.rope_scalings import KINDS, named_scalings
+from kit.config.rope_scalings import KINDS, describe_scaling
 from kit.errors import KitError, check_choice
 from kit.model.parts import find_decoder
 from kit.patches.patch import Patch, active_patches, suspended
@@ -37,33 +37,40 @@ def _named(entry: Any, label: Any, length: int, number: int) -> Mapping[str, Met
     """Empty for an entry that stands for the model as loaded, which every comparison has."""
     method: Method
     match entry:
+        case None | "none":
+            return {}
         case Patch():
             raise KitError(f"Pass a function that makes the patch, such as {EXAMPLE}. Undo {entry.name} first.")
         case object(options=Mapping() as options):  # a fit
             name, method = "fitted", dict(options)
         case _ if callable(entry):
             name, method = getattr(entry, "__name__", "<lambda>").replace("<lambda>", f"function {number}"), entry
-        case str(kind) if kind in REMAPPINGS:
-            return _named({"kind": kind}, label, length, number)
-        case (str(kind), given) if kind in REMAPPINGS:
-            options = given if isinstance(given, Mapping) else {"window": given}
-            return _named({"kind": kind, **options}, label, length, number)
-        case Mapping() if _kind_of(entry, label) in REMAPPINGS:
-            options = {"kind": label, **entry}
-            name, method = describe_remapping(**options), {"length": length} | options
         case _:
-            return named_scalings([entry] if label is None else {str(label): entry}, length)
+            method = _as_keywords(entry, label)
+            kind = check_choice("kind", method["kind"], (*KINDS, *REMAPPINGS))
+            name = (describe_remapping if kind in REMAPPINGS else describe_scaling)(**method)
+            if kind in REMAPPINGS or (kind not in ("default", "stretch") and "factor" not in method):
+                method.setdefault("length", length)
     return {name if label is None else str(label): method}
 
 
-def _kind_of(entry: Mapping[str, Any], label: Any) -> str:
-    return check_choice("kind", entry.get("kind", entry.get("rope_type", label)), (*KINDS, *REMAPPINGS))
+def _as_keywords(entry: Any, label: Any) -> dict[str, Any]:
+    match entry:
+        case str(kind):
+            return {"kind": kind}
+        case (str(kind), Mapping() as options):
+            return {"kind": kind, **options}
+        case (str(kind), number):
+            return {"kind": kind, "window" if kind in REMAPPINGS else "factor": number}
+        case Mapping():
+            options = dict(entry)
+            return {"kind": options.pop("rope_type", label), **options}
+    raise KitError(f"A scaling is a kind, a (kind, factor) pair or a dict of scale_rope's keywords; got {entry!r}.")
 
 
 def patches_for(model: Any, method: Method) -> list[Patch]:
     """The patches of `method`, checked but not left on the model. `applied` puts them on."""
     if isinstance(method, dict):
-        check_choice("kind", method["kind"], (*KINDS, *REMAPPINGS))
         return [(remap_patch if method["kind"] in REMAPPINGS else rope_patch)(model, **method)]
     try:
         inspect.signature(method).bind(model)

@@ -41,9 +41,9 @@ class Outliers(Tabulated):
 
 @all_or_nothing
 def find_outliers(model: Any, input_ids: Any) -> Outliers:
-    """Measure the weights of a float `model`, and the activations that reach them on `input_ids`."""
+    """Find the largest weights of an unquantized `model`, and the largest activations on `input_ids`."""
     if scheme := scheme_of(model):
-        raise KitError(f"This model is already quantized to {scheme}. Load its floats again to look for outliers.")
+        raise KitError(f"This model is already quantized to {scheme}. Load the unquantized model to look for outliers.")
     sequences = as_sequences(model, input_ids)
     weights: dict[tuple[int, str], float] = {}
     inputs: dict[tuple[int, str], list[tuple[Tensor, float, int]]] = defaultdict(list)

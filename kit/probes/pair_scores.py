@@ -1,4 +1,4 @@
-"""Queries and keys, taken apart by rotary pair."""
+"""Queries and keys, split by RoPE pair."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Rotation:
 
 @dataclass(frozen=True, repr=False)
 class PairScores(Tabulated):
-    """One attention score, with a row for each rotary pair and one, "rest", for channels that do not rotate.
+    """One attention score, with a row for each RoPE pair and one, "rest", for channels that do not rotate.
 
     `score` adds up to the scaled score. `content` is what a row would give with query and key at one
     position, and `position` is what their distance adds to that.

@@ -59,8 +59,9 @@ def passkey(
     haystack: Any = None,
     keys: int = 1,
 ) -> PasskeyResult:
-    """Hide a five-digit key at each of `depths` (0 is the start) in prompts of exactly `lengths` tokens.
+    """Test whether the model can repeat a five-digit key that is hidden in a long prompt.
 
+    Each prompt has exactly one of `lengths` tokens, with the key at one of `depths`, where 0 is the start.
     A trial is right if every token of the key is the model's first choice, which takes one forward pass. Every
     cell has the same keys. By default `lengths` are 1, 2 and 4 times the trained length, and `control_length` is
     the shortest of them or the trained length, whichever is less.
@@ -105,7 +106,7 @@ def passkey(
 def retrieval_heads(
     model: Any, tokenizer: Any, *, length: int = 512, depth: float = 0.5, trials: int = 3, seed: int = 0
 ) -> pd.DataFrame:
-    """Heads ranked by `key_weight`: their mean weight on the hidden key, while the model writes the answer."""
+    """Rank the heads by `key_weight`: their mean attention to a hidden passkey while the model writes the answer."""
     length, depth = check_integer("length", length, high=2**24), check_number("depth", depth, low=0, high=1)
     builder, rows = PromptBuilder(tokenizer), []
     for numbers in progress(random_keys(trials, seed), desc="retrieval heads", unit="trial"):

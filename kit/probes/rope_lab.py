@@ -21,7 +21,7 @@ LOADED = "as loaded"
 
 
 def rope_lab(source: Any, input_ids: Any = None) -> RopeLab:
-    """A widget for trying scalings and remappings on a model, a spec, or anything that `read_spec` reads.
+    """Open a widget for trying scalings and remappings on a model, a spec, or anything that `read_spec` reads.
 
     Given a model and documents, a button measures the current setting as `compare_rope` does. The model is patched
     only while it is measured. `.runs` is a table of every run so far, with the line of code that applies it.

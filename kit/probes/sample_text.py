@@ -10,7 +10,7 @@ LEADING_TOPICS = ("specialnames", "types", "compound")
 
 
 def sample_text(*topics: str) -> str:
-    """Long prose with no download: chapters of the Python language reference that come with the interpreter.
+    """Return a long text that needs no download: the language reference that comes with Python.
 
     With no `topics`, all of them, without the paragraphs that they repeat: some 90,000 tokens.
     """

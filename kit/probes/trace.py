@@ -36,8 +36,9 @@ EVERYTHING = slice(None)
 
 @all_or_nothing
 def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = None, values: bool = False) -> "Trace":
-    """Run `model` once, with its patches, on token ids, a tokenizer's output, or a `Generation` with its prompt.
+    """Run `model` once, with its patches, and keep what is needed to look at its attention.
 
+    `input_ids` is token ids, a tokenizer's output, or a `Generation`, which is traced together with its prompt.
     The trace keeps the attention calls that ran, so its weights follow every patch. Where a user's own attention
     function gives another output than those weights would, a warning names the layers. With `values=True`, each
     weight is multiplied by the norm of what its key adds to the layer's output. The model is left as it was.
@@ -66,7 +67,7 @@ class Trace(Summarized):
     _depth: int  # of the model, from which a negative layer counts
     _rotations: Mapping[int, Rotation]  # of the layers whose rotation the kit can split into pairs
     _norms: Mapping[int, Tensor] = field(default_factory=dict)  # with values=True: [B, H, T] for each layer
-    _marks: tuple[Mapping[str, int], ...] = ()  # for each text
+    _marks: tuple[Mapping[str, int], ...] = ()  # for each sequence
 
     @property
     def layers(self) -> list[int]:
@@ -117,7 +118,7 @@ class Trace(Summarized):
         mode: str = "max",
         before: "Trace | None" = None,
     ) -> Tensor:
-        """The "max" or "mean" of the weights in blocks of ceil(extent / `size`) a side: at most [size, size].
+        """A head's weights, reduced to at most [size, size] by taking the "max" or the "mean" of each block.
 
         With `before`, this pools the change since that trace, and "max" keeps the largest change of either sign.
         """
@@ -145,11 +146,11 @@ class Trace(Summarized):
         return self._scored[0].copy()
 
     def entropy_by_position(self) -> pd.DataFrame:
-        """Entropy in nats, with a row for each position and a column for each layer: a mean over heads and texts."""
+        """Entropy in nats, with a row for each position and a column for each layer: a mean over heads and batch."""
         return self._scored[1].copy()
 
     def received(self, *, batch: int = 0, mean: bool = False) -> pd.DataFrame:
-        """The weight that each key (columns) receives from one text's real queries, in each (layer, head).
+        """The weight that each key (columns) receives from one sequence's real queries, in each (layer, head).
 
         It is a sum, which favours early keys, since more queries come after them. `mean=True` divides by the
         number of those queries.
@@ -181,14 +182,14 @@ class Trace(Summarized):
         write_fields(path, {one.name.lstrip("_"): getattr(self, one.name) for one in fields(self)})
 
     def pair_scores(self, layer: int, head: int, query: int, key: int, *, batch: int = 0) -> PairScores:
-        """The score of one query on one key, split by rotary pair and into content and position."""
+        """The score of one query on one key, split by RoPE pair and into content and position."""
         layer, head, batch = self._locate(layer, head, batch)
         query, key = check_index("query", query, self._length), check_index("key", key, self._length)
         table = split_score(self._layers[layer], self._rotation(layer), batch, head, query, key)
         return PairScores(table, f"Layer {layer}, head {head}: query {query:,} on key {key:,}")
 
     def pair_usage(self) -> pd.DataFrame:
-        """The most that each rotary pair (columns) can add to a typical score of each layer (rows)."""
+        """The most that each RoPE pair (columns) can add to a typical score of each layer (rows)."""
         self._rotation(next(iter(self._rotations), self.layers[0]))
         return pair_usage(self._layers, self._rotations, self._real)
 
@@ -203,7 +204,7 @@ class Trace(Summarized):
         return plot_entropy(self.entropy_by_position(), ax=ax)
 
     def view(self, tokenizer: Any = None, *, batch: int = 0, before: "Trace | None" = None) -> "AttentionView":
-        """Figures and the explorer for one text of the batch; with `before`, of the change since that trace."""
+        """Make the figures and the explorer for one sequence. With `before`, they show the change since that trace."""
         from kit.views.attention import AttentionView
 
         batch = check_index("batch", batch, len(self.input_ids))

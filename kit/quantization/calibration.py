@@ -1,4 +1,4 @@
-"""Running sample text through a model, and quantizing each block as the text reaches it."""
+"""Running sample text through a model, and quantizing each layer as the text reaches it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -33,7 +33,7 @@ def calibration_ids(model: Any, calibration: Any, tokenizer: Any) -> Tensor:
         raise KitError("calibration must be a text, a list of texts, or token ids in rows of one length.") from error
     config = find_decoder(model).config
     if not 2 <= len(ids) <= MOST_TOKENS:
-        raise KitError(f"calibration has {len(ids):,} tokens. It takes 2 to {MOST_TOKENS:,}, and some 8,000 do well.")
+        raise KitError(f"calibration has {len(ids):,} tokens. Give 2 to {MOST_TOKENS:,}. About 8,000 work well.")
     if ids.is_floating_point() or ids.min() < 0 or ids.max() >= config.vocab_size:
         raise KitError(f"calibration has ids outside this model's 0 to {config.vocab_size - 1:,}.")
     window = min(WINDOW, len(ids), getattr(config, "max_position_embeddings", None) or WINDOW)

@@ -63,7 +63,7 @@ def quantize(
     if (group_size := DEFAULT_GROUP_SIZE if group_size is None else group_size) not in GROUP_SIZES:
         raise KitError(f"group_size must be one of {GROUP_SIZES}; got {group_size!r}.")
     if any(parameter.is_meta for parameter in outer.parameters()):
-        raise KitError("Some of this model's weights are offloaded. Quantize it while it is whole.")
+        raise KitError("Some of this model's weights are offloaded. Quantize it before offloading.")
     ids = None if calibration is None else calibration_ids(model, calibration, tokenizer)
 
     notes: dict[str, str] = {}
@@ -186,7 +186,7 @@ def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> d
         else:
             notes[name] = "a router or other part"
     if not linears:
-        raise KitError(f"No linear layer is left to quantize in {type(outer).__name__}. Only a plain nn.Linear counts.")
+        raise KitError(f"No linear layer is left to quantize in {type(outer).__name__}. Only nn.Linear is supported.")
     if broken := next((name for name, linear in linears.items() if not linear.weight.isfinite().all()), None):
         raise KitError(f"{broken} has weights that are not finite.")
     return linears
@@ -196,7 +196,7 @@ def _check_patterns(outer: Any, skip: str | Iterable[str]) -> list[str]:
     patterns = as_list(skip)
     for pattern in patterns:
         if not isinstance(pattern, str) or not any(_matches(name, [pattern]) for name, _ in outer.named_modules()):
-            raise KitError(f'skip: {pattern!r} matches no module. Patterns are such as "down_proj" or "layers.0".')
+            raise KitError(f'skip: {pattern!r} matches no module. A pattern looks like "down_proj" or "layers.0".')
     return patterns
 
 

@@ -1,4 +1,4 @@
-"""What a model's weights are held as, read from the live model."""
+"""How a model's weights are stored, read from the live model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ QWEN_ATTENTION = {"flash_attention_2": True, "flash_attention_3": True, "sdpa": 
 def apply_family_settings(
     config: Any, *, dtype: Any = None, aux_loss_coef: float | None = None, attn_implementation: str | None = None
 ) -> dict[str, Any]:
-    """Set what the family of `config` needs for training, in place, and return what changed.
+    """Set the config keys that this model family needs for training, in place, and return those that changed.
 
     `prepare_for_training` does this. Call it yourself on the config, or the dict, of a model that you will load.
     Qwen 1's own code reads flags in place of `dtype` and `attn_implementation`, so those two are for it alone.
@@ -47,7 +47,7 @@ def family_settings(config: Any, dtype: Any, aux_loss_coef: float | None, attent
         ):
             wanted = {ROUTER_WEIGHT: weight, ROUTER_LOGITS: True}
         else:
-            raise KitError(f"aux_loss_coef weights the router loss of a mixture of experts, and {family} has none.")
+            raise KitError(f"aux_loss_coef weights the router loss of an MoE, and {family} has none.")
     if family == "qwen" and dtype is not None:
         name = check_choice("dtype", dtype_name(dtype), QWEN_DTYPE_FLAGS)
         wanted |= {flag: meaning == name for meaning, flag in QWEN_DTYPE_FLAGS.items()}

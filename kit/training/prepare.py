@@ -57,7 +57,7 @@ def prepare_for_training(
     tags: str | Iterable[str] = "kit",
     eval_logits: bool = False,
 ) -> Preparation:
-    """Set `model` up for training on long sequences, in place: a chunked loss, activation checkpointing, no cache.
+    """Prepare `model` for training on long sequences, with a chunked loss, activation checkpointing and no cache.
 
     `dtype` is what the model computes in. A half type that the weights are not in runs under autocast.
     `fp32_norms` and `fp32_head` raise the norms, and the head's output, to fp32. Given `labels`, the model returns no
@@ -71,7 +71,7 @@ def prepare_for_training(
     if aux_loss_coef is not None and not (mixtures_of(outer) and hasattr(outer, ROUTER_WEIGHT)):
         raise KitError(f"aux_loss_coef weights the router loss of an MoE, and {type(outer).__name__} computes none.")
     keep_nf4_layout(outer)
-    _rehearse(outer)
+    _check_loss_can_be_chunked(outer)
     before = _settings(outer)
     if attn_implementation not in (None, old_config._attn_implementation):
         _set_attention(model, attn_implementation)
@@ -141,8 +141,8 @@ def _settings(outer: Any) -> dict[str, Any]:
     }
 
 
-def _rehearse(outer: Any) -> None:
-    """Refuse, before anything changes, a model whose loss the chunks would not give."""
+def _check_loss_can_be_chunked(outer: Any) -> None:
+    """Before anything changes, refuse a model for which the chunked loss would be wrong."""
     if outer.get_output_embeddings() is None or "logits_to_keep" not in inspect.signature(outer.forward).parameters:
         raise KitError(f"{type(outer).__name__} is not a causal language model with a head.")
     if deepspeed.is_deepspeed_zero3_enabled():  # the weights are partitioned, and cannot run yet

@@ -22,7 +22,7 @@ def save(model: Any, folder: Any, *, tokenizer: Any = None) -> None:
         model.write(folder, tokenizer, keep_model=was_loaded_from(model, folder))
         return
     if hasattr(model, "indices"):
-        raise KitError("Blocks are only part of a model, so they cannot be saved. A model from kit.load(layers=n) can.")
+        raise KitError("The result of load_blocks cannot be saved. To save the first layers, use kit.load(layers=n).")
     with saving(model, folder, tokenizer) as staging:
         if tuned is None:
             write_model(outer, staging)

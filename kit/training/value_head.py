@@ -107,7 +107,10 @@ for _name in vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.
 
 
 def add_value_head(model: Any, source: Any = None, *, dropout: float = 0.1) -> ValueModel:
-    """Wrap a plain or a peft model. The head is new, or the one saved in `source`, a folder or a Hub id."""
+    """Wrap a plain or a peft model so that it also gives a value for each token, as a reward model does.
+
+    The head is new, unless `source` names a folder or a Hub id that holds a saved one.
+    """
     inner = model.pretrained_model if isinstance(model, ValueModel) else model
     valued = ValueModel(inner, check_number("dropout", dropout, low=0, high=1))
     if source is not None:

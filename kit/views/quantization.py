@@ -27,11 +27,11 @@ def plot_tradeoff(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
 
 
 def plot_layer_errors(errors: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
-    """`errors` has a row for each block and a column for each scheme."""
+    """`errors` has a row for each layer and a column for each scheme."""
     figure, ax = figure_and_axes(ax, 8.0, 3.6)
     for index, label in enumerate(errors):
         ax.plot(errors.index, 100 * errors[label], color=colour(index), marker=".", label=label)
-    ax.set(xlabel="layer", ylabel="relative error (%), mean of tokens", title="Error in each block's output")
+    ax.set(xlabel="layer", ylabel="relative error (%), mean of tokens", title="Error in each layer's output")
     ax.set_ylim(bottom=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(alpha=0.3)
@@ -51,7 +51,7 @@ def plot_head_shifts(shifts: pd.DataFrame, label: str, *, ax: Axes | None = None
 
 
 def plot_outliers(ratios: pd.DataFrame, which: str, *, ax: Axes | None = None) -> Figure:
-    """`ratios` has a row for each layer and a column for each of its linear layers."""
+    """`ratios` has a row for each layer and a column for each of its linear modules."""
     figure, ax = figure_and_axes(ax, 8.0, 3.2)
     image = ax.imshow(ratios.T, cmap="magma", norm=LogNorm(), aspect="auto", interpolation="nearest")
     ax.set_yticks(range(ratios.shape[1]), ratios.columns, parse_math=False)

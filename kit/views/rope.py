@@ -1,4 +1,4 @@
-"""Figures of rotary frequencies. A `pairs` frame has a row for each rotary pair, as `RopeSpec.table` gives."""
+"""Figures of rotary frequencies. A `pairs` frame has a row for each RoPE pair, as `RopeSpec.table` gives."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def plot_wavelengths(pairs: Mapping[str, pd.DataFrame], trained_length: int, *, 
     ax.axhline(trained_length, color=GREY, linestyle="--", label=f"trained length ({trained_length:,})")
     first = next(iter(pairs.values()))
     if len(unfinished := first.index[~first["full_turn"]]):
-        ax.axvspan(unfinished[0] - 0.5, unfinished[-1] + 0.5, color="0.9", label="no full turn in training")
+        ax.axvspan(unfinished[0] - 0.5, unfinished[-1] + 0.5, color="0.9", label="no full rotation in training")
     ax.set(yscale="log", ylabel="wavelength (tokens)", title="The wavelength of each pair")
     legend_below(ax)
     return figure
@@ -97,7 +97,7 @@ def plot_fit_history(history: pd.DataFrame, best_step: int, *, ax: Axes | None =
 
 
 def plot_pair_scores(table: pd.DataFrame, title: str, *, ax: Axes | None = None) -> Figure:
-    """One score by rotary pair, as `PairScores.table` holds it."""
+    """One score by RoPE pair, as `PairScores.table` holds it."""
     figure, ax = figure_and_axes(ax, 7.5, 3.4)
     places = np.arange(len(table))
     for index, part in enumerate(("content", "position")):
@@ -108,7 +108,7 @@ def plot_pair_scores(table: pd.DataFrame, title: str, *, ax: Axes | None = None)
     ax.axhline(0, color=GREY, linewidth=0.8)
     shown = sorted({*places[:: math.ceil(len(table) / 17)], places[-1]})
     ax.set_xticks(shown, map(str, table.index[shown]))
-    ax.set(xlabel="rotary pair (fast to slow)", ylabel="part of the scaled score", title=title)
+    ax.set(xlabel="RoPE dimension pair (fast to slow)", ylabel="part of the scaled score", title=title)
     legend(ax)
     return figure
 
@@ -118,6 +118,6 @@ def plot_pair_usage(usage: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     figure, ax = figure_and_axes(ax, 7.5, 3.4)
     image = ax.imshow(usage.div(usage.sum(axis=1), axis=0), cmap="magma_r", vmin=0, aspect="auto")
     label_layers(ax, usage.index)
-    ax.set(xlabel="rotary pair (fast to slow)", title="Which pairs q and k use")
+    ax.set(xlabel="RoPE dimension pair (fast to slow)", title="Which pairs q and k use")
     figure.colorbar(image, ax=ax, label="share of the layer's |q| |k|")
     return figure

@@ -17,7 +17,7 @@ from kit.views.shaded_text import token_label
 class Choices:
     """`table` has a row for each new `token`: its `probability`, and its `runners_up` as (token, probability).
 
-    In a notebook it shows as the text, shaded where the model was unsure. Pointing at a token lists its rivals.
+    In a notebook it shows as the text, shaded where the model was unsure. Pointing at a token lists its runners-up.
     """
 
     table: pd.DataFrame

@@ -1,4 +1,4 @@
-"""Holding a function with a kernel's signature to a float64 reference."""
+"""Testing a function that has a kernel's signature against a float64 reference."""
 
 import inspect
 from collections import Counter
@@ -42,7 +42,7 @@ class Outcome:
     problem: str = ""  # empty for a pass
     errors: Tensor | None = None
     worst: str = "output"
-    lacks: str = ""  # the option for want of which the case could not run
+    lacks: str = ""  # the missing option that kept the case from running
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,7 +104,7 @@ def check_attention(
     device: Any = "auto",
     target: str | None = "sm_90",
 ) -> Check:
-    """Sweep `fn`, which has the signature of `kernels.attention`, over awkward shapes, strides, dtypes and masks.
+    """Test a function with the signature of `kernels.attention` on awkward shapes, strides, dtypes and masks.
 
     Against `reference` in float64, it may be twice as wrong as `reference` is in the case's own dtype, plus one
     rounding. An exception, a changed input and an unwritten output are failures too. The interpreter accepts code
@@ -121,7 +121,7 @@ def check_rope(
     device: Any = "auto",
     target: str | None = "sm_90",
 ) -> Check:
-    """`check_attention` for a function with the signature of `kernels.rope`."""
+    """Test a function with the signature of `kernels.rope`, in the same way as `check_attention`."""
     return _sweep(fn, reference, ROPE_CASES, Case.rope_inputs, 1 if gradients else 0, device, target)
 
 
@@ -149,7 +149,7 @@ def _sweep(
     skipped = Counter(outcome.lacks for outcome in outcomes if outcome.lacks)
     outcomes = [outcome for outcome in outcomes if not outcome.lacks]
     if not outcomes:
-        raise KitError(f"{name_of(fn)} could run none of the cases, for want of {', '.join(skipped)}.")
+        raise KitError(f"{name_of(fn)} could run none of the cases, because it lacks {', '.join(skipped)}.")
 
     unreached, compiled_for = [], None
     if coverage is not None and smallest is None:

@@ -23,22 +23,22 @@ from kit.workbench.machine_code import InnerLoop, disassemble, inner_loop
 from kit.workbench.timing import median_milliseconds
 
 
-class Chip(NamedTuple):
+class Gpu(NamedTuple):
     shared_kb: int  # to one block
     warps: int  # resident on one multiprocessor
 
 
-CHIPS = {
-    "sm_75": Chip(64, 32),  # T4
-    "sm_80": Chip(163, 64),  # A100
-    "sm_86": Chip(99, 48),  # A10, RTX 30
-    "sm_87": Chip(163, 48),  # Jetson Orin
-    "sm_89": Chip(99, 48),  # L4, L40, RTX 40
-    "sm_90": Chip(227, 64),  # H100
-    "sm_100": Chip(227, 64),  # B200
-    "sm_103": Chip(227, 64),  # B300
-    "sm_120": Chip(99, 48),  # RTX 50
-    "sm_121": Chip(99, 48),  # GB10
+GPUS = {
+    "sm_75": Gpu(64, 32),  # T4
+    "sm_80": Gpu(163, 64),  # A100
+    "sm_86": Gpu(99, 48),  # A10, RTX 30
+    "sm_87": Gpu(163, 48),  # Jetson Orin
+    "sm_89": Gpu(99, 48),  # L4, L40, RTX 40
+    "sm_90": Gpu(227, 64),  # H100
+    "sm_100": Gpu(227, 64),  # B200
+    "sm_103": Gpu(227, 64),  # B300
+    "sm_120": Gpu(99, 48),  # RTX 50
+    "sm_121": Gpu(99, 48),  # GB10
 }
 AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
 REGISTERS_PER_MULTIPROCESSOR = 65_536
@@ -72,7 +72,7 @@ class CompileReport(Tabulated):
 def compile_report(
     fn: Any, *args: Any, targets: str | Sequence[str] = TARGETS, tiles: Tiles | None = None, **kwargs: Any
 ) -> CompileReport:
-    """Compile, without running, what `fn(*args, **kwargs)` would launch.
+    """Compile the Triton kernels that `fn(*args, **kwargs)` would launch, and report their costs. Nothing is run.
 
     `fn` is a `@triton.jit` kernel or any function that launches some. CPU tensors stand in for a GPU's:
     only their dtypes, shapes and strides matter. `tiles` replaces the table's in the kit's attention launchers.
@@ -110,7 +110,7 @@ def kernel_report(
     targets: str | Sequence[str] = TARGETS,
     **options: Any,
 ) -> CompileReport:
-    """`compile_report` of a prefill and a decode step, with 32 query and 8 KV heads and Q's rotation fused.
+    """Run `compile_report` on a prefill and a decode step, with 32 query heads, 8 KV heads and fused RoPE.
 
     `options`, such as `window`, go to `fn`, which has the signature of `kernels.attention`.
     """
@@ -133,7 +133,7 @@ def kernel_report(
 def sweep_tiles(
     fn: Callable[..., Any], *args: Any, tiles: Iterable[Tiles], target: str = "sm_90", **kwargs: Any
 ) -> pd.DataFrame:
-    """`compile_report` for each of `tiles`, on a function that goes through the kit's attention launchers.
+    """Run `compile_report` with each of `tiles`, on a function that calls the kit's attention kernels.
 
     With `args` on a GPU, `ms` is the time of the whole call there. Tiles that do not fit, compile or run are listed
     with `fits` False and the reason in `error`.
@@ -175,7 +175,7 @@ def _try_tiles(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], tiles: Tile
 def check_targets(targets: str | Sequence[str]) -> list[str]:
     targets = as_list(targets)
     # LLVM ends the process on a GPU that it does not know, so the name is checked here.
-    known = [*CHIPS, *AMD_SHARED_KB]
+    known = [*GPUS, *AMD_SHARED_KB]
     for target in targets:
         if target not in known:
             raise KitError(f"{target!r} is not a known target. They are {', '.join(known)}.")
@@ -192,14 +192,14 @@ def _on_triton(function: Any) -> Callable[..., Any]:
 
 
 def _resources(compiled: Any, target: str, assembly: str) -> dict[str, Any]:
-    shared, chip, loop = compiled.metadata.shared, CHIPS.get(target), None
+    shared, gpu, loop = compiled.metadata.shared, GPUS.get(target), None
     if target.startswith("sm_"):
         sass = disassemble(compiled)
         registers, spills, loop = _number(r"REG:(\d+)", sass), _number(r"STACK:(\d+)", sass), inner_loop(compiled, sass)
     else:
         registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
         spills = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
-    limit_kb = chip.shared_kb if chip else AMD_SHARED_KB[target]
+    limit_kb = gpu.shared_kb if gpu else AMD_SHARED_KB[target]
     matrix = next((name for name in MATRIX_INSTRUCTIONS if name in assembly), "none")
     return {
         "registers": registers,
@@ -208,18 +208,18 @@ def _resources(compiled: Any, target: str, assembly: str) -> dict[str, Any]:
         "limit_kb": limit_kb,
         "fits": shared <= limit_kb * 1024
         and (getattr(compiled.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS,
-        "occupancy": chip and occupancy(chip, registers, shared, compiled.metadata.num_warps),
+        "occupancy": gpu and occupancy(gpu, registers, shared, compiled.metadata.num_warps),
         "matrix": matrix.removesuffix(".mma_async"),
         "async_copies": len(re.findall(r"cp\.async\.(?:c[ag]|bulk\.tensor)", assembly)),
         **(loop._asdict() if loop else dict.fromkeys(InnerLoop._fields)),
     }
 
 
-def occupancy(chip: Chip, registers: int, shared: int, warps: int) -> float:
+def occupancy(gpu: Gpu, registers: int, shared: int, warps: int) -> float:
     """A warp's registers come in lots of 256, and the driver keeps 1 KB of shared memory for each block."""
     by_registers = REGISTERS_PER_MULTIPROCESSOR // (math.ceil(registers * 32 / 256) * 256) // warps
-    by_shared = (chip.shared_kb + 1) * 1024 // (shared + 1024)
-    return min(by_registers, by_shared, chip.warps // warps) * warps / chip.warps
+    by_shared = (gpu.shared_kb + 1) * 1024 // (shared + 1024)
+    return min(by_registers, by_shared, gpu.warps // warps) * warps / gpu.warps
 
 
 def _number(pattern: str, text: str) -> int:

@@ -21,7 +21,7 @@ MODULES = ("tiling", "rotary", "prefill", "decode", "backward")
 
 
 def kernel_source(name: str) -> str:
-    """A cell that defines one of the kit's kernels, such as "prefill", or a device function, such as "attend_tile".
+    """Return a cell with the source of a kernel, such as "prefill", or of a device function, such as "attend_tile".
 
     Its last line makes a function, `my_attention` or `my_rope`, that runs whatever the cell then holds, together
     with the edits that other cells have made.
@@ -55,7 +55,7 @@ def edit(name: str) -> None:
 
 @contextmanager
 def keeping_edits(namespace: MutableMapping[str, Any]) -> Iterator[None]:
-    """Imports inside the block do not replace the edited functions that `namespace` already holds."""
+    """Stop the imports in a `with` block from replacing the edited functions that `namespace` already holds."""
     edited = _edited_in(namespace)
     try:
         yield
@@ -66,7 +66,7 @@ def keeping_edits(namespace: MutableMapping[str, Any]) -> Iterator[None]:
 def attention_with(
     *functions: Any, tiles: Tiles | None = None, namespace: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`kernels.attention` on Triton, with each of `functions` in place of the kit's own of that name.
+    """Make a version of `kernels.attention` in which your Triton `functions` replace the kit's of the same names.
 
     An edited device function reaches every kernel that calls it. An edited prefill kernel also serves decode
     steps, unless decode is edited too, and has no gradient unless both backward kernels are. `tiles` replaces
@@ -80,7 +80,7 @@ def attention_with(
 
 
 def rope_with(*functions: Any, namespace: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """`kernels.rope` on Triton, with each of `functions` in place of the kit's own of that name."""
+    """Make a version of `kernels.rope` in which your Triton `functions` replace the kit's of the same names."""
     edits = _build_edits(_edited_in(namespace or {}) | _by_name(functions), None)
     if edits.kernels and "rope" not in edits.kernels:
         raise KitError(f"kernels.rope never runs {', '.join(edits.functions)}.")
@@ -98,7 +98,7 @@ class Diff(str):
 
 
 def diff(function: Any) -> Diff:
-    """How an edited `@triton.jit` function, or each edit inside a `my_attention`, differs from the kit's own."""
+    """Show how an edited `@triton.jit` function, or each edit inside a `my_attention`, differs from the kit's."""
     edits = getattr(function, "edits", None)
     lines: list[str] = []
     for name, edited in (edits.functions if isinstance(edits, Edits) else _by_name([function])).items():

@@ -19,7 +19,7 @@ def random_heads(
     dtype: Any = torch.bfloat16,
     device: Any = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Seeded q, k and v for one text. The default heads are those of Llama 3 8B."""
+    """Make seeded random q, k and v for one sequence. The default sizes are those of Llama 3 8B."""
     device = choose_device(device)
     dtype = choose_dtype(dtype, None, device)
     generator = torch.Generator(device).manual_seed(0)

@@ -72,7 +72,10 @@ def trial(
     layers: int | Iterable[int] | None = None,
     backend: str = "auto",
 ) -> Trial:
-    """Run `model` on SDPA, and again under `use_kernels` with these arguments. The model is left as it was."""
+    """Measure what your kernel does to a model, against a run on SDPA. The model is left as it was.
+
+    The arguments are those of `kit.use_kernels`.
+    """
     batch = as_batch(model, input_ids)
     real = real_tokens(batch)
     if not (scored := real[:, :-1] & real[:, 1:]).any():

@@ -112,5 +112,5 @@ def test_a_spec_whose_fields_were_replaced_describes_the_new_model():
     model = tiny_model(num_hidden_layers=1, num_key_value_heads=1, rope_parameters=parameters)
     assert edited.num_parameters == model.num_parameters() and edited.cache_bytes(4) * 4 == spec.cache_bytes(4)
     assert edited.to_transformers().rope_parameters == model.config.rope_parameters
-    with pytest.raises(kit.KitError, match="cannot hold this qk_norm"):
+    with pytest.raises(kit.KitError, match="cannot store this qk_norm"):
         dataclasses.replace(spec, qk_norm=True).to_transformers()

@@ -133,7 +133,9 @@ def test_choices_show_tokens_as_text():
     choices = Generation("", [1], 1.0, "eos", [("<script>$x$\n", 0.5, [('"><b>$\\y$你', 0.4)])]).choices()
     html = choices._repr_html_()
     assert "<script>" not in html and '"><b>$' not in html and "$x$" not in html and "40.0%" in html
-    assert choices.plot()._repr_png_()
+    figure = choices.plot()
+    assert [(bar.get_x(), bar.get_width()) for bar in figure.axes[0].patches] == [(0, 0.5), pytest.approx((0.5, 0.4))]
+    assert figure._repr_png_().startswith(b"\x89PNG")  # drawing it would fail on parsed mathematics or a missing glyph
 
 
 def scripted(pair, text, **options):

@@ -160,5 +160,5 @@ def test_it_works_with_the_kits_kernels_and_is_refused_with_a_users():
     kit.use_kernels(model)
     assert_same_logits(logits(model), expected)
     kit.use_kernels(model, attention=functools.partial(kit.kernels.attention, window=3))
-    with pytest.raises(kit.KitError, match="cannot take edit_attention"):
+    with pytest.raises(kit.KitError, match="do not support edit_attention"):
         logits(model)

@@ -146,7 +146,7 @@ def test_a_stretch_may_name_only_some_pairs():
         ("yarn", {"factor": 2, "beta": 3}, "no beta="),
         ("default", {"factor": 2}, "rope_theta"),
         ("longrope", {"factor": 2}, "long_factor"),
-        ("stretch", {"stretch": [1, 2]}, "8 rotary pairs"),
+        ("stretch", {"stretch": [1, 2]}, "8 RoPE pairs"),
         ("stretch", {"stretch": {0: 0}}, "stretch"),
     ],
 )

@@ -68,10 +68,10 @@ def test_later_and_padded_tokens_move_nothing(backend):
 
 
 def test_no_eager_rotation_is_left(backend, monkeypatch):
-    model = tiny_model()
+    expected = logits(model := tiny_model())
     kit.use_kernels(model, backend=backend)
     monkeypatch.delattr(sys.modules[type(model).__module__], "rotate_half")
-    assert logits(model).isfinite().all()
+    assert_same_logits(logits(model), expected)
     with pytest.raises(NameError):
         logits(tiny_model())
 
@@ -206,7 +206,7 @@ def test_an_own_function_gets_only_the_keywords_that_it_takes():
     with kit.use_kernels(model, attention=plain_attention, layers=[1]) as patch:
         assert_same_logits(logits(model), expected)
         assert patch.launches["own plain_attention"] == 1
-        with pytest.raises(kit.KitError, match="plain_attention must take spans="):
+        with pytest.raises(kit.KitError, match="plain_attention needs a spans="):
             logits(model, padded_batch())
 
 

@@ -26,8 +26,13 @@ def test_the_figures_are_those_of_whole_logits_and_weights():
         error = (rounded.hidden_states[1] - exact.hidden_states[1]).norm(dim=-1) / exact.hidden_states[1].norm(dim=-1)
         assert result.layer_errors["coarse"][0] == pytest.approx(error.mean().item(), rel=1e-3)
     assert result.table["decode_kl"].is_monotonic_increasing and result.table["decode_kl"].iloc[0] < 1e-6
-    assert all(figure._repr_png_() for figure in (result.plot(), result.plot_layers(), result.plot_heads("$fine$")))
-    with pytest.raises(kit.KitError, match="Load its floats again"):
+    points = [dots.get_offsets()[0].tolist() for dots in result.plot().axes[0].collections]
+    assert points == result.table[["kl", "tokens_per_second"]][1:].to_numpy().tolist()
+    assert result.plot_layers().axes[0].lines[1].get_ydata().tolist() == (100 * result.layer_errors["coarse"]).tolist()
+    heads = result.plot_heads("$fine$")
+    assert heads.axes[0].images[0].get_array()[1, 2] == 100 * result.head_shifts["$fine$"][1, 2]
+    assert heads._repr_png_().startswith(b"\x89PNG")  # the dollar signs are not parsed
+    with pytest.raises(kit.KitError, match="Load the unquantized model"):
         kit.compare_quantization(model, tiny_tokenizer(), ids)
 
 
@@ -52,7 +57,10 @@ def test_planted_outliers_are_found():
     found = kit.find_outliers(model, token_ids(2, 12))
     assert found.table["weight"].idxmax() == (0, "self_attn.o_proj")
     assert found.table["channel"][1, "mlp.up_proj"] == 7 and found.table["activation"][1, "mlp.up_proj"] > 12
-    assert found.plot()._repr_png_() and found.plot("weight")._repr_png_()
+    for which in ("weight", "activation"):
+        ax = found.plot(which).axes[0]
+        module, layer = divmod(ax.images[0].get_array().argmax(), 2)
+        assert found.table[which][layer, ax.get_yticklabels()[module].get_text()] == found.table[which].max()
 
 
 @pytest.mark.hub

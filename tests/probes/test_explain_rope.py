@@ -14,7 +14,7 @@ def test_which_pairs_never_finished_a_turn():
     explained = kit.explain_rope(LLAMA_70B, ["linear", "ntk", ("yarn", 8)])
     table = explained.table
     assert table["full_turn"].tolist() == [math.tau * 1e4 ** (pair / 64) <= 4096 for pair in range(64)]
-    assert repr(explained).startswith("18 of 64 pairs never finished a turn in 4,096 tokens.")
+    assert repr(explained).startswith("18 of 64 pairs complete no full rotation in 4,096 tokens.")
     ends = table.iloc[[0, -1]][["stretch, linear", "stretch, ntk", "stretch, yarn x8"]]
     np.testing.assert_allclose(ends, [[4, 1, 1], [4, 4, 8]])
     assert len(explained.plot().axes) == 3

@@ -214,7 +214,7 @@ def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
     for model, where, message in [
         (llama4, target, "Llama4TextExperts"),
         (kit.load_model(folder, stream=True), target, "streamed"),
-        (kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]), target, "part of a model"),
+        (kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]), target, "load_blocks cannot be saved"),
         (tiny_model().model, target, "no LM head"),
         (str(target), tiny_model(), "Expected a transformers"),
         (tiny_model(), folder / "config.json", "path of a folder"),

@@ -10,7 +10,7 @@ import kit
 from kit import kernels, workbench
 from kit.kernels.launch import launch_settings, triton_internals
 from kit.kernels.tile_sizes import TABLE
-from kit.workbench.compiler_report import CHIPS, occupancy
+from kit.workbench.compiler_report import GPUS, occupancy
 from kit.workbench.inputs import rotary_tables
 
 triton = pytest.importorskip("triton")
@@ -156,4 +156,4 @@ def test_a_sweep_shows_spills_and_tiles_that_do_not_fit():
 
 @pytest.mark.parametrize(("registers", "shared", "share"), [(32, 0, 1), (128, 0, 0.25), (32, 100_000, 0.125)])
 def test_occupancy(registers, shared, share):
-    assert occupancy(CHIPS["sm_80"], registers, shared, 8) == share
+    assert occupancy(GPUS["sm_80"], registers, shared, 8) == share
