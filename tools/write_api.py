@@ -1,19 +1,22 @@
-"""Write docs/api.md from the signatures and docstrings: python tools/write_api.py"""
+"""Write docs/api.md from the signatures and docstrings: python -m tools.write_api"""
 
 import inspect
 import operator
+import pkgutil
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
 import kit
 import kit.workbench
+from tools.api_results import RESULTS, Result
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
 These names, and what the linked pages say of their results, stay working in later releases. The modules beneath them,
 and the constructors of the result classes, may change. `help(name)` has more on each.
+Each section ends with the results that its functions return. Every result also shows itself in a notebook.
 """
 # A heading, its page, and the names under it.
 SECTIONS = [
@@ -56,12 +59,14 @@ def signature_of(function: Callable[..., object]) -> str:
     """With no annotations. A default that is a function shows as its name."""
     words = []
     for one in inspect.signature(function).parameters.values():
+        if one.name == "self":
+            continue
         if one.kind is one.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")
         default = f"<{one.default.__name__}>" if inspect.isfunction(one.default) else repr(one.default)
         stars = {one.VAR_POSITIONAL: "*", one.VAR_KEYWORD: "**"}.get(one.kind, "")
         words.append(stars + one.name + ("" if one.default is one.empty else f"={default}"))
-    return f"({', '.join(words)})".replace("'", '"')
+    return f"({', '.join(words)})".replace("'", '"').replace("slice(None, None, None)", "slice(None)")
 
 
 def entry(name: str) -> str:
@@ -72,9 +77,27 @@ def entry(name: str) -> str:
     return "- " + "\n  ".join(lines)
 
 
+def result_entry(result: Result) -> str:
+    kind = result.path and pkgutil.resolve_name(f"kit.{result.path}")
+    methods = [name for name in result.members.split() if inspect.isfunction(getattr(kind, name, None))]
+    parts = {
+        "Attributes": [name for name in result.members.split() if name not in methods],
+        "Methods": [name + signature_of(getattr(kind, name)) for name in methods],
+    }
+    parts |= {f"Columns of `{name}`" if name else "Columns": text.split() for name, text in result.columns.items()}
+    lines = [f"**The result of {result.source}**", ""]
+    for label, names in parts.items():
+        if names:
+            text = f"- {label}: " + ", ".join(f"`{name}`" for name in names)
+            lines += textwrap.wrap(text, 120, subsequent_indent="  ", break_on_hyphens=False)
+    return "\n" + "\n".join(lines) + "\n"
+
+
 def render() -> str:
     sections = (
-        f"## [{heading}]({page}.md)\n\n" + "\n".join(map(entry, names.split())) + "\n"
+        f"## [{heading}]({page}.md)\n\n"
+        + "".join(entry(name) + "\n" for name in names.split())
+        + "".join(map(result_entry, RESULTS.get(heading, ())))
         for heading, page, names in SECTIONS
     )
     return "\n".join([INTRODUCTION, *sections])

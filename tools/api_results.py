@@ -1,0 +1,165 @@
+"""What docs/api.md promises of each result. tests/test_docs.py compares this with real results."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Result:
+    """`path` is the class under `kit`. `columns` has the columns of each table, and "" is the result itself."""
+
+    source: str
+    path: str = ""
+    members: str = ""
+    columns: dict[str, str] = field(default_factory=dict)
+
+
+PATCH = "name active undo"
+COMPARED = "short_ppl short_cost long_ppl vs_recent vs_recent_low vs_recent_high"
+COMPILED = (
+    "kernel target registers spill_bytes shared_kb limit_kb fits occupancy matrix async_copies loop_instructions "
+    "per_mflop loop_spills waits"
+)
+# By the heading that they come under.
+RESULTS = {
+    "Specs": [
+        Result(
+            "`read_spec`, whose [fields are listed with the families](families.md#a-spec)",
+            "config.spec:ModelSpec",
+            "table layer weight_bytes cache_bytes to_transformers",
+            {"table()": "value source"},
+        ),
+        Result(
+            "`spec.rope`",
+            "config.rope:RopeSpec",
+            "kind theta factor width pairs pairing trained_length params attention_factor frequencies table plot",
+            {"table()": "frequency wavelength stretch trained_turns full_turn"},
+        ),
+        Result(
+            "`estimate_memory`",
+            "config.compare_specs:MemoryEstimate",
+            "table plot explore",
+            {"table": "weights_gb cache_gb total_gb fits"},
+        ),
+    ],
+    "Loading": [
+        Result(
+            "`load_report`",
+            "loading.report:LoadReport",
+            "source licence repairs notes dtype device attention quantization",
+        ),
+    ],
+    "Generating": [
+        Result(
+            "`generate`",
+            "generation.result:Generation",
+            "text token_ids prompt_ids tokens_per_second finish choices",
+        ),
+        Result(
+            "`generation.choices()`",
+            "views.token_choices:Choices",
+            "table plot",
+            {"table": "token probability runners_up"},
+        ),
+    ],
+    "Patches": [
+        Result("`edit_attention`, `ablate_heads` and `remap_positions`", "patches.patch:Patch", PATCH),
+        Result("`use_kernels`", "patches.use_kernels:KernelPatch", f"{PATCH} backend launches"),
+        Result("`scale_rope`", "patches.scale_rope:RopePatch", f"{PATCH} rope"),
+        Result("`shift_attention`", "patches.shift_attention:ShiftPatch", f"{PATCH} group_ratio mask plot"),
+        Result("`supports`, a DataFrame", columns={"": "works reason"}),
+    ],
+    "Attention": [
+        Result(
+            "`trace` and `load_trace`",
+            "probes.trace:Trace",
+            "input_ids layers num_heads weights pooled head_scores received entropy_by_position pair_scores pair_usage "
+            "plot_pair_usage plot_entropy view without_values save",
+            {"head_scores()": "layer head kv_head entropy distance sink previous duplicate induction"},
+        ),
+        Result(
+            "`trace.pair_scores`", "probes.pair_scores:PairScores", "table plot", {"table": "score content position"}
+        ),
+        Result(
+            "`trace.view`",
+            "views.attention:AttentionView",
+            "tokens explore to_html plot_heads plot_map plot_query plot_received shade",
+        ),
+        Result(
+            "`view.explore`, a widget",
+            "views.explorer:Explorer",
+            "layer head query rows cols score mode log_scale side figure zoom close",
+        ),
+    ],
+    "Long texts": [
+        Result(
+            "`compare_rope`, whose table has its interval only with several documents, and ends in `ppl a-b` columns",
+            "probes.compare_rope:RopeComparison",
+            "table losses trained_length conclusion plot",
+            {"table": COMPARED},
+        ),
+        Result(
+            "`fit_rope`",
+            "probes.fit_rope:RopeFit",
+            "options table history best_step held_out interrupted plot plot_factors plot_history",
+            {"table": "yarn fitted", "history": "training_loss validation_loss"},
+        ),
+        Result(
+            "`explain_rope`, whose table ends in a `stretch, label` column for each scaling",
+            "probes.explain_rope:RopeExplanation",
+            "table pairs decay distances plot plot_wavelengths plot_stretch plot_decay plot_distances",
+            {"table": "wavelength trained_turns full_turn"},
+        ),
+        Result(
+            "`rope_lab`, a widget whose `runs` also has the `ppl a-b` columns",
+            "views.rope_lab:RopeLab",
+            "kind controls options runs losses measure clear close",
+            {"runs": f"{COMPARED} code"},
+        ),
+        Result(
+            "`passkey`",
+            "probes.passkey:PasskeyResult",
+            "table plot",
+            {"table": "length depth control trials correct accuracy loss"},
+        ),
+        Result("`retrieval_heads`, a DataFrame", columns={"": "layer head key_weight"}),
+    ],
+    "Quantization": [
+        Result("`quantize`", "quantization.report:Quantization", "scheme bytes table", {"table": "held_as note"}),
+        Result(
+            "`compare_quantization`",
+            "probes.compare_quantization:QuantizationComparison",
+            "table layer_errors head_shifts plot plot_layers plot_heads",
+            {"table": "mb tokens_per_second ppl kl top1 decode_ppl decode_kl decode_top1"},
+        ),
+        Result("`find_outliers`", "probes.outliers:Outliers", "table plot", {"table": "weight activation channel"}),
+    ],
+    "Fine-tuning": [
+        Result("`prepare_for_training`", "training.prepare:Preparation", "changes"),
+        Result("`add_value_head`", "training.value_head:ValueModel", "pretrained_model v_head forward save_pretrained"),
+    ],
+    "Large models": [
+        Result("`plan_blocks`", "loading.blocks:Plan", "table shards bytes", {"table": "bytes tensors"}),
+        Result("`load_blocks`", "loading.blocks:Blocks", "indices parts layers forward new_cache embed norm head"),
+        Result("`load_split`", "distributed.split_model:Split", "model ranges close"),
+    ],
+    "Workbench": [
+        Result(
+            "`check_attention` and `check_rope`",
+            "workbench.checks:Check",
+            "passed table smallest skipped unreached launches plot",
+            {"table": "case error problem"},
+        ),
+        Result(
+            "`compile_report` and `kernel_report`",
+            "workbench.compiler_report:CompileReport",
+            "table ptx",
+            {"table": COMPILED},
+        ),
+        Result(
+            "`trial`",
+            "workbench.trials:Trial",
+            "table first_diverging_layer kl loss_before loss_after loss_change launches milliseconds",
+            {"table": "error noise limit"},
+        ),
+    ],
+}
