@@ -81,7 +81,7 @@ def test_it_equals_one_process(checkpoint, count, scheme):
         ):
             with pytest.raises(kit.KitError, match="rank 0"):
                 partial_answer()
-        with kit.ablate_heads(split.model, [(0, 0)]), pytest.raises(kit.KitError, match="only the blocks of rank 0"):
+        with kit.ablate_heads(split.model, [(0, 0)]), pytest.raises(kit.KitError, match="only scale_rope"):
             results(split.model)
         with pytest.raises(kit.KitError, match="no beam search"):
             split.model.generate(batch["input_ids"], num_beams=2, max_new_tokens=4)

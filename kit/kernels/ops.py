@@ -4,6 +4,7 @@ A plain call without gradients goes straight to the launcher: a decode step is s
 dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it by number.
 """
 
+import ctypes
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -27,11 +28,15 @@ from kit.kernels.validation import check_modifiers
 _NUMBERED: dict[int, Any] = {0: None}
 
 
-@torch.compiler.assume_constant_result
 def _number_of(value: Any) -> int:
-    number = 0 if value is None else id(value)
-    _NUMBERED[number] = value
-    return number
+    return 0 if value is None else _keep(id(value))
+
+
+@torch.compiler.assume_constant_result
+def _keep(address: int) -> int:
+    """Under torch 2.11's compiler this can only be passed a constant. The caller holds the object at `address`."""
+    _NUMBERED[address] = ctypes.cast(address, ctypes.py_object).value
+    return address
 
 
 def _running(edits: Edits) -> AbstractContextManager[None]:

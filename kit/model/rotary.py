@@ -138,8 +138,9 @@ def _apply_in_fp32(module: nn.Module, convert: Callable[[Tensor], Tensor], recur
 
 def _forward_each_text(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The module's own `forward`, for each row of the batch alone, with no memory of other rows or calls."""
-    tables = []
+    # In transformers 5.17, a longrope module with several layer types fails on its second long text.
+    remembers, tables = "dynamic" in _kinds(module) or isinstance(module.rope_type, dict), []
     for row in position_ids.split(1, dim=-2):
-        alone = type(module)(module.config).to(x.device) if "dynamic" in _kinds(module) else module
+        alone = type(module)(module.config).to(x.device) if remembers else module
         tables.append(type(module).forward(alone, x, row, *args, **kwargs))
     return torch.cat(tables) if isinstance(tables[0], Tensor) else tuple(map(torch.cat, zip(*tables, strict=True)))

@@ -4,7 +4,7 @@ A decode step on a CPU multiplies by the packed bytes, which PyTorch does quickl
 (prefill, gradients, a GPU) expands a slab of rows at a time, and is exact in the model's dtype.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -51,9 +51,7 @@ class PackedLinear(nn.Linear):
 
     def step(self) -> Callable[[Tensor], Tensor]:
         """The layer on its packed product, for a contiguous [n, in]. Its tensors are looked up once, here."""
-        # These dicts are much quicker than `Module.__getattr__`. A DataParallel replica has its weights in the first.
-        tensors: dict[str, Any] = vars(self) | self._parameters | self._buffers
-        product, offset, bias = self._product(tensors), tensors["offset"], tensors["bias"]
+        product, offset, bias = self._product(), self.offset, self.bias
         return lambda x: _shifted(product(x.bfloat16()).float(), x, offset, bias)
 
     def dequantize(self) -> Tensor:
@@ -79,7 +77,7 @@ class PackedLinear(nn.Linear):
         """Those rows in fp32, before `scales`."""
         raise NotImplementedError
 
-    def _product(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    def _product(self) -> Callable[[Tensor], Tensor]:
         """bf16 [n, in] times the weight, without `offset`."""
         raise NotImplementedError
 
@@ -112,8 +110,8 @@ class Int8Linear(PackedLinear):
     def _levels(self, rows: Any) -> Tensor:
         return self.weight[rows, 0].float()
 
-    def _product(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
-        weight, scales = tensors["weight"].squeeze(1), self._step_scales
+    def _product(self) -> Callable[[Tensor], Tensor]:
+        weight, scales = self.weight.squeeze(1), self._step_scales
         return lambda x: torch._weight_int8pack_mm(x, weight, scales)
 
 
@@ -147,8 +145,8 @@ class Int4Linear(PackedLinear):
         step, centre = (part.float() for part in self.groups.view(torch.bfloat16)[:, None, rows].unbind(dim=-1))
         return levels.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
 
-    def _product(self, tensors: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
-        arguments = tensors["weight"], self.group_size, tensors["groups"].view(torch.bfloat16)
+    def _product(self) -> Callable[[Tensor], Tensor]:
+        arguments = self.weight, self.group_size, self.groups.view(torch.bfloat16)
         rows, padding = self.out_features, -self.in_features % self.group_size
         if padding or rows % ROW_MULTIPLE:
             return lambda x: torch._weight_int4pack_mm_for_cpu(pad(x, (0, padding)), *arguments)[:, :rows]

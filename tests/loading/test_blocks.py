@@ -105,7 +105,7 @@ def test_every_way_of_loading_a_part_of_a_current_model(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "changes", "request_", "message"),
     [
-        ("gpt2", {}, lambda folder: kit.load_blocks(folder, 1), "outside its layers.*wpe"),
+        ("gpt2", {}, lambda folder: kit.load_blocks(folder, 1), "other parts.*wpe"),
         ("bamba", {"attn_layer_indices": [1]}, lambda folder: kit.load_blocks(folder, 1), "must start at 0"),
         ("qwen3_next", {}, lambda folder: kit.load_split(folder, ranks=2), "linear_attention layers"),
         ("minicpm3", LATENT, lambda folder: kit.load_model(folder, layers=1), "depends on the number of layers"),

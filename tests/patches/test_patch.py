@@ -160,7 +160,7 @@ def test_patches_with_names_of_their_own_stack():
     first.undo()
     kit.ablate_heads(both, [(0, 2), (1, 0)])
     assert torch.equal(logits(model), logits(both))
-    with pytest.raises(kit.KitError, match="name must be a text other than"):
+    with pytest.raises(kit.KitError, match="name must be a string other than"):
         kit.ablate_heads(model, [(0, 1)], name="scale_rope")
 
 

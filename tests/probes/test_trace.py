@@ -272,7 +272,7 @@ def test_nothing_quadratic_is_allocated():
         (lambda _: kit.trace(tiny_model(), []), "empty"),
         (lambda _: kit.trace(tiny_model(), [999]), "outside"),
         (lambda _: kit.trace(tiny_model(), [1], layers=[5]), "layer"),
-        (lambda _: kit.trace(tiny_model(), {"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}), "holes"),
+        (lambda _: kit.trace(tiny_model(), {"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}), "not inside"),
         (lambda _: kit.trace(tiny_model("gpt2"), [1, 2]).pair_usage(), "rotary"),
     ],
 )

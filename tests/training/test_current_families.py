@@ -57,7 +57,8 @@ def test_a_packed_model_computes_its_rounded_weights_and_comes_back(tmp_path, fa
     stock.load_state_dict(rounded.state_dict())
     assert_same_logits(logits(model), logits(stock))
     kit.save(model, tmp_path)
-    assert torch.equal(logits(kit.load_model(tmp_path)), logits(model))
+    loaded = kit.load_model(tmp_path, attn_implementation=model.config._attn_implementation)
+    assert torch.equal(logits(loaded), logits(model))
 
 
 def test_lora_passes_over_the_layers_whose_weights_mamba_reads_directly():

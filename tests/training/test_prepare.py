@@ -67,7 +67,7 @@ def test_a_half_compute_dtype_keeps_the_weights():
     ("options", "message"),
     [
         ({"dtype": "int8"}, "dtype"),
-        ({"aux_loss_coef": 0.1}, "mixture"),
+        ({"aux_loss_coef": 0.1}, "MoE"),
         ({"attn_implementation": "fast"}, "not available"),
     ],
 )
