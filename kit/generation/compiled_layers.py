@@ -27,12 +27,13 @@ _GRAPH_CALLS: ContextVar[list[tuple[Any, ...]]] = ContextVar("kit_graph_calls")
 
 def compiled_layers(outer: Any, on_compiled: Callable[[float], None]) -> list[Attribute]:
     """The attributes that compile each layer of `outer`, and its head, for steps over a cache of fixed buffers."""
-    modules = [*blocks_of(outer), outer.get_output_embeddings()]
-    return [
-        (module, "forward", _CompiledForward(module, index, on_compiled))
-        for index, module in enumerate(modules)
-        if "forward" not in vars(module) and not any(map(has_hooks, list(module.modules())[1:]))
-    ]
+    attributes: list[Attribute] = []
+    for index, module in enumerate([*blocks_of(outer), outer.get_output_embeddings()]):
+        if "forward" not in vars(module) and not any(map(has_hooks, module.modules())):
+            attributes.append((module, "forward", _CompiledForward(module, index, on_compiled)))
+            # Any hooks that remain are transformers' own, which have nothing to collect in a step.
+            attributes += [(part, "_forward_hooks", {}) for part in module.modules() if part._forward_hooks]
+    return attributes
 
 
 class _CompiledForward:
@@ -66,6 +67,8 @@ class _CompiledForward:
             result = call_or_compile(_compiled_forward(), self.on_compiled, self.module, args, given)
         finally:
             _GRAPH_CALLS.reset(token)
+        if not calls:  # TORCH_COMPILE_DISABLE is set
+            return result
         ((self.function, self.inputs, outputs),) = calls
         sources = {id(x): leaf for leaf, x in enumerate(leaves) if isinstance(x, Tensor)}
         self.places = [(place, sources[id(x)]) for place, x in enumerate(self.inputs) if id(x) in sources]

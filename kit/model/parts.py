@@ -48,7 +48,9 @@ def mixtures_of(model: nn.Module) -> list[Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """The hooks that transformers leaves behind after a pass with `output_hidden_states` do not count."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 import kit
 from kit.generation import cache, compiled_layers, compiled_step
 from tests.generation.scores import PROMPTS, ours_and_theirs
-from tests.tiny import DEVICE, tiny_model, tiny_tokenizer
+from tests.tiny import DEVICE, tiny_model, tiny_tokenizer, token_ids
 
 on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU compiles the whole step")
 
@@ -46,6 +46,7 @@ def test_replayed_int8_steps_equal_a_plain_pass_and_follow_later_changes(monkeyp
     monkeypatch.setitem(cache.SLOTS_AT_ONCE, "cpu", 8)
     model, tokenizer = tiny_model(max_position_embeddings=256), tiny_tokenizer()
     kit.quantize(model, "int8")
+    model(token_ids(1, 2), output_hidden_states=True)  # which leaves hooks in every layer
     checked, call = [], compiled_layers.call_or_compile
     monkeypatch.setattr(compiled_layers, "call_or_compile", lambda *args: checked.append(1) or call(*args))
 

@@ -6,7 +6,7 @@ import kit
 from kit.generation import cache
 from kit.generation.cpu_step import short_steps
 from tests.generation.scores import PROMPTS, ours_and_theirs
-from tests.tiny import DEVICE, FAMILIES, FURTHER_FAMILIES, assert_same_logits, tiny_model
+from tests.tiny import DEVICE, FAMILIES, FURTHER_FAMILIES, assert_same_logits, tiny_model, token_ids
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU picks its kernels by strides, which the caches differ in")
@@ -17,6 +17,7 @@ def test_the_logits_are_transformers_bit_for_bit(monkeypatch, family, scheme):
     model = tiny_model(family, max_position_embeddings=256)
     if scheme:
         kit.quantize(model, scheme)
+    model(token_ids(1, 2), output_hidden_states=True)  # the hooks that this leaves must not turn the step off
     assert len(short_steps(model)) == (2 if family in ("llama", "mistral", "qwen2") else 0)
     for prompts in (PROMPTS, PROMPTS[1:]):
         assert torch.equal(*ours_and_theirs(model, prompts))
