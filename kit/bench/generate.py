@@ -59,14 +59,17 @@ def measure(random_weights: bool, rounds: int) -> Results:
     prefill = _take_turns(calls, rounds)
     speed = _time_generation(models, tokenizer, rounds)
 
-    def speedup(name: str, baseline: str, limit: float) -> Goal:
-        ratios = (speed[baseline] / speed[name])[1:].tolist()
-        return Goal(f"tokens/s of {name} / {baseline}", 0, limit, at_least=True).over(ratios)
+    def speedup(title: str, run: str, baseline: str, limit: float) -> Goal:
+        return Goal(title, 0, limit, at_least=True).over((speed[baseline] / speed[run])[1:].tolist())
 
     relative = quality / quality.loc["fp32"]
-    goals = [speedup("int8", STOCK, 2), speedup("int4", STOCK, 1.5), speedup(COMPILED, STOCK, 2.8)]
+    goals = [
+        speedup("int8 tokens/s / stock", "int8", STOCK, 2),
+        speedup("int8 compiled tokens/s / stock", COMPILED, STOCK, 2.8),
+        speedup("int4 tokens/s / stock", "int4", STOCK, 1.5),
+    ]
     if LLAMA_CPP in speed:
-        goals.append(speedup(COMPILED, LLAMA_CPP, 1.3))
+        goals.append(speedup("int8 compiled tokens/s / llama.cpp", COMPILED, LLAMA_CPP, 1.3))
     goals.append(Goal("seconds of compiling", speed[COMPILED][0] - speed[COMPILED][1:].median(), 30))
     goals.append(Goal("int8 bytes / stock", relative["mb"]["int8"], 0.3))
     if real:
