@@ -32,6 +32,8 @@ def call_or_compile(compiled: Callable[..., Any], on_compiled: Callable[[float],
     ):
         try:
             result = compiled(*args)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:  # the compiler's own errors share no narrower class
             raise KitError(
                 f"This model's decode step cannot be compiled: {str(error).strip().splitlines()[0]}. The usual causes "
