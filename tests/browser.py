@@ -40,7 +40,9 @@ def offline_page(allowed: str, **options):
             lambda to: not to.startswith(allowed), lambda route: page.refused.append(route.request.url) or route.abort()
         )
         yield page
-        assert page.refused == [] and [stack for stack in errors if "blob:" in stack or "file:" in stack] == []
+        ours = [stack for stack in errors if "blob:" in stack or "file:" in stack]
+        assert not ours, "The kit's scripts raised:\n" + "\n".join(ours)
+        assert not page.refused, f"The page asked for {page.refused}."
 
 
 @contextmanager

@@ -12,8 +12,9 @@ const STOPS = {
 
 const channels = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
 
-// Light text means a dark theme, whichever program shows the page.
-export const isDark = (node) => Number(getComputedStyle(node).color.match(/[\d.]+/g)[1]) > 127;
+// Light text means a dark theme, whichever program shows the page. JupyterLab at times takes an output out of the page,
+// where it has no colour. Its return is a resize, so it is then drawn again.
+export const isDark = (node) => node.isConnected && Number(getComputedStyle(node).color.match(/[\d.]+/g)[1]) > 127;
 
 export class Scale {
   constructor(peak, { log, signed, dark }) {

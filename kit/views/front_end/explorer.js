@@ -45,6 +45,8 @@ class Explorer {
   close() {
     for (const observer of this.observers) observer.disconnect();
     this.systemTheme.onchange = null;
+    cancelAnimationFrame(this.frame);
+    clearTimeout(this.sending);
   }
 
   async receive(bytes) {
@@ -56,8 +58,13 @@ class Explorer {
   change(changes) {
     this.view = { ...this.view, ...changes };
     this.redraw();
+    if (!this.send) return;
     clearTimeout(this.sending);
-    this.sending = setTimeout(() => this.send?.(this.view), SEND_AFTER_MS);
+    this.sending = setTimeout(() => {
+      this.sending = null;
+      this.send(this.view);
+      this.redraw();
+    }, SEND_AFTER_MS);
   }
 
   redraw() {
@@ -82,7 +89,7 @@ class Explorer {
     this.text.draw(view, look);
 
     const waiting = Boolean(this.send) && (!store.isSharp(view) || this.text.weights.some(isNaN));
-    this.root.ariaBusy = waiting;
+    this.root.ariaBusy = waiting || Boolean(this.sending);
     this.status.textContent = this.note;
     clearTimeout(this.impatient);
     if (waiting) this.impatient = setTimeout(() => (this.status.textContent ||= WAITING), PATIENCE_MS);
