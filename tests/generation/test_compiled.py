@@ -1,12 +1,13 @@
 import gc
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 import kit
-from kit.generation import cache, compiled_layers, compiled_step
+from kit.generation import cache, compiled_layers, compiled_step, compiling
 from tests.generation.scores import PROMPTS, ours_and_theirs
 from tests.tiny import DEVICE, tiny_model, tiny_tokenizer, token_ids
 
@@ -89,3 +90,12 @@ def test_what_cannot_be_compiled_is_named():
     with pytest.raises(kit.KitError, match="quantized experts"):
         kit.generate(model, tokenizer, "x", max_new_tokens=2, compile=True)
     assert len(kit.generate(model, tokenizer, "x", max_new_tokens=2).token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"), [(torch.OutOfMemoryError, torch.OutOfMemoryError), (RuntimeError, kit.KitError)]
+)
+def test_a_failure_to_compile_is_explained_unless_memory_ran_out(raised, seen):
+    compiled = Mock(side_effect=[RuntimeError("fail_on_recompile"), raised("the cause")])
+    with pytest.raises(seen, match="the cause"):
+        compiling.call_or_compile(compiled, print)
