@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import kit
 from tests.hub import serving
+from tests.results import every_result
 from tests.tiny import tiny_model, tiny_tokenizer
 
 settings.register_profile(
@@ -28,6 +29,13 @@ def backend(request):
 def real_model():
     """Load a published model in fp32, once. Tests leave it as they found it."""
     return functools.cache(lambda name: kit.load(name, dtype="float32"))
+
+
+@pytest.fixture(scope="session")
+def results(tmp_path_factory):
+    pytest.importorskip("triton")
+    pytest.importorskip("anywidget")
+    return dict(every_result(tmp_path_factory.mktemp("results")))
 
 
 @pytest.fixture

@@ -4,11 +4,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
 
 import kit
-from kit import kernels, workbench
-from tests.tiny import tiny_model, tiny_tokenizer, token_ids
+from tests.results import columns_of
 from tools import write_api
 from tools.api_results import RESULTS
 
@@ -50,60 +48,12 @@ def test_the_reference_has_every_public_name_as_it_is_now():
         assert all(re.search(rf"`{module.__name__}\.{name}\b", page) for name in module.__all__)
 
 
-def every_result(folder):
-    """By the first name that the reference gives for each."""
-    model, tokenizer, ids = tiny_model(max_position_embeddings=200), tiny_tokenizer(), token_ids(2, 210)
-    kit.save(model, folder)
-    trace, generation = kit.trace(model, ids[:, :9]), kit.generate(model, tokenizer, "a", max_new_tokens=2)
-    (lab := kit.rope_lab(model, ids)).measure()
-    with kit.load_split(folder, ranks=1) as split:
-        yield "load_split", split
-    yield from {
-        "read_spec": (spec := kit.read_spec(model)),
-        "spec.rope": spec.rope,
-        "estimate_memory": kit.estimate_memory(spec),
-        "load_report": kit.load_report(kit.load_model(folder)),
-        "generate": generation,
-        "generation.choices()": generation.choices(),
-        "edit_attention": kit.ablate_heads(tiny_model(), [(0, 0)]),
-        "use_kernels": kit.use_kernels(tiny_model()),
-        "scale_rope": kit.scale_rope(tiny_model(), "yarn", factor=2),
-        "shift_attention": kit.shift_attention(tiny_model()),
-        "supports": kit.supports(model),
-        "trace": trace,
-        "trace.pair_scores": trace.pair_scores(0, 0, 2, 1),
-        "trace.view": trace.view(),
-        "view.explore": trace.view().explore(),
-        "compare_rope": kit.compare_rope(model, ids, ["yarn"]),
-        "fit_rope": kit.fit_rope(model, ids, length=210, steps=1),
-        "explain_rope": kit.explain_rope(spec, ["yarn"]),
-        "rope_lab": lab,
-        "passkey": kit.passkey(model, tokenizer, lengths=200, depths=0, trials=1),
-        "retrieval_heads": kit.retrieval_heads(model, tokenizer, length=200, trials=1),
-        "quantize": kit.quantize(tiny_model(), "int8"),
-        "compare_quantization": kit.compare_quantization(model, tokenizer, ids[:, :12], "int8", new_tokens=2),
-        "find_outliers": kit.find_outliers(model, ids),
-        "prepare_for_training": kit.prepare_for_training(tiny_model()),
-        "add_value_head": kit.add_value_head(model),
-        "plan_blocks": kit.plan_blocks(folder, 0),
-        "load_blocks": kit.load_blocks(folder, 0),
-        "check_attention": workbench.check_rope(kernels.reference.rope),
-        "compile_report": workbench.compile_report(
-            kernels.rope, torch.ones(1, 1, 8, 16), *torch.ones(2, 1, 8, 8), targets="sm_80"
-        ),
-        "trial": workbench.trial(model, ids),
-    }.items()
-
-
-def test_each_result_has_the_attributes_and_columns_that_the_reference_lists(tmp_path):
-    pytest.importorskip("triton")
-    pytest.importorskip("anywidget")
-    real = dict(every_result(tmp_path))
-    for listed in (result for results in RESULTS.values() for result in results):
-        result = real.pop(listed.source.split("`")[1])
-        assert not listed.path or isinstance(result, pkgutil.resolve_name(f"kit.{listed.path}"))
-        assert set(listed.members.split()) <= set(dir(result))
-        for name, columns in listed.columns.items():
-            table = eval(f"result.{name}".rstrip("."))
-            assert [column for column in table if " " not in column] == columns.split()
-    assert real == {}
+def test_each_result_has_the_attributes_and_columns_that_the_reference_lists(results):
+    listed = {result.source.split("`")[1]: result for section in RESULTS.values() for result in section}
+    assert listed.keys() == results.keys()
+    for source, entry in listed.items():
+        result = results[source]
+        assert not entry.path or isinstance(result, pkgutil.resolve_name(f"kit.{entry.path}"))
+        assert set(entry.members.split()) <= set(dir(result))
+        for table, columns in entry.columns.items():
+            assert [column for column in columns_of(result, table) if " " not in column] == columns.split()

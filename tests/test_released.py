@@ -1,13 +1,11 @@
 """The two promises: what a release saved still opens, and what was written against it still runs.
 
-`data/22352e2` was written by that commit, and is never regenerated.
+Each folder of `RELEASES` was written by the commit of its name, and is never regenerated.
 """
 
-import importlib
 import inspect
 import json
 import operator
-import pkgutil
 import runpy
 from pathlib import Path
 
@@ -18,47 +16,100 @@ from safetensors.torch import load_file
 import kit
 from kit import kernels
 from tests.kernels.helpers import heads, tables
+from tests.results import columns_of
 from tests.tiny import DEVICE, assert_same_logits, logits
 
-RELEASE = Path(__file__).parent / "data" / "22352e2"
-FUNCTIONS, RESULTS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("functions", "results"))
-EXPECTED = load_file(RELEASE / "expected.safetensors", device=DEVICE)
-IDS = EXPECTED["input_ids"]
-CELLS = sorted(RELEASE.glob("cells/*.py"))
+FIRST, SECOND = RELEASES = [Path(__file__).parent / "data" / commit for commit in ("22352e2", "ba4148a")]
+MODELS = [FIRST / name for name in ("int8", "int4", "stretched", "kit-glm", "kit-gpt-neox")]
+MODELS += [SECOND / name for name in ("int8", "int4", "int4-experts", "stretched")]
+ADAPTERS = [FIRST / "lora-scaled-new-tokens", FIRST / "deep-prompt", SECOND / "lora-after-merge"]
+VALUE_HEADS = [release / "value-head" for release in RELEASES]
+CELLS = [cell for release in RELEASES for cell in sorted(release.glob("cells/*.py"))]
+# The first release's list of results goes by the classes of its day. This is the function that gave each.
+SOURCE_OF_CLASS = {
+    "RopeSpec": "spec.rope",
+    "ModelSpec": "read_spec",
+    "MemoryEstimate": "estimate_memory",
+    "Split": "load_split",
+    "Generation": "generate",
+    "Blocks": "load_blocks",
+    "Plan": "plan_blocks",
+    "LoadReport": "load_report",
+    "KernelPatch": "use_kernels",
+    "Patch": "edit_attention",
+    "RopePatch": "scale_rope",
+    "ShiftPatch": "shift_attention",
+    "RopeComparison": "compare_rope",
+    "QuantizationComparison": "compare_quantization",
+    "RopeExplanation": "explain_rope",
+    "Outliers": "find_outliers",
+    "PairScores": "trace.pair_scores",
+    "PasskeyResult": "passkey",
+    "Trace": "trace",
+    "Quantization": "quantize",
+    "Preparation": "prepare_for_training",
+    "ValueModel": "add_value_head",
+    "AttentionView": "trace.view",
+    "Check": "check_attention",
+    "CompileReport": "compile_report",
+    "Trial": "trial",
+}
 
 
-@pytest.mark.parametrize("name", ["int8", "int4", "stretched", "kit-glm", "kit-gpt-neox"])
-def test_a_saved_model_gives_the_same_logits(name):
-    assert_same_logits(logits(kit.load_model(RELEASE / name, dtype="float32"), IDS)[:, -4:], EXPECTED[name])
+def label(path):
+    return "/".join(path.parts[path.parts.index("data") + 1 :]).removesuffix(".py")
 
 
-@pytest.mark.parametrize("name", ["lora-scaled-new-tokens", "deep-prompt"])
-def test_a_saved_adapter_gives_the_same_logits(name):
-    model = kit.load_model(RELEASE / "base", adapter=RELEASE / name, dtype="float32")
-    assert_same_logits(logits(model, IDS)[:, -4:], EXPECTED[name])
+def pinned(release, name):
+    return json.loads((release / f"{name}.json").read_text())
 
 
-def test_a_saved_value_head_gives_the_same_values():
-    folder = RELEASE / "value-head"
-    model = kit.add_value_head(kit.load_model(RELEASE / "base", adapter=folder, dtype="float32"), folder)
-    assert_same_logits(model(IDS).values, EXPECTED["value-head"])
+def ids_and_output(folder):
+    expected = load_file(folder.parent / "expected.safetensors", device=DEVICE)
+    return expected["input_ids"], expected[folder.name]
+
+
+@pytest.mark.parametrize("folder", MODELS, ids=label)
+def test_a_saved_model_gives_the_same_logits(folder):
+    ids, expected = ids_and_output(folder)
+    assert_same_logits(logits(kit.load_model(folder, dtype="float32"), ids)[:, -4:], expected)
+
+
+@pytest.mark.parametrize("folder", ADAPTERS, ids=label)
+def test_a_saved_adapter_gives_the_same_logits(folder):
+    ids, expected = ids_and_output(folder)
+    model = kit.load_model(folder.parent / "base", adapter=folder, dtype="float32")
+    assert_same_logits(logits(model, ids)[:, -4:], expected)
+
+
+@pytest.mark.parametrize("folder", VALUE_HEADS, ids=label)
+def test_a_saved_value_head_gives_the_same_values(folder):
+    ids, expected = ids_and_output(folder)
+    model = kit.add_value_head(kit.load_model(folder.parent / "base", adapter=folder, dtype="float32"), folder)
+    assert_same_logits(model(ids).values, expected)
+
+
+@pytest.mark.parametrize("name", ["rerope", "values"])
+def test_a_saved_trace_gives_the_same_weights(name):
+    trace = kit.load_trace(SECOND / "traces" / f"{name}.safetensors")
+    torch.testing.assert_close(trace.weights(1, 2), load_file(SECOND / "traces" / "weights.safetensors")[name])
+    assert trace.pair_usage().shape == (2, 8)
 
 
 def test_every_saved_folder_and_cell_is_covered():
-    assert {path.name for path in RELEASE.iterdir() if path.is_dir()} - {"base", "cells"} == set(EXPECTED) - {
-        "input_ids"
-    }
-    assert len(CELLS) == 18
+    folders = {path for release in RELEASES for path in release.iterdir() if path.is_dir()}
+    assert {path.name for path in folders - {*MODELS, *ADAPTERS, *VALUE_HEADS}} == {"base", "cells", "traces"}
+    assert len(CELLS) == 18 + 24
 
 
-@pytest.mark.parametrize("path", CELLS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CELLS, ids=label)
 def test_a_kernel_cell_runs_and_is_right(path):
     pytest.importorskip("triton")
     cell = runpy.run_path(str(path))
     is_attention = "my_attention" in cell
     function = cell["my_attention" if is_attention else "my_rope"]
     reference = kernels.reference.attention if is_attention else kernels.reference.rope
-    in_backward = "grad" in path.stem or path.stem == "queries_that_see"
+    in_backward = path.stem.startswith(("query_grad", "key_grad", "queries_that_see", "recompute_weights"))
     with kernels.count_launches() as launches:
         for length, training in ((1, False), (20, in_backward)):
             tensors = [x.requires_grad_(training) for x in heads(q_len=length)[: 3 if is_attention else 1]]
@@ -86,24 +137,25 @@ def assert_takes_every_old_call(now, released):
     assert all("=" in one or one.startswith("VAR_") for one in set(now) - set(released))
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_keeps_its_parameters_and_defaults(name):
-    assert_takes_every_old_call(parameters(operator.attrgetter(name)(kit)), FUNCTIONS[name])
+@pytest.mark.parametrize("release", RELEASES, ids=label)
+def test_functions_keep_their_parameters_and_defaults(release):
+    for name, released in pinned(release, "functions").items():
+        function = operator.attrgetter(name)(kit)
+        if released is not None:  # a class, whose constructor may change
+            assert_takes_every_old_call(parameters(function), released)
 
 
-def test_results_keep_their_attributes_and_methods():
-    names = [found.name for found in pkgutil.walk_packages(kit.__path__, "kit.") if found.name != "kit.__main__"]
-    if importlib.util.find_spec("triton") is None:
-        names = [name for name in names if not name.startswith("kit.kernels.")]
-    classes = {
-        name: value
-        for module in map(importlib.import_module, names)
-        for name, value in vars(module).items()
-        if inspect.isclass(value) and value.__module__ == module.__name__
-    }
-    for name, members in RESULTS.items():
-        annotated = {field for base in classes[name].__mro__ for field in inspect.get_annotations(base)}
+@pytest.mark.parametrize("release", RELEASES, ids=label)
+def test_results_keep_their_attributes_and_methods(release, results):
+    for source, members in pinned(release, "results").items():
+        result = results[SOURCE_OF_CLASS.get(source, source)]
         for member, released in members.items():
-            assert member in annotated or hasattr(classes[name], member), (name, member)
+            assert hasattr(result, member), (source, member)
             if released is not None:
-                assert_takes_every_old_call(parameters(getattr(classes[name], member))[1:], released)
+                assert_takes_every_old_call(parameters(getattr(result, member)), released)
+
+
+def test_tables_keep_their_columns(results):
+    for source, by_table in pinned(SECOND, "columns").items():
+        for table, released in by_table.items():
+            assert [column for column in columns_of(results[source], table) if column in released] == released
