@@ -1,16 +1,10 @@
 # The public names. `lazy_loader` reads this file at run time, and type checkers read it too.
 from . import kernels as kernels
 from . import workbench as workbench
-from .adapters.lora import add_lora as add_lora
-from .adapters.merge import merge_adapter as merge_adapter
-from .adapters.new_tokens import resize_vocab as resize_vocab
-from .adapters.prompt_tuning import add_prompt as add_prompt
-from .adapters.saved_format import save_adapter as save_adapter
 from .config.compare_specs import compare_specs as compare_specs
 from .config.compare_specs import estimate_memory as estimate_memory
 from .config.read_spec import read_spec as read_spec
 from .config.registry import register_family as register_family
-from .config.rope import RopeSpec as RopeSpec
 from .config.spec import ModelSpec as ModelSpec
 from .distributed.split_model import load_split as load_split
 from .errors import KitError as KitError
@@ -21,8 +15,8 @@ from .loading.blocks import plan_blocks as plan_blocks
 from .loading.load import load as load
 from .loading.load import load_model as load_model
 from .loading.load import load_tokenizer as load_tokenizer
-from .loading.repairs import repair_tokenizer as repair_tokenizer
 from .loading.report import load_report as load_report
+from .loading.tokenizer import repair_tokenizer as repair_tokenizer
 from .patches.ablate_heads import ablate_heads as ablate_heads
 from .patches.edit_attention import edit_attention as edit_attention
 from .patches.patch import Patch as Patch
@@ -35,6 +29,7 @@ from .probes.compare_quantization import compare_quantization as compare_quantiz
 from .probes.compare_rope import compare_rope as compare_rope
 from .probes.compare_rope import plot_losses as plot_losses
 from .probes.documents import documents as documents
+from .probes.documents import sample_text as sample_text
 from .probes.explain_rope import explain_rope as explain_rope
 from .probes.fit_rope import fit_rope as fit_rope
 from .probes.loss import loss_by_position as loss_by_position
@@ -43,12 +38,17 @@ from .probes.outliers import find_outliers as find_outliers
 from .probes.passkey import passkey as passkey
 from .probes.passkey import retrieval_heads as retrieval_heads
 from .probes.rope_lab import rope_lab as rope_lab
-from .probes.sample_text import sample_text as sample_text
 from .probes.trace import load_trace as load_trace
 from .probes.trace import trace as trace
 from .quantization.quantize import quantize as quantize
+from .rope.spec import RopeSpec as RopeSpec
 from .tool_support import supports as supports
-from .training.family_settings import apply_family_settings as apply_family_settings
+from .training.adapters import add_lora as add_lora
+from .training.adapters import add_prompt as add_prompt
+from .training.new_tokens import resize_vocab as resize_vocab
+from .training.prepare import apply_family_settings as apply_family_settings
 from .training.prepare import prepare_for_training as prepare_for_training
 from .training.save import save as save
+from .training.save import save_adapter as save_adapter
 from .training.value_head import add_value_head as add_value_head
+from .training.wrapping import merge_adapter as merge_adapter

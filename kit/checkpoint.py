@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+import torch
 from huggingface_hub import constants, errors
 from safetensors import safe_open
 
@@ -141,11 +142,9 @@ class Checkpoint:
 
     def licence(self) -> str | None:
         """The licence that the model card names, if there is a card and it names one."""
-        from huggingface_hub.repocard import metadata_load
-
         try:
             path = self.find("README.md")
-            card = (path and metadata_load(path)) or {}
+            card = (path and hub.metadata_load(path)) or {}
         except Exception:  # a card that cannot be read must not stop a load
             return None
         licence = card.get("license_name") or card.get("license")
@@ -286,8 +285,6 @@ def tensors_in(path: Path, wanted: Callable[[str], bool] = bool) -> Iterator[tup
 
 
 def _unpickle(path: Path) -> dict[str, Any]:
-    import torch
-
     # A bare pickle, from before torch wrote archives, cannot be mapped.
     content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):

@@ -1,4 +1,4 @@
-"""Choosing a device and a dtype, and handing freed memory back to the system."""
+"""Devices and dtypes: their names, choosing them, and handing freed memory back to the system."""
 
 import ctypes
 import sys
@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from kit.dtypes import dtype_name
 from kit.errors import KitError, check_choice
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 WORTH_IT = 2**20
+BITS = {"float64": 64, "float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
+SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "float": "float32"}
 
 
 def choose_device(device: Any) -> torch.device:
@@ -47,3 +48,12 @@ def release_gaps(freed_bytes: int) -> None:
     """glibc keeps the gaps that freed tensors leave between live ones. Over many layers they add up to gigabytes."""
     if _TRIM is not None and freed_bytes > WORTH_IT:
         _TRIM(0)
+
+
+def dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return SHORT_NAMES.get(name, name)
+
+
+def bits_of(dtype: Any) -> int:
+    return BITS[check_choice("dtype", dtype_name(dtype), BITS)]

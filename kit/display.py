@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
+from tqdm import tqdm
+
 
 class Summarized:
     """Gives a class its two representations from one method, `_summary`."""
@@ -60,8 +62,6 @@ def in_notebook() -> bool:
 
 def progress(items: Any = None, *, hidden: bool = False, delay: float = 2, **options: Any) -> Any:
     """A bar that appears once the work has taken `delay` seconds, in a notebook or a terminal but not in a log."""
-    from tqdm import tqdm
-
     if in_notebook():
         options |= {"file": _PassingLine(), "position": 0, "ncols": 80, "ascii": False, "mininterval": 0.25}
     return tqdm(items, delay=delay, leave=False, disable=hidden or (False if in_notebook() else None), **options)

@@ -59,3 +59,13 @@ def check_number(
         bounds = " and".join(f" {words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
         raise KitError(f"{name} must be a finite number{bounds}; got {value!r}.")
     return float(value)
+
+
+def check_positive(name: str, value: object) -> float:
+    return check_number(name, value, above=0)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise KitError(f"{name} must be true or false; got {value!r}.")
+    return value

@@ -8,13 +8,11 @@ import pandas as pd
 import torch
 from torch import nn
 
-from kit.adapters.lora import add_lora
-from kit.adapters.prompt_tuning import add_prompt
 from kit.errors import KitError, KitWarning
-from kit.generation.options import checked_options
+from kit.generation.arguments import checked_options
 from kit.model.changes import all_or_nothing, snapshot
-from kit.model.layers import attention_layers, blocks_of
-from kit.model.parts import find_outer
+from kit.model.layers import attention_layers
+from kit.model.parts import find_outer, layer_stack
 from kit.patches.remap_positions import remap_patch
 from kit.patches.scale_rope import rope_patch
 from kit.patches.use_kernels import use_kernels
@@ -22,13 +20,14 @@ from kit.probes.loss import loss_by_position
 from kit.probes.trace import trace
 from kit.quantization.quantize import quantize
 from kit.quantization.report import scheme_of
+from kit.training.adapters import add_lora, add_prompt
 from kit.training.prepare import prepare_for_training
 
 TOKENS = [1, 2, 3]
 
 
 def _quantize_one_layer(model: Any) -> None:
-    inside, modules = set(blocks_of(model)[0].modules()), dict(find_outer(model).named_modules())
+    inside, modules = set(layer_stack(model)[0].modules()), dict(find_outer(model).named_modules())
     linear = next((name for name, module in modules.items() if module in inside and type(module) is nn.Linear), "")
     path = {linear.rsplit(".", depth)[0] for depth in range(linear.count(".") + 1)} | {""}
     others = [name for name in modules if name not in path and name.rpartition(".")[0] in path]

@@ -6,15 +6,14 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError
+from kit.errors import KitError, KitWarning
 
-from kit.errors import KitError
+PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing_file(path: Any) -> Iterator[Path]:
+def replacing_file(path: PathLike) -> Iterator[Path]:
     """A path to write to. The file takes the place of `path` in one step, and only if the block succeeds."""
     if not isinstance(path, str | os.PathLike) or os.path.isdir(os.path.expanduser(path)):
         raise KitError(f"Expected the path of a file to save in; got {str(path)!r}.")
@@ -26,7 +25,7 @@ def replacing_file(path: Any) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_files(folder: Any, outdated: Callable[[Path], Iterable[Path]] = lambda _: ()) -> Iterator[Path]:
+def replacing_files(folder: PathLike, outdated: Callable[[Path], Iterable[Path]] = lambda _: ()) -> Iterator[Path]:
     """An empty folder to write in. If the block succeeds, all of its files move into `folder`; otherwise none does.
 
     `outdated(staging)` lists files of `folder` to remove in the same step. Every other file stays.
@@ -42,7 +41,7 @@ def replacing_files(folder: Any, outdated: Callable[[Path], Iterable[Path]] = la
         _exchange(folder, staging, leaving, sorted(new, key=_is_config))
 
 
-def as_folder(folder: Any) -> Path:
+def as_folder(folder: PathLike) -> Path:
     if not isinstance(folder, str | os.PathLike) or not str(folder) or os.path.isfile(os.path.expanduser(folder)):
         raise KitError(f"Expected the path of a folder to save in; got {str(folder)[:200]!r}.")
     return Path(os.path.expanduser(folder))
@@ -56,7 +55,9 @@ def _staging(folder: Path) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
             yield Path(staging)
-    except (OSError, SafetensorError) as error:
+    except (KitError, KitWarning, MemoryError):
+        raise
+    except Exception as error:  # each library reports a full disk in a class of its own
         raise KitError(f"Could not save in {folder}, so its files are as they were: {error}") from error
     finally:
         if is_new:

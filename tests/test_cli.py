@@ -14,7 +14,7 @@ NOTEBOOKS = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
 
 
 def test_importing_the_kit_imports_nothing_heavy():
-    program = "import kit, sys; kit.read_spec; print(*{'torch', 'transformers', 'matplotlib'} & sys.modules.keys())"
+    program = "import kit, sys; kit.KitError; print(*{'torch', 'transformers', 'matplotlib'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
 
 

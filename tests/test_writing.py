@@ -2,8 +2,8 @@ import pytest
 
 import kit
 from kit.writing import replacing_file, replacing_files
-from tests.adapters.helpers import contents
 from tests.habits import interrupted
+from tests.training.helpers import contents
 
 OLD = {"config.json": b"old", "stale": b"old", "notes": b"mine"}
 NEW = {"config.json": b"new", "added": b"new", "notes": b"mine"}

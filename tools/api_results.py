@@ -30,7 +30,7 @@ RESULTS = {
         ),
         Result(
             "`spec.rope`",
-            "config.rope:RopeSpec",
+            "rope.spec:RopeSpec",
             "kind theta factor width pairs pairing trained_length params attention_factor frequencies table plot",
             {"table()": "frequency wavelength stretch trained_turns full_turn"},
         ),
@@ -56,7 +56,7 @@ RESULTS = {
         ),
         Result(
             "`generation.choices()`",
-            "views.token_choices:Choices",
+            "views.shaded_text:Choices",
             "table plot",
             {"table": "token probability runners_up"},
         ),

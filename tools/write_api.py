@@ -59,7 +59,7 @@ def signature_of(function: Callable[..., object]) -> str:
     """With no annotations. A default that is a function shows as its name."""
     words = []
     for one in inspect.signature(function).parameters.values():
-        if one.name == "self":
+        if one.name == "self" or one.name.startswith("_"):
             continue
         if one.kind is one.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")

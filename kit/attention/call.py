@@ -56,7 +56,7 @@ class AttentionCall:
     position_ids: Tensor | None = None  # the queries' own, in the families that pass them to attention
     score_mods: tuple[Callable[..., Tensor], ...] = ()
     mask_mods: tuple[Callable[..., Tensor], ...] = ()
-    ablated: tuple[int, ...] = ()  # heads whose output is zero
+    output_mods: tuple[Callable[[Tensor], Tensor], ...] = ()  # each takes and returns [B, H, Tq, Dv]
 
     @property
     def q(self) -> Tensor:
@@ -74,7 +74,7 @@ class AttentionCall:
         return replace(self, parts=tuple(replace(part, **changes) for part in self.parts))
 
     @property
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """What keeps this call from the kernels, if anything does."""
         if self.dense_mask is not None:
             return "a mask with holes or a custom 4-D mask"
@@ -82,19 +82,24 @@ class AttentionCall:
             return "attention dropout"
         return "edit_attention" if self.score_mods or self.mask_mods else None
 
-    def run(self, kernels: KernelChoice, **rotation: Any) -> Tensor:
-        """The output [B, H, Tq, Dv]. `rotation` has the tables for queries that the kernel is left to rotate."""
-        if obstacle := self.obstacle:
-            kernels.fall_back(obstacle)
-            out = self._run_in_bands()
-        elif len(self.parts) == 1:
-            out = self._attend(kernels, self.parts[0], sinks=self.sinks, **rotation)
-        else:
-            results = [self._attend(kernels, part, return_lse=True) for part in self.parts]
-            biases = [0 if part.bias is None else part.bias for part in self.parts]
-            merged = functools.reduce(merge, [(o, lse + bias) for (o, lse), bias in zip(results, biases, strict=True)])
-            out, _ = merged if self.sinks is None else add_sinks(merged, self.sinks)
-        return out.index_fill(1, torch.tensor(self.ablated, device=out.device), 0) if self.ablated else out
+    def run(self, kernels: KernelChoice, **rotation: object) -> Tensor:
+        """The output [B, H, Tq, Dv], before `output_mods`. `rotation` has the tables for a deferred rotation of Q."""
+        if reason := self.fallback_reason:
+            kernels.fall_back(reason)
+            return self._run_in_bands()
+        if len(self.parts) == 1:
+            return self._attend(kernels, self.parts[0], sinks=self.sinks, **rotation)
+        results = []
+        for part in self.parts:
+            out, lse = self._attend(kernels, part, return_lse=True)
+            results.append((out, lse if part.bias is None else lse + part.bias))
+        merged = functools.reduce(merge, results)
+        return (merged if self.sinks is None else add_sinks(merged, self.sinks))[0]
+
+    def edit_output(self, out: Tensor) -> Tensor:
+        for output_mod in self.output_mods:
+            out = output_mod(out)
+        return out
 
     def bands(self, queries: Tensor) -> Iterator[tuple[int, Tensor]]:
         """`queries` in runs small enough to score at once for one head, each with its offset."""
@@ -150,7 +155,7 @@ class AttentionCall:
         if self.dense_mask is not None:
             mask = _pick(self.dense_mask, batch, heads)[:, :, queries, : scores.shape[3]]
             scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        if self.sinks is None and self.obstacle is None and all(part.spans is None for part in self.parts):
+        if self.sinks is None and self.fallback_reason is None and all(part.spans is None for part in self.parts):
             return scores
         # A sink is one more key. Without one, this column takes the weight of a query that sees no key.
         lowest = scores.new_full((1,), torch.finfo(scores.dtype).min)

@@ -1,30 +1,49 @@
 """The attention function that patched models call, registered with transformers under the name "kit".
 
-Registering changes no model. Patches hang three things on a layer's attention module: `_kit_kernels`, `_kit_steps`
-and `_kit_observer`. With none of them, this is SDPA in memory linear in length.
+Registering changes no model. What a layer does is in the `AttentionState` on its attention module. With the default
+one, this is SDPA in memory linear in length.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kit.attention.call import AttentionCall, Part
+from kit.attention.call import AttentionCall, Part, Step
 from kit.attention.kernel_choice import KernelChoice
-from kit.attention.masks import read_mask, read_origins, span_mask
+from kit.attention.masks import read_mask, span_mask
 from kit.errors import KitError
 
 IMPLEMENTATION = "kit"
-PLAIN = KernelChoice()
+STATE = "_kit"  # the one attribute that the kit adds to an attention module, and to a decoder
 # Sparse attention passes the keys that it chose under one of these names.
 CHOSEN_KEYS = ("indices", "block_indices")
 
 
 @dataclass(frozen=True)
+class AttentionState:
+    """What the kit keeps on one attention module. An `observer` gets each call, and a function that runs it."""
+
+    kernels: KernelChoice = field(default_factory=KernelChoice)
+    steps: tuple[Step, ...] = ()  # in the order of their stages
+    own_steps: tuple[Step, ...] = ()  # those of `steps` that belong to the model, and to no patch
+    patched: bool = False
+    observer: Callable[[AttentionCall, Callable[[], Tensor]], Tensor] | None = None
+
+
+PLAIN = AttentionState()
+
+
+def attention_state(module: nn.Module) -> AttentionState:
+    return getattr(module, STATE, PLAIN)
+
+
+@dataclass(frozen=True)
 class PendingQuery:
-    """Queries whose rotation is left to the attention kernel.
+    """Queries whose rotation is deferred to the attention kernel.
 
     It is no tensor on purpose: a model that touches Q after RoPE fails, and cannot compute on unrotated Q.
     """
@@ -35,19 +54,16 @@ class PendingQuery:
 
 
 def attend(
-    module: Any, query: Tensor | PendingQuery, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
+    module: nn.Module, query: Tensor | PendingQuery, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: builds the call, applies the layer's steps, and runs it.
-
-    It returns ([B, Tq, H, Dv], None). An observer gets the call, and a function that runs it.
-    """
-    kernels: KernelChoice = getattr(module, "_kit_kernels", PLAIN)
-    steps, observer = getattr(module, "_kit_steps", ()), getattr(module, "_kit_observer", None)
+    """Build the call, apply the layer's steps and run it. Like all such functions, it gives ([B, Tq, H, Dv], None)."""
+    state = attention_state(module)
+    kernels, steps, observer = state.kernels, state.steps, state.observer
     q = query.unrotated if isinstance(query, PendingQuery) else query
     call, rotation = build_call(module, q, k, v, attention_mask, options), {}
     with kernels.counting():
         if isinstance(query, PendingQuery):
-            if kernels.fuses and not (steps or observer or call.obstacle):
+            if kernels.fuses and not (steps or observer or call.fallback_reason):
                 rotation = {"cos": query.cos, "sin": query.sin, "pairing": kernels.pairing}
             else:
                 call = call.with_parts(q=kernels.rope(q, query.cos, query.sin).to(v.dtype))
@@ -55,33 +71,33 @@ def attend(
             call = step(module, call)
         run = partial(call.run, kernels, **rotation)
         out = run() if observer is None else observer(call, run)
-    return out.transpose(1, 2).contiguous(), None
+    return call.edit_output(out).transpose(1, 2).contiguous(), None
 
 
 def build_call(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> AttentionCall:
     """The call that the model itself asks for, from the arguments of transformers' attention interface."""
     if options.get("position_bias") is not None:
         raise KitError(f"{type(module).__name__} uses a position bias, which the kit's attention does not support.")
     if options.get("output_attentions"):
         raise KitError("A patched model does not build attention weights. Use kit.trace, or undo the patch.")
-    spans, dense_mask, q_start, k_start = read_mask(mask, q.shape[2], k.shape[2])
-    if chooses_keys(options) and dense_mask is None:  # with one, the model has already hidden the other keys
+    seen = read_mask(mask, q.shape[2], k.shape[2])
+    if chooses_keys(options) and seen.dense is None:  # with one, the model has already hidden the other keys
         raise KitError(f"{type(module).__name__} chooses its keys in a way that the kit's attention cannot follow.")
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     return AttentionCall(
-        parts=(Part(q.to(v.dtype), k.to(v.dtype), spans),),  # under autocast, a norm may leave these in fp32
+        parts=(Part(q.to(v.dtype), k.to(v.dtype), seen.spans),),  # under autocast, a norm may leave these in fp32
         v=v,
         scale=q.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"],
         softcap=options.get("softcap"),
         sinks=options.get("s_aux", options.get("sinks")),
-        causal=causal and dense_mask is None,
+        causal=causal and seen.dense is None,
         dropout=options.get("dropout") or 0.0,
-        dense_mask=dense_mask,
-        q_start=q_start,
-        k_start=k_start,
-        origins=read_origins(mask),
+        dense_mask=seen.dense,
+        q_start=seen.q_start,
+        k_start=seen.k_start,
+        origins=seen.origins,
         position_ids=options.get("position_ids"),
     )
 

@@ -56,15 +56,15 @@ class KernelChoice:
         needed = options.keys() & (ESSENTIAL if usual_scale else ESSENTIAL | {"scale"})
         return self._call(self.own_attention, self._attention_takes, needed, (q, k, v), options)
 
-    def fall_back(self, obstacle: str) -> None:
+    def fall_back(self, reason: str) -> None:
         """Note that plain PyTorch takes a call that no kernel can, or refuse if a kernel was asked for by name."""
         if self.backend == "triton" or self.own_attention is not None:
-            way_out = WAYS_OUT.get(obstacle, NO_HOLES)
+            way_out = WAYS_OUT.get(reason, NO_HOLES)
             raise KitError(
-                f"These kernels do not support {obstacle}. {way_out}, or use the kit's own kernels with "
+                f"These kernels do not support {reason}. {way_out}, or use the kit's own kernels with "
                 'backend="auto", which fall back to PyTorch.'
             )
-        tally(f"torch fallback for {obstacle}")
+        tally(f"torch fallback for {reason}")
 
     def counting(self) -> AbstractContextManager[Any]:
         return nullcontext() if torch.compiler.is_compiling() else kernels.count_launches(self.launches)

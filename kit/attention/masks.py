@@ -1,6 +1,8 @@
 """transformers' attention masks, as the kernels' spans: two integers for each query, in place of a row."""
 
-from typing import Any
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,24 +11,42 @@ from transformers.masking_utils import causal_mask_function, prepare_padding_mas
 ROWS_AT_ONCE = 512
 
 
+class Column(IntEnum):
+    """What a span mask holds for each query. The span is left out where the mask is plain causal."""
+
+    QUERY = 0  # the query's index in the whole sequence, which transformers tells no attention function
+    FIRST_KEY = 1  # the index there of the first key, which is above 0 once a sliding cache has dropped some
+    ORIGIN = 2  # the index there of the row's first real token
+    SPAN_START = 3  # among this call's keys, the first that the query sees
+    SPAN_STOP = 4  # and one past the last
+
+
+class Mask(NamedTuple):
+    """A mask taken apart. The fields mean what those of `Part` and `AttentionCall` do."""
+
+    spans: Tensor | None
+    dense: Tensor | None
+    q_start: int | Tensor
+    k_start: int | Tensor = 0
+    origins: int | Tensor = 0
+
+
 def span_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: Any = 0,
+    q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Any = causal_mask_function,
+    mask_function: Callable[..., Tensor] = causal_mask_function,
     attention_mask: Tensor | None = None,
-    device: Any = "cpu",
-    **options: Any,
+    device: torch.device | str = "cpu",
+    **options: object,
 ) -> Tensor | None:
     """The mask in the smallest form that holds it. The arguments are those of transformers' `sdpa_mask`.
 
     None is the plain causal mask over a whole sequence. A bool [B, 1, Tq, Tk] is a mask that spans cannot hold: one
-    with holes, or not causal. Any other is int32 [B, 1, 2 + Tq, 2]. Its first row says where the queries and the keys
-    start in the sequence, and its second where the text does, which transformers tells no attention function. The
-    rest are each query's first and one-past-last key, and are left out where the mask is plain causal. `read_mask`
-    and `read_origins` take it apart.
+    with holes, or not causal. Any other is int32 [B, 1, Tq, columns], with a row of `Column`s for each query, because
+    a family's code may slice or move its mask and so needs one tensor. `read_mask` takes any of these apart.
     """
     is_causal = mask_function is causal_mask_function
     # A static cache counts in a tensor, and ends in empty slots.
@@ -60,12 +80,14 @@ def span_mask(
             real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
         first, stop, unbroken = _run_of(real[:, None])
         stop, fits = torch.minimum(stop, causal_stop), unbroken.all()
-    spans = torch.stack([torch.minimum(first, stop), stop], dim=-1).expand(batch_size, -1, -1)
-    header = torch.stack([causal_stop[0] - 1 + kv_offset, torch.full_like(causal_stop[0], kv_offset)])
-    origins = header.new_zeros(1) if attention_mask is None else attention_mask.byte().argmax(dim=1)
-    mask = torch.cat([*(x.expand(batch_size, 1, 2) for x in (header, origins[:, None, None])), spans], dim=1).int()[
-        :, None
-    ]
+    columns = {
+        Column.QUERY: causal_stop - 1 + kv_offset,
+        Column.FIRST_KEY: torch.full_like(causal_stop, kv_offset),
+        Column.ORIGIN: causal_stop * 0 if attention_mask is None else attention_mask.byte().argmax(1, keepdim=True),
+        Column.SPAN_START: torch.minimum(first, stop),
+        Column.SPAN_STOP: stop,
+    }
+    mask = torch.stack([columns[column].expand(batch_size, q_length) for column in Column], dim=-1).int()[:, None]
 
     if torch.compiler.is_compiling():
         torch._assert_async(fits, "A compiled model on the kit's attention cannot take a mask with holes.")
@@ -73,21 +95,18 @@ def span_mask(
     if not fits:
         return dense(0, q_length)
     if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all():
-        return mask[:, :, :2] if kv_offset else None
+        return mask[..., : Column.SPAN_START] if kv_offset else None
     return mask
 
 
-def read_mask(mask: Tensor | None, q_length: int, kv_length: int) -> tuple[Tensor | None, Tensor | None, Any, Any]:
-    """(spans, dense mask, index of the first query, index of the first key), from `span_mask` or from a user."""
+def read_mask(mask: Tensor | None, q_length: int, kv_length: int) -> Mask:
+    """`mask` comes from `span_mask`, or is a user's own 4-D mask."""
     if mask is None or mask.dtype != torch.int32:
         dense = None if mask is None else mask[..., :kv_length].expand(-1, -1, q_length, -1)
-        return None, dense, kv_length - q_length, 0
-    return mask[:, :, 2:] if mask.shape[2] > 2 else None, None, mask[0, 0, 0, 0], mask[0, 0, 0, 1]
-
-
-def read_origins(mask: Tensor | None) -> Tensor | int:
-    """The index in the whole sequence of each row's first real token: [B], or 0 for all rows."""
-    return 0 if mask is None or mask.dtype != torch.int32 else mask[:, 0, 1, 0]
+        return Mask(None, dense, kv_length - q_length)
+    spans = mask[..., Column.SPAN_START :].contiguous() if mask.shape[3] == len(Column) else None
+    first = mask[:, 0, 0]
+    return Mask(spans, None, first[0, Column.QUERY], first[0, Column.FIRST_KEY], first[:, Column.ORIGIN])
 
 
 def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:

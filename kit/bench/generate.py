@@ -1,6 +1,9 @@
 """Generation speed, size and perplexity of the quantized SmolLM2-135M, against transformers in fp32 and llama.cpp."""
 
+import importlib.util
+import json
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -12,16 +15,16 @@ import pandas as pd
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from kit.bench.llama_cpp import PROGRAM, llama_cpp_seconds, write_gguf
 from kit.bench.models import SMOLLM, byte_tokenizer, is_available
 from kit.bench.results import Goal, Results
 from kit.devices import choose_device
 from kit.display import progress
+from kit.errors import KitError
 from kit.generation.generate import generate
 from kit.loading.load import load
 from kit.probes.compare_quantization import quantized_copy
+from kit.probes.documents import sample_text
 from kit.probes.loss import perplexity
-from kit.probes.sample_text import sample_text
 from kit.quantization.report import bytes_held
 
 SIZES = {
@@ -38,6 +41,7 @@ SCHEMES = ("fp32", "int8", "int4")
 STOCK, LLAMA_CPP, COMPILED = "transformers, fp32", "llama.cpp, Q8_0", "int8, compiled"
 NEW_TOKENS, PAGE_TOKENS = 96, 512
 CALIBRATION_TOKENS, SCORED_TOKENS = 8192, 2048
+PROGRAM = "llama-bench"
 
 
 def measure(random_weights: bool, rounds: int) -> Results:
@@ -79,7 +83,7 @@ def measure(random_weights: bool, rounds: int) -> Results:
         f"{SMOLLM if real else 'Its sizes with random weights'} on {stock.device}. {NEW_TOKENS} greedy tokens, prompt "
         f"included; medians of {rounds} rounds that take turns. Perplexity is of the first {SCORED_TOKENS:,} tokens "
         f"of sample_text(), and calibration is on its last {CALIBRATION_TOKENS:,}. Compiling is quicker once "
-        f"PyTorch's cache on disk holds the code. llama.cpp runs on a CPU if {PROGRAM} is on the PATH."
+        f"PyTorch's cache on disk holds the code. llama.cpp runs on a CPU if {PROGRAM} and gguf are installed."
     )
     tables = {
         "speed": _table(speed, NEW_TOKENS).reset_index(names="run"),
@@ -96,7 +100,7 @@ def _time_generation(models: Mapping[str, Any], tokenizer: Any, rounds: int) -> 
     calls |= {name: partial(_seconds, generate, models[name], tokenizer, PROMPT, **options) for name in SCHEMES}
     calls[COMPILED] = partial(calls["int8"], compile=True)
     with tempfile.TemporaryDirectory() as folder:
-        if stock.device.type == "cpu" and shutil.which(PROGRAM):
+        if stock.device.type == "cpu" and shutil.which(PROGRAM) and importlib.util.find_spec("gguf"):
             write_gguf(stock, path := Path(folder, "model.gguf"))
             calls[LLAMA_CPP] = partial(llama_cpp_seconds, path, prompt["input_ids"].shape[1], NEW_TOKENS)
         return _take_turns(calls, rounds)
@@ -122,3 +126,40 @@ def _table(seconds: pd.DataFrame, tokens: int) -> pd.DataFrame:
     ratios = seconds[1:].rdiv(seconds.iloc[1:, 0], axis=0)
     columns = {"tokens_per_second": tokens / seconds[1:].median(), "ratio": ratios.median()}
     return pd.DataFrame(columns | {"low": ratios.min(), "high": ratios.max(), "first_call_seconds": seconds.iloc[0]})
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """Write a Llama's weights in Q8_0. The file has no tokenizer and another RoPE pairing, so it is for timing only."""
+    import gguf  # an optional dependency
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        kind = gguf.GGMLQuantizationType.Q8_0 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        packed = gguf.quantize(weight.detach().cpu().numpy(), kind)
+        writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), packed, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp_seconds(path: Path, prompt_tokens: int, new_tokens: int) -> float:
+    """The time to read a prompt and decode, on as many threads as PyTorch uses, with the faster of its two attentions.
+
+    The first new token comes from the prompt's pass. Loading and warming up are not counted.
+    """
+    options = f"-p 0 -n 0 -pg {prompt_tokens},{new_tokens - 1} -t {torch.get_num_threads()} -fa 0,1 -ngl 0 -r 1 -o json"
+    run = subprocess.run([PROGRAM, "-m", path, *options.split()], capture_output=True, text=True)
+    if run.returncode:
+        raise KitError(f"{PROGRAM} failed. Take it off the PATH to run without it. It said: {run.stderr[-500:]}")
+    return min(result["avg_ns"] for result in json.loads(run.stdout)) / 1e9

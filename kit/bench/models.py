@@ -11,7 +11,7 @@ from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, PreTrainedTokenizerF
 from kit.checkpoint import open_checkpoint
 from kit.errors import KitError
 from kit.loading.load import load
-from kit.probes.sample_text import sample_text
+from kit.probes.documents import sample_text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-70m"

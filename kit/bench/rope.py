@@ -13,16 +13,15 @@ from torch import Tensor
 from kit.bench.models import PYTHIA, SMOLLM, goal_length, is_available
 from kit.bench.probes import choose_weights, forward_pass, measure_each
 from kit.bench.results import Goal, Results, in_rounds
-from kit.config.remapping import REMAPPINGS
 from kit.loading.load import load
 from kit.patches.remap_positions import remap_positions
 from kit.probes.compare_rope import compare_rope
-from kit.probes.documents import documents
+from kit.probes.documents import documents, sample_text
 from kit.probes.fit_rope import fit_rope
 from kit.probes.loss import loss_by_position
 from kit.probes.methods import Method, applied, named_methods, patches_for
 from kit.probes.passkey import passkey
-from kit.probes.sample_text import sample_text
+from kit.rope.remapping import REMAPPINGS
 
 CONTROL_LENGTH = 512
 

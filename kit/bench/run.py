@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kit.bench import convert, generate, kernels, probes, rope, stream, train
+from kit.bench import generate, kernels, loading, probes, rope, train
 from kit.bench.results import Results, in_rounds
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launch import HAS_TRITON
@@ -25,10 +25,10 @@ BENCHMARKS: dict[str, Callable[[Any, bool, int], Results]] = {
     "attention": lambda lengths, random, rounds: in_rounds(partial(probes.measure_trace, lengths, random), rounds),
     "layer": lambda lengths, random, _: probes.measure_one_layer(lengths, random),
     "rope": rope.measure,
-    "convert": lambda _, __, rounds: in_rounds(convert.measure, rounds),
+    "convert": lambda _, __, rounds: in_rounds(loading.measure_convert, rounds),
     "generate": lambda _, random, rounds: generate.measure(random, rounds),
     "train": lambda lengths, random, rounds: in_rounds(partial(train.measure, lengths, random), rounds),
-    "stream": lambda _, __, rounds: in_rounds(stream.measure, rounds),
+    "stream": lambda _, __, rounds: in_rounds(loading.measure_stream, rounds),
 }
 
 

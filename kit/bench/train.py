@@ -10,11 +10,11 @@ import torch
 from transformers.utils import logging
 
 from kit import kernels
-from kit.adapters.lora import add_lora
 from kit.bench.models import PYTHIA, goal_length, is_available, pythia_on
 from kit.bench.results import Goal, Results, in_fresh_processes, peak_gb
 from kit.devices import choose_device
 from kit.patches.shift_attention import shift_attention, shifted_spans
+from kit.training.adapters import add_lora
 from kit.training.prepare import prepare_for_training
 from kit.workbench.timing import median_milliseconds
 

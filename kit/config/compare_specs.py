@@ -2,22 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from kit.config.presets import PRESETS
 from kit.config.read_spec import read_spec
+from kit.config.registry import PRESETS
 from kit.config.spec import ModelSpec
+from kit.devices import bits_of, dtype_name
 from kit.display import Tabulated
-from kit.dtypes import bits_of, dtype_name
 from kit.errors import KitError, check_integer, check_number
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-    from kit.views.memory import MemoryPanel
+from kit.views.memory import MemoryPanel, plot_memory
 
 
 def compare_specs(sources: Any = None, *, differing: bool = False) -> pd.DataFrame:
@@ -50,15 +47,11 @@ class MemoryEstimate(Tabulated):
         table = pd.DataFrame(sizes, index=["weights_gb", "cache_gb"]).T / 1e9
         return table.assign(total_gb=table.sum(axis=1), fits=table.sum(axis=1) <= self.memory_gb)
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
-        from kit.views.memory import plot_memory
-
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         return plot_memory(self.table, self.memory_gb, self._caption(), ax=ax)
 
-    def explore(self) -> "MemoryPanel":
+    def explore(self) -> MemoryPanel:
         """`plot`, with the length, dtype, batch and memory as controls."""
-        from kit.views.memory import MemoryPanel
-
         settings = {name: getattr(self, name) for name in ("length", "dtype", "batch", "memory_gb")}
         return MemoryPanel(lambda **changes: replace(self, **changes).plot(), **settings)
 

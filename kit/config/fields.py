@@ -6,22 +6,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from kit.errors import KitError, check_integer, check_number
+from kit.errors import KitError, check_integer
 
 Check = Callable[[str, Any], Any]
 REQUIRED: Any = object()
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")
 
-positive = partial(check_number, above=0)
 size = partial(check_integer, high=2**31)
 count = partial(size, low=0)
 token_id = partial(size, low=-1)  # early Llama conversions write -1 for "none"
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise KitError(f"{name} must be true or false; got {value!r}.")
-    return value
 
 
 def text(name: str, value: Any) -> str:
@@ -52,7 +45,7 @@ class Fields:
     def __init__(
         self, values: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None, kind: str = "key"
     ) -> None:
-        self.origin, self._kind = origin, kind
+        self.origin, self.kind = origin, kind
         self.sources: dict[str, str] = {}
         self.values, self.overrides = self._flatten(values), self._flatten(overrides or {})
         self.used: set[str] = set(ROPE_GROUPS)
@@ -81,7 +74,7 @@ class Fields:
         spellings += (field,) if field in self.overrides else ()
         overridden = any(key in self.overrides for key in spellings)
         given = [key for key in spellings if (self.overrides if overridden else self.values).get(key) is not None]
-        self.sources[field] = f"{'override' if overridden else self._kind} {given[0]}" if given else "default"
+        self.sources[field] = f"{'override' if overridden else self.kind} {given[0]}" if given else "default"
         return self.get(*spellings, check=check, default=default)
 
     def derive(self, field: str, value: Any, reason: str) -> Any:
@@ -107,3 +100,8 @@ def unquote(value: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value.lower())
     return int(value) if isinstance(value, float) and abs(value) < 2**53 and value.is_integer() else value
+
+
+def grouped(*names: str) -> list[str]:
+    """The flattened keys of RoPE parameters, under both names of their group."""
+    return [f"{group}.{name}" for group in ROPE_GROUPS for name in names]

@@ -1,10 +1,11 @@
-"""From a config's values to transformers' config object, with errors that name the file and the key."""
+"""From a config's values to transformers' config object, and which of the values that object ignores."""
 
 import contextlib
 import dataclasses
 import json
+import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from huggingface_hub.dataclasses import type_validator
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from kit.config.fields import ROPE_GROUPS, Fields, count, size, text, unquote
-from kit.config.from_transformers import is_ordinary, rope_of, rope_parameters_by_type
+from kit.config.fields import ROPE_GROUPS, Fields, count, grouped, size, text, unquote
 from kit.config.overrides import value_of
-from kit.config.rope_keys import PARAMETERS, check_factor, check_theta, grouped
-from kit.dtypes import dtype_name
+from kit.config.own_keys import FORMAT_KEY, UNALTERED
+from kit.devices import dtype_name
 from kit.errors import KitError, check_choice
+from kit.internals import keys_in_source
+from kit.rope.from_config import TRAINED_LENGTH, head_size, is_ordinary, rope_of, rope_parameters_by_type
+from kit.rope.scalings import PARAMETERS, check_factor, check_theta
 
 SIZES = {
     "num_hidden_layers": partial(size, high=10_000),
@@ -28,6 +31,15 @@ SIZES = {
     "vocab_size": size,
 }
 OPTIONAL_SIZES = {"num_key_value_heads": size, "head_dim": partial(count, high=2**16)}
+# Keys that are read by code that all classes share, or by the kit.
+SHARED = {"model_type", "torch_dtype", "quantization_config", "transformers_weights", "is_causal", "per_layer_config"}
+# Parameters left over from another kind of scaling change nothing, and neither does YaRN's "finetuned".
+IN_ROPE_GROUPS = {"rope_type", "type", "rope_theta", "factor", TRAINED_LENGTH, "finetuned"}
+# A key with such a name, switched on and ignored, suggests that the checkpoint computes something else.
+CHANGES_THE_MATHS = re.compile(
+    r"(^|_)(rope|rotary|alibi|ntk|logn|softcap(ping)?|sliding_window$|experts$|multiplier|qk_(layer)?norm|clip_qkv|kv_lora"
+    r"|scale_(emb|depth)|logit_scale|(attention|qkv|mlp)_bias|layer_types|dual_chunk|swiglu|vision_config)(_|$)"
+)
 
 
 def keys_of(config_class: Any) -> set[str]:
@@ -56,14 +68,12 @@ def native_config(values: Mapping[str, Any], origin: str) -> Any:
             Path(folder, "config.json").write_text(json.dumps(values, default=_as_json))
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers' validators raise several classes
-            _check_head_size(values, origin)
-            _check_rope_factor(values.get("text_config") or values, origin)
             reason = " ".join(str(error).split())
             raise KitError(f"{origin}: transformers' {config_class.__name__} refuses this config: {reason}") from error
     config.name_or_path = ""
     inner = config.get_text_config()
     if vars(inner).get("head_dim", 0) is None and rope_parameters_by_type(inner):  # transformers' scalings fail on None
-        inner.head_dim = inner.hidden_size // inner.num_attention_heads
+        inner.head_dim = head_size(inner)
     _check_result(inner, origin)
     return config
 
@@ -128,18 +138,6 @@ def _unquoted(value: Any) -> Any:
     return unquote(value) if isinstance(value, str) else value
 
 
-def _check_head_size(values: Mapping[str, Any], origin: str) -> None:
-    hidden, heads = values.get("hidden_size"), values.get("num_attention_heads")
-    if isinstance(hidden, int) and isinstance(heads, int) and hidden % heads and not values.get("head_dim"):
-        raise KitError(f"{origin}: hidden_size ({hidden}) is not a multiple of num_attention_heads ({heads}).")
-
-
-def _check_rope_factor(values: Mapping[str, Any], origin: str) -> None:
-    fields = Fields(values, origin)
-    if any(fields.values.get(key) in ("linear", "dynamic", "llama3") for key in grouped("rope_type", "type")):
-        fields.get(*grouped("factor"), check=check_factor)
-
-
 def _check_result(config: Any, origin: str) -> None:
     """Refuse what transformers accepts in a config, and then ignores or fails on."""
     heads, kv_heads = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
@@ -162,9 +160,32 @@ def _check_result(config: Any, origin: str) -> None:
             try:
                 rope_of(config, layer_type, pairing="halves")
             except KitError as error:
-                raise KitError(f"{origin}: {str(error).removeprefix(f'{type(config).__name__}: ')}") from error
+                raise KitError(f"{origin}: {error}") from error
 
 
 def _as_json(value: Any) -> Any:
     """For what a user may put among the overrides: NumPy and torch numbers, and transformers' own configs."""
     return value.tolist() if hasattr(value, "tolist") else value.to_dict()
+
+
+SHARED |= {"num_labels", "tokenizer_class", "max_sequence_length", TRAINED_LENGTH, FORMAT_KEY}
+IN_ROPE_GROUPS |= {name for names in PARAMETERS.values() for name in names}
+
+
+def ignored_keys(values: Mapping[str, Any], config_classes: Iterable[Any]) -> dict[str, Any]:
+    """The items of flattened `values` that no class declares, and that its code never mentions."""
+    known = set(SHARED)
+    for one in config_classes:
+        known |= keys_of(one) | keys_in_source(one) | UNALTERED.get(one.model_type, {}).keys()
+    if "rope_parameters" in known:
+        known |= {"rope_theta", *(f"{group}.{name}" for group in ROPE_GROUPS for name in IN_ROPE_GROUPS | known)}
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in known and not (key.startswith(ROPE_GROUPS) and isinstance(value, Mapping))
+    }
+
+
+def may_change_the_maths(key: str, value: Any) -> bool:
+    is_neutral = not value or (key.endswith(("partial_rotary_factor", "rotary_pct", "multiplier")) and value == 1)
+    return not is_neutral and CHANGES_THE_MATHS.search(key) is not None

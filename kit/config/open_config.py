@@ -8,20 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import CONFIG_MAPPING
+from torch import nn
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from kit.checkpoint import Checkpoint, open_checkpoint
-from kit.config.altered import FORMAT_KEY, FORMAT_VERSION, with_alterations
-from kit.config.fields import ROPE_GROUPS, Fields, count, flag, size
+from kit.config.fields import ROPE_GROUPS, Fields, count, size
 from kit.config.foreign import Translation
-from kit.config.from_transformers import rope_parameters_by_type
-from kit.config.ignored_keys import ignored_keys, may_change_the_maths
-from kit.config.native import keys_of, native_config, text_config_class
+from kit.config.native import ignored_keys, keys_of, may_change_the_maths, native_config, text_config_class
 from kit.config.overrides import FIELD_KEYS, as_config_keys, overridden
-from kit.config.presets import PRESETS, find_preset, preset_values
-from kit.config.registry import Family, find_family, recognise
-from kit.config.rope_keys import PARAMETERS
-from kit.errors import KitError, KitWarning, check_choice
+from kit.config.own_keys import FORMAT_KEY, FORMAT_VERSION, with_alterations
+from kit.config.registry import PRESETS, Family, find_family, find_preset, preset_values, recognise
+from kit.errors import KitError, KitWarning, check_choice, check_flag
+from kit.model.state import model_state
+from kit.rope.from_config import lengths_of, rope_parameters_by_type
+from kit.rope.scalings import PARAMETERS
 
 # These name code to run. transformers would fetch a kernel that attn_implementation names from the Hub.
 CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
@@ -56,7 +56,7 @@ def open_config(
     overrides, preset = dict(overrides or {}), find_preset(family)
     chosen = None if family is None else find_family(PRESETS[preset][0] if preset else family)
     # The first rank of a split model has a config for its own layers only.
-    whole, checkpoint = getattr(source, "_kit_whole_config", None), None
+    whole, checkpoint = model_state(source).whole_config if isinstance(source, nn.Module) else None, None
     source = source if isinstance(source, Checkpoint) else getattr(source, "config", source)
     if isinstance(source, Mapping) or hasattr(source, "to_dict"):
         values, origin = dict(source if isinstance(source, Mapping) else source.to_dict()), "config"
@@ -95,12 +95,12 @@ def _config_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family: Family, evidence: str) -> OpenedConfig:
-    own_type, kind = raw.get("model_type"), "preset" if evidence == "preset" else "key"
+    own_type = raw.get("model_type")
     try:
         raw = dict(family.rewrite(copy.deepcopy(raw)))
     except (KeyError, TypeError, ValueError) as error:
         raise KitError(f"{origin}: the {family.name} family's translate failed: {error!r}") from error
-    fields = Fields(raw, origin, overrides, kind)
+    fields = Fields(raw, origin, overrides, "preset" if evidence == "preset" else "key")
     translation = family.translate(fields) if family.translate else Translation()
     values, passed_on = ({k: v for k, v in one.items() if _is_unread(k, fields)} for one in (raw, overrides))
     translated = {key: value for key, value in translation.values.items() if value is not None}
@@ -112,13 +112,13 @@ def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family:
     config = native_config({key: value for key, value in values.items() if key not in CODE_KEYS}, origin)
     unused = _unused(values, config, origin)
     _refuse_unknown_overrides(changed, unused, values, family)
-    # A config under another family's name may describe another model, so there a doubt is an error.
+    # A config under another family's name may describe another model, so there an ignored key is an error.
     is_own = evidence == "preset" or (
         own_type in family.model_types and family.rewrite is dict and not family.translate
     )
     _repair_windows(config.get_text_config(), unused, origin, repairs)
-    _refuse_a_half_followed_share(config.get_text_config(), unused, origin)
-    _report_doubts(unused, origin, family, strict=not is_own)
+    _refuse_ignored_partial_rotation(config.get_text_config(), unused, origin)
+    _report_ignored(unused, origin, family, strict=not is_own)
     if not is_own:
         _warn_of_another_class(own_type, family, origin)
         for key in unused.keys() & vars(config).keys() - {"_name_or_path"}:
@@ -126,7 +126,7 @@ def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family:
     if "eos_token_id" in translation.values:  # GlmConfig puts GLM-4's in place of None
         config.eos_token_id = values.get("eos_token_id") and config.eos_token_id
 
-    sources = _sources(raw, overrides, origin, kind, fields.sources) | {"family": evidence}
+    sources = _sources(config.get_text_config(), raw, fields) | {"family": evidence}
     name = config.model_type if family.name == family.native_type else family.name
     unused_keys = tuple(sorted(unused.keys() | (raw.keys() & set(CODE_KEYS))))
     return OpenedConfig(with_alterations(config), name, origin, translation, sources, unused_keys, tuple(repairs))
@@ -149,9 +149,8 @@ def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: s
     own = {key: value for key, value in overrides.items() if key in keys_of(outer) | {"quantization_config"}}
     for_text = {key: value for key, value in overrides.items() if key in keys_of(inner) or key not in own}
     text = values.get("text_config") or native_config(values, origin).text_config.to_dict()
-    return values | own | {
-        "text_config": overridden({**text, **(own.get("text_config") or {})}, for_text, inner)
-    }, given
+    text = overridden({**text, **(own.get("text_config") or {})}, for_text, inner)
+    return values | own | {"text_config": text}, given
 
 
 def _check_the_kits_own_keys(values: dict[str, Any], origin: str) -> None:
@@ -163,8 +162,8 @@ def _check_the_kits_own_keys(values: dict[str, Any], origin: str) -> None:
     if values["model_type"] == "gpt_neox":
         check_choice(f"{origin}: norm", values.get("norm", "layer"), ("layer", "rms"))
     if values["model_type"] == "glm":
-        fields.get("mlp_bias", check=flag, default=None)
-        fields.get("final_norm", check=flag, default=None)
+        fields.get("mlp_bias", check=check_flag, default=None)
+        fields.get("final_norm", check=check_flag, default=None)
         fields.get("prefix_length", check=count, default=None)
 
 
@@ -200,7 +199,7 @@ def _repair_windows(config: Any, unused: dict[str, Any], origin: str, repairs: l
             repairs.append(f"{key} is ignored by this model, but would have truncated its cache: removed")
 
 
-def _refuse_a_half_followed_share(config: Any, unused: Mapping[str, Any], origin: str) -> None:
+def _refuse_ignored_partial_rotation(config: Any, unused: Mapping[str, Any], origin: str) -> None:
     """A class that rotates whole heads ignores this key, but transformers' scalings do not, so the model would fail."""
     shares = [
         value for key, value in unused.items() if key.endswith("partial_rotary_factor") and value not in (None, 1)
@@ -211,15 +210,15 @@ def _refuse_a_half_followed_share(config: Any, unused: Mapping[str, Any], origin
         raise KitError(f"{origin}: partial_rotary_factor is {shares[0]}, but this family rotates whole heads.")
 
 
-def _report_doubts(unused: Mapping[str, Any], origin: str, family: Family, *, strict: bool) -> None:
-    if not (doubts := [f"{key} = {value!r:.80}" for key, value in unused.items() if may_change_the_maths(key, value)]):
+def _report_ignored(unused: Mapping[str, Any], origin: str, family: Family, *, strict: bool) -> None:
+    if not (ignored := [f"{key} = {value!r:.80}" for key, value in unused.items() if may_change_the_maths(key, value)]):
         return
     if strict:
         raise KitError(
-            f"{origin}: {doubts[0]} changes what the model computes, and the {family.name} family does not support "
+            f"{origin}: {ignored[0]} changes what the model computes, and the {family.name} family does not support "
             "it. Ignoring it would give a different model."
         )
-    message = f"{origin}: transformers' {family.name} class ignores {' and '.join(doubts)}, and so does the kit."
+    message = f"{origin}: transformers' {family.name} class ignores {' and '.join(ignored)}, and so does the kit."
     warnings.warn(f"{message} The results may differ from those that its authors get.", KitWarning, stacklevel=5)
 
 
@@ -229,16 +228,16 @@ def _warn_of_another_class(own_type: Any, family: Family, origin: str) -> None:
         warnings.warn(f"{message} than the {family.name} family that was asked for.", KitWarning, stacklevel=5)
 
 
-def _sources(
-    raw: dict[str, Any], overrides: dict[str, Any], origin: str, kind: str, translated: Mapping[str, str]
-) -> dict[str, str]:
-    """Where each field came from. For a field that no key gives, `describe` decides."""
-    given = Fields(raw, origin).values | Fields(raw.get("text_config") or {}, origin).values
-    replaced, sources = Fields(overrides, origin).values, {}
+def _sources(config: PreTrainedConfig, raw: dict[str, Any], read: Fields) -> dict[str, str]:
+    """Where each field of the spec came from. `read` knows that of the fields that a translator has read."""
+    given = read.values | Fields(raw.get("text_config") or {}, read.origin).values
+    declared, (trained, claimed), sources = keys_of(type(config)), lengths_of(config), {}
     for field, keys in FIELD_KEYS.items():
-        found = [f"override {key}" for key in (field, *keys) if key in replaced]
-        found += [translated[field]] if translated.get(field, "default") != "default" else []
-        found += [f"{kind} {key}" for key in keys if given.get(key) is not None]
-        if found or field in translated:
+        found = [f"override {key}" for key in (field, *keys) if key in read.overrides]
+        found += [read.sources[field]] if read.sources.get(field, "default") != "default" else []
+        found += [f"{read.kind} {key}" for key in keys if given.get(key) is not None]
+        if field == "trained_length" and trained == claimed and field not in read.sources:
+            found.append("derived: as max_length")
+        if found or field in read.sources or declared.intersection(keys) or "." in field:
             sources[field] = found[0] if found else "default"
     return sources

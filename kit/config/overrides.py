@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kit.config.fields import ROPE_GROUPS, unquote
-from kit.config.from_transformers import FULL_ATTENTION, TRAINED_LENGTH
+from kit.rope.from_config import FULL_ATTENTION, TRAINED_LENGTH
 
 # Each field's spellings in transformers' configs. A class that maps the first onto its own spelling is not listed.
 FIELD_KEYS = {

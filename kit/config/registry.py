@@ -1,4 +1,4 @@
-"""The families by name, and which of them a config belongs to.
+"""The families and presets by name, and which family a config belongs to.
 
 Every `model_type` of transformers is a family. The ones listed here are those that need more than that.
 """
@@ -9,23 +9,55 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING, __version__
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from kit.checkpoint import Checkpoint
-from kit.config import foreign
-from kit.config.chatglm import chatglm, tell_generation
 from kit.config.fields import Fields, list_of, text
+from kit.config.foreign import Translation, chatglm, deepseek_moe, gpt_neox_13b, internlm2, qwen, tell_generation
 from kit.errors import KitError, as_list
 
 Rewrite = Callable[[dict[str, Any]], Mapping[str, Any]]
+COLUMNS = (
+    "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size",
+    "vocab_size", "max_position_embeddings", "rms_norm_eps",
+)  # fmt: skip
+LLAMA3_SCALING = {
+    "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+    "original_max_position_embeddings": 8192,
+}  # fmt: skip
+LLAMA3 = {"rope_theta": 5e5, "rope_scaling": LLAMA3_SCALING, "bos_token_id": 128_000, "eos_token_id": 128_001}
+MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2}
+QWEN = {"rope_theta": 1e6, "bos_token_id": 151_643, "eos_token_id": 151_645}
+GLM = {"multi_query_attention": True, "add_qkv_bias": True}
+GLM2_32K, GLM3_32K = GLM | {"rope_ratio": 16}, GLM | {"rope_ratio": 50}
+NEOX = {"rotary_pct": 1.0, "hidden_act": "gelu_pytorch_tanh"}
+GLM4 = GLM | {"eos_token_id": [151_329, 151_336, 151_338], "pad_token_id": 151_329}
+# name: (family, dtype, COLUMNS, further keys)
+# fmt: off
+PRESETS: dict[str, tuple[str, str, tuple[float, ...], dict[str, Any]]] = {
+    "llama-2-7b":      ("llama",        "float16",  (32, 4096, 32, 32, 11008,  32000,   4096, 1e-5), {}),
+    "llama-2-70b":     ("llama",        "float16",  (80, 8192, 64,  8, 28672,  32000,   4096, 1e-5), {}),
+    "llama-3.1-8b":    ("llama",        "bfloat16", (32, 4096, 32,  8, 14336, 128256, 131072, 1e-5), LLAMA3),
+    "mistral-7b":      ("mistral",      "bfloat16", (32, 4096, 32,  8, 14336,  32000,  32768, 1e-5), {}),
+    "mixtral-8x7b":    ("mixtral",      "bfloat16", (32, 4096, 32,  8, 14336,  32000,  32768, 1e-5), MIXTRAL),
+    "qwen2.5-7b":      ("qwen2",        "bfloat16", (28, 3584, 28,  4, 18944, 152064,  32768, 1e-6), QWEN),
+    "chatglm2-6b":     ("chatglm2",     "float16",  (28, 4096, 32,  2, 13696,  65024,  32768, 1e-5), GLM),
+    "chatglm2-6b-32k": ("chatglm2",     "float16",  (28, 4096, 32,  2, 13696,  65024,  32768, 1e-5), GLM2_32K),
+    "chatglm3-6b":     ("chatglm3",     "float16",  (28, 4096, 32,  2, 13696,  65024,   8192, 1e-5), GLM),
+    "chatglm3-6b-32k": ("chatglm3",     "float16",  (28, 4096, 32,  2, 13696,  65024,  32768, 1e-5), GLM3_32K),
+    "glm-4-9b":        ("glm-4",        "bfloat16", (40, 4096, 32,  2, 13696, 151552,   8192, 1.5625e-7), GLM4),
+    "gpt-neox-13b":    ("gpt_neox_13b", "float16",  (40, 5120, 40,  0, 20480, 250752,   4096, 1e-5), {}),
+    "gpt-neox-13b-layernorm": ("gpt_neox", "float16", (40, 5120, 40, 0, 20480, 250752,  4096, 1e-5), NEOX),
+}
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     native_type: str  # the model_type of the transformers class that computes it
-    translate: Callable[[Fields], foreign.Translation] | None = None
+    translate: Callable[[Fields], Translation] | None = None
     model_types: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
@@ -35,14 +67,14 @@ class Family:
 
 BUILT_IN = (
     Family("gpt_neox", "gpt_neox", model_types=("gpt_neox",), preset="gpt-neox-13b-layernorm"),
-    Family("gpt_neox_13b", "gpt_neox", foreign.gpt_neox_13b, ("kit_gpt_neox",), preset="gpt-neox-13b"),
+    Family("gpt_neox_13b", "gpt_neox", gpt_neox_13b, ("kit_gpt_neox",), preset="gpt-neox-13b"),
     Family("chatglm2", "glm", partial(chatglm, family="chatglm2"), preset="chatglm2-6b"),
     Family("chatglm3", "glm", partial(chatglm, family="chatglm3"), preset="chatglm3-6b"),
     Family("glm-4", "glm", partial(chatglm, family="glm-4"), aliases=("chatglm4",), preset="glm-4-9b"),
     Family("glm", "glm", model_types=("glm", "kit_glm")),
-    Family("qwen", "qwen2", foreign.qwen, ("qwen",), ("QWenLMHeadModel",), ("qwen1",)),
-    Family("deepseek", "glm4_moe", foreign.deepseek_moe, ("deepseek",), ("DeepseekForCausalLM",), ("deepseek_moe",)),
-    Family("internlm2", "llama", foreign.internlm2, ("internlm2",), ("InternLM2ForCausalLM",)),
+    Family("qwen", "qwen2", qwen, ("qwen",), ("QWenLMHeadModel",), ("qwen1",)),
+    Family("deepseek", "glm4_moe", deepseek_moe, ("deepseek",), ("DeepseekForCausalLM",), ("deepseek_moe",)),
+    Family("internlm2", "llama", internlm2, ("internlm2",), ("InternLM2ForCausalLM",)),
 )
 REGISTERED: dict[str, Family] = {}
 
@@ -99,6 +131,8 @@ def recognise(fields: Fields, checkpoint: Checkpoint | None) -> tuple[Family, st
 
     # An unknown model_type may be any change to the architecture that it names.
     marks = marks if model_type is None else {("model_type", model_type)}
+    if model_type is None and (named := next(filter(None, map(_type_of_class, architectures)), None)):
+        marks = {("model_type", named)}
     candidates = (*BUILT_IN, *map(_native, CONFIG_MAPPING.keys()))
     if (family := next((one for one in candidates if marks & _claims(one)), None)) is None:
         if model_type is None:
@@ -115,6 +149,11 @@ def recognise(fields: Fields, checkpoint: Checkpoint | None) -> tuple[Family, st
 def _native(model_type: str) -> Family:
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     return Family(model_type, model_type, None, (model_type,), (architecture,) if architecture else ())
+
+
+def _type_of_class(architecture: str) -> str | None:
+    """Several types may share a model class, each with other defaults. This is the type of the class's own config."""
+    return getattr(getattr(getattr(transformers, architecture, None), "config_class", None), "model_type", None)
 
 
 def _has_scale_norms(fields: Fields, checkpoint: Checkpoint) -> bool:
@@ -135,3 +174,21 @@ def _claims(family: Family) -> set[tuple[str, Any]]:
 def _plain(name: str) -> str:
     """So that "chat_glm_2", "ChatGLM-2" and "chatglm2" are one name."""
     return re.sub(r"[-_ ]", "", name.lower())
+
+
+
+
+# fmt: on
+
+
+def find_preset(name: Any) -> str | None:
+    return key if isinstance(name, str) and (key := name.lower().replace("_", "-")) in PRESETS else None
+
+
+def preset_values(name: str) -> dict[str, Any]:
+    """The preset as a config. A size of 0 is left out, so that it follows from the others."""
+    family, dtype, sizes, further = PRESETS[name]
+    values = {key: size for key, size in zip(COLUMNS, sizes, strict=True) if size} | {"dtype": dtype} | further
+    if family.startswith("gpt_neox"):
+        values["layer_norm_eps"] = values.pop("rms_norm_eps")
+    return values

@@ -1,18 +1,36 @@
-"""`ModelSpec`: what a config says, in the same words for every family."""
+"""`ModelSpec`: what a config says, in the same words for every family, and the memory that follows from it."""
 
 import copy
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from kit.config.memory import LayerCache, Weights, cache_bytes, weight_bytes
-from kit.config.rope import RopeSpec
+import pandas as pd
+
+from kit.devices import bits_of
 from kit.display import Summarized
 from kit.errors import KitError, check_index, check_integer
+from kit.rope.spec import RopeSpec
 
-if TYPE_CHECKING:
-    import pandas as pd
+GROUP_SIZE, ROW_MULTIPLE = 32, 64  # what `kit.quantize` pads an int4 matrix to, by default
+Shapes = Mapping[tuple[int, int], int]  # how many matrices there are of each [rows, width]
+
+
+class LayerCache(NamedTuple):
+    """The numbers that one layer caches for one sequence. Some recurrent states stay in fp32 whatever the dtype."""
+
+    per_token: int
+    most_tokens: int | None
+    state: int
+    fp32_state: int
+
+
+class Weights(NamedTuple):
+    total: int
+    matrices: Shapes  # of the linear layers and the experts
+    tables: Shapes  # the embedding and the head, counted once if they are tied
 
 
 class LayerSpec(NamedTuple):
@@ -108,13 +126,13 @@ class ModelSpec(Summarized):
 
     def weight_bytes(self, dtype: Any = "bfloat16") -> int:
         """The size of the weights. For "int8" or "int4", it is that of a 16-bit model after `kit.quantize`."""
-        return weight_bytes(self._as_read()._weights, dtype)
+        return _weight_bytes(self._as_read()._weights, dtype)
 
     def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
         """The size of transformers' cache after `length` tokens, allowing for windows, latents and recurrent states."""
         if (layers := self._as_read()._caches) is None:
             raise KitError(f"The kit cannot work out the size of the cache that a {self.family} model keeps.")
-        return check_integer("batch", batch) * cache_bytes(layers, check_integer("length", length, low=0), dtype)
+        return check_integer("batch", batch) * _cache_bytes(layers, check_integer("length", length, low=0), dtype)
 
     def layer(self, index: int) -> LayerSpec:
         """The rotary embedding and the window of one layer. Either is None where the layer has none."""
@@ -128,10 +146,8 @@ class ModelSpec(Summarized):
             raise KitError(f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}.")
         return copy.deepcopy(self._as_read()._config)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """A row for each field, with its `value` and its `source`: a key, an override, a default, or derived."""
-        import pandas as pd
-
         values: dict[str, Any] = {}
         for name in (one.name for one in fields(self) if one.compare and not one.name.startswith("_")):
             if name == "rope":
@@ -187,3 +203,36 @@ class ModelSpec(Summarized):
 
     def _rotating(self, kind: str) -> int:
         return sum(self.layer_types[index] == kind for index in self.rotating_layers)
+
+
+def _weight_bytes(weights: Weights, dtype: Any) -> int:
+    """Below 16 bits, this is what `kit.quantize` holds. It keeps the embedding and the head in int8."""
+    if (bits := bits_of(dtype)) >= 16:
+        return weights.total * bits // 8
+    total = 2 * weights.total
+    for shapes, packed in (
+        (weights.matrices, _int8_bytes if bits == 8 else _int4_bytes),
+        (weights.tables, _int8_bytes),
+    ):
+        total += sum(count * (packed(rows, width) - 2 * rows * width) for (rows, width), count in shapes.items())
+    return total
+
+
+def _int8_bytes(rows: int, width: int) -> int:
+    """Each row has its scale in fp32 and in bf16."""
+    return rows * (width + 6)
+
+
+def _int4_bytes(rows: int, width: int) -> int:
+    """Each row has an fp32 scale, and each group two bf16 numbers."""
+    groups = math.ceil(rows / ROW_MULTIPLE) * ROW_MULTIPLE * math.ceil(width / GROUP_SIZE)
+    return groups * (GROUP_SIZE // 2 + 4) + 4 * rows
+
+
+def _cache_bytes(layers: Iterable[LayerCache], length: int, dtype: Any) -> int:
+    """For one sequence."""
+    bits = bits_of(dtype)
+    return sum(
+        (layer.per_token * min(length, layer.most_tokens or length) + layer.state) * bits // 8 + layer.fp32_state * 4
+        for layer in layers
+    )

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kit.dtypes import dtype_name
+from kit.devices import dtype_name
 from kit.errors import KitError
 
 

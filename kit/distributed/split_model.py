@@ -20,24 +20,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kit.config.describe import describe
 from kit.config.overrides import per_layer_lists
-from kit.devices import choose_device
+from kit.config.read_spec import describe
+from kit.devices import choose_device, dtype_name
 from kit.display import Summarized
 from kit.distributed.messages import Links
-from kit.dtypes import dtype_name
 from kit.errors import KitError, check_integer, check_number
 from kit.loading.blocks import Blocks
-from kit.loading.build_model import open_model
+from kit.loading.load import open_model
 from kit.loading.request import Request
 from kit.loading.selection import EVERYTHING, Selection, check_is_a_chain, select
-from kit.model.parts import cache_keyword
-from kit.patches.patch import Patch, active_patches
-from kit.patches.scale_rope import SCALE_ROPE, active_changes, saved_rope_patch
+from kit.model.parts import cache_keyword, find_decoder, layer_stack
+from kit.model.state import update_state
+from kit.patches.patch import active_patches, suspended
+from kit.patches.scale_rope import SCALE_ROPE, RopePatch, active_changes, saved_rope_patch
 from kit.quantization.report import scheme_of
-
-# The first is sent to the other ranks, and the rest change no result.
-PASSING_PATCHES = {SCALE_ROPE, "probe", "generate"}
 
 
 class Split(Summarized):
@@ -47,7 +44,7 @@ class Split(Summarized):
         self.model, self.ranges, self._links, self._cleanup = model, ranges, links, ExitStack()
         self._ended: str | None = None if model else "This rank's work is done."
         if model is not None:
-            decoder, self._scheme, self._last_keys = model.get_submodule(selection.decoder), scheme_of(model), None
+            decoder, self._scheme, self._last_keys = find_decoder(model), scheme_of(model), None
             decoder.register_forward_pre_hook(self._note_the_call, with_kwargs=True)
             model.get_submodule(selection.modules["norm"][0]).register_forward_pre_hook(self._go_round)
             decoder.register_forward_hook(self._add_the_other_states)
@@ -71,9 +68,9 @@ class Split(Summarized):
     def _note_the_call(self, decoder: Any, args: Any, given: dict[str, Any]) -> Any:
         if self._ended:
             raise KitError(f"This split model has stopped. {self._ended}")
-        patches = {patch.name for patch in active_patches(self.model)}
+        patches = [patch.name for patch in active_patches(self.model) if not isinstance(patch, RopePatch)]
         changed = {"quantize": scheme_of(self.model) != self._scheme, "an adapter": hasattr(self.model, "peft_config")}
-        if local := [*patches - PASSING_PATCHES, *(name for name in changed if changed[name])]:
+        if local := [*patches, *(name for name in changed if changed[name])]:
             raise KitError(f"A split model supports only scale_rope: {local[0]} would change rank 0's layers alone.")
         if given.get("output_attentions", decoder.config.output_attentions):
             raise KitError("output_attentions would give only the layers of rank 0. Use kit.load_blocks for those.")
@@ -193,10 +190,10 @@ def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, *, loopback:
         layers = _count_layers(request)
         check_integer("the number of ranks", size, high=layers)
         ranges = [range(layers * i // size, layers * (i + 1) // size) for i in range(size)]
-        selection = select(request.skeleton, ranges[rank], () if rank else EVERYTHING)
+        selection = select(request.empty, ranges[rank], () if rank else EVERYTHING)
         model = open_model(request, selection)
-        whole = vars(request.skeleton.decoder.config)
-        model._kit_whole_config = per_layer_lists(whole, layers, slice(None)) | {"num_hidden_layers": layers}
+        lists = per_layer_lists(vars(find_decoder(request.empty).config), layers, slice(None))
+        update_state(model, whole_config=lists | {"num_hidden_layers": layers})
         _agree(links, {}, job["idle_timeout"])
         if rank:
             _serve(links, Blocks(model, selection), job["idle_timeout"])
@@ -208,13 +205,13 @@ def _join(job: Mapping[str, Any], store: Any, rank: int, size: int, *, loopback:
 
 def _count_layers(request: Request) -> int:
     """Of a model that can be split. Rank 0 tells the others the length of the text from its own cache's keys."""
-    check_is_a_chain(skeleton := request.skeleton, "load_split")
+    check_is_a_chain(empty := request.empty, "load_split")
     layer_types = set(describe(request.opened).layer_types)
     if others := layer_types - {"full_attention", "sliding_attention", "chunked_attention"}:
-        raise KitError(f"load_split cannot split {type(skeleton.model).__name__}, which has {min(others)} layers.")
-    if not select(skeleton, 0).modules["norm"]:
-        raise KitError(f"load_split cannot split a {type(skeleton.model).__name__} that has no final norm.")
-    return len(skeleton.blocks)
+        raise KitError(f"load_split cannot split {type(empty).__name__}, which has {min(others)} layers.")
+    if not select(empty, 0).modules["norm"]:
+        raise KitError(f"load_split cannot split a {type(empty).__name__} that has no final norm.")
+    return len(layer_stack(empty))
 
 
 def _identity(request: Request, name: str | None) -> dict[str, str]:
@@ -249,7 +246,7 @@ def _serve(links: Links, blocks: Blocks, idle_timeout: float) -> None:
     while "past" in (header := (message := links.receive(0, idle_timeout))[0]):
         if header["rope"] != rope:
             rope = header["rope"]
-            (saved_rope_patch(blocks, rope) if rope else Patch(SCALE_ROPE, blocks))._apply()
+            (saved_rope_patch(blocks, rope) if rope else suspended(blocks, SCALE_ROPE))._apply()
         if header["past"] == 0:
             cache = blocks.new_cache() if header["cached"] else None
         outputs = [blocks(**message[1], cache=cache), *(inputs if header["states"] else ())]

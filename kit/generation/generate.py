@@ -10,25 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 
-from kit.config.from_transformers import lengths_of, supported_length
 from kit.display import LiveText, progress
 from kit.errors import KitError, KitWarning, check_integer, check_tokenizer
-from kit.generation.cache import new_cache
-from kit.generation.compiled_step import compiled_steps
-from kit.generation.cpu_step import short_steps
-from kit.generation.options import checked_options, raised_by_the_loop, take_endings
-from kit.generation.prompts import encode, is_conversation, left_padded
+from kit.generation.arguments import checked_options, encode, is_conversation, left_padded, take_endings
+from kit.generation.cache import bound_for_sinks, new_cache, own_cache_slots
+from kit.generation.compiled import compiled_steps
 from kit.generation.result import Watcher
-from kit.generation.sink_cache import bound_for_sinks
 from kit.model.changes import all_or_nothing, temporarily
-from kit.model.layers import layers, surveyed
+from kit.model.layers import inspect_attention
 from kit.model.parts import cache_keyword, evaluating, find_decoder, find_outer
-from kit.model.positions import check_length, position_limit
-from kit.model.rotary import rotary_kinds
-from kit.patches.patch import Patch
+from kit.model.rope import exact_rope_attributes, rope_kinds
+from kit.model.tokens import check_length, position_limit
+from kit.patches.patch import on_kit_attention
 from kit.patches.remap_positions import active_remapping
+from kit.rope.from_config import lengths_of, supported_length
 
 NEW_TOKENS = 64
 SMALL_MASK = 512  # for a prompt up to this long, transformers' own square mask costs little
@@ -76,7 +73,7 @@ def generate(
 
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
-        stack.enter_context(Patch("generate", model))  # any patch keeps the rotary angles exact
+        stack.enter_context(temporarily(exact_rope_attributes(model)))
         if do_sample or seed is not None:
             stack.enter_context(_SAMPLING)
             _seed(stack, seed, ids.device)
@@ -111,30 +108,28 @@ def _decode(
     given["stopping_criteria"] = StoppingCriteriaList([watcher])
     if start:
         given |= {"min_new_tokens": max((settings["min_new_tokens"] or 0) - start, 0), "begin_suppress_tokens": None}
-    outer = find_outer(model)
+    outer, uses_cache = find_outer(model), settings.get("use_cache") is not False
     with ExitStack() as stack:
+        if _needs_linear_attention(model, mask):
+            reading = stack.enter_context(on_kit_attention(model))
+            if uses_cache:  # after the prompt, each mask is one row
+                stack.enter_context(outer.register_forward_hook(lambda *_: reading.close()))
+        stack.enter_context(temporarily(own_cache_slots(model) if uses_cache else []))
         if _takes_our_cache(model, settings):
             given[cache_keyword(outer)] = cache = new_cache(outer.config, keep_windows=not compile)
             if compile:
                 stack.enter_context(temporarily(compiled_steps(model, cache, watcher.discount)))
             else:
-                stack.enter_context(temporarily(short_steps(model)))
                 bound_for_sinks(model, cache, mask)
         elif compile:
             raise KitError(
                 "compile=True needs the kit's own cache, so it cannot be combined with tuned prompts, speculative "
                 "decoding or cache options."
             )
-        if _needs_linear_attention(model, mask):
-            reading = stack.enter_context(Patch("probe", model, kit_attention=True))
-            if settings.get("use_cache") is not False:  # after the prompt, each mask is one row
-                stack.enter_context(outer.register_forward_hook(lambda *_: reading.undo()))
         try:
             return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=end - start, **given)
-        except (ValueError, TypeError, IndexError, KeyError, AttributeError, RuntimeError, ImportError) as error:
-            if raised_by_the_loop(error):
-                raise KitError(f"transformers cannot generate with these options: {error}") from error
-            raise
+        except ValueError as error:
+            raise KitError(f"transformers cannot generate with this model and these options: {error}") from error
 
 
 def _most_new_tokens(model: Any, width: int, max_new_tokens: int, max_length: int | None) -> int:
@@ -160,18 +155,19 @@ def _most_new_tokens(model: Any, width: int, max_new_tokens: int, max_length: in
 def _fresh_starts(model: Any, rows: list[list[int]], count: int) -> list[int]:
     """After how many new tokens a row passes the trained length under longrope, which outdates its cached keys."""
     trained, _ = lengths_of(find_decoder(model).config)
-    if trained is None or "longrope" not in rotary_kinds(model):
+    if trained is None or "longrope" not in rope_kinds(model):
         return []
     return sorted({trained + 1 - len(row) for row in rows if 0 < trained + 1 - len(row) < count})
 
 
 def _needs_linear_attention(model: Any, mask: Tensor) -> bool:
     """Whether transformers would build a large [T, T] tensor, and the kit's attention can run in its place."""
-    implementation = find_decoder(model).config._attn_implementation
+    config = find_decoder(model).config
+    implementation = config._attn_implementation
     if mask.shape[1] <= SMALL_MASK or implementation not in ("eager", "sdpa"):
         return False
-    square = implementation == "eager" or not mask.all() or any(layer.window for layer in layers(model))
-    return square and surveyed(model).obstacle is None
+    square = implementation == "eager" or not mask.all() or any(DynamicCache(config=config).is_sliding)
+    return square and inspect_attention(model).refusal is None
 
 
 def _takes_our_cache(model: Any, settings: Mapping[str, Any]) -> bool:

@@ -3,16 +3,15 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import torch
 
 from kit.display import Summarized
-from kit.generation.options import Endings
+from kit.generation.arguments import Endings
 from kit.model.token_text import lone_token_text, with_leading_space
-
-if TYPE_CHECKING:
-    from kit.views.token_choices import Choices
+from kit.views.shaded_text import Choices
 
 RUNNERS_UP = 4
 
@@ -32,12 +31,8 @@ class Generation(Summarized):
     _choices: Sequence[tuple[str, float, list[tuple[str, float]]]] = field(default=(), compare=False)
     prompt_ids: list[int] = field(default_factory=list, compare=False)
 
-    def choices(self) -> "Choices":
+    def choices(self) -> Choices:
         """Each token's probability and its runners-up, after any penalties and before temperature, top-k or top-p."""
-        import pandas as pd
-
-        from kit.views.token_choices import Choices
-
         return Choices(pd.DataFrame(self._choices, columns=["token", "probability", "runners_up"]).rename_axis("step"))
 
     def __str__(self) -> str:

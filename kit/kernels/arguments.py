@@ -1,18 +1,40 @@
-"""Groups of kernel arguments that several launchers pass in the same way.
+"""The options of an attention call, and the groups of kernel arguments that launchers make of them.
 
 Triton compiles a variant for each integer that is or is not a multiple of 16. So whatever follows the
 length goes in an argument named in `PER_LENGTH`, which the kernels tell Triton to leave alone.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kit.kernels.options import Options
 from kit.kernels.tile_sizes import Tiles
 
+DECODE_QUERIES = 16  # a call with at most this many queries is a decode step
 PER_LENGTH = ("q_len", "k_len", "window", "prefix", "table_rows", "span_batch_stride", "span_head_stride")
+
+
+class Options(NamedTuple):
+    """The keywords of `kernels.attention`, already checked. `scale` is positive.
+
+    Those up to `return_lse` are of types that a torch custom op can take.
+    """
+
+    spans: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    sinks: Tensor | None
+    pairing: str
+    causal: bool
+    window: int | None
+    prefix: int
+    scale: float
+    softcap: float | None
+    return_lse: bool
+    score_mod: Any = None
+    score_mod_grad: Any = None
+    extra: tuple[Tensor, ...] = ()
 
 
 def strides(x: Tensor) -> tuple[int, ...]:

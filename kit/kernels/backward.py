@@ -15,9 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kit.kernels.arguments import PER_LENGTH, attention_arguments, cdiv, strides, tile_arguments
+from kit.kernels.arguments import PER_LENGTH, Options, attention_arguments, cdiv, strides, tile_arguments
 from kit.kernels.launch import choose_tiles, launch
-from kit.kernels.options import Options
 from kit.kernels.tiling import (
     FAR,
     LOG2_E,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kit.kernels.arguments import (
     PER_LENGTH,
+    Options,
     attention_arguments,
     cdiv,
     empty_output,
@@ -23,7 +24,6 @@ from kit.kernels.arguments import (
     tile_arguments,
 )
 from kit.kernels.launch import SETTINGS, choose_tiles, launch, multiprocessors, target_of
-from kit.kernels.options import Options
 from kit.kernels.rotary import load_rotated
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.tiling import (

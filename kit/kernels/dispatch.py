@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import reference
+from kit.kernels.arguments import DECODE_QUERIES, Options
 from kit.kernels.edits import NO_EDITS, Edits
 from kit.kernels.launch import HAS_TRITON, capability, tally
-from kit.kernels.options import DECODE_QUERIES, Options
 from kit.kernels.sdpa import sdpa_attention
 from kit.kernels.user_functions import needs_gradient
 from kit.kernels.validation import check_attention_inputs, check_extra, check_heads, check_sinks, check_tables
@@ -36,9 +36,9 @@ def resolve_backend(backend: str, x: Tensor, *, bound_by_memory: bool = False) -
         return "torch"
     if backend == "auto":
         suits = x.is_cuda and torch.version.hip is None and (bound_by_memory or x.dtype != torch.float32)
-        return "triton" if suits and _capability(x.device) >= 80 and _triton_obstacle(x) is None else "torch"
-    if (obstacle := _triton_obstacle(x)) is not None:
-        raise KitError(f'backend="triton" cannot run: {obstacle}. Use backend="torch".')
+        return "triton" if suits and _capability(x.device) >= 80 and _why_triton_cannot_run(x) is None else "torch"
+    if (reason := _why_triton_cannot_run(x)) is not None:
+        raise KitError(f'backend="triton" cannot run: {reason}. Use backend="torch".')
     return "triton"
 
 
@@ -47,7 +47,7 @@ def _capability(device: torch.device) -> int:
     return capability(device)
 
 
-def _triton_obstacle(x: Tensor) -> str | None:
+def _why_triton_cannot_run(x: Tensor) -> str | None:
     if not HAS_TRITON:
         return "triton is not installed (it exists for Linux only)"
     if not (x.is_cuda or x.is_cpu):
@@ -61,21 +61,18 @@ def _triton_obstacle(x: Tensor) -> str | None:
     return None
 
 
-def _choose_kernels(
-    backend: str | Edits, x: Tensor, cos: Tensor | None, sin: Tensor | None, bound_by_memory: bool
-) -> Edits | None:
-    """The edits to run Triton with, or None for PyTorch. The workbench passes its edits as the backend."""
-    edits, backend = (backend, "triton") if isinstance(backend, Edits) else (NO_EDITS, backend)
+def _runs_on_triton(backend: str, x: Tensor, cos: Tensor | None, sin: Tensor | None, bound_by_memory: bool) -> bool:
     if resolve_backend(backend, x, bound_by_memory=bound_by_memory) == "torch":
-        return None
-    if cos is not None and needs_gradient(cos, sin):
-        if backend == "triton":
-            raise KitError('The Triton kernels give no gradient for cos and sin. Use backend="torch".')
-        return None
-    return edits
+        return False
+    trains_tables = needs_gradient(cos, sin)
+    if trains_tables and backend == "triton":
+        raise KitError('The Triton kernels give no gradient for cos and sin. Use backend="torch".')
+    return not trains_tables
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backend: str = "auto") -> Tensor:
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backend: str = "auto", _edits: Edits = NO_EDITS
+) -> Tensor:
     """Apply RoPE (Su et al., 2021) to `x` [B, H, T, D], which may have any strides, and return a new tensor.
 
     `cos` and `sin` are [B or 1, T, R/2]. The first R channels rotate, in fp32, and the rest pass through.
@@ -84,9 +81,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backen
     check_heads("x", x)
     check_tables(x, cos, sin)
     check_choice("pairing", pairing, PAIRINGS)
-    edits = _choose_kernels(backend, x, cos, sin, bound_by_memory=True)
-    if edits is not None and x.numel() > 0:
-        return ops.rope(x, cos, sin, pairing, edits)
+    if _runs_on_triton(backend, x, cos, sin, bound_by_memory=True) and x.numel() > 0:
+        return ops.rope(x, cos, sin, pairing, _edits)
     tally("torch rope")
     return reference.rope(x, cos, sin, pairing=pairing)
 
@@ -111,6 +107,7 @@ def attention(
     return_lse: bool = False,
     score_mod_grad: Any = None,
     extra: tuple[Tensor, ...] = (),
+    _edits: Edits = NO_EDITS,  # the workbench's edited kernels
 ) -> Any:
     """Compute softmax(q k^T * scale) v without building the matrix of scores.
 
@@ -149,7 +146,8 @@ def attention(
     softcap = None if softcap is None else check_number("softcap", softcap, above=0, high=1e30)
     extra = check_extra(q, extra)
     if score_mod is not None or score_mod_grad is not None or extra:
-        backend = _backend_for_users_code(backend, score_mod, score_mod_grad)
+        _check_users_code(backend, score_mod, score_mod_grad, edited=_edits is not NO_EDITS)
+        backend = "triton"
     if scale <= 0:  # both backends scale after masking with -inf
         q, scale = q * scale, 1.0
     options = Options(
@@ -158,11 +156,11 @@ def attention(
     )  # fmt: skip
 
     decoding = q.shape[2] <= DECODE_QUERIES
-    edits = _choose_kernels(backend, v if v.shape[3] > q.shape[3] else q, cos, sin, bound_by_memory=decoding)
+    on_triton = _runs_on_triton(backend, v if v.shape[3] > q.shape[3] else q, cos, sin, bound_by_memory=decoding)
     if q.numel() == 0 or k.numel() == 0:
         return reference.attention(q, k, v, sinks=sinks, return_lse=return_lse)
-    if edits is not None:
-        out, lse = ops.attention(q, k, v, options, edits)
+    if on_triton:
+        out, lse = ops.attention(q, k, v, options, _edits)
     else:
         if cos is not None and sin is not None:
             q = rope(q, cos, sin, pairing=pairing, backend="torch")
@@ -180,18 +178,16 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
 
 
-def _backend_for_users_code(backend: Any, score_mod: Any, score_mod_grad: Any) -> Any:
+def _check_users_code(backend: str, score_mod: object, score_mod_grad: object, *, edited: bool) -> None:
     """Check a call that has a `score_mod`, a `score_mod_grad` or `extra`. Only Triton can serve it."""
-    edited = isinstance(backend, Edits)
     if score_mod is None and score_mod_grad is not None:
         raise KitError("score_mod_grad is the derivative of a score_mod, and none was given.")
     if score_mod is None and not edited:
         raise KitError("extra is passed to a score_mod or an edited kernel, and this call has neither.")
-    if not edited and check_choice("backend", backend, BACKENDS) == "torch":
+    if check_choice("backend", backend, BACKENDS) == "torch":
         raise KitError('score_mod is compiled into the Triton kernels, so it cannot use backend="torch".')
     for name, function in (("score_mod", score_mod), ("score_mod_grad", score_mod_grad)):
         if HAS_TRITON and function is not None and not isinstance(function, KernelInterface):
             raise KitError(
                 f"{name} must be a @triton.jit function; got {function!r}. kit.edit_attention takes PyTorch functions."
             )
-    return backend if edited else "triton"

@@ -24,6 +24,15 @@ OPTIONAL_PARAMETERS = {
 }
 
 
+# What a custom op gets by its index here. Entries stay, since a compiled graph may hold one for as long as it likes.
+HANDLES: list[Any] = [None]
+
+
+def new_handle(value: object) -> int:
+    HANDLES.append(value)
+    return next(handle for handle in reversed(range(len(HANDLES))) if HANDLES[handle] is value)
+
+
 class LacksOption(KitError):
     """An edited function was asked for an option that it has no parameter for."""
 
@@ -39,6 +48,10 @@ class Edits:
     tiles: Tiles | None = None
     decodes: bool = True  # whether the decode kernel has every edit that prefill has; if not, prefill serves for it
     differentiable: bool = True  # whether the backward kernels can be trusted to match the forward one
+    handle: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "handle", new_handle(self))
 
 
 NO_EDITS = Edits()

@@ -1,42 +1,43 @@
 """The Triton launchers as torch custom ops, for autograd and `torch.compile`.
 
 A plain call without gradients goes straight to the launcher: a decode step is short enough to feel the
-dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it by number.
+dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it as handles.
 """
 
-import ctypes
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from kit.errors import KitError
-from kit.kernels.arguments import empty_output
+from kit.kernels.arguments import DECODE_QUERIES, Options, empty_output
 from kit.kernels.backward import launch_backward
 from kit.kernels.decode import launch_decode
-from kit.kernels.edits import NO_EDITS, Edits
+from kit.kernels.edits import HANDLES, NO_EDITS, Edits, new_handle
 from kit.kernels.launch import SETTINGS, launch_settings
-from kit.kernels.options import DECODE_QUERIES, Options
 from kit.kernels.prefill import launch_prefill
 from kit.kernels.rotary import launch_rope
 from kit.kernels.user_functions import needs_gradient
 from kit.kernels.validation import check_modifiers
 
-# Entries are never dropped, since a compiled graph may hold the number for as long as it likes.
-_NUMBERED: dict[int, Any] = {0: None}
+_FUNCTIONS: dict[Callable[..., object], int] = {}
 
 
-def _number_of(value: Any) -> int:
-    return 0 if value is None else _keep(id(value))
+def _handle_of(function: Any) -> int:
+    """The handle of a `@triton.jit` function, or of None."""
+    return 0 if function is None else _handle_of_source(function.fn)
 
 
 @torch.compiler.assume_constant_result
-def _keep(address: int) -> int:
-    """Under torch 2.11's compiler this can only be passed a constant. The caller holds the object at `address`."""
-    _NUMBERED[address] = ctypes.cast(address, ctypes.py_object).value
-    return address
+def _handle_of_source(function: Callable[..., object]) -> int:
+    """torch 2.11's compiler can pass a plain function to code outside its graph, but not a Triton function."""
+    if function not in _FUNCTIONS:
+        _FUNCTIONS[function] = new_handle(triton.jit(function))
+    return _FUNCTIONS[function]
 
 
 def _running(edits: Edits) -> AbstractContextManager[None]:
@@ -47,7 +48,7 @@ def _running(edits: Edits) -> AbstractContextManager[None]:
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Tensor:
     if needs_gradient(x) or torch.compiler.is_compiling():
-        return _rope_op(x, cos, sin, pairing, False, _number_of(edits))
+        return _rope_op(x, cos, sin, pairing, False, edits.handle)
     with _running(edits):
         return launch_rope(x, cos, sin, pairing, False)
 
@@ -57,8 +58,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits) -
     training = needs_gradient(q, k, v, options.sinks)
     if training or torch.compiler.is_compiling():
         *plain, score_mod, score_mod_grad, extra = options
-        numbers = _number_of(score_mod), _number_of(score_mod_grad), _number_of(edits)
-        out, lse = _attention_op(q, k, v, list(extra), *plain, *numbers, training)
+        handles = _handle_of(score_mod), _handle_of(score_mod_grad), edits.handle
+        out, lse = _attention_op(q, k, v, list(extra), *plain, *handles, training)
     else:
         out, lse = _forward(q, k, v, options, edits, training)
     return out, lse * math.log(2) if options.return_lse else None
@@ -74,7 +75,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, tr
 
 @torch.library.custom_op("kit::rope", mutates_args=())
 def _rope_op(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, edits: int) -> Tensor:
-    with _running(_NUMBERED[edits]):
+    with _running(HANDLES[edits]):
         return launch_rope(x, cos, sin, pairing, inverse)
 
 
@@ -102,8 +103,8 @@ _OPTIONS_SCHEMA = (
 
 def _unpack(extra: list[Tensor], *arguments: Any) -> tuple[Options, Edits]:
     *plain, score_mod, score_mod_grad, edits = arguments
-    options = Options._make([*plain, _NUMBERED[score_mod], _NUMBERED[score_mod_grad], tuple(extra)])
-    return options, _NUMBERED[edits]
+    options = Options._make([*plain, HANDLES[score_mod], HANDLES[score_mod_grad], tuple(extra)])
+    return options, HANDLES[edits]
 
 
 @torch.library.custom_op(

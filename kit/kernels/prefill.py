@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kit.kernels.arguments import (
     PER_LENGTH,
+    Options,
     attention_arguments,
     cdiv,
     empty_output,
@@ -19,7 +20,6 @@ from kit.kernels.arguments import (
     tile_arguments,
 )
 from kit.kernels.launch import SETTINGS, choose_tiles, launch
-from kit.kernels.options import Options
 from kit.kernels.rotary import launch_rope, load_rotated
 from kit.kernels.tiling import (
     attend_tile,

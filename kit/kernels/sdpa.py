@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from kit.kernels.options import DECODE_QUERIES, Options
+from kit.kernels.arguments import DECODE_QUERIES, Options
 from kit.kernels.reference import visible
 from kit.kernels.shared_softmax import Attended, add_sinks, merge
 from kit.kernels.user_functions import needs_gradient

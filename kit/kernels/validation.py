@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kit.errors import KitError
-from kit.kernels.options import Options
+from kit.kernels.arguments import Options
 from kit.kernels.user_functions import needs_gradient
 
 

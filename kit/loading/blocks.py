@@ -1,4 +1,4 @@
-"""`load_blocks`: some blocks of a model, from only the shards that hold them."""
+"""`load_blocks`: some layers of a model, from only the shards that hold them."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -7,20 +7,18 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from kit.config.rehearsal import rehearse
-from kit.config.skeleton import empty_model, skeleton_of
+from kit.config.empty_model import empty_model, run_on_meta
 from kit.display import Tabulated
 from kit.errors import KitError
-from kit.loading.build_model import open_model
+from kit.loading.load import open_model
 from kit.loading.request import Request
-from kit.loading.saved_weights import SavedWeights
 from kit.loading.selection import Selection, check_is_a_chain, select
+from kit.loading.weights import SavedWeights
 from kit.model.lm_head import logits_head
-from kit.model.parts import cache_keyword, input_device
+from kit.model.parts import cache_keyword, find_decoder, input_device
 from kit.quantization.report import bytes_held
 
 
@@ -37,8 +35,8 @@ class Blocks(nn.Module):
 
     def __init__(self, model: Any, selection: Selection) -> None:
         super().__init__()
-        self.model, self.indices, self.parts, self.training = model, selection.blocks, selection.parts, False
-        self._prefix, self._decoder_name = selection.prefix, selection.decoder
+        self.model, self.indices, self.parts, self.training = model, selection.layers, selection.parts, False
+        self._stack = selection.stack
         self.final_norm = next(map(model.get_submodule, selection.modules["norm"]), nn.Identity())
         for name in selection.modules["norm"]:
             model.set_submodule(name, nn.Identity())
@@ -47,7 +45,7 @@ class Blocks(nn.Module):
         self, hidden: Tensor, *, attention_mask: Any = None, position_ids: Any = None, cache: Any = None
     ) -> Tensor:
         """[B, T, hidden] to the same. `cache` comes from `new_cache`, and `attention_mask` covers it too."""
-        decoder, width = self._decoder, self._decoder.config.hidden_size
+        decoder, width = find_decoder(self), find_decoder(self).config.hidden_size
         if not (isinstance(hidden, Tensor) and hidden.ndim == 3 and hidden.shape[2] == width and hidden.numel()):
             raise KitError(
                 f"Blocks take hidden states [batch, tokens, {width}]; got {getattr(hidden, 'shape', hidden)}."
@@ -58,7 +56,7 @@ class Blocks(nn.Module):
         given = {name: value.to(device) for name, value in given.items() if value is not None}
         given |= {cache_keyword(decoder): cache, "use_cache": cache is not None}
         hidden = hidden.to(device, decoder.config.dtype)
-        # Some decoders scale what they are given as embeddings, so the first block gets the hidden states directly.
+        # Some decoders scale what they are given as embeddings, so the first layer gets the hidden states directly.
         with self._first.register_forward_pre_hook(lambda _, args: (hidden, *args[1:]), prepend=True):
             return decoder(inputs_embeds=hidden, **given)[0]
 
@@ -69,7 +67,7 @@ class Blocks(nn.Module):
         return DynamicCache(config=self.model.config)
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        """What the model's first block would receive."""
+        """What the model's first layer would receive."""
         self._part("embedding", None)
 
         def stop(_: nn.Module, args: tuple[Tensor]) -> None:
@@ -77,7 +75,7 @@ class Blocks(nn.Module):
 
         try:
             with self._first.register_forward_pre_hook(stop, prepend=True):
-                return self._decoder(input_ids=input_ids.to(input_device(self.model)), use_cache=False)[0]
+                return find_decoder(self)(input_ids=input_ids.to(input_device(self.model)), use_cache=False)[0]
         except _Reached as reached:
             return reached.args[0]
 
@@ -89,21 +87,17 @@ class Blocks(nn.Module):
 
     @property
     def layers(self) -> nn.ModuleList:
-        return self.model.get_submodule(self._prefix)
+        return self.model.get_submodule(self._stack)
 
     @cached_property
     def _can_cache(self) -> bool:
         with suppress(KitError):
-            return rehearse(skeleton_of(empty_model(self.model.config, torch.bfloat16, "eager"))).caches is not None
+            return run_on_meta(empty_model(self.model.config)).caches is not None
         return False
 
     @property
-    def _decoder(self) -> Any:
-        return self.model.get_submodule(self._decoder_name)
-
-    @property
     def _first(self) -> nn.Module:
-        """The first block or, with no blocks, a module that is never called."""
+        """The first layer or, with no layers, a module that is never called."""
         return next(iter(self.layers), nn.Identity())
 
     def _part(self, name: str, module: Any) -> Any:
@@ -139,8 +133,8 @@ def load_blocks(
     request = Request(
         source, dtype, device, quantize, family=family, revision=revision, token=token, overrides=overrides
     )
-    check_is_a_chain(request.skeleton, "load_blocks")
-    selection = select(request.skeleton, blocks, parts, ignore)
+    check_is_a_chain(request.empty, "load_blocks")
+    selection = select(request.empty, blocks, parts, ignore)
     return Blocks(open_model(request, selection), selection)
 
 
@@ -172,8 +166,8 @@ def plan_blocks(
 ) -> Plan:
     """List the shards that `load_blocks` would open. This fetches the config and the index, but no weights."""
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
-    selection, shards, rows = select(request.skeleton, blocks, parts, ignore), request.checkpoint.shards, {}
-    wanted = SavedWeights(request.checkpoint, request.opened.translation, request.skeleton).wanted_by(selection)
+    selection, shards, rows = select(request.empty, blocks, parts, ignore), request.checkpoint.shards, {}
+    wanted = SavedWeights(request.checkpoint, request.opened.translation, request.empty, {}).wanted_by(selection)
     for shard, names in shards.items():
         if (count := None if names is None else sum(map(wanted, names))) != 0:
             if (size := request.checkpoint.size(shard)) is None:

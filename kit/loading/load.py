@@ -1,16 +1,52 @@
-"""`load`, `load_model` and `load_tokenizer`."""
+"""`load`, `load_model` and `load_tokenizer`, and the steps from a request to a model."""
 
+import importlib.util
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+from kit.attention.interface import IMPLEMENTATION
 from kit.checkpoint import open_checkpoint
-from kit.config.open_config import preset_for
-from kit.loading.build_model import open_model
-from kit.loading.repairs import repair_tokenizer_length
-from kit.loading.report import add_to_report, announce, load_report
+from kit.config.empty_model import empty_model
+from kit.config.open_config import OpenedConfig, preset_for
+from kit.config.own_keys import is_altered, is_packed, packed_settings, scheme_in, with_alterations
+from kit.devices import choose_device
+from kit.display import progress
+from kit.errors import KitError, check_choice, check_integer
+from kit.loading.convert import with_native_names
+from kit.loading.report import LoadReport, announce, load_report
 from kit.loading.request import Request, check_loadable
-from kit.loading.tokenizer import open_tokenizer
-from kit.model.parts import find_outer
+from kit.loading.selection import EVERYTHING, Selection, check_first_layers, select
+from kit.loading.stream import streamed
+from kit.loading.tokenizer import open_tokenizer, repair_tokenizer_length
+from kit.loading.tuned_prefix import PREFIX_TABLE, connect_prefix, read_prefix
+from kit.loading.weights import SavedWeights, load_tensors, load_whole
+from kit.model.changes import set_attributes
+from kit.model.lm_head import chunk_half_head
+from kit.model.parts import find_outer, head_and_embedding, layer_stack
+from kit.model.rope import exact_rope_attributes
+from kit.model.state import update_state
+from kit.quantization.bnb import keep_nf4_layout
+from kit.quantization.quantize import SCHEMES, quantize, record
+from kit.training.load_adapter import attach_adapter, fit_base, open_adapter
+
+# What transformers reads each kind of checkpoint with.
+PACKAGES = {
+    "aqlm": "aqlm",
+    "awq": "gptqmodel",
+    "compressed-tensors": "compressed_tensors",
+    "fp4": "bitsandbytes",
+    "gptq": "gptqmodel",
+    "hqq": "hqq",
+    "llm.int8": "bitsandbytes",
+    "nf4": "bitsandbytes",
+    "torchao": "torchao",
+}
 
 
 def load(
@@ -51,7 +87,7 @@ def load(
         tokenizer = open_tokenizer(request.checkpoint, opened, request.repairs)
     outer = find_outer(model := open_model(request))
     if has_own_tokenizer:
-        outer._kit_tokenizer = tokenizer
+        update_state(model, tokenizer=tokenizer)
     for config in (outer.config.get_text_config(), outer.generation_config):
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id
@@ -59,7 +95,8 @@ def load(
     if outer.generation_config.eos_token_id is None and tokenizer.eos_token_id is not None:
         outer.generation_config.eos_token_id = tokenizer.eos_token_id
         notes.append(f"the checkpoint names no end token: generation stops at the tokenizer's, {tokenizer.eos_token}")
-    add_to_report(outer, repair_tokenizer_length(tokenizer, outer.config.get_text_config()), notes)
+    report, repairs = load_report(model), repair_tokenizer_length(tokenizer, outer.config.get_text_config())
+    update_state(model, load_report=replace(report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes)))
     announce(load_report(model))
     return model, tokenizer
 
@@ -107,3 +144,155 @@ def load_tokenizer(
     tokenizer = open_tokenizer(checkpoint, request.opened, [])
     repair_tokenizer_length(tokenizer, request.opened.config.get_text_config())
     return tokenizer
+
+
+def open_model(request: Request, selection: Selection | None = None) -> Any:
+    """The whole model, or an ordinary model of `selection`."""
+    check_loadable(opened := request.opened)
+    checkpoint, device = request.checkpoint, choose_device(request.device)
+    packed, scheme = plan_quantization(opened, request.quantize)
+    _check_combination(request, packed, is_part=selection is not None or request.layers is not None)
+    if request.layers is not None or request.stream:
+        selection = _first_layers(request)
+    adapter = None if request.adapter_checkpoint is None else open_adapter(request.adapter_checkpoint)
+    prefix = {} if request.prefix is None else _read_prefix(request)
+    config = with_alterations(opened.config, prefix_length=len(prefix[PREFIX_TABLE])) if prefix else opened.config
+    generation, notes = request.generation_config(), _notes_on(request)
+
+    # Floats that are about to be quantized need not fit the accelerator, and ZeRO-3 places its own.
+    first = torch.device("cpu") if scheme or packed or request.placement or is_deepspeed_zero3_enabled() else device
+    has_prefix, attention = is_altered(config) and vars(config).get("prefix_length"), request.attn_implementation
+    if has_prefix and attention not in (None, IMPLEMENTATION):
+        notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
+    options = {"dtype": request.torch_dtype, "attn_implementation": IMPLEMENTATION if has_prefix else attention}
+    options |= request.placement or ({} if first.type == "cpu" else {"device_map": first})
+    # transformers would apply an adapter that lies beside the weights by itself, and without its RoPE scaling.
+    if opened.translation.layout != "native" or is_altered(config) or packed or selection or request.has_own_adapter:
+        saved = SavedWeights(checkpoint, opened.translation, empty_model(config, request.torch_dtype), prefix)
+        if selection and request.stream:
+            model = streamed(saved, selection, device, options["attn_implementation"])
+        else:
+            weights = saved.copies(progress(saved.tensors(selection), desc="reading", unit=" tensors"), first)
+            model = load_tensors(saved, selection, weights, notes, **options)
+        if selection:
+            selection.renumber(model)
+        if has_prefix:
+            connect_prefix(model)
+        model.eval().generation_config = generation
+    else:
+        model = load_whole(checkpoint, config, notes, generation_config=generation, **options)
+    if packed:
+        record(model, packed_settings(packed), {})
+    elif not request.stream and (selection is None or "head" in selection.parts):
+        _untie_if_the_head_differs(model, request)
+    if request.attn_implementation is None:
+        notes += _avoid_sdpa_where_it_differs(model)
+    set_attributes(exact_rope_attributes(model))
+    adapter = adapter and with_native_names(adapter, model, opened.translation)
+    floats = [] if adapter is None else fit_base(model, adapter)
+    if scheme:
+        notes += _quantize(model, scheme, floats)
+    if scheme or packed:
+        nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
+    keep_nf4_layout(model)
+    chunk_half_head(model)
+    report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(request.repairs), tuple(notes))
+    update_state(model, load_report=report)
+    return model if adapter is None else attach_adapter(model, adapter)
+
+
+def _check_combination(request: Request, packed: str | None, *, is_part: bool) -> None:
+    saved = scheme_in(getattr(request.opened.config, "quantization_config", None))
+    if request.placement and (packed or request.quantize):
+        raise KitError("device_map cannot place the kit's packed layers, and cannot be combined with quantize.")
+    if request.placement and (request.device != "auto" or request.stream):
+        raise KitError("device_map chooses the devices, so it cannot be combined with device or stream.")
+    if request.placement and is_deepspeed_zero3_enabled():
+        raise KitError("DeepSpeed ZeRO-3 places the weights itself. Leave out device_map and max_memory.")
+    if request.stream and (saved or packed or request.quantize or request.adapter):
+        raise KitError("stream needs an unquantized checkpoint, and cannot be combined with quantize or adapter.")
+    if saved and not packed and is_part:
+        raise KitError(f"A checkpoint that is quantized with {saved} can only be loaded whole.")
+    if request.has_own_adapter and (is_part or request.stream or (saved and not packed)):
+        raise KitError(
+            f"{request.checkpoint.name!r} holds an adapter beside its weights, so it can only be loaded whole and "
+            "unquantized. Move the adapter's files to a folder of their own, and pass that as adapter=."
+        )
+
+
+def _first_layers(request: Request) -> Selection:
+    count = len(layer_stack(request.empty))
+    layers = count if request.layers is None else check_integer("layers", request.layers, high=count)
+    selection = select(request.empty, range(layers), EVERYTHING)
+    if layers < count:
+        check_first_layers(request.opened.config, selection)
+    return selection
+
+
+def _avoid_sdpa_where_it_differs(model: Any) -> list[str]:
+    """transformers' eager attention is the reference. SDPA has no soft cap, and gives padding other values."""
+    config = model.config.get_text_config()
+    reasons = {
+        "has no soft cap": getattr(config, "attn_logit_softcapping", None),
+        "gives other results where padding reaches recurrent layers": "recurrent" in getattr(config, "block_types", ()),
+    }
+    if config._attn_implementation != "sdpa" or not any(reasons.values()):
+        return []
+    model.set_attn_implementation("eager")
+    return [f"attention is eager, because SDPA {reason}" for reason, applies in reasons.items() if applies]
+
+
+def _untie_if_the_head_differs(model: Any, request: Request) -> None:
+    """transformers keeps both weights then, but leaves a config that would tie them at the next chance."""
+    head, embedding = (getattr(one, "weight", None) for one in head_and_embedding(model))
+    if head is None or embedding is None or head is embedding or head.is_meta or embedding.is_meta:
+        return
+    if not model.all_tied_weights_keys and model.get_expanded_tied_weights_keys(all_submodels=True):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        request.repairs.append(
+            "tie_word_embeddings was on, but the saved head differs from the embedding: switched off"
+        )
+
+
+def _quantize(model: Any, scheme: str, floats: list[str]) -> list[str]:
+    """Quantize all but `floats`, and return notes on any matrix that is treated specially."""
+    groups = quantize(model, scheme, skip=floats).groups
+    return [f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held]
+
+
+def _notes_on(request: Request) -> list[str]:
+    opened = request.opened
+    evidence = opened.sources["family"]
+    notes = {
+        "the checkpoint's own code was not run: this is transformers' class": "auto_map" in opened.unused,
+        "there is no config.json, so a preset stands in for it": evidence == "preset",
+        f"the family is guessed to be {opened.family}, which affects only the chat format": "guess" in evidence,
+        "the adapter in the model's folder is applied": request.adapter is None and request.has_own_adapter,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _read_prefix(request: Request) -> dict[str, Tensor]:
+    if request.opened.config.model_type not in ("glm", "kit_glm"):
+        raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {request.opened.family} model.")
+    return read_prefix(request.prefix, request.token)
+
+
+def plan_quantization(opened: OpenedConfig, wanted: str | None) -> tuple[str | None, str | None]:
+    """The scheme of the checkpoint, if it goes on the kit's packed layers; and the scheme still to apply."""
+    settings = getattr(opened.config, "quantization_config", None)
+    packed = is_packed(settings)
+    saved = scheme_in(settings) or opened.translation.quantization
+    if wanted is not None and check_choice("quantize", wanted, SCHEMES) != saved and saved:
+        raise KitError(f"This checkpoint is already quantized to {saved}. Load it without quantize=.")
+    if settings and not packed:
+        _check_readable(str(saved), settings.get("quant_method"))
+    return (saved if packed or not settings else None), (None if saved else wanted)
+
+
+def _check_readable(scheme: str, method: str | None) -> None:
+    if scheme in PACKAGES:
+        if importlib.util.find_spec(PACKAGES[scheme]) is None:
+            raise KitError(f"This checkpoint is quantized with {scheme}, which needs the {PACKAGES[scheme]} package.")
+    elif method not in AUTO_QUANTIZATION_CONFIG_MAPPING:  # transformers would only warn, and take it for floats
+        raise KitError(f"quantization_config names the method {method!r}, which transformers cannot read.")

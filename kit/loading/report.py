@@ -4,9 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kit.devices import dtype_name
 from kit.display import Summarized, in_notebook
-from kit.dtypes import dtype_name
 from kit.errors import KitError
+from kit.model.parts import find_outer
+from kit.model.state import model_state
 from kit.quantization.report import scheme_of
 
 
@@ -34,16 +36,10 @@ class LoadReport(Summarized):
 
 def load_report(model: Any) -> LoadReport:
     """Show what `load` repaired in `model`, its licence, and the dtype, device and attention that it now uses."""
-    report = getattr(model, "_kit_load_report", None)
-    if report is None:
+    if (report := model_state(model).load_report) is None:
         raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
-    dtype, attention = dtype_name(model.dtype), model.config._attn_implementation
+    dtype, attention = dtype_name(find_outer(model).dtype), find_outer(model).config._attn_implementation
     return replace(report, dtype=dtype, device=_places(model), attention=attention, quantization=scheme_of(model))
-
-
-def add_to_report(model: Any, repairs: list[str], notes: list[str]) -> None:
-    report = model._kit_load_report
-    model._kit_load_report = replace(report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes))
 
 
 def _places(model: Any) -> str:

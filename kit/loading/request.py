@@ -1,21 +1,19 @@
-"""The arguments of a loader, and what follows from them before any weight is read."""
+"""The arguments of a loader, and the repaired configs that follow from them before any weight is read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from kit.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, read_json
+from kit.config.empty_model import empty_model
 from kit.config.open_config import OpenedConfig, open_config
-from kit.config.presets import find_preset
-from kit.config.skeleton import Skeleton, empty_model, skeleton_of
-from kit.devices import choose_device, choose_dtype
-from kit.dtypes import dtype_name
+from kit.config.registry import find_preset
+from kit.devices import choose_device, choose_dtype, dtype_name
 from kit.errors import KitError
 from kit.loading.chatglm_tokenizer import CHATGLM3_STOPS
-from kit.loading.repairs import repair_config, repair_generation_config
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -63,10 +61,10 @@ class Request:
         return opened
 
     @cached_property
-    def skeleton(self) -> Skeleton:
+    def empty(self) -> PreTrainedModel:
         """The whole model without its weights."""
         check_loadable(self.opened)
-        return skeleton_of(empty_model(self.opened.config, self.torch_dtype, "eager"))
+        return empty_model(self.opened.config, self.torch_dtype)
 
     @property
     def torch_dtype(self) -> Any:
@@ -114,3 +112,44 @@ def check_loadable(opened: OpenedConfig) -> None:
         raise KitError(
             f"This {opened.family} model cannot be loaded: {'; '.join(reasons)}. read_spec still works on it."
         )
+
+
+def repair_config(config: Any, repairs: list[str]) -> None:
+    """Repair a model's text config in place."""
+    if (pad := getattr(config, "pad_token_id", None)) is not None and pad not in range(config.vocab_size):
+        config.pad_token_id = None
+        repairs.append(f"pad_token_id was {pad}, outside the vocabulary: removed")
+    if getattr(config, "use_cache", None) is False:
+        config.use_cache = True
+        repairs.append("use_cache was off: switched on")
+    if (shards := getattr(config, "pretraining_tp", None) or 1) > 1:
+        config.pretraining_tp = 1
+        repairs.append(f"pretraining_tp was {shards}: set to 1")
+
+
+def repair_generation_config(saved: Mapping[str, Any], vocab_size: int, repairs: list[str]) -> Any:
+    """A generation config with all of `saved` that transformers would agree to save again.
+
+    The decoding mode is set first, so a contradiction costs the option: greedy decoding stays greedy.
+    """
+    config = GenerationConfig()
+    modes = ("do_sample", "num_beams", "return_dict_in_generate")
+    for key, value in sorted(saved.items(), key=lambda item: item[0] not in modes):
+        if value is None or key.startswith("_") or key == "transformers_version":
+            continue
+        if (key, value) == ("use_cache", False):
+            value = True
+            repairs.append("generation config: use_cache was off: switched on")
+        setattr(config, key, value)
+        if not _can_be_saved(config) or (key == "pad_token_id" and value not in range(vocab_size)):
+            setattr(config, key, None)
+            repairs.append(f"generation config: {key}={value!r} is invalid or has no effect: removed")
+    return config
+
+
+def _can_be_saved(generation_config: Any) -> bool:
+    try:
+        generation_config.validate(strict=True)
+    except (ValueError, TypeError):
+        return False
+    return True

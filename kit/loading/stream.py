@@ -1,87 +1,92 @@
 """A model that holds one layer at a time. Each is read from the checkpoint when the forward pass reaches it."""
 
-from collections.abc import Callable
+import itertools
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from kit.config.empty_model import empty_model
 from kit.errors import KitError
-from kit.loading.saved_weights import SavedWeights
 from kit.loading.selection import Selection
-from kit.loading.weights import check_fit, dtypes_in, read_weights
+from kit.loading.weights import SavedWeights, load_tensors
+from kit.model.parts import head_and_embedding, layer_stack
 
 
-def stream(model: Any, selection: Selection, saved: SavedWeights, device: torch.device) -> None:
-    """Make an empty `model` load its embedding and each layer for one use only. Everything else stays in memory."""
-    held = saved.native_names(selection)  # which also fetches the files, so that no pass waits for one
-    # Of two tied weights, a checkpoint may hold either one.
-    pairs = [pair for one, other in model.all_tied_weights_keys.items() for pair in ((one, other), (other, one))]
-    stand_ins = {absent: present for absent, present in pairs if absent not in held}
-    empty, dtype_of = model.state_dict(), dtypes_in(model)
-
-    def reader(blocks: range, parts: set[str], dtype_of: Callable[[str], Any] = dtype_of) -> _Reader:
-        part = replace(selection, blocks=blocks, parts=frozenset(parts))
-        places = {name: tensor for name, tensor in empty.items() if part.holds(name)}
-        borrowed = {name: stand_ins[name] for name in places if name in stand_ins}
-        sources = replace(
-            part, modules={"all": [borrowed.get(name, name) for name in places]}, parts=frozenset({"all"})
-        )
-        return _Reader(saved, sources if borrowed else part, places, borrowed, device, dtype_of)
-
-    model.load_state_dict(reader(range(0), {"norm", "rest"}).read(), strict=False, assign=True)
+def streamed(saved: SavedWeights, selection: Selection, device: torch.device, attention: str | None) -> PreTrainedModel:
+    """A model that loads its embedding and each layer for one use only. Everything else stays in memory."""
+    saved.checkpoint.weight_files(saved.wanted_by(selection))  # fetched now, so that no pass waits for a file
+    model, reader = (
+        empty_model(saved.model.config, saved.model.config.dtype, attention),
+        _Reader(saved, selection, device),
+    )
+    head, embedding = head_and_embedding(model)
+    _leave_a_placeholder(device, embedding)
+    _fill(model, reader.load(range(0), {"norm", "rest"}), device)
     # On a CPU the head is applied in fp32 chunks, so it can stay in the checkpoint's type.
-    head = reader(range(0), {"head"}, (lambda _: None) if device.type == "cpu" else dtype_of)
-    model.load_state_dict(head.read(), strict=False, assign=True)
-    passing = {selection.modules["embedding"][0]: reader(range(0), {"embedding"})}
-    passing |= {f"{selection.prefix}.{index}": reader(range(index, index + 1), set()) for index in selection.blocks}
-    for name, one in passing.items():
-        model.get_submodule(name).register_forward_pre_hook(replace(one, prefix=f"{name}."))
-        model.get_submodule(name).register_forward_hook(_empty, always_call=True)
-    model.get_input_embeddings().register_forward_hook(partial(_leave_a_placeholder, device), always_call=True)
-    _leave_a_placeholder(device, model.get_input_embeddings())
+    reader.read_table("head", None if device.type == "cpu" else model.config.dtype, head)
+    embedding.register_forward_pre_hook(reader.before_embedding)
+    embedding.register_forward_hook(partial(_leave_a_placeholder, device), always_call=True)
+    for index in selection.layers:
+        layer_stack(model)[index].register_forward_pre_hook(partial(reader.before_layer, index))
+        layer_stack(model)[index].register_forward_hook(_unload, always_call=True)
     model.all_tied_weights_keys = {}
-    model.requires_grad_(False)
     model.save_pretrained = _refuse_to_save
+    return model.requires_grad_(False)
 
 
 @dataclass(frozen=True)
 class _Reader:
-    """Reads the tensors for some `places`. As a hook, it fills the module whose names start with `prefix`."""
-
     saved: SavedWeights
-    sources: Selection
-    places: dict[str, Tensor]
-    borrowed: dict[str, str]  # the places that take another's tensor
+    selection: Selection
     device: torch.device
-    dtype_of: Callable[[str], Any]
-    prefix: str = ""
 
-    def read(self) -> dict[str, Tensor]:
-        weights = read_weights(self.saved.read(self.sources), self.device, self.dtype_of)
-        weights |= {place: weights[source] for place, source in self.borrowed.items() if source in weights}
-        weights = {name: x for name, x in weights.items() if name in self.places or name not in self.borrowed.values()}
-        check_fit(self.saved, [], self.places, weights, weights)
-        return weights
+    def load(self, layers: range, parts: set[str]) -> PreTrainedModel:
+        part = replace(self.selection, layers=layers, parts=frozenset(parts))
+        weights = self.saved.copies(self.saved.tensors(part), self.device)
+        return load_tensors(self.saved, part, weights, [], dtype=self.saved.model.config.dtype)
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        weights = {name.removeprefix(self.prefix): tensor for name, tensor in self.read().items()}
-        module.load_state_dict(weights, strict=False, assign=True)
-        return (*(first.to(self.device) for first in args[:1]), *args[1:])
+    def before_layer(self, index: int, layer: nn.Module, _: object) -> None:
+        _fill(layer, layer_stack(self.load(range(index, index + 1), set()))[index], self.device)
+
+    def before_embedding(self, embedding: nn.Module, args: tuple[Tensor]) -> Tensor:
+        self.read_table("embedding", self.saved.model.config.dtype, embedding)
+        return args[0].to(self.device)
+
+    def read_table(self, part: str, dtype: torch.dtype | None, module: nn.Module) -> None:
+        """Fill the head or the embedding. Of two tied weights, a checkpoint may hold either one."""
+        tied = self.saved.model.all_tied_weights_keys
+        both = replace(self.selection, layers=range(0), parts=frozenset({"embedding", "head"} if tied else {part}))
+        found = {self.saved.native_name(name): tensor for name, tensor in self.saved.tensors(both)}
+        partners = tied | {source: target for target, source in tied.items()}
+        for own, place in module.state_dict().items():
+            name = f"{self.selection.modules[part][0]}.{own}"
+            if (tensor := found.get(name, found.get(partners.get(name)))) is None or tensor.shape != place.shape:
+                raise KitError(f"{self.saved.checkpoint.name!r} has no {name} of shape {list(place.shape)}.")
+            module.load_state_dict({own: tensor.to(self.device, dtype, copy=True)}, strict=False, assign=True)
 
 
-def _empty(module: nn.Module, *_: Any) -> None:
-    """Buffers stay, since some of them are computed and not saved."""
+def _fill(empty: nn.Module, loaded: nn.Module, device: torch.device) -> None:
+    """Give `empty` the tensors of `loaded` that it lacks. Some buffers are computed, and are in no state dict."""
+    for name, tensor in itertools.chain(loaded.named_parameters(), loaded.named_buffers(remove_duplicate=False)):
+        path, _, own = name.rpartition(".")
+        if getattr(owner := empty.get_submodule(path), own).is_meta:
+            moved = tensor.detach().to(device)
+            setattr(owner, own, nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved)
+
+
+def _unload(module: nn.Module, *_: object) -> None:
     module.load_state_dict({name: x.to("meta") for name, x in module.named_parameters()}, strict=False, assign=True)
 
 
-def _leave_a_placeholder(device: torch.device, embedding: Any, *_: Any) -> None:
+def _leave_a_placeholder(device: torch.device, embedding: Any, *_: object) -> None:
     """Some decoders move the token ids to the device of this weight, so that must be a real one."""
     one_number = torch.full((), torch.nan, dtype=embedding.weight.dtype, device=device)
     embedding.weight = nn.Parameter(one_number.expand(embedding.weight.shape), requires_grad=False)
 
 
-def _refuse_to_save(*_: Any, **__: Any) -> None:
+def _refuse_to_save(*_: object, **__: Any) -> None:
     raise KitError("A streamed model holds no weights to save. They are in its checkpoint.")

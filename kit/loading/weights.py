@@ -1,127 +1,194 @@
-"""Reading weights into a model, and making sure that all of them arrived."""
+"""The one loader: find the wanted tensors, hand them to transformers' `from_pretrained`, and check that all arrived."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from kit.checkpoint import Checkpoint, names_in
-from kit.config.skeleton import BUILDING, model_class_for, skeleton_of
+from kit.checkpoint import Checkpoint, names_in, tensors_in
+from kit.config.empty_model import BUILDING, model_class_for, quietly
+from kit.config.foreign import Translation
+from kit.config.own_keys import alter_layers, is_packed
 from kit.devices import release_gaps
 from kit.errors import KitError
-from kit.loading.convert_weights import Tensors, saved_name
-from kit.loading.saved_weights import DISCARDED, SavedWeights
-from kit.quantization.saved_format import keeps_its_dtype, restore_packed
+from kit.internals import ATTENTION_KEY, editing_subclass, renamer, stays_in_fp32
+from kit.loading.convert import (
+    PREFIX_ENCODER,
+    Tensors,
+    chatglm_name,
+    from_chatglm,
+    is_chatglm,
+    prefix_tensors,
+    saved_name,
+)
+from kit.loading.selection import Selection
+from kit.model.changes import ABSENT, edited_config
+from kit.model.parts import layer_stack, module_name
+from kit.quantization.saved_format import is_packed_part, restore_packed, take_packed
+
+# Buffers that old code saved, and that today's classes compute.
+DISCARDED = re.compile(r"\.(inv_freq|(attn|attention)\.(masked_)?bias|causal_mask)$")
 
 
-def load_native(checkpoint: Checkpoint, config: Any, notes: list[str], **options: Any) -> Any:
-    """The model for `config`, from transformers' own `from_pretrained`."""
-    model_class, config = model_class_for(config)
+class SavedWeights:
+    """`model` is the whole model, empty. `prefix` holds the tensors of a tuned prefix that was saved on its own."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, translation: Translation, model: PreTrainedModel, prefix: Mapping[str, Tensor]
+    ) -> None:
+        self.checkpoint, self.translation, self.model, self.prefix = checkpoint, translation, model, prefix
+        self.packed = is_packed(getattr(model.config, "quantization_config", None))
+        self._expected = model.state_dict()
+        self._ignored = [DISCARDED, *map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
+        # The kit saves packed layers under the names that they have in memory.
+        self._rename = (lambda name: (name, False)) if self.packed else cache(renamer(model))
+
+    def native_name(self, name: str) -> str:
+        """The name that a saved tensor, or the first of those that it is split into, has in the model."""
+        return self._rename(self._translated(name))[0]
+
+    def wanted_by(self, selection: Selection | None) -> Callable[[str], bool]:
+        """A test of whether a saved name is needed. None stands for the whole model."""
+
+        def wanted(name: str) -> bool:
+            native = self.native_name(name)
+            if native not in self._expected and any(pattern.search(name) for pattern in self._ignored):
+                return False
+            if selection is None:
+                return True
+            if any(pattern.search(name) for pattern in selection.ignore):
+                return False
+            return bool(selection.layers) if name.startswith(PREFIX_ENCODER) else selection.holds(native)
+
+        return wanted
+
+    def tensors(self, selection: Selection | None) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of `selection`, mapped from their files, under names that `from_pretrained` knows."""
+        wanted, config = self.wanted_by(selection), self.model.config
+        paths = self.checkpoint.weight_files(wanted)
+        tensors: Tensors = itertools.chain.from_iterable(tensors_in(path, wanted) for path in paths)
+        if is_chatglm(self.translation):
+            tensors = from_chatglm(config, self.translation, tensors, self.prefix)
+        for name, tensor in itertools.chain(tensors, prefix_tensors(config, self.prefix) if self.prefix else ()):
+            if selection is None or selection.holds(self.native_name(name)):  # a tuned prefix has all layers at once
+                yield self._translated(name), tensor
+
+    def copies(self, tensors: Tensors, device: torch.device) -> dict[str, Tensor]:
+        """`tensors` in their final dtype, so that `from_pretrained` need not hold a second copy of them."""
+        weights = {}
+        for name, tensor in tensors:
+            native, is_converted = self._rename(name)
+            keeps_dtype = is_packed_part(name, tensor) or stays_in_fp32(self.model, native)
+            dtype = None if keeps_dtype else self._expected.get(native, self.model).dtype
+            if not is_converted:  # fusing copies it anyway
+                tensor = tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+            weights[name] = tensor
+            release_gaps(tensor.nbytes)
+        return weights
+
+    def check_floats(self, weights: Mapping[str, Tensor]) -> None:
+        """`from_pretrained` would cast integers to floats without a word."""
+        for name, tensor in weights.items():
+            if self._expected.get(self.native_name(name), tensor).is_floating_point() != tensor.is_floating_point():
+                name = saved_name(self.translation, name)
+                raise KitError(f"{self.checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
+
+    def _translated(self, name: str) -> str:
+        if is_chatglm(self.translation):
+            return chatglm_name(name)
+        if self.translation.layout == "gpt_neox_13b":
+            name = re.sub(r"norm\.scale$", "norm.weight", name)
+        if name.startswith(("embed_out.", "lm_head.")) and self._rename(name)[0] not in self._expected:
+            # GPT-NeoX's name for its head varies by version.
+            return re.sub(r"^\w+", "embed_out" if "embed_out.weight" in self._expected else "lm_head", name)
+        return name
+
+
+def load_whole(
+    checkpoint: Checkpoint, config: PreTrainedConfig, notes: list[str], **options: object
+) -> PreTrainedModel:
+    """A model whose files transformers can read as they are."""
     if checkpoint.shards and checkpoint.is_local:
         for path in checkpoint.weight_files():
             names_in(path)  # transformers would not say which file is damaged
+    model, outcome = _from_pretrained(checkpoint, config, checkpoint.name, None, **checkpoint.hub_options, **options)
+    _check_outcome(checkpoint, Translation(), model, outcome, notes)
+    return model
+
+
+def load_tensors(
+    saved: SavedWeights, selection: Selection | None, weights: dict[str, Tensor], notes: list[str], **options: object
+) -> PreTrainedModel:
+    """A model from `weights`, which come from `saved.copies`. Whatever `selection` leaves out is a placeholder."""
+    packed = take_packed(saved.model, weights)
+    saved.check_floats(weights)
+    if selection is not None and "embedding" not in selection.parts:
+        width = saved.model.get_input_embeddings().weight.shape[1]
+        weights[f"{selection.modules['embedding'][0]}.weight"] = torch.zeros(1, width)
+
+    def edit(model: PreTrainedModel) -> None:
+        alter_layers(model)
+        if selection is not None:
+            selection.remove_the_rest(model)
+
+    config = edited_config(saved.model.config, {"quantization_config": ABSENT, ATTENTION_KEY: None})
+    with quietly():
+        model, outcome = _from_pretrained(saved.checkpoint, config, None, edit, state_dict=weights, **options)
+    _check_outcome(saved.checkpoint, saved.translation, saved.model, outcome, notes)
+    restore_packed(model, packed)
+    model.name_or_path = model.config.name_or_path = saved.checkpoint.name
+    return model
+
+
+def _from_pretrained(
+    checkpoint: Checkpoint,
+    config: PreTrainedConfig,
+    source: str | None,
+    edit: Callable[[PreTrainedModel], None] | None,
+    **options: object,
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    model_class, config = model_class_for(config)
     try:
         with BUILDING:
-            model, outcome = model_class.from_pretrained(
-                checkpoint.name,
+            model, outcome = (editing_subclass(model_class, edit) if edit else model_class).from_pretrained(
+                source,
                 config=config,
                 trust_remote_code=False,
                 weights_only=True,
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # so that they are listed, and refused by name below
-                **checkpoint.hub_options,
+                ignore_mismatched_sizes=True,  # so that they are listed, and refused by name
                 **options,
             )
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise KitError(f"Could not load the model in {checkpoint.name!r}: {error}") from error
-    unexpected = [name for name in outcome["unexpected_keys"] if not DISCARDED.search(name)]
-    _check_outcome(checkpoint, model, notes, outcome["missing_keys"], outcome["mismatched_keys"], unexpected)
-    return model
-
-
-def prepare_to_fill(model: Any, device: torch.device) -> None:
-    """Give an empty `model` the buffers that no checkpoint holds, and the fp32 weights that its class asks for."""
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set & {n for n, x in module._buffers.items() if x is not None}:
-            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
-    model.initialize_weights()  # which computes those buffers, and leaves meta tensors alone
-    for module in model.modules():
-        module._buffers.update({n: x.to(device) for n, x in module._buffers.items() if x is not None and not x.is_meta})
-    for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), name):
-                tensor.data = tensor.data.to(dtype)
-
-
-def read_weights(tensors: Tensors, device: torch.device, dtype_of: Callable[[str], Any]) -> dict[str, Tensor]:
-    """Copies of `tensors`, which have native names."""
-    weights = {}
-    for name, tensor in tensors:
-        cast = None if keeps_its_dtype(name, tensor) else dtype_of(name)
-        weights[name] = tensor.to(device, cast, copy=True, memory_format=torch.contiguous_format)
-        release_gaps(tensor.nbytes)
-    return weights
-
-
-def dtypes_in(model: Any) -> Callable[[str], Any]:
-    dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-    return lambda name: dtypes.get(name, model.config.dtype)
-
-
-def fill(model: Any, saved: SavedWeights, weights: dict[str, Tensor], notes: list[str]) -> None:
-    """Give an empty `model` all its weights, or say which are missing or misshapen."""
-    restore_packed(model, weights)
-    # `state_dict` would copy every int4 layer into its saved layout.
-    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    empty = {name: tensor for name, tensor in tensors if tensor.is_meta}
-    # Of two weights that the config ties, one is enough. Packed layers have been tied already.
-    tied = {one: other for one, other in model.all_tied_weights_keys.items() if {one, other} <= empty.keys()}
-    supplied = weights.keys() | {name for pair in tied.items() if weights.keys() & set(pair) for name in pair}
-    check_fit(saved, notes, empty, weights, supplied)
-    model.load_state_dict({name: weights[name] for name in empty.keys() & weights.keys()}, strict=False, assign=True)
-    model.all_tied_weights_keys = tied
-    model.tie_weights(missing_keys=empty.keys() - weights.keys(), recompute_mapping=False)
-
-
-def check_fit(
-    saved: SavedWeights,
-    notes: list[str],
-    empty: Mapping[str, Tensor],
-    weights: Mapping[str, Tensor],
-    supplied: Iterable[str],
-) -> None:
-    """Compare `weights` with the `empty` tensors that they are for. Errors use the checkpoint's own names."""
-    found = {saved_name(saved.translation, name): (weights[name], empty[name]) for name in empty if name in weights}
-    for name, (tensor, place) in found.items():
-        if place.is_floating_point() and not tensor.is_floating_point():
-            raise KitError(f"{saved.checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
-    missing = {saved_name(saved.translation, name) for name in empty.keys() - set(supplied)}
-    mismatched = [
-        (name, tensor.shape, place.shape) for name, (tensor, place) in found.items() if tensor.shape != place.shape
-    ]
-    _check_outcome(saved.checkpoint, saved.skeleton.model, notes, missing, mismatched, weights.keys() - empty.keys())
+    model.__class__ = model_class
+    return model, outcome
 
 
 def _check_outcome(
-    checkpoint: Checkpoint, model: Any, notes: list[str], missing: Any, mismatched: Any, unexpected: Any
+    checkpoint: Checkpoint, translation: Translation, model: PreTrainedModel, outcome: dict[str, Any], notes: list[str]
 ) -> None:
-    """A tensor that is missing, misshapen or has no place in its layer is an error."""
-    if missing:
+    """A tensor that is missing, misshapen or has no place in its layer is an error, under its saved name."""
+    unexpected = [name for name in outcome["unexpected_keys"] if not DISCARDED.search(name)]
+    if missing := {saved_name(translation, name) for name in outcome["missing_keys"]}:
         hint = ' For RMSNorm, pass family="gpt_neox_13b".' if any(n.endswith("norm.scale") for n in unexpected) else ""
         raise KitError(f"{checkpoint.name!r} lacks weights that its config needs: {_some(missing)}.{hint}")
-    if mismatched:
-        shapes = [f"{name} is {list(saved)}, not {list(needed)}" for name, saved, needed in mismatched]
+    if mismatched := outcome["mismatched_keys"]:
+        shapes = [f"{saved_name(translation, name)} is {list(has)}, not {list(need)}" for name, has, need in mismatched]
         raise KitError(f"The weights in {checkpoint.name!r} do not fit its config: {_some(shapes)}.")
     if not unexpected:
         return
-    skeleton = skeleton_of(model)
-    layers = range(len(skeleton.blocks))
-    spellings = {name: (name, f"{model.base_model_prefix}.{name}") for name in unexpected}
-    if stray := [name for name in unexpected if any(skeleton.block_index(one) in layers for one in spellings[name])]:
+    stack = module_name(model, layer_stack(model))
+    starts = {stack, stack.removeprefix(f"{model.base_model_prefix}.")}
+    in_layers = tuple(f"{start}.{index}." for start in starts for index in range(len(layer_stack(model))))
+    if stray := [name for name in unexpected if name.startswith(in_layers)]:
         raise KitError(
             f"{checkpoint.name!r} has weights that a {model.config.model_type} layer with this config would ignore: "
             f"{_some(stray)}. Check the family, and the config's bias settings."
@@ -129,19 +196,6 @@ def _check_outcome(
     notes.append(f"tensors left out: {_some(unexpected)}")
 
 
-def _some(names: Any, most: int = 4) -> str:
+def _some(names: Iterable[str], most: int = 4) -> str:
     names = sorted(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def spread(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> None:
-    """Place a model that is whole on the CPU, as transformers places one while it loads."""
-    from accelerate import dispatch_model, infer_auto_device_map
-
-    try:
-        if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-            device_map = infer_auto_device_map(model, max_memory, list(model._no_split_modules))
-        places = device_map if isinstance(device_map, dict) else {"": device_map}
-        dispatch_model(model, places, offload_dir=offload_folder, skip_keys=model._skip_keys_device_placement)
-    except (ValueError, RuntimeError) as error:
-        raise KitError(f"Could not place the model: {error}") from error

@@ -8,36 +8,46 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
-from kit.model.parts import decoder_path, find_decoder, forward_slot
+from kit.internals import ATTENTION_KEY, REPLICATE, forward_slot, module_tables, own_attribute
+from kit.model.parts import decoder_path, find_decoder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Attribute = tuple[nn.Module, str, Any]
-ABSENT: Any = ...  # stands for no attribute, and survives copying and pickling as itself
-_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-# The dicts in which a module keeps its children, parameters, buffers and hooks.
-_module_tables = operator.itemgetter(*(name for name, value in vars(nn.Module()).items() if isinstance(value, dict)))
+Attribute = tuple[nn.Module, str, object]
+ABSENT = ...  # stands for no attribute, and survives copying and pickling as itself
+_LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
+_GUARDED: ContextVar[tuple[nn.Module, ...]] = ContextVar("kit_guarded_decoders", default=())
 
 
 def all_or_nothing(function: Function) -> Function:
     """Decorate a function whose first parameter is `model`, so that an error or Ctrl-C leaves the model as it was.
 
     That covers each module's attributes, children, parameters, buffers and hooks, but not writes into a tensor or a
-    config. Threads take turns: only one is inside such a function for a given model.
+    config. Only the outermost such call takes a snapshot, so code that catches an inner call's interrupt needs its own.
+    Threads take turns: only one is inside such a function for a given model.
     """
 
     @functools.wraps(function)
-    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        with _LOCKS.setdefault(find_decoder(model), threading.RLock()):
-            restore = snapshot(model)
+    def guarded(model: nn.Module, *args: object, **kwargs: object) -> object:
+        if (decoder := find_decoder(model)) in _GUARDED.get():
+            return function(model, *args, **kwargs)
+        context = copy_context()  # so that no interrupt can leave the mark behind
+        context.run(_GUARDED.set, (*_GUARDED.get(), decoder))
+        with _LOCKS.setdefault(decoder, threading.RLock()):
+            restore, configs = snapshot(model), _configs_in(model)
             try:
-                return function(model, *args, **kwargs)
+                result = context.run(function, model, *args, **kwargs)
+                _put_back_if_equal(configs)
+                return result
             except BaseException:
                 restore()
                 raise
@@ -48,7 +58,7 @@ def all_or_nothing(function: Function) -> Function:
 def snapshot(model: nn.Module) -> Callable[[], None]:
     """A function that puts back the present state of `model`. No tensor is copied."""
     attributes = list(map(vars, model.modules()))
-    tables = [*attributes, *itertools.chain.from_iterable(map(_module_tables, attributes))]
+    tables = [*attributes, *itertools.chain.from_iterable(map(module_tables, attributes))]
     filled = list(filter(None, tables))  # most tables of hooks are empty
     contents = list(map(dict, filled))
     weights = [weight for table in attributes for weight in table["_parameters"].values() if weight is not None]
@@ -69,30 +79,32 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
     return restore
 
 
-def assign(owner: Any, name: str, value: Any) -> None:
+def assign(owner: object, name: str, value: object) -> None:
     if value is not ABSENT:
         setattr(owner, name, value)
     elif name in vars(owner):
         delattr(owner, name)
 
 
+def set_attributes(attributes: Sequence[Attribute]) -> list[Attribute]:
+    """Set `attributes`, and return those that take the change back."""
+    before = [(module, name, own_attribute(module, name, ABSENT)) for module, name, _ in attributes]
+    for attribute in attributes:
+        assign(*attribute)
+    return before
+
+
 class temporarily:
-    """Plain attributes that modules have only inside the block. Use it inside an `all_or_nothing` function."""
+    """Attributes that modules have only inside the block. Use it inside an `all_or_nothing` function."""
 
     def __init__(self, attributes: Sequence[Attribute]) -> None:
         self.attributes = attributes
-        self.before = [vars(module).get(name, ABSENT) for module, name, _ in attributes]
 
     def __enter__(self) -> None:
-        for module, name, value in self.attributes:
-            vars(module)[name] = value
+        self.before = set_attributes(self.attributes)
 
     def __exit__(self, *exception: object) -> None:
-        for (module, name, _), value in zip(self.attributes, self.before, strict=True):
-            if value is ABSENT:
-                vars(module).pop(name, None)
-            else:
-                vars(module)[name] = value
+        set_attributes(self.before)
 
 
 def edited_config(config: Any, changes: Mapping[str, Any]) -> Any:
@@ -102,19 +114,41 @@ def edited_config(config: Any, changes: Mapping[str, Any]) -> Any:
     return config
 
 
-def edit_config(model: nn.Module, changes: Mapping[str, Any], *, outer: bool = False) -> None:
-    """Give `model` an edited copy of its config. The object that it has may belong to other models too.
+def config_attributes(model: nn.Module, changes: Mapping[str, object], *, outer: bool = False) -> list[Attribute]:
+    """The attributes that give `model` an edited copy of its config. The original may belong to other models too.
 
     In a multimodal model the changes go to the text decoder's config, or with `outer` to the one around it.
     """
-    if changes:
-        copies: dict[int, Any] = {}  # by the id of the original, so that a wrapper's config holds the decoder's new one
-        configs = copy.deepcopy([part.config for part in decoder_path(model)], copies)
-        for key, value in changes.items():
-            assign(configs[0 if outer else -1], key, copy.deepcopy(value))
-        for module in model.modules():
-            if "config" in vars(module) and id(module.config) in copies:
-                module.config = copies[id(module.config)]
+    copies: dict[int, object] = {}  # by the id of the original, so that a wrapper's config holds the decoder's new one
+    configs = copy.deepcopy([part.config for part in decoder_path(model)] if changes else [], copies)
+    for key, value in changes.items():
+        assign(configs[0 if outer else -1], key, copy.deepcopy(value))
+    return [(module, "config", copies[id(old)]) for module, old in _configs_in(model).items() if id(old) in copies]
+
+
+def edit_config(model: nn.Module, changes: Mapping[str, object], *, outer: bool = False) -> None:
+    set_attributes(config_attributes(model, changes, outer=outer))
+
+
+def implementation_attributes(model: nn.Module, implementation: str) -> list[Attribute]:
+    """The attributes that switch the decoder's attention function, also in a copied layer with a config of its own."""
+    decoder, change = find_decoder(model), {ATTENTION_KEY: implementation}
+    attributes = config_attributes(model, change)
+    for module, config in _configs_in(decoder).items():
+        if type(config) is type(decoder.config) and config is not decoder.config:
+            attributes.append((module, "config", edited_config(config, change)))
+    return attributes
+
+
+def _configs_in(model: nn.Module) -> dict[nn.Module, PreTrainedConfig]:
+    return {module: module.config for module in model.modules() if "config" in vars(module)}
+
+
+def _put_back_if_equal(configs: Mapping[nn.Module, PreTrainedConfig]) -> None:
+    """A change that was undone leaves equal copies of `configs`, but the user may hold on to the originals."""
+    now = {module: vars(module).get("config", old) for module, old in configs.items()}
+    if all(now[module] is old or vars(now[module]) == vars(old) for module, old in configs.items()):
+        set_attributes([(module, "config", old) for module, old in configs.items() if now[module] is not old])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,7 +170,7 @@ def forward_attributes(module: nn.Module, function: Callable[..., Any]) -> list[
     """The attributes that make `function(module, ...)` the forward of `module`, and of its copies and replicas."""
     return [
         (module, forward_slot(module), Bound(function, module)),
-        (module, "_replicate_for_data_parallel", Bound(_replicate, module)),
+        (module, REPLICATE, Bound(_replicate, module)),
     ]
 
 
@@ -147,12 +181,12 @@ def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
 
 def replace_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """As `replace_forward`, for any other method."""
-    vars(module).update({name: Bound(function, module), "_replicate_for_data_parallel": Bound(_replicate, module)})
+    vars(module).update({name: Bound(function, module), REPLICATE: Bound(_replicate, module)})
 
 
 def _replicate(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies a module's attributes, so without this a replica would run the original."""
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = getattr(type(module), REPLICATE)(module)
     for name, value in vars(module).items():
         if isinstance(value, Bound) and value.module is module:
             setattr(replica, name, type(value)(value.function, replica))

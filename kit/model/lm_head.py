@@ -1,17 +1,17 @@
 """The LM head, applied to a few hundred tokens at a time so that no [T, vocabulary] tensor is held."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy, kl_div, linear
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutput
 
 from kit.errors import KitError
+from kit.internals import bare_copy
 from kit.model.changes import replace_forward
 from kit.model.parts import decoder_path, input_device
 
@@ -32,24 +32,17 @@ def logits_head(model: Any) -> Head:
     token = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
 
     def head(hidden: Tensor) -> Tensor:
-        original, stand_in = decoder, _without_hooks(decoder)
+        original, stand_in = decoder, bare_copy(decoder)
         stand_in.forward = lambda *_, **__: _DecoderOutput(hidden if hidden.ndim == 3 else hidden[None])
         for wrapper in reversed(wrappers):
-            children = {name: stand_in if child is original else child for name, child in wrapper._modules.items()}
-            original, stand_in = wrapper, _without_hooks(wrapper)
-            stand_in._modules = children
+            twin = bare_copy(wrapper)
+            for name in (name for name, child in wrapper.named_children() if child is original):
+                twin.register_module(name, stand_in)
+            original, stand_in = wrapper, twin
         logits = stand_in(input_ids=token, return_dict=True).logits
         return logits.view(*hidden.shape[:-1], logits.shape[-1])
 
     return head
-
-
-def _without_hooks(module: nn.Module) -> Any:
-    """A shallow copy that runs its class's `forward`, and nothing else."""
-    twin = copy.copy(module)
-    vars(twin).pop("forward", None)
-    vars(twin).update(_forward_hooks={}, _forward_pre_hooks={})
-    return twin
 
 
 class _DecoderOutput(BaseModelOutput):
@@ -76,11 +69,6 @@ def _forward_in_fp32(head: nn.Linear, x: Tensor) -> Tensor:
     return logits if bias is None else logits + bias
 
 
-def rows_at_once(hidden: Tensor, head: Head) -> int:
-    """How many rows of `hidden` [N, hidden] have logits small enough to hold."""
-    return max(1, LOGITS_AT_ONCE // head(hidden[:1]).shape[-1])
-
-
 def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """The fp32 loss of each of `targets` [...] from the hidden state [..., hidden] before it."""
 
@@ -90,8 +78,7 @@ def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     # Saved for the backward pass, the chunks' logits would add up to [T, vocabulary].
     run = partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
     rows, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
-    step = rows_at_once(rows, head)
-    return torch.cat([run(*chunk) for chunk in zip(rows.split(step), wanted.split(step), strict=True)]).view_as(targets)
+    return torch.cat([run(rows[chunk], wanted[chunk]) for chunk in chunks_of(rows, head)]).view_as(targets)
 
 
 def check_plain_head(outer: Any, head: Head, hidden: Tensor, logits: Tensor | None) -> None:
@@ -107,5 +94,10 @@ def check_plain_head(outer: Any, head: Head, hidden: Tensor, logits: Tensor | No
 
 def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:
     """Slices of the rows of `hidden` [N, hidden] whose logits are small enough to hold."""
-    step = rows_at_once(hidden, head)
-    return [slice(start, start + step) for start in range(0, len(hidden), step)]
+    step = max(1, LOGITS_AT_ONCE // head(hidden[:1]).shape[-1])
+    return [slice(start, start + step) for start in range(0, max(len(hidden), 1), step)]
+
+
+def divergence(logits: Tensor, exact: Tensor) -> Tensor:
+    """KL(exact || logits) in nats, for each row of [N, vocabulary]."""
+    return kl_div(logits.log_softmax(dim=-1), exact.log_softmax(dim=-1), reduction="none", log_target=True).sum(dim=-1)

@@ -1,8 +1,8 @@
 """Finding the parts of a live transformers decoder, whoever loaded or wrapped it."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kit.errors import KitError
+from kit.internals import uses_attention_interface
 
 DECODER_NAMES = ("model", "language_model", "text_model", "decoder", "transformer")
 
@@ -38,24 +39,36 @@ def decoder_path(model: Any) -> list[Any]:
         path.append(inner)
 
 
+def layer_stack(model: nn.Module) -> nn.ModuleList:
+    """The decoder's list of layers: the one as long as its config says, or else the outermost list."""
+    decoder = find_decoder(model)
+    stacks, level = [], [decoder]
+    while level := [child for module in level for child in module.children()]:
+        stacks += [one for one in level if isinstance(one, nn.ModuleList) and any(layer._modules for layer in one)]
+        level = [one for one in level if not isinstance(one, nn.ModuleList)]
+    if not stacks:
+        raise KitError(f"{type(decoder).__name__} has no list of layers.")
+    count = getattr(decoder.config, "num_hidden_layers", None)
+    return next((stack for stack in stacks if len(stack) == count), stacks[0])
+
+
+def attention_modules(model: nn.Module) -> dict[int, nn.Module]:
+    """The self-attention of each layer that has one on transformers' attention interface, by the layer's index."""
+    found = {}
+    for index, layer in enumerate(layer_stack(model)):
+        # A layer may also attend to an encoder or over earlier layers, neither of which is causal.
+        if modules := list(filter(uses_attention_interface, layer.modules())):
+            found[index] = max(modules, key=lambda module: getattr(module, "is_causal", True))
+    return found
+
+
 def norms_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
 
 
-def mixtures_of(model: nn.Module) -> list[Any]:
+def moe_modules(model: nn.Module) -> list[Any]:
     """The modules that route tokens to experts."""
     return [module for module in model.modules() if "experts" in module._modules]
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """The hooks that transformers leaves behind after a pass with `output_hidden_states` do not count."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
-
-
-def forward_slot(module: nn.Module) -> str:
-    """accelerate wraps `forward` to move weights, and keeps the real one in `_old_forward`."""
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
 def input_device(model: Any) -> torch.device:
@@ -76,18 +89,23 @@ def cache_keyword(module: Any) -> str:
     return "cache" if "cache" in inspect.signature(type(module).forward).parameters else "past_key_values"
 
 
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
 @contextmanager
 def final_states(model: Any) -> Iterator[list[Tensor]]:
     """A list that gains the final hidden states [B, T, hidden] of each pass inside the block."""
     states: list[Tensor] = []
     decoder = find_decoder(model)
-    # The replicas that nn.DataParallel makes share one table of hooks.
-    with decoder.register_forward_hook(lambda module, _, out: states.append(out[0]) if module is decoder else None):
+
+    def keep(module: nn.Module, _: object, out: Sequence[Tensor]) -> None:
+        if module is decoder:  # the replicas that nn.DataParallel makes share one table of hooks
+            states.append(out[0])
+
+    with decoder.register_forward_pre_hook(on_every_token, with_kwargs=True), decoder.register_forward_hook(keep):
         yield states
+
+
+def on_every_token(_: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, dict[str, object]]:
+    """A decoder's pre-hook. Told `logits_to_keep`, Gemma 4 would run its KV-sharing layers on the last tokens only."""
+    return args, {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
 
 
 class evaluating:
@@ -110,3 +128,33 @@ class evaluating:
         for module in self.training:
             module.training = training
         torch.set_grad_enabled(grad_enabled)
+
+
+def plain_attributes(module: nn.Module) -> dict[str, object]:
+    """The numbers, strings and switches that `module` was set up with."""
+    settings = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
+    return {name: value for name, value in settings.items() if isinstance(value, int | float | str | None)}
+
+
+def head_and_embedding(model: nn.Module) -> list[Any]:
+    """The two modules, under any LoRA. A model with no head has None for it."""
+    outer = find_outer(model)
+    return [getattr(one, "base_layer", one) for one in (outer.get_output_embeddings(), outer.get_input_embeddings())]
+
+
+def module_name(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, one in model.named_modules() if one is module)
+
+
+@contextmanager
+def outputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
+    """A list that gains the output, or the first output, of each of `modules` that runs: in fp32, on the CPU."""
+    outputs: list[Tensor] = []
+
+    def keep(_: nn.Module, __: object, out: Tensor | tuple[Tensor, ...]) -> None:
+        outputs.append((out if isinstance(out, Tensor) else out[0]).float().cpu())
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(keep))
+        yield outputs

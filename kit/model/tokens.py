@@ -1,15 +1,16 @@
-"""A model's token inputs: checked ids, padding, positions, and the special tokens that open a text."""
+"""A model's token inputs: checked ids, padding, positions and their limits, and the tokens that open a text."""
 
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from kit.errors import KitError, check_tokenizer
 from kit.model.parts import find_decoder, input_device
+from kit.model.rope import rope_kinds
 
 MODEL_INPUTS = ("input_ids", "attention_mask", "position_ids")
 # A tokenizer can add these to its output. They describe the text, and no model reads them.
@@ -161,3 +162,38 @@ def _padded(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         {"attention_mask": real_tokens(r).long(), "position_ids": skipping_padding(real_tokens(r))} | r for r in rows
     ]
     return {key: pad_sequence([row[key][0] for row in rows], batch_first=True) for key in MODEL_INPUTS if key in given}
+
+
+def position_limit(model: Any) -> int | None:
+    """How many positions a model with a learned table of them can take, or None if it has no such table."""
+    decoder = find_decoder(model)
+    tables = (name for name, module in decoder.named_children() if isinstance(module, nn.Embedding))
+    nested = (name for name, module in getattr(decoder, "embeddings", nn.Module()).named_children())
+    learned = any("position" in name or name == "wpe" for name in (*tables, *nested))
+    return getattr(decoder.config, "max_position_embeddings", None) if learned else None
+
+
+def check_length(model: Any, length: int) -> None:
+    if length > (position_limit(model) or length):
+        raise KitError(
+            f"{type(find_decoder(model)).__name__} has learned positions for {position_limit(model):,} tokens, and "
+            f"cannot read {length:,}. Use a shorter text, or a model with a rotary embedding."
+        )
+
+
+def token_positions(batch: Mapping[str, Tensor]) -> Tensor:
+    """The positions [B or 1, T] that the model gives the tokens of `batch`."""
+    ids = batch["input_ids"]
+    return batch.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
+
+
+def with_positions(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`batch`, checked against the model's limit, with positions that skip padding where a scaling needs them.
+
+    An unscaled rotation depends only on distances, so padding changes nothing there.
+    """
+    check_length(model, int(token_positions(batch).max()) + 1)
+    mask = batch.get("attention_mask")
+    if "position_ids" in batch or mask is None or mask.all() or rope_kinds(model) <= {"default"}:
+        return dict(batch)
+    return {**batch, "position_ids": skipping_padding(mask)}

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Stage
 from kit.errors import KitError, check_index
-from kit.model.layers import attention_layers, layers
-from kit.patches.patch import Patch, check_name
+from kit.model.layers import attention_layers
+from kit.model.parts import layer_stack
+from kit.patches.patch import Patch
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,10 @@ class Ablation:
     stage = Stage.OUTPUT
 
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
-        return replace(call, ablated=call.ablated + self.heads)
+        return replace(call, output_mods=(*call.output_mods, self.zero_heads))
+
+    def zero_heads(self, out: Tensor) -> Tensor:
+        return out.index_fill(1, torch.tensor(self.heads, device=out.device), 0)
 
 
 def ablate_heads(model: Any, heads: Iterable[tuple[int, int]], *, name: str = "ablate_heads") -> Patch:
@@ -26,7 +31,7 @@ def ablate_heads(model: Any, heads: Iterable[tuple[int, int]], *, name: str = "a
 
     A second call replaces the first, unless it has another `name`.
     """
-    depth = len(layers(model))
+    depth = len(layer_stack(model))
     try:
         asked = [(check_index("layer", layer, depth), head) for layer, head in heads]
     except (TypeError, ValueError) as error:
@@ -35,9 +40,8 @@ def ablate_heads(model: Any, heads: Iterable[tuple[int, int]], *, name: str = "a
         raise KitError("heads is empty, so there is nothing to ablate.")
     steps, pairs = [], []
     for layer in attention_layers(model, [index for index, _ in asked]):
-        count = getattr(layer.heads, "count", layer.decoder.config.num_attention_heads)
-        chosen = sorted({check_index("head", head, count) for index, head in asked if index == layer.index})
+        chosen = sorted({check_index("head", head, layer.heads.count) for index, head in asked if index == layer.index})
         steps.append((layer.attention, Ablation(tuple(chosen))))
         pairs += [str((layer.index, head)) for head in chosen]
     details = {"(layer, head)": ", ".join(pairs)}
-    return Patch(check_name(name), model, steps=steps, unsaved=True, details=details)._apply()
+    return Patch(name, model, steps=steps, unsaved=True, details=details)._apply()

@@ -14,7 +14,7 @@ from kit.errors import KitError
 from kit.kernels.user_functions import name_of
 from kit.model.layers import attention_layers
 from kit.model.parts import input_device
-from kit.patches.patch import Patch, check_name
+from kit.patches.patch import Patch
 
 Modifier = Callable[..., Tensor]
 SIGNATURES = {"score_mod": "(score, batch, head, q_idx, kv_idx)", "mask_mod": "(batch, head, q_idx, kv_idx)"}
@@ -57,7 +57,7 @@ def edit_attention(
     details = {role: name_of(function) for role, function in given.items()}
     details["layers"] = "all" if layers is None else str([layer.index for layer in chosen])
     steps = [(layer.attention, edit) for layer in chosen]
-    return Patch(check_name(name), model, steps=steps, unsaved=True, details=details)._apply()
+    return Patch(name, model, steps=steps, unsaved=True, details=details)._apply()
 
 
 @torch.no_grad()

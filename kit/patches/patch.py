@@ -5,21 +5,35 @@ copy of a patched model is an independent patched model. What is applied is reco
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
 from kit.attention.call import Step
-from kit.attention.interface import IMPLEMENTATION
+from kit.attention.interface import IMPLEMENTATION, STATE, AttentionState, attention_state
+from kit.attention.kernel_choice import KernelChoice
 from kit.display import Summarized
 from kit.errors import KitError
-from kit.model.changes import ABSENT, Attribute, all_or_nothing, assign, edit_config
-from kit.model.parts import find_decoder
-from kit.model.rotary import exact_rotary_attributes, rotary_modules
-
-ATTENTION_KEY = "_attn_implementation_internal"  # the public setter would also switch a vision tower's attention
-FIXED_NAMES = ("use_kernels", "scale_rope", "shift_attention", "remap_positions", "probe", "generate")
+from kit.internals import forward_slot, is_replica
+from kit.model.changes import (
+    ABSENT,
+    Attribute,
+    Bound,
+    all_or_nothing,
+    assign,
+    edit_config,
+    implementation_attributes,
+    set_attributes,
+    temporarily,
+)
+from kit.model.parts import attention_modules, find_decoder, layer_stack, on_every_token
+from kit.model.rope import exact_rope_attributes
+from kit.model.state import model_state, update_state
 
 
 class Patch(Summarized):
@@ -35,17 +49,24 @@ class Patch(Summarized):
         model: Any,
         *,
         attributes: Sequence[Attribute] = (),
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         steps: Sequence[tuple[nn.Module, Step]] = (),
+        kernels: Sequence[tuple[nn.Module, KernelChoice]] = (),
         kit_attention: bool = False,
         unsaved: bool = False,
-        details: Mapping[str, Any] | None = None,
+        details: Mapping[str, object] | None = None,
     ) -> None:
-        """`steps` pairs attention modules with a step for each. `unsaved` marks a change that no file can hold."""
+        """`steps` and `kernels` pair attention modules with what each runs. `unsaved` marks what no file can hold."""
+        if not isinstance(name, str) or not name:
+            raise KitError(f"name must be a string, and not empty; got {name!r}.")
         self.name = name
         self._model, self._decoder = model, find_decoder(model)
-        self._attributes, self._config, self._steps = attributes, config or {}, steps
-        self._kit_attention, self._unsaved, self._details = kit_attention or bool(steps), unsaved, details or {}
+        self._attributes, self._config, self._steps, self._kernels = attributes, config or {}, steps, kernels
+        self._kit_attention, self._unsaved = kit_attention or bool(steps or kernels), unsaved
+        self._details = details or {}
+        # A patch that changes something inside the layers does not reach any that are put in later.
+        inside, changed = set(layer_stack(model).modules()), [module for module, *_ in (*attributes, *steps, *kernels)]
+        self._made_for = set(attention_modules(model).values()) if inside.intersection(changed) else set()
         self._replaced: Patch | None = None
         self._to_bring_back: list[Patch | None] = []  # one for each `with` block that is open
         self._undone = False
@@ -72,116 +93,134 @@ class Patch(Summarized):
 
     def _apply(self) -> Self:
         earlier = _current(self._decoder, self.name)
+        if earlier is not None and len({type(earlier), type(self)} - {suspended}) > 1:
+            raise KitError(f"Another kind of patch on this model is called {self.name!r}. Give yours another name.")
         _swap(self._model, self.name, self)
         self._replaced, self._undone = earlier, False
         if earlier is not None:
             earlier._replaced = None  # or re-running a cell would build a chain of every patch so far
         return self
 
-    def _summary(self) -> tuple[str, Mapping[str, Any]]:
+    def _summary(self) -> tuple[str, Mapping[str, object]]:
         return f"{self.name} ({'active' if self.active else 'not active'})", self._details
 
 
-def active_patches(model: Any) -> list[Patch]:
-    """List the patches on `model`, oldest first. A patch that replaced another takes its place in the list."""
-    return [patch for patch, _ in _state(find_decoder(model)).patches.values()]
-
-
-def suspended(model: Any, name: str) -> Patch:
+class suspended(Patch):
     """For a `with` block, inside which `model` has no patch called `name`."""
-    return Patch(name, model)
 
-
-def check_name(name: Any) -> str:
-    """Check a name that a user gives a patch so that it stacks with others."""
-    if not isinstance(name, str) or not name or name in FIXED_NAMES:
-        raise KitError(f"name must be a string other than {', '.join(map(repr, FIXED_NAMES))}; got {name!r}.")
-    return name
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__(name, model)
 
 
 @dataclass(frozen=True)
-class _Changes:
-    attributes: Sequence[Attribute] = ()
-    config: Mapping[str, Any] = field(default_factory=dict)
-
-    def make(self, model: nn.Module) -> "_Changes":
-        """Change `model`, and return the changes that take it back."""
-        config = find_decoder(model).config
-        opposite = _Changes(
-            [(module, name, _own_value(module, name)) for module, name, _ in self.attributes],
-            {key: getattr(config, key, ABSENT) for key in self.config},
-        )
-        for attribute in self.attributes:
-            assign(*attribute)
-        edit_config(model, self.config)
-        return opposite
+class Undo:
+    attributes: Sequence[Attribute]
+    config: Mapping[str, object]
 
 
 @dataclass(frozen=True)
-class _State:
-    """The active patches, with the changes that undo each one and those that undo the settings that they share."""
+class Applied:
+    """A model's active patches, with what undoes each one and what undoes the settings that they share."""
 
-    patches: Mapping[str, tuple[Patch, _Changes]] = field(default_factory=dict)
-    undo_shared: _Changes = _Changes()
-    route: tuple[str, Any] | None = None  # while on the kit's attention: the one before, and the hook that guards it
+    patches: Mapping[str, tuple[Patch, Undo]]
+    undo_shared: Sequence[Attribute]
+    guard: RemovableHandle
+    own_implementation: str | None  # while the model is on the kit's attention, the implementation that it had before
 
 
-def _state(decoder: nn.Module) -> _State:
-    return vars(decoder).get("_kit_patches") or _State()
+def active_patches(model: nn.Module) -> list[Patch]:
+    """List the patches on `model`, oldest first. A patch that replaced another takes its place in the list."""
+    applied = model_state(model).patches
+    return [] if applied is None else [patch for patch, _ in applied.patches.values()]
+
+
+def on_kit_attention(model: nn.Module) -> ExitStack:
+    """For a `with` block inside an `all_or_nothing` function, in which attention takes memory linear in length."""
+    with ExitStack() as stack:
+        stack.enter_context(temporarily(implementation_attributes(model, IMPLEMENTATION)))
+        stack.enter_context(find_decoder(model).register_forward_pre_hook(on_every_token, with_kwargs=True))
+        return stack.pop_all()
 
 
 def _current(decoder: nn.Module, name: str) -> Patch | None:
-    return _state(decoder).patches.get(name, (None,))[0]
-
-
-def _own_value(module: nn.Module, name: str) -> Any:
-    return vars(module).get(name, module._modules.get(name, module._buffers.get(name, ABSENT)))
+    return next((patch for patch in active_patches(decoder) if patch.name == name), None)
 
 
 @all_or_nothing
 def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     """Make `new` the model's patch of that name."""
-    decoder = find_decoder(model)
-    state = _state(decoder)
-    patches = dict(state.patches)
-    state.undo_shared.make(model)
+    decoder, before = find_decoder(model), model_state(model).patches
+    patches = dict(before.patches) if before else {}
+    if before:
+        before.guard.remove()
+        set_attributes(before.undo_shared)
+        _unpatch_copies(decoder)
     if name in patches:
-        patches[name][1].make(model)
+        set_attributes(patches[name][1].attributes)
+        edit_config(model, patches[name][1].config)
     if new is None:
         patches.pop(name, None)
     else:
-        patches[name] = new, _Changes(new._attributes, new._config).make(model)
+        old_values = {key: getattr(decoder.config, key, ABSENT) for key in new._config}
+        patches[name] = new, Undo(set_attributes(new._attributes), old_values)
+        edit_config(model, new._config)
+
     active = [patch for patch, _ in patches.values()]
-    undo_shared = _Changes(_shared_attributes(decoder, active)).make(model)
-    route = _route(model, state.route, needed=any(patch._kit_attention for patch in active))
-    assign(decoder, "_kit_patches", _State(patches, undo_shared, route) if patches else ABSENT)
+    own = _switch_attention(model, before.own_implementation if before else None, active)
+    if not active:
+        return update_state(model, patches=None)
+    undo_shared = set_attributes([*_attention_states(active), *exact_rope_attributes(decoder)])
+    guard = decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True)
+    return update_state(model, patches=Applied(patches, undo_shared, guard, own))
 
 
-def _shared_attributes(decoder: nn.Module, patches: list[Patch]) -> list[Attribute]:
-    """Each layer's steps in their order, and exact rotary angles for as long as there is any patch."""
-    steps: dict[nn.Module, list[Step]] = {}
-    for module, step in (pair for patch in patches for pair in patch._steps):
-        steps.setdefault(module, [*getattr(module, "_kit_steps", ())]).append(step)
-    ordered = [(module, "_kit_steps", sorted(its, key=lambda step: step.stage)) for module, its in steps.items()]
-    rotaries = rotary_modules(decoder).values() if patches else ()
-    return [*ordered, *(attribute for module in rotaries for attribute in exact_rotary_attributes(module))]
+def _attention_states(patches: list[Patch]) -> list[Attribute]:
+    """The state of each attention module that `patches` act on."""
+    states: dict[nn.Module, AttentionState] = {}
+    for patch in patches:
+        for module, kernels in patch._kernels:
+            states[module] = replace(states.get(module, attention_state(module)), kernels=kernels, patched=True)
+        for module, step in patch._steps:
+            state = states.get(module, attention_state(module))
+            steps = sorted((*state.steps, step), key=lambda step: step.stage)
+            states[module] = replace(state, steps=tuple(steps), patched=True)
+    return [(module, STATE, state) for module, state in states.items()]
 
 
-def _route(model: nn.Module, route: tuple[str, Any] | None, *, needed: bool) -> tuple[str, Any] | None:
-    """Keep `model` on the kit's attention function for exactly as long as some patch needs it."""
-    decoder = find_decoder(model)
-    current = decoder.config._attn_implementation
-    if needed and route is None:
-        edit_config(model, {ATTENTION_KEY: IMPLEMENTATION})
-        return current, decoder.register_forward_pre_hook(_refuse_other_attention)
-    if not needed and route is not None:
-        if current == IMPLEMENTATION:
-            edit_config(model, {ATTENTION_KEY: route[0]})
-        route[1].remove()
-    return route if needed else None
+def _unpatch_copies(decoder: nn.Module) -> None:
+    """A deep copy of a patched layer has the patch's changes too, and no patch knows how to undo them."""
+    for module in attention_modules(decoder).values():
+        if (state := attention_state(module)).patched:
+            own = state.own_steps
+            assign(module, STATE, AttentionState(steps=own, own_steps=own) if own else ABSENT)
+            if isinstance(vars(module).get(slot := forward_slot(module)), Bound):
+                assign(module, slot, ABSENT if slot == "forward" else type(module).forward.__get__(module))
 
 
-def _refuse_other_attention(decoder: Any, _: Any) -> None:
-    if (current := decoder.config._attn_implementation) != IMPLEMENTATION:
-        names = " and ".join(patch.name for patch in active_patches(decoder) if patch._kit_attention)
+def _switch_attention(model: nn.Module, own: str | None, patches: list[Patch]) -> str | None:
+    """Keep `model` on the kit's attention for as long as a patch needs it. Returns the new `own_implementation`."""
+    current = find_decoder(model).config._attn_implementation
+    if any(patch._kit_attention for patch in patches):
+        if own is None or current == IMPLEMENTATION:
+            set_attributes(implementation_attributes(model, IMPLEMENTATION))
+        return own or current
+    if own is not None and current == IMPLEMENTATION:
+        set_attributes(implementation_attributes(model, own))
+    return None
+
+
+def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[str, object]) -> object:
+    """Refuse a pass that a patch would not reach, because of a change that was made by hand since."""
+    if torch.compiler.is_compiling():
+        return on_every_token(decoder, args, kwargs)
+    patches, current = active_patches(decoder), decoder.config._attn_implementation
+    if not is_replica(decoder):
+        modules = attention_modules(decoder) if any(patch._made_for for patch in patches) else {}
+        for patch in (patch for patch in patches if patch._made_for):
+            if new := [index for index, module in modules.items() if module not in patch._made_for]:
+                raise KitError(f"Layer {new[0]} was put in after {patch.name}. Apply that patch again, or undo it.")
+    if not (names := " and ".join([patch.name for patch in patches if patch._kit_attention])):
+        return None
+    if current != IMPLEMENTATION:
         raise KitError(f"The attention implementation was switched to {current!r} under {names}. Undo the patch first.")
+    return on_every_token(decoder, args, kwargs)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Part, Stage
 from kit.attention.kernel_choice import NO_HOLES
-from kit.config.remapping import Remapping, new_remapping
 from kit.errors import KitError
 from kit.model.changes import all_or_nothing
-from kit.model.layers import attention_layers
+from kit.model.layers import Layer, attention_layers
 from kit.model.parts import find_decoder
-from kit.model.rotary import BY_LENGTH, Layout, Rotary
+from kit.model.rope import follows_length, model_rope
 from kit.patches.patch import Patch, active_patches
+from kit.rope.remapping import Remapping, new_remapping
 
 REMAP_POSITIONS = "remap_positions"
 
@@ -25,13 +25,11 @@ class Remap:
     """Splits a call into a near part, as it was, and a far part whose queries and keys are at other positions.
 
     Rotations add, so the far part rotates the model's own q and k by the change in position. A cache therefore keeps
-    its ordinary keys. `rotary` is None in a layer that rotates nothing. `windowed` says that the layer has a
-    sliding window or chunks of its own.
+    its ordinary keys. `windowed` says that the layer has a sliding window or chunks of its own.
     """
 
     remapping: Remapping
-    rotary: Rotary | None
-    layout: Layout
+    layer: Layer
     windowed: bool
     chunked: bool
     stage = Stage.POSITIONS
@@ -63,15 +61,15 @@ class Remap:
 
     def _moved(self, call: AttentionCall, own: Tensor, origins: Tensor) -> tuple[Tensor, Tensor]:
         """The far part's q and k."""
-        if self.rotary is None:
+        if (layout := self.layer.heads.layout) is None:  # the layer rotates nothing
             return call.q, call.k
-        queries, frequencies = own - origins, _frequencies(self.rotary, call)
-        q = self.layout.rotate(call.q, (self.remapping.far_query_positions(queries) - queries)[..., None] * frequencies)
+        queries, frequencies = own - origins, _frequencies(self.layer, call)
+        q = layout.rotate(call.q, (self.remapping.far_query_positions(queries) - queries)[..., None] * frequencies)
         if self.remapping.kind == "sinks":
             return q, call.k
         count = call.k.shape[2]  # Only a call with no cache can hold several texts in a row.
         keys = torch.arange(count, device=q.device) - (origins if count == q.shape[2] else origins[:, :1])
-        return q, self.layout.rotate(call.k, (self.remapping.far_key_positions(keys) - keys)[..., None] * frequencies)
+        return q, layout.rotate(call.k, (self.remapping.far_key_positions(keys) - keys)[..., None] * frequencies)
 
 
 class RemapPatch(Patch):
@@ -108,17 +106,17 @@ def remap_positions(
 def remap_patch(model: Any, kind: str, **options: Any) -> RemapPatch:
     """The patch of `remap_positions`, checked but not applied until a `with` block enters it."""
     layers, name = attention_layers(model), type(find_decoder(model)).__name__
-    if (rope := next(filter(None, (layer.rope for layer in layers)), None)) is None:
+    if (first := next((layer for layer in layers if layer.rope), None)) is None:
         raise KitError(f"{name} has no rotary embedding, so it has no positions to remap.")
-    remapping, steps = new_remapping(rope.trained_length, kind, **options), []
+    remapping, steps = new_remapping(model_rope(model, first.heads.layer_type).trained_length, kind, **options), []
     for layer in layers:
-        rotary, layout, window = layer.rotary, getattr(layer.heads, "layout", None), layer.window
-        if (window or math.inf) <= remapping.window or (rotary is None and kind != "sinks"):
+        window = layer.window
+        if (window or math.inf) <= remapping.window or (layer.rope is None and kind != "sinks"):
             continue
-        if rotary is not None and layout is None:
+        if layer.rope is not None and layer.heads.layout is None:
             raise KitError(f"{name} changes its queries after it rotates them, so their positions cannot be remapped.")
         chunked = window is not None and window == getattr(layer.decoder.config, "attention_chunk_size", None)
-        steps.append((layer.attention, Remap(remapping, rotary, layout or Layout(), window is not None, chunked)))
+        steps.append((layer.attention, Remap(remapping, layer, window is not None, chunked)))
     if not steps:
         raise KitError(
             f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} tokens, because of "
@@ -149,13 +147,13 @@ def _text_origins(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor,
     return torch.where(starts, own[0], origins).cummax(dim=1).values
 
 
-def _frequencies(rotary: Rotary, call: AttentionCall) -> Tensor:
+def _frequencies(layer: Layer, call: AttentionCall) -> Tensor:
     """[B or 1, 1, pairs]: the frequencies of this call, which under some scalings follow the length of each row."""
     lengths = [1]
-    if rotary.kind in BY_LENGTH:
+    if follows_length(layer.rope):
         given = call.position_ids
         lengths = [int(call.q_start) + call.q.shape[2]] if given is None else (given.amax(dim=-1) + 1).tolist()
-    return torch.stack([rotary.frequencies(length).to(call.q.device) for length in lengths])[:, None]
+    return torch.stack([layer.frequencies(length).to(call.q.device) for length in lengths])[:, None]
 
 
 def _spans(first: Tensor, stop: Tensor) -> Tensor:

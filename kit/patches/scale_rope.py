@@ -7,17 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
-from kit.config.from_transformers import TRAINED_LENGTH, rope_of, rope_parameters_by_type
-from kit.config.rope import RopeSpec
-from kit.config.rope_keys import PARAMETERS
-from kit.config.rope_scalings import scaled_rope
-from kit.errors import KitError, KitWarning, check_choice
-from kit.model import layers as model_layers
+from kit.errors import KitError, KitWarning
+from kit.internals import ATTENTION_KEY, is_partitioned
 from kit.model.changes import Attribute, all_or_nothing, edited_config
-from kit.model.parts import find_decoder, input_device
-from kit.model.rotary import Rotary, rotary_modules
-from kit.patches.patch import ATTENTION_KEY, Patch, active_patches, suspended
+from kit.model.layers import inspect_attention
+from kit.model.parts import find_decoder, input_device, layer_stack
+from kit.model.rope import find_rope, frequencies_of, model_rope, rope_modules
+from kit.patches.patch import Patch, active_patches, suspended
+from kit.rope.from_config import FULL_ATTENTION, TRAINED_LENGTH, head_size, rope_of, rope_parameters_by_type
+from kit.rope.scalings import PARAMETERS, scaled_rope
+from kit.rope.spec import RopeSpec
 
 SCALE_ROPE = "scale_rope"
 # The keys of one scaling, which another replaces. Any others in `rope_parameters` describe the model, and stay.
@@ -48,8 +49,15 @@ def scale_rope(
     type to scale, by default "full_attention". The config follows, so saving the model saves the scaling.
     """
     patch = rope_patch(model, kind, factor=factor, length=length, layers=layers, **params)
-    if (own := checkpoint_rope(model, layers)).kind != "default":
+    own, claimed = checkpoint_rope(model, layers), _claimed_length(model)
+    if own.kind != "default":
         warnings.warn(f"This replaces the checkpoint's own {own.label} scaling.", KitWarning, stacklevel=3)
+    elif claimed > own.trained_length and "rope_theta" not in params:
+        message = (
+            f"This checkpoint was extended from {own.trained_length:,} to {claimed:,} tokens, probably by a larger "
+            f"theta, so this scales its theta of {own.theta:,.0f} further. To start from another, pass rope_theta=."
+        )
+        warnings.warn(message, KitWarning, stacklevel=3)
     return patch._apply()
 
 
@@ -59,7 +67,7 @@ def rope_patch(
 ) -> RopePatch:
     """The patch of `scale_rope`, checked but not applied until a `with` block enters it."""
     with suspended(model, SCALE_ROPE):
-        layer_type, own = _layer_type_to_scale(model, layers), model_layers.live_rope(model, layers)
+        layer_type, own = _layer_type_to_scale(model, layers), model_rope(model, layers)
         rope = scaled_rope(own, kind, length=length, **params)
         length = round(rope.trained_length * rope.factor) if length is None else int(length)
         changes = _config_changes(find_decoder(model).config, layer_type, rope, length)
@@ -79,7 +87,7 @@ def active_changes(model: Any) -> dict[str, Any] | None:
 @all_or_nothing
 def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
     """The patch again, not yet applied, from the config values that it had set."""
-    if unknown := changes.keys() - {"rope_parameters", "max_position_embeddings", TRAINED_LENGTH}:
+    if unknown := changes.keys() - {"rope_parameters", "max_position_embeddings", "head_dim", TRAINED_LENGTH}:
         raise KitError(f"{unknown.pop()!r} is not a setting of a RoPE scaling.")
     with suspended(model, SCALE_ROPE):
         config = edited_config(old := find_decoder(model).config, changes)
@@ -87,7 +95,7 @@ def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
         changed = (
             name for name, parameters in rope_parameters_by_type(config).items() if parameters != before.get(name)
         )
-        own = model_layers.live_rope(model, layer_type := next(changed, None))
+        own = model_rope(model, layer_type := next(changed, None))
         rope = rope_of(config, layer_type, pairing=own.pairing, pairs=own.pairs)
         return _as_patch(model, rope, changes, {"scaling": rope.label})
 
@@ -96,21 +104,21 @@ def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
 def checkpoint_rope(model: Any, layer_type: str | None = None) -> RopeSpec:
     """The rotary embedding of `model` without `scale_rope`."""
     with suspended(model, SCALE_ROPE):
-        return model_layers.live_rope(model, layer_type)
+        return model_rope(model, layer_type)
+
+
+def _claimed_length(model: nn.Module) -> int:
+    with suspended(model, SCALE_ROPE):
+        return getattr(find_decoder(model).config, "max_position_embeddings", 0)
 
 
 def _layer_type_to_scale(model: Any, asked: str | None) -> str | None:
     """The key of `rope_parameters` to change, or None where all layers share one set."""
-    decoder, every = find_decoder(model), model_layers.layers(model)
-    name, types = (
-        type(decoder).__name__,
-        getattr(decoder.config, "layer_types", None) or ["full_attention"] * len(every),
-    )
-    if asked is not None:
-        check_choice("layers", asked, sorted(set(types)))
-    layer_type = Rotary.of(model, asked).layer_type
-    if model_layers.surveyed(model).heads:
-        rotating = {types[layer.index] for layer in every if layer.rotary is not None}
+    decoder, name = find_decoder(model), type(find_decoder(model)).__name__
+    types = getattr(decoder.config, "layer_types", None) or [FULL_ATTENTION] * len(layer_stack(model))
+    _, layer_type = find_rope(model, asked)
+    if not is_partitioned(decoder) and (heads := inspect_attention(model).heads):
+        rotating = {types[index] for index in heads if heads[index].rope_module}
         if not rotating:
             raise KitError(f"{name} has no rotary embedding in any layer, so there is nothing to scale.")
         if (wanted := asked or layer_type) and wanted not in rotating:
@@ -137,9 +145,9 @@ def _differences(decoder: Any, changes: Mapping[str, Any]) -> Iterator[Attribute
     with torch.device("meta"):
         configs = (edited_config(decoder.config, {**buildable, **some}) for some in ({}, changes))
         old, new = (dict(type(decoder)(config).named_modules()) for config in configs)
-    rotaries = rotary_modules(decoder)
+    ropes = rope_modules(decoder)
     for path, module in decoder.named_modules():
-        if path in rotaries:
+        if path in ropes:
             parent, _, name = path.rpartition(".")
             yield decoder.get_submodule(parent), name, type(module)(new[path].config).to(input_device(decoder))
         elif path in new:
@@ -150,10 +158,10 @@ def _differences(decoder: Any, changes: Mapping[str, Any]) -> Iterator[Attribute
 
 def _check_frequencies(model: Any, layer_type: str | None, rope: RopeSpec, *, new_theta: bool) -> None:
     """Refuse a family whose own code does not turn the scaled config into the frequencies that were asked for."""
-    paths, length = list(rotary_modules(model)), 2 * rope.trained_length
+    modules, length = list(rope_modules(model).values()), 2 * rope.trained_length
     wanted = torch.tensor(rope.frequencies(length), dtype=torch.float32).sort().values  # some families reorder pairs
-    for path in paths if new_theta else paths[:1]:  # the others may each have a theta of their own
-        got = Rotary(find_decoder(model), path, layer_type).frequencies(length).cpu().sort().values
+    for module in modules if new_theta else modules[:1]:  # the others may each have a theta of their own
+        got = frequencies_of(module, layer_type, length).cpu().sort().values
         if got.shape != wanted.shape or not torch.allclose(got, wanted, rtol=1e-3, atol=0):
             raise KitError(f"{type(find_decoder(model)).__name__} does not follow this scaling. Try linear or yarn.")
 
@@ -170,6 +178,8 @@ def _config_changes(config: Any, layer_type: str | None, rope: RopeSpec, length:
         claimed = rope.trained_length if rope.kind == "dynamic" else length
         nested = parameters if layer_type is None else config.rope_parameters | {layer_type: parameters}
         changes = {"rope_parameters": nested, "max_position_embeddings": claimed}
+        if vars(config).get("head_dim", 0) is None:  # transformers' scalings fail on None
+            changes["head_dim"] = head_size(config)
         if hasattr(config, TRAINED_LENGTH) or (TRAINED_LENGTH not in parameters and claimed != rope.trained_length):
             changes[TRAINED_LENGTH] = rope.trained_length
         if _kind_read_back(edited_config(config, changes), layer_type) == candidate.kind:

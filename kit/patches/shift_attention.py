@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Stage
@@ -13,10 +15,7 @@ from kit.errors import KitError, check_integer, check_number
 from kit.kernels.reference import visible
 from kit.model.layers import attention_layers
 from kit.patches.patch import Patch
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from kit.views.attention import plot_shifted_mask
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,7 @@ class ShiftPatch(Patch):
         positions = torch.arange(check_integer("length", length, high=4096))
         return visible(positions, positions, spans=shifted_spans(None, positions, 2, self.group_ratio))[0]
 
-    def plot(self, length: int = 32, *, ax: "Axes | None" = None) -> "Figure":
-        from kit.views.attention import plot_shifted_mask
-
+    def plot(self, length: int = 32, *, ax: Axes | None = None) -> Figure:
         return plot_shifted_mask(self.mask(length).numpy(), ax=ax)
 
 

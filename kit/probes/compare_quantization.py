@@ -3,7 +3,6 @@
 import copy
 import itertools
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +11,16 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
+from kit.devices import dtype_name
 from kit.display import Tabulated, progress
-from kit.dtypes import dtype_name
 from kit.errors import KitError, as_list, check_choice, check_integer, check_tokenizer
 from kit.generation.cache import new_cache
 from kit.generation.generate import generate
 from kit.model.changes import all_or_nothing
-from kit.model.layers import blocks_of
-from kit.model.lm_head import chunks_of
-from kit.model.parts import cache_keyword, evaluating, find_outer
+from kit.model.lm_head import chunks_of, divergence
+from kit.model.parts import cache_keyword, evaluating, find_outer, layer_stack, outputs_of
 from kit.model.tokens import as_documents, opening_of, opening_tokens, whole_pieces
 from kit.probes.loss import hidden_and_head
 from kit.probes.trace import Trace, trace
@@ -142,14 +141,13 @@ def _score_steps(model: Any, runs: Tensor, exact: Tensor, exact_head: Any) -> Te
 
 def _scores(logits: Tensor, exact: Tensor, targets: Tensor) -> Tensor:
     """[tokens, 3]: loss, divergence and agreement."""
-    ours, theirs = logits.log_softmax(dim=-1), exact.log_softmax(dim=-1)
-    loss = -ours.gather(1, targets[:, None].to(ours.device))[:, 0]
-    return torch.stack([loss, (theirs.exp() * (theirs - ours)).sum(dim=1), ours.argmax(1) == theirs.argmax(1)], dim=1)
+    loss = cross_entropy(logits, targets.to(logits.device), reduction="none")
+    return torch.stack([loss, divergence(logits, exact), logits.argmax(1) == exact.argmax(1)], dim=1)
 
 
 def _means(scores: Tensor, prefix: str) -> dict[str, float]:
-    loss, divergence, agreement = scores.mean(dim=0)
-    return {f"{prefix}ppl": float(loss.exp()), f"{prefix}kl": abs(float(divergence)), f"{prefix}top1": float(agreement)}
+    loss, kl, agreement = scores.mean(dim=0)
+    return {f"{prefix}ppl": float(loss.exp()), f"{prefix}kl": abs(float(kl)), f"{prefix}top1": float(agreement)}
 
 
 def _speed(model: Any, tokenizer: Any, ids: Tensor, new_tokens: int) -> float:
@@ -160,11 +158,8 @@ def _speed(model: Any, tokenizer: Any, ids: Tensor, new_tokens: int) -> float:
 
 def _inspect(model: Any, ids: Tensor) -> tuple[Trace, Tensor]:
     """A trace, and each layer's output [layers, T, hidden]."""
-    outputs = []
-    with ExitStack() as stack:
-        for block in blocks_of(model):
-            stack.enter_context(block.register_forward_hook(lambda _, __, out: outputs.append(out[0].float().cpu())))
-        return trace(model, ids), torch.stack(outputs)
+    with outputs_of(layer_stack(model)) as outputs:
+        return trace(model, ids), torch.cat(outputs)
 
 
 def _shifts(traced: Trace, exact: Trace) -> dict[tuple[int, int], float]:

@@ -17,7 +17,7 @@ from kit.display import Tabulated, progress
 from kit.errors import KitError, check_integer
 from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
-from kit.model.rotary import BY_LENGTH, rotary_kinds
+from kit.model.rope import BY_LENGTH, rope_kinds
 from kit.model.tokens import as_documents, opening_of
 from kit.patches.scale_rope import checkpoint_rope
 from kit.probes.loss import hidden_and_head, loss_by_position
@@ -133,7 +133,7 @@ def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes |
 def measure(model: Any, documents: Sequence[Tensor], trained_length: int, *, may_follow_length: bool = False) -> Losses:
     """One document at a time, since dynamic scaling and longrope depend on the length of the text."""
     whole = _stack([loss_by_position(model, ids)[0] for ids in documents])
-    if may_follow_length or rotary_kinds(model).intersection(BY_LENGTH):
+    if may_follow_length or rope_kinds(model).intersection(BY_LENGTH):
         return Losses(whole, _stack([loss_by_position(model, ids[:trained_length])[0] for ids in documents]))
     return Losses(whole, whole)
 

@@ -1,8 +1,10 @@
-"""`documents`: the user's own texts, as token ids that every probe takes."""
+"""Texts for the probes: the user's own as token ids, and a long sample that needs no download."""
 
+import importlib
 import io
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kit.display import progress
-from kit.errors import KitError, KitWarning, check_integer
+from kit.errors import KitError, KitWarning, check_choice, check_integer
 from kit.model.tokens import opening_tokens, whole_pieces
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -22,6 +24,8 @@ TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zst")
 MOST_TEXTS = 1_000_000
 MOST_CHARACTERS = 1_000_000_000
 CHARACTERS_PER_TOKEN = 100  # far above any tokenizer's mean, so text past that cannot reach the tokens that are kept
+# The longest topics, most of them prose. The rest follow in alphabetical order.
+LEADING_TOPICS = ("specialnames", "types", "compound")
 
 
 def documents(
@@ -164,3 +168,16 @@ def _checked(text: Any, where: str) -> str:
     except UnicodeEncodeError as error:
         raise KitError(f"{where} has half of a surrogate pair at character {error.start:,}. Remove it.") from error
     return text
+
+
+def sample_text(*topics: str) -> str:
+    """Return a long text that needs no download: the language reference that comes with Python.
+
+    With no `topics`, all of them, without the paragraphs that they repeat: some 90,000 tokens.
+    """
+    available = importlib.import_module("pydoc_data.topics").topics
+    if topics:
+        return "".join(available[check_choice("topic", topic, available)] for topic in topics)
+    names = dict.fromkeys([*(name for name in LEADING_TOPICS if name in available), *sorted(available)])
+    paragraphs = re.split(r"\n{2,}", "\n\n".join(available[name] for name in names))
+    return "\n\n".join(dict.fromkeys(paragraph.strip("\n") for paragraph in paragraphs))

@@ -1,6 +1,6 @@
 """`explain_rope`: what scalings and remappings do to a rotary embedding, from its spec alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from torch import nn
 
 from kit.config.read_spec import read_spec
-from kit.config.remapping import REMAPPINGS, Remapping, new_remapping
-from kit.config.rope import RopeSpec
-from kit.config.rope_scalings import scaled_rope
 from kit.display import Tabulated
 from kit.errors import KitError, check_choice, check_integer
-from kit.model.parts import find_decoder
 from kit.patches.scale_rope import checkpoint_rope
 from kit.probes.methods import named_methods
+from kit.rope.remapping import REMAPPINGS, Remapping, new_remapping
+from kit.rope.scalings import scaled_rope
+from kit.rope.spec import RopeSpec
 from kit.views import rope as views
 from kit.views.figures import new_figure
 
@@ -82,7 +82,7 @@ def explain_rope(
     factor. By default that is four times the trained length, or more if a scaling reaches further. Where each layer
     type has its own rotary embedding, `layers` names the type, by default "full_attention". No weights are needed.
     """
-    own = rope_of(source, layers)
+    own = rope_in(source, layers)
     reach = 4 * own.trained_length if length is None else check_integer("length", length, low=2, high=2**31)
     ropes = {"unscaled": own.unscaled()} | ({} if own.kind == "default" else {f"own: {own.label}": own})
     remappings = {}
@@ -123,23 +123,17 @@ def _distances(remappings: Mapping[str, Remapping], length: int) -> pd.DataFrame
     return pd.DataFrame(used, index=pd.Index(true, name="distance"))
 
 
-def rope_of(source: Any, layer_type: str | None = None) -> RopeSpec:
+def rope_in(source: object, layer_type: str | None = None) -> RopeSpec:
     """The rotary embedding of `source` without `scale_rope`, by default that of the full-attention layers."""
     if isinstance(source, RopeSpec):
         if layer_type is not None:
             raise KitError("A RopeSpec is one rotary embedding, so layers= has nothing to choose. Leave it out.")
         return source
-    if hasattr(source, "modules"):
-        return checkpoint_rope(source, _checked(layer_type, getattr(find_decoder(source).config, "layer_types", None)))
+    if isinstance(source, nn.Module):
+        return checkpoint_rope(source, layer_type)
     spec = read_spec(source)
-    if (rope := spec.rope if layer_type is None else spec.ropes.get(_checked(layer_type, spec.layer_types))) is None:
-        if spec.ropes:
-            raise KitError(
-                f"In this {spec.family} model, pass one of these as layers=: {', '.join(map(repr, spec.ropes))}."
-            )
-        raise KitError(f"This {spec.family} model has no rotary embedding that the kit can describe.")
+    rope = spec.rope if layer_type is None else spec.ropes.get(check_choice("layers", layer_type, spec.ropes))
+    if rope is None:
+        others = f" Pass one of these as layers=: {', '.join(map(repr, spec.ropes))}." if spec.ropes else ""
+        raise KitError(f"This {spec.family} model has no rotary embedding that the kit can describe.{others}")
     return rope
-
-
-def _checked(layer_type: Any, known: Sequence[str] | None) -> Any:
-    return layer_type and check_choice("layers", layer_type, sorted(set(known or ["full_attention"])))

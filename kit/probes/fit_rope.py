@@ -1,8 +1,13 @@
 """`fit_rope`: a factor for each RoPE dimension pair, found by gradient descent with the weights frozen.
 
 LongRoPE (Ding et al., 2024) searches for the same factors by evolution.
+
+Each step estimates the gradient from a sample of a long text's tokens. They keep their true positions, as in PoSE
+(Zhu et al., 2024), so a short pass sees every distance.
 """
 
+import copy
+import inspect
 import math
 import warnings
 from dataclasses import dataclass, replace
@@ -12,27 +17,32 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from kit.config.rope import RopeSpec
-from kit.config.rope_scalings import scaled_rope
+from kit.attention.call import AttentionCall, Stage
 from kit.display import Tabulated, progress
 from kit.errors import KitError, KitWarning, check_integer, check_number
-from kit.model.changes import all_or_nothing
-from kit.model.lm_head import token_losses
+from kit.model.changes import all_or_nothing, snapshot
+from kit.model.layers import attention_layers
+from kit.model.lm_head import logits_head, token_losses
+from kit.model.parts import evaluating, final_states, input_device
+from kit.model.rope import find_rope
 from kit.model.tokens import as_documents, opening_of, whole_pieces
-from kit.patches.patch import suspended
+from kit.patches.patch import Patch, suspended
 from kit.patches.scale_rope import checkpoint_rope, rope_patch
 from kit.probes.loss import hidden_and_head
 from kit.probes.methods import applied, as_loaded
-from kit.probes.rope_gradient import Sample, loss_and_gradient
+from kit.rope.scalings import scaled_rope
+from kit.rope.spec import RopeSpec
 from kit.views import rope as views
 from kit.views.figures import new_figure
 
 VALIDATIONS = 3  # after that of the start. Each is a pass over the whole length.
 VALIDATED_TOKENS = 1024  # in each text, spread over its length, since the LM head can cost as much as the layers
-FULL_PACE_TURNS = 8  # A pair that turned more often in training gets a smaller share of the learning rate.
+FULL_PACE_TURNS = 8  # A pair that rotated more often in training gets a smaller share of the learning rate.
 ATTENTION_PACE = 0.1  # the attention factor's share
+SHORT_RUNS = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,7 +128,7 @@ def fit_rope(
     factors = [*yarn.table()["stretch"], yarn.attention_factor]
     start, initial = _with_factors(yarn, factors), torch.tensor(factors).log()
     change, unscaled = torch.zeros_like(initial), torch.tensor(own.unscaled().frequencies(), dtype=torch.float32)
-    # Far away, a small change of a fast pair is a whole turn, so its gradient is mostly noise. It takes short steps.
+    # Far away, a small change of a fast pair is a whole rotation, so its gradient is noisy and it takes short steps.
     paces = torch.tensor([*(FULL_PACE_TURNS / yarn.table()["trained_turns"]).clip(upper=1), ATTENTION_PACE])
     optimizer = torch.optim.Adam([change], lr=rate)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
@@ -128,6 +138,7 @@ def fit_rope(
     ropes, training, validating, interrupted = {0: start}, {0: math.nan}, {}, False
     patches = [suspended(model, "use_kernels"), rope_patch(model, **_as_options(start))]
     with as_loaded(model), applied(patches), progress(total=steps, desc="fit", unit="step") as bar:
+        restore = snapshot(model)
         try:
             validating[0] = _validation_loss(model, start, validated)
             for step in range(1, steps + 1):
@@ -148,6 +159,7 @@ def fit_rope(
         except KeyboardInterrupt:
             if not validating:
                 raise
+            restore()
             interrupted = True
     if not math.isfinite(validating[0]) or (not interrupted and decay.last_epoch == 0):
         raise KitError("The loss or its gradient is not finite, so nothing could be fitted. Load the model in float32.")
@@ -178,7 +190,6 @@ def _as_options(rope: RopeSpec) -> dict[str, Any]:
     return {"kind": "longrope", "factor": rope.factor, **params}
 
 
-@all_or_nothing
 def _validation_loss(model: Any, rope: RopeSpec, texts: list[Tensor]) -> float:
     """The loss past the trained length of the very scaling that would be returned, reading each text whole."""
     step = math.ceil((len(texts[0]) - rope.trained_length) / VALIDATED_TOKENS)
@@ -189,3 +200,73 @@ def _validation_loss(model: Any, rope: RopeSpec, texts: list[Tensor]) -> float:
             before, targets = hidden[0, rope.trained_length - 1 : -1 : step], ids[rope.trained_length :: step]
             losses.append(token_losses(head, before, targets))
     return torch.cat(losses).mean().item()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some tokens of a long text: its first few, short runs from all over it, and one long run that ends the sample.
+
+    A key in a short run stands for all the keys that were skipped around it. So as a step of attention, this weights
+    those keys up for the last run's queries. Without that, a fit learns that far keys are few, and gets worse.
+    """
+
+    positions: Tensor
+    scattered: Tensor  # bool: in one of the short runs
+    last_run: Tensor  # bool
+    stage = Stage.SCORES
+
+    @staticmethod
+    def draw(length: int, tokens: int, trained_length: int, generator: torch.Generator) -> "Sample":
+        end = int(torch.randint(max(tokens, (trained_length + length + 1) // 2), length + 1, (), generator=generator))
+        index, opening, half = torch.arange(tokens), max(tokens // 64, 1), tokens // 2
+        run = ((index - opening) * SHORT_RUNS // (half - opening)).clamp(0, SHORT_RUNS - 1)
+        share_skipped = (run + torch.rand(SHORT_RUNS, generator=generator)[run]) / SHORT_RUNS
+        share_skipped[:opening], share_skipped[half:] = 0, 1
+        return Sample(
+            index + (share_skipped * (end - tokens)).long(), (opening <= index) & (index < half), index >= half
+        )
+
+    def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
+        """One more channel in q and k adds the log of the weight to those scores, and keeps the fused kernels."""
+        skipped = int(self.positions[-1]) + 1 - len(self.positions)
+        bias = math.log1p(skipped / int(self.scattered.sum())) / call.scale
+
+        def widened(x: Tensor, channel: Tensor) -> Tensor:
+            column = pad(channel[:, None].to(x), (0, 7, x.shape[2] - len(channel), 0))  # kernels want multiples of 8
+            return torch.cat([x, column.expand(*x.shape[:2], -1, -1)], dim=-1)
+
+        return call.with_parts(q=widened(call.q, self.last_run), k=widened(call.k, self.scattered * bias))
+
+
+def loss_and_gradient(model: Any, text: Tensor, sample: Sample, unscaled: Tensor, logs: Tensor) -> tuple[float, Tensor]:
+    """The loss on the second half of the last run, whose tokens have their near context, and its gradient.
+
+    `logs` has the log of each pair's factor on the frequencies `unscaled`, and then that of the attention factor.
+    """
+    positions, logs = sample.positions.to(text.device)[None], logs.detach().requires_grad_()
+    ids, scored = text[positions], positions.shape[1] // 4
+    # Without a mask, transformers would take each jump in the positions for the start of another text.
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
+    steps = [(layer.attention, sample) for layer in attention_layers(model)]
+    with Patch("fit_rope", model, steps=steps), evaluating(model), torch.enable_grad():
+        factors = logs.exp().to(input_device(model))
+        with _rotating_by(model, unscaled.to(factors) / factors[:-1], factors[-1]), final_states(model) as states:
+            model(**inputs, use_cache=False, logits_to_keep=1)
+        loss = token_losses(logits_head(model), states[0][:, -scored - 1 : -1], ids[:, -scored:]).mean()
+        return loss.item(), torch.autograd.grad(loss, logs)[0]
+
+
+def _rotating_by(model: Any, frequencies: Tensor, attention_factor: Tensor) -> Any:
+    """A hook, for a `with` block, that makes the model's cos and sin differentiable functions of the two tensors."""
+    module, layer_type = find_rope(model)
+    prefix, twin = f"{layer_type}_" if layer_type else "", copy.deepcopy(module)
+    setattr(twin, f"{prefix}inv_freq", frequencies)
+    setattr(twin, f"{prefix}attention_scaling", attention_factor)
+
+    def tables(_: nn.Module, args: Any, given: dict[str, Any], own: Any) -> Any:
+        if layer_type and layer_type != (args[2] if len(args) > 2 else given["layer_type"]):
+            return own
+        # The family's own function knows the layout of its tables. Its decorators switch gradients off.
+        return inspect.unwrap(type(twin).forward)(twin, *args, **given)
+
+    return module.register_forward_hook(tables, with_kwargs=True)

@@ -57,7 +57,7 @@ def score_heads(
 
 def _is_plain(call: AttentionCall) -> bool:
     part, *others = call.parts
-    extras = (part.spans, part.window, part.bias, call.softcap, call.sinks, call.obstacle)
+    extras = (part.spans, part.window, part.bias, call.softcap, call.sinks, call.fallback_reason)
     return not others and not call.prefix and all(extra is None for extra in extras)
 
 

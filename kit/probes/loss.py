@@ -1,19 +1,23 @@
-"""Loss at each position, with the LM head applied to a few hundred tokens at a time."""
+"""Loss at each position, from one forward pass that builds neither [T, T] nor [T, vocabulary]."""
 
+import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kit.display import progress
 from kit.errors import KitError, KitWarning
-from kit.model.changes import all_or_nothing
+from kit.model.changes import Attribute, all_or_nothing, temporarily
+from kit.model.layers import inspect_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
-from kit.model.parts import evaluating, find_outer
-from kit.model.positions import position_limit
-from kit.model.tokens import as_batch, real_tokens
-from kit.probes.forward_pass import run_once
+from kit.model.parts import evaluating, final_states, find_outer, layer_stack
+from kit.model.rope import exact_rope_attributes
+from kit.model.tokens import as_batch, position_limit, real_tokens, with_positions
+from kit.patches.patch import on_kit_attention
 
 
 @all_or_nothing
@@ -54,3 +58,32 @@ def hidden_and_head(model: Any, batch: Mapping[str, Tensor]) -> tuple[Tensor, Ca
     hidden, own = run_once(model, batch)
     check_plain_head(outer, head, hidden, own)
     return hidden, head
+
+
+@all_or_nothing
+def run_once(
+    model: Any, batch: Mapping[str, Tensor], attributes: Sequence[Attribute] = ()
+) -> tuple[Tensor, Tensor | None]:
+    """The final hidden states [B, T, hidden], and the model's own logits for the last token if it has a head.
+
+    The model's patches apply, and `attributes` are set for this pass. Attention is the kit's wherever the model can
+    take it: eager attention, and transformers' masks for padding and windows, are quadratic.
+    """
+    if not (findings := inspect_attention(model)).causal:
+        raise KitError(findings.refusal)
+    options: dict[str, Any] = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+    if "logits_to_keep" in inspect.signature(find_outer(model).forward).parameters:
+        options["logits_to_keep"] = 1
+    layers = layer_stack(model)
+    with ExitStack() as stack:
+        stack.enter_context(temporarily([*exact_rope_attributes(model), *attributes]))
+        if findings.refusal is None:
+            stack.enter_context(on_kit_attention(model))
+        stack.enter_context(evaluating(model))
+        bar = stack.enter_context(progress(total=len(layers), unit="layer"))
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(lambda *_: bar.update() and None))
+        hidden = stack.enter_context(final_states(model))
+        output = model(**with_positions(model, batch), **options)
+    # Tuned prompts, if there are any, come first.
+    return hidden[0][:, -batch["input_ids"].shape[1] :], getattr(output, "logits", None)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from kit.config.remapping import REMAPPINGS, describe_remapping
-from kit.config.rope_scalings import KINDS, describe_scaling
 from kit.errors import KitError, check_choice
 from kit.model.parts import find_decoder
 from kit.patches.patch import Patch, active_patches, suspended
 from kit.patches.remap_positions import REMAP_POSITIONS, remap_patch
 from kit.patches.scale_rope import SCALE_ROPE, rope_patch
+from kit.rope.remapping import REMAPPINGS, describe_remapping
+from kit.rope.scalings import KINDS, describe_scaling
 
 # The keywords of `scale_rope` or `remap_positions` with a "kind", or a function from a model to a patch.
 Method = dict[str, Any] | Callable[[Any], Patch]

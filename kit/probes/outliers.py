@@ -17,9 +17,9 @@ from transformers.pytorch_utils import Conv1D
 from kit.display import Tabulated
 from kit.errors import KitError, check_choice
 from kit.model.changes import all_or_nothing
-from kit.model.layers import blocks_of
+from kit.model.parts import layer_stack
 from kit.model.tokens import as_sequences
-from kit.probes.forward_pass import run_once
+from kit.probes.loss import run_once
 from kit.quantization.report import scheme_of
 from kit.views.quantization import plot_outliers
 
@@ -55,7 +55,7 @@ def find_outliers(model: Any, input_ids: Any) -> Outliers:
                 weights[key] = float(linear.weight.abs().max() / linear.weight.float().square().mean().sqrt())
 
     with ExitStack() as stack:
-        for layer, block in enumerate(blocks_of(model)):
+        for layer, block in enumerate(layer_stack(model)):
             for name, module in block.named_modules():
                 if isinstance(module, nn.Linear | Conv1D):
                     stack.enter_context(module.register_forward_pre_hook(partial(measure, (layer, name))))

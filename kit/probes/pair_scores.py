@@ -1,41 +1,21 @@
 """Queries and keys, split by RoPE pair."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from kit.attention.call import AttentionCall
 from kit.display import Tabulated
 from kit.errors import KitError
 from kit.kernels.reference import split_pairs
-from kit.model.rotary import Layout
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from kit.model.rope import RopeLayout
+from kit.views.rope import plot_pair_scores
 
 UNROTATED = "rest"
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """How one layer rotated its queries and keys in one forward pass."""
-
-    positions: Tensor  # [B, T]
-    frequencies: Tensor  # [B, pairs]: under dynamic scaling, each text has its own
-    layout: Layout
-
-    def as_complex(self, x: Tensor) -> Tensor:
-        rotating = x[..., self.layout.offset :].float()
-        return torch.complex(*split_pairs(rotating, self.frequencies.shape[1], self.layout.pairing)).cpu()
-
-    def phase(self, batch: int, token: int) -> Tensor:
-        """e^(i * angle) for each pair."""
-        return torch.exp(1j * self.layout.sign * self.positions[batch, token] * self.frequencies[batch])
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,35 +32,35 @@ class PairScores(Tabulated):
     def _caption(self) -> str:
         return self.title
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
-        from kit.views.rope import plot_pair_scores
-
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         return plot_pair_scores(self.table, self.title, ax=ax)
 
 
-def split_score(layer: AttentionCall, rotation: Rotation, batch: int, head: int, query: int, key: int) -> pd.DataFrame:
-    if len(layer.parts) > 1:
+def split_score(call: AttentionCall, layout: RopeLayout, angles: Tensor, at: tuple[int, int, int, int]) -> pd.DataFrame:
+    """`at` is the batch, head, query and key. `angles` [pairs] is the query's rotation minus the key's."""
+    if len(call.parts) > 1:
         raise KitError("pair_scores cannot split the scores of a model whose positions are remapped.")
-    q, k = layer.q[batch, head, query].float(), layer.k[batch, layer.kv_head(head), layer.prefix + key].float()
-    product = rotation.as_complex(q) * rotation.as_complex(k).conj() * layer.scale
-    turned = rotation.phase(batch, query) * rotation.phase(batch, key).conj()
-    table = pd.DataFrame({"score": product.real.numpy(), "content": (product / turned).real.numpy()}, dtype=float)
-    start, stop = rotation.layout.offset, rotation.layout.offset + 2 * len(product)
+    (batch, head, query, key), pairs = at, len(angles)
+    q, k = call.q[batch, head, query].float(), call.k[batch, call.kv_head(head), call.prefix + key].float()
+    product = _as_complex(q, layout, pairs) * _as_complex(k, layout, pairs).conj() * call.scale
+    content = product * torch.exp(-1j * layout.sign * angles)
+    table = pd.DataFrame({"score": product.real.numpy(), "content": content.real.numpy()}, dtype=float)
+    start, stop = layout.offset, layout.offset + 2 * pairs
     if stop - start < len(q):
-        table.loc[UNROTATED] = (q[:start] @ k[:start] + q[stop:] @ k[stop:]).item() * layer.scale
+        table.loc[UNROTATED] = (q[:start] @ k[:start] + q[stop:] @ k[stop:]).item() * call.scale
     return table.assign(position=table["score"] - table["content"]).rename_axis("pair")
 
 
-def pair_usage(layers: Mapping[int, AttentionCall], rotations: Mapping[int, Rotation], real: Tensor) -> pd.DataFrame:
+def pair_usage(call: AttentionCall, layout: RopeLayout, pairs: int, real: Tensor) -> pd.Series:
     """The most that each pair can add to a typical score: scale * mean |q| * mean |k|, averaged over heads."""
 
-    def lengths(rotation: Rotation, x: Tensor) -> Tensor:
-        return torch.stack([rotation.as_complex(head)[real].abs().mean(dim=0) for head in x.unbind(dim=1)])
+    def lengths(x: Tensor) -> Tensor:
+        return torch.stack([_as_complex(head, layout, pairs)[real].abs().mean(dim=0) for head in x.unbind(dim=1)])
 
-    usage = {}
-    for index, rotation in rotations.items():
-        layer = layers[index]
-        kv_heads = [layer.kv_head(head) for head in range(layer.q.shape[1])]
-        products = lengths(rotation, layer.q) * lengths(rotation, layer.k[:, :, layer.prefix :])[kv_heads]
-        usage[index] = pd.Series((layer.scale * products).mean(dim=0).numpy())
-    return pd.DataFrame(usage).T.rename_axis(index="layer", columns="pair")
+    kv_heads = [call.kv_head(head) for head in range(call.q.shape[1])]
+    products = lengths(call.q) * lengths(call.k[:, :, call.prefix :])[kv_heads]
+    return pd.Series((call.scale * products).mean(dim=0).numpy())
+
+
+def _as_complex(x: Tensor, layout: RopeLayout, pairs: int) -> Tensor:
+    return torch.complex(*split_pairs(x[..., layout.offset :].float(), pairs, layout.pairing)).cpu()

@@ -7,13 +7,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from kit.config.remapping import REMAPPINGS
 from kit.model.changes import all_or_nothing
 from kit.model.tokens import as_documents, opening_of
 from kit.patches.patch import Patch
 from kit.probes.compare_rope import Losses, by_position, measure, measure_recent_text, summary
-from kit.probes.explain_rope import explain_rope, rope_of
+from kit.probes.explain_rope import explain_rope, rope_in
 from kit.probes.methods import applied, as_loaded, named_methods, patches_for
+from kit.rope.remapping import REMAPPINGS
 from kit.views.curves import RECENT
 from kit.views.rope_lab import RopeLab
 
@@ -26,7 +26,7 @@ def rope_lab(source: Any, input_ids: Any = None) -> RopeLab:
     Given a model and documents, a button measures the current setting as `compare_rope` does. The model is patched
     only while it is measured. `.runs` is a table of every run so far, with the line of code that applies it.
     """
-    rope = rope_of(source)
+    rope = rope_in(source)
     runs = None if input_ids is None else _Runs(source, as_documents(source, input_ids), rope.trained_length)
 
     def explain(options: dict[str, Any]) -> Figure:

@@ -1,35 +1,36 @@
 """`trace`: keep a model's rotated queries and keys, and compute again whatever attention is looked at."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kit.attention.call import AttentionCall
-from kit.config.from_transformers import lengths_of
 from kit.display import Summarized, progress
 from kit.errors import KitError, check_choice, check_index, check_integer
 from kit.generation.result import Generation
-from kit.model import layers as model_layers
 from kit.model.changes import all_or_nothing
-from kit.model.parts import find_decoder
+from kit.model.layers import attention_layers
+from kit.model.parts import find_decoder, layer_stack
+from kit.model.rope import RopeLayout
 from kit.model.token_text import token_texts
-from kit.model.tokens import as_batch, real_tokens
+from kit.model.tokens import as_batch, real_tokens, token_positions, with_positions
 from kit.probes.head_scores import score_heads
-from kit.probes.pair_scores import PairScores, Rotation, pair_usage, split_score
-from kit.probes.pooling import pool_bands
+from kit.probes.pair_scores import PairScores, pair_usage, split_score
 from kit.probes.recording import record
 from kit.probes.trace_file import read_fields, write_fields
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-    from kit.views.attention import AttentionView
+from kit.rope.from_config import lengths_of
+from kit.views.attention import AttentionView
+from kit.views.curves import plot_entropy
+from kit.views.rope import plot_pair_usage
 
 EVERYTHING = slice(None)
 
@@ -46,9 +47,16 @@ def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = No
     items = input_ids if isinstance(input_ids, list | tuple) else [input_ids]
     generations = list(items) if all(isinstance(item, Generation) for item in items) else []
     batch = as_batch(model, [one.prompt_ids + one.token_ids for one in generations] or input_ids)
-    calls, rotations, norms = record(model, batch, layers, values)
-    ids, depth = batch["input_ids"].to("cpu", copy=True), len(model_layers.layers(model))
-    return Trace(ids, real_tokens(batch).cpu(), calls, depth, rotations, norms, _find_marks(model, batch, generations))
+    wanted, ropes = attention_layers(model, layers), {}
+    calls, norms = record(model, batch, wanted, values=values, stops_early=layers is not None)
+    positions = token_positions(with_positions(model, batch)).to("cpu", copy=True).expand_as(batch["input_ids"])
+    for layer in wanted:
+        if layer.heads.layout is not None:  # under dynamic scaling, each text has frequencies of its own
+            frequencies = [layer.frequencies(int(row.max()) + 1).cpu() for row in positions]
+            ropes[layer.index] = layer.heads.layout, torch.stack(frequencies)
+    ids, depth = batch["input_ids"].to("cpu", copy=True), len(layer_stack(model))
+    marks = _find_marks(model, batch, generations)
+    return Trace(ids, real_tokens(batch).cpu(), positions, calls, depth, ropes, norms, marks)
 
 
 def load_trace(path: Any) -> "Trace":
@@ -63,9 +71,10 @@ class Trace(Summarized):
 
     input_ids: Tensor
     _real: Tensor
+    _positions: Tensor
     _layers: Mapping[int, AttentionCall]
     _depth: int  # of the model, from which a negative layer counts
-    _rotations: Mapping[int, Rotation]  # of the layers whose rotation the kit can split into pairs
+    _ropes: Mapping[int, tuple[RopeLayout, Tensor]]  # with frequencies [B, pairs], where a layer's rotation is plain
     _norms: Mapping[int, Tensor] = field(default_factory=dict)  # with values=True: [B, H, T] for each layer
     _marks: tuple[Mapping[str, int], ...] = ()  # for each sequence
 
@@ -185,28 +194,26 @@ class Trace(Summarized):
         """The score of one query on one key, split by RoPE pair and into content and position."""
         layer, head, batch = self._locate(layer, head, batch)
         query, key = check_index("query", query, self._length), check_index("key", key, self._length)
-        table = split_score(self._layers[layer], self._rotation(layer), batch, head, query, key)
+        (layout, frequencies), distance = self._rope(layer), self._positions[batch, query] - self._positions[batch, key]
+        table = split_score(self._layers[layer], layout, distance * frequencies[batch], (batch, head, query, key))
         return PairScores(table, f"Layer {layer}, head {head}: query {query:,} on key {key:,}")
 
     def pair_usage(self) -> pd.DataFrame:
         """The most that each RoPE pair (columns) can add to a typical score of each layer (rows)."""
-        self._rotation(next(iter(self._rotations), self.layers[0]))
-        return pair_usage(self._layers, self._rotations, self._real)
+        usage = {}
+        for layer in self._ropes or self.layers:
+            layout, frequencies = self._rope(layer)
+            usage[layer] = pair_usage(self._layers[layer], layout, frequencies.shape[1], self._real)
+        return pd.DataFrame(usage).T.rename_axis(index="layer", columns="pair")
 
-    def plot_pair_usage(self, *, ax: "Axes | None" = None) -> "Figure":
-        from kit.views.rope import plot_pair_usage
-
+    def plot_pair_usage(self, *, ax: Axes | None = None) -> Figure:
         return plot_pair_usage(self.pair_usage(), ax=ax)
 
-    def plot_entropy(self, *, ax: "Axes | None" = None) -> "Figure":
-        from kit.views.curves import plot_entropy
-
+    def plot_entropy(self, *, ax: Axes | None = None) -> Figure:
         return plot_entropy(self.entropy_by_position(), ax=ax)
 
-    def view(self, tokenizer: Any = None, *, batch: int = 0, before: "Trace | None" = None) -> "AttentionView":
+    def view(self, tokenizer: Any = None, *, batch: int = 0, before: "Trace | None" = None) -> AttentionView:
         """Make the figures and the explorer for one sequence. With `before`, they show the change since that trace."""
-        from kit.views.attention import AttentionView
-
         batch = check_index("batch", batch, len(self.input_ids))
         ids = self.input_ids[batch].tolist()
         tokens = [f"{i} " for i in ids] if tokenizer is None else token_texts(tokenizer, ids)
@@ -268,10 +275,10 @@ class Trace(Summarized):
             raise KitError("Only one of the two traces was made with values=True. Call its without_values().")
         return other
 
-    def _rotation(self, layer: int) -> Rotation:
-        if (rotation := self._rotations.get(layer % self._depth)) is None:
+    def _rope(self, layer: int) -> tuple[RopeLayout, Tensor]:
+        if layer not in self._ropes:
             raise KitError(f"Layer {layer} has no rotary embedding that the kit can split into pairs.")
-        return rotation
+        return self._ropes[layer]
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         recorded = list(self._layers.values())
@@ -293,3 +300,35 @@ def _find_marks(model: Any, batch: Mapping[str, Tensor], generations: list[Gener
         if beyond.any():
             marks[row]["trained length"] = int(beyond.byte().argmax())
     return tuple(marks)
+
+
+def pool_bands(bands: Iterable[tuple[int, Tensor]], height: int, width: int, size: int, mode: str) -> Tensor:
+    """Pool a [height, width] map into at most [size, size] blocks, of which the last may be smaller.
+
+    Each band is (its first row, its values), and may leave out trailing columns that are zero. "max" keeps
+    the value of largest magnitude, so that a difference of two maps keeps its sign.
+    """
+    tall, wide = math.ceil(height / size), math.ceil(width / size)
+    rows, columns = math.ceil(height / tall), math.ceil(width / wide)
+    high, low = torch.zeros(2, rows, columns)
+    for start, band in bands:
+        # Rows are pooled first: that runs along memory, and leaves little for the slower pooling of columns.
+        runs = band.tensor_split(list(range(tall - start % tall, len(band), tall)))
+        used = math.ceil(band.shape[1] / wide)
+        here = slice(start // tall, start // tall + len(runs)), slice(used)
+        if mode == "mean":
+            high[here] += _pool_runs(runs, used, wide, torch.sum)
+        else:
+            high[here] = high[here].maximum(_pool_runs(runs, used, wide, torch.amax))
+            low[here] = low[here].minimum(_pool_runs(runs, used, wide, torch.amin))
+    if mode == "mean":
+        return high / torch.outer(
+            torch.bincount(torch.arange(height) // tall), torch.bincount(torch.arange(width) // wide)
+        )
+    return torch.where(high >= -low, high, low)
+
+
+def _pool_runs(runs: Sequence[Tensor], used: int, wide: int, reduce: Callable[..., Tensor]) -> Tensor:
+    """[len(runs), used] on the CPU: each run of rows reduced in blocks of `wide` columns."""
+    rows = torch.stack([reduce(run, dim=0) for run in runs])
+    return reduce(pad(rows, (0, used * wide - rows.shape[1])).view(len(rows), used, wide), dim=2).cpu()

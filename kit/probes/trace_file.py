@@ -2,15 +2,13 @@
 
 The metadata has `format`, `version`, `crc32` and `fields`. `fields` is JSON that mirrors the trace, in which
 {"tensor": name} stands for one of the file's tensors, {"mapping": [[key, value], ...]} for a dict, and
-{"type": name, "fields": {...}} for one of `TYPES`. So a new field of those classes needs a default, and renaming
-one needs a new version.
+{"type": name, "fields": {...}} for one of `RECORDS`.
 """
 
 import json
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +19,17 @@ from torch import Tensor
 
 from kit.attention.call import AttentionCall, Part
 from kit.errors import KitError
-from kit.model.rotary import Layout
-from kit.probes.pair_scores import Rotation
+from kit.model.rope import RopeLayout
 from kit.writing import replacing_file
 
-FORMAT, VERSION = "kit-trace", "1"
-TYPES = {kind.__name__: kind for kind in (AttentionCall, Part, Rotation, Layout)}
+FORMAT, VERSION = "kit-trace", "2"
+# What the file calls each kind of record, the class that holds it, and the fields that are stored.
+RECORDS: dict[str, tuple[type, str]] = {
+    "AttentionCall": (AttentionCall, "parts v scale softcap sinks causal dense_mask prefix origins position_ids"),
+    "Part": (Part, "q k spans window prefix bias"),
+    "Layout": (RopeLayout, "pairing offset sign"),
+    "Rotation": (dict, "positions frequencies layout"),  # only in version 1
+}
 
 
 def write_fields(path: Any, values: Mapping[str, Any]) -> None:
@@ -46,15 +49,22 @@ def read_fields(path: Any) -> dict[str, Any]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise KitError(f"{path} is a safetensors file, but trace.save did not write it.")
-            if (version := metadata.get("version")) != VERSION:
-                raise KitError(f"{path} has format version {version}, and this kit reads {VERSION}. Upgrade the kit.")
+            if (version := metadata.get("version")) not in ("1", VERSION):
+                raise KitError(
+                    f"{path} has format version {version}, and this kit reads up to {VERSION}. Upgrade the kit."
+                )
             # Copies, so that the trace does not depend on a file that may be overwritten.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise KitError(f"{damaged}: {error}") from error
     if _checksum(metadata.get("fields", ""), tensors) != metadata.get("crc32"):
         raise KitError(f"{damaged}: its checksum does not match.")
-    return {name: _decode(value, tensors) for name, value in json.loads(metadata["fields"]).items()}
+    saved = {name: _decode(value, tensors) for name, value in json.loads(metadata["fields"]).items()}
+    if version == "1":  # each layer had one record with its layout, its frequencies and a copy of the positions
+        rotations = saved.pop("rotations")
+        saved["positions"] = next((one["positions"] for one in rotations.values()), torch.zeros_like(saved["real"]))
+        saved["ropes"] = {index: (one["layout"], one["frequencies"]) for index, one in rotations.items()}
+    return saved
 
 
 def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
@@ -65,9 +75,10 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return {"mapping": [[key, _encode(item, f"{name}.{key}", tensors)] for key, item in value.items()]}
     if isinstance(value, tuple):
         return [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
-    if type(value) in TYPES.values():
-        inner = {one.name: _encode(getattr(value, one.name), f"{name}.{one.name}", tensors) for one in fields(value)}
-        return {"type": type(value).__name__, "fields": inner}
+    for kind, (holder, stored) in RECORDS.items():
+        if type(value) is holder:
+            inner = {one: _encode(getattr(value, one), f"{name}.{one}", tensors) for one in stored.split()}
+            return {"type": kind, "fields": inner}
     return value
 
 
@@ -78,7 +89,8 @@ def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"mapping": items}:
             return {key: _decode(item, tensors) for key, item in items}
         case {"type": kind, "fields": inner}:
-            return TYPES[kind](**{name: _decode(item, tensors) for name, item in inner.items()})
+            holder, stored = RECORDS[kind]
+            return holder(**{name: _decode(inner[name], tensors) for name in stored.split() if name in inner})
         case list():
             return tuple(_decode(item, tensors) for item in value)
     return value

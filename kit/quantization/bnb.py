@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.quantizers import AutoHfQuantizer
 
 from kit.errors import KitError
 
@@ -65,8 +66,6 @@ def keep_nf4_layout(model: nn.Module) -> None:
 
 def mark_as_bnb(model: Any, config: Any) -> None:
     """What transformers sets on loading, and what peft and `save_pretrained` look for."""
-    from transformers.quantizers import AutoHfQuantizer
-
     model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=True)
     model.is_quantized, model.quantization_method = True, config.quant_method
     setattr(model, "is_loaded_in_8bit" if config.load_in_8bit else "is_loaded_in_4bit", True)

@@ -8,9 +8,9 @@ from torch import nn
 
 from kit.model.changes import ABSENT, edit_config
 from kit.model.parts import hidden_dtype
-from kit.quantization.embedding import PackedEmbedding
+from kit.model.state import update_state
 from kit.quantization.experts import SeparateExperts, as_linear
-from kit.quantization.layers import PackedLinear
+from kit.quantization.layers import PackedEmbedding, PackedLinear
 from kit.quantization.report import HELD_AS
 
 MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
@@ -25,8 +25,9 @@ def dequantize(outer: Any) -> None:
             outer.set_submodule(name, _as_floats(module, dtype))
         elif isinstance(module, SeparateExperts):
             outer.set_submodule(name, module.fused())
-    for mark in (*MARKS, "_weight_conversions", "_kit_quantization_notes"):
+    for mark in (*MARKS, "_weight_conversions"):
         vars(outer).pop(mark, None)
+    update_state(outer, quantization_notes={})
     edit_config(outer, {"quantization_config": ABSENT}, outer=True)
 
 

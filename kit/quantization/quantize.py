@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kit.config.own_keys import packed_settings
+from kit.devices import dtype_name
 from kit.display import progress
-from kit.dtypes import dtype_name
 from kit.errors import KitError, KitWarning, as_list, check_choice
 from kit.model.changes import all_or_nothing, edit_config
-from kit.model.parts import evaluating, find_decoder, find_outer, input_device
+from kit.model.parts import evaluating, find_decoder, find_outer, head_and_embedding, input_device
+from kit.model.state import model_state, update_state
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
-from kit.quantization.calibration import calibrate, calibration_ids
-from kit.quantization.embedding import PackedEmbedding, can_pack
 from kit.quantization.experts import SeparateExperts, is_fused_experts
-from kit.quantization.layers import GROUP_SIZES
-from kit.quantization.report import FORMAT_VERSION, METHOD, Quantization, describe, scheme_of
-from kit.quantization.rounding import to_int4, to_int8
+from kit.quantization.layers import GROUP_SIZES, PackedEmbedding, can_pack
+from kit.quantization.report import Quantization, describe, scheme_of
+from kit.quantization.rounding import calibrate, calibration_ids, to_int4, to_int8
 
 SCHEMES = ("int8", "int4", "nf4", "llm.int8")
 SKIPPED = "skipped by pattern"
@@ -54,7 +54,7 @@ def quantize(
     skip = as_list(skip)
     request = (skip, group_size or DEFAULT_GROUP_SIZE, calibration is None, compute_dtype, double_quant)
     if (current := scheme_of(model)) == scheme:
-        if (skip or any(value is not None for value in given)) and request != vars(outer).get("_kit_quantized_with"):
+        if (skip or any(value is not None for value in given)) and request != model_state(model).quantized_with:
             message = f"This model is already quantized to {scheme}, so these options have no effect. Load it again."
             warnings.warn(message, KitWarning, stacklevel=3)
         return describe(model)
@@ -73,7 +73,7 @@ def quantize(
         else:
             settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, notes)
     record(model, settings, notes)
-    outer._kit_quantized_with = request
+    update_state(model, quantized_with=request)
     _check_it_runs(outer, scheme)
     return describe(model)
 
@@ -82,7 +82,7 @@ def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
     """Make a quantized model say so, and save as it is held."""
     outer = find_outer(model)
     edit_config(model, {"quantization_config": settings}, outer=True)
-    outer._kit_quantization_notes = notes
+    update_state(model, quantization_notes=notes)
     if isinstance(settings, dict):
         outer._weight_conversions = []  # or saving would apply the renames of the float checkpoint
     else:
@@ -91,12 +91,8 @@ def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
 
 def skipped_modules(model: Any) -> list[str]:
     """What `quantize` left as floats because of `skip`, or because an adapter held its own copy of the module."""
-    notes = vars(find_outer(model)).get("_kit_quantization_notes", {})
+    notes = model_state(model).quantization_notes
     return [name for name, note in notes.items() if note == SKIPPED or name.endswith(".original_module")]
-
-
-def packed_settings(scheme: str) -> dict[str, Any]:
-    return {"quant_method": METHOD, "version": FORMAT_VERSION, "scheme": scheme}
 
 
 def _pack(
@@ -132,7 +128,7 @@ def _pack(
 def _pack_vocabulary(outer: Any, patterns: list[str], notes: dict[str, str]) -> None:
     """The head and the embedding, in int8. If they are tied, they share one tensor or both stay as they are."""
     names = {module: name for name, module in outer.named_modules()}
-    head, embedding = _vocabulary(outer)
+    head, embedding = head_and_embedding(outer)
     tied = head is not None and head.weight is embedding.weight
     free = {embedding: can_pack(embedding)} | ({} if head is None else {head: type(head) is nn.Linear})
     free = {one: packs and not _matches(names[one], patterns) for one, packs in free.items()}
@@ -141,16 +137,11 @@ def _pack_vocabulary(outer: Any, patterns: list[str], notes: dict[str, str]) -> 
         return
     if free.get(head):
         # Centred on the checkpoint's rows, it is the same whether new tokens come before quantizing or after.
-        table = to_int8(head.weight, _detached(head.bias), centred=True, rows=vars(outer).get("_kit_loaded_vocab"))
+        table = to_int8(head.weight, _detached(head.bias), centred=True, rows=model_state(outer).loaded_vocab)
         _replace(outer, names[head], table)
     if free[embedding]:
         table = table if tied else to_int8(embedding.weight, None)
         _replace(outer, names[embedding], PackedEmbedding(table, embedding, tied=tied))
-
-
-def _vocabulary(outer: Any) -> list[Any]:
-    """The head and the embedding, under any LoRA."""
-    return [getattr(one, "base_layer", one) for one in (outer.get_output_embeddings(), outer.get_input_embeddings())]
 
 
 def _hand_to_bnb(
@@ -169,7 +160,7 @@ def _hand_to_bnb(
 
 def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> dict[str, nn.Linear]:
     """The text decoder's linear layers. Every other matrix but the head and the embedding gets a note on why not."""
-    linears, vocabulary, decoder = {}, _vocabulary(outer), set(find_decoder(outer).modules())
+    linears, vocabulary, decoder = {}, head_and_embedding(outer), set(find_decoder(outer).modules())
     for name, module in outer.named_modules():
         if _matches(name, patterns):
             notes[name] = SKIPPED

@@ -7,12 +7,13 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
+from kit.config.own_keys import scheme_in
+from kit.devices import dtype_name
 from kit.display import Summarized
-from kit.dtypes import dtype_name
 from kit.model.parts import find_outer
-from kit.quantization.embedding import PackedEmbedding
+from kit.model.state import model_state
+from kit.quantization.layers import PackedEmbedding
 
-METHOD, FORMAT_VERSION = "kit", 1  # in a saved config's quantization_config
 HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}
 
 
@@ -42,21 +43,9 @@ def scheme_of(model: Any) -> str | None:
     return scheme_in(getattr(find_outer(model).config, "quantization_config", None))
 
 
-def scheme_in(settings: Any) -> str | None:
-    """The scheme of a config's `quantization_config`."""
-    if not settings:
-        return None
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
-    method = settings.get("quant_method", "unknown")
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "llm.int8"
-    method = str(getattr(method, "value", method))
-    return settings["scheme"] if method == METHOD else method
-
-
 def describe(model: Any) -> Quantization:
     outer, rows = find_outer(model), {}
-    notes = getattr(outer, "_kit_quantization_notes", {})
+    notes = model_state(model).quantization_notes
     for name, module in outer.named_modules():
         matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
         if isinstance(module, PackedEmbedding) and module.tied:

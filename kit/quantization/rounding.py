@@ -1,15 +1,26 @@
-"""From a float weight [out, in] to a packed layer."""
+"""From a float weight [out, in] to a packed layer: by plain rounding, or guided by sample text."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import AutoTokenizer
 
+from kit.errors import KitError
+from kit.model.parts import evaluating, find_decoder, find_outer, layer_stack
+from kit.model.tokens import as_documents
 from kit.quantization.layers import Int4Linear, Int8Linear
 from kit.quantization.nibbles import pack_groups
 
 CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)
 DAMPING = 0.01
 LAZY_COLUMNS = 128
+WINDOW = 512
+MOST_TOKENS = 2**18
 
 
 def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False, rows: int | None = None) -> Int8Linear:
@@ -86,3 +97,61 @@ def _compensated(weight: Tensor, hessian: Tensor, step: Tensor, centre: Tensor) 
             columns[i + 1 : stop].addr_(spread[i, i + 1 : stop], error, alpha=-1)
         columns[stop:].addmm_(spread[start:stop, stop:].T, columns[start:stop], alpha=-1)
     return levels[order.argsort()].T
+
+
+def calibration_ids(model: Any, calibration: Any, tokenizer: Any) -> Tensor:
+    """A text, texts, documents or token ids, cut into windows [n, at most WINDOW]."""
+    texts = [calibration] if isinstance(calibration, str) else calibration
+    if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
+        calibration = (tokenizer or _own_tokenizer(model))(list(texts), verbose=False)["input_ids"]
+        calibration = [token for row in calibration for token in row]
+    try:
+        ids, config = torch.cat(as_documents(model, calibration)), find_decoder(model).config
+    except KitError as error:
+        raise KitError(f"calibration must be a text, a list of texts, or token ids. {error}") from error
+    if not 2 <= len(ids) <= MOST_TOKENS:
+        raise KitError(f"calibration has {len(ids):,} tokens. Give 2 to {MOST_TOKENS:,}. About 8,000 work well.")
+    window = min(WINDOW, len(ids), getattr(config, "max_position_embeddings", None) or WINDOW)
+    return ids[: len(ids) // window * window].view(-1, window)
+
+
+def calibrate(
+    model: Any, ids: Tensor, linears: Mapping[str, nn.Module], replace: Callable[[str, Tensor | None], None]
+) -> None:
+    """Call `replace(name, hessian)` for each of `linears` in a layer, before the layer passes its output on.
+
+    So each layer sees the errors of those before it. An expert that no token reaches has no Hessian.
+    """
+
+    def on_entry(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        inside, hessians = set(layer.modules()), dict[str, Tensor]()
+        names = [name for name, linear in linears.items() if linear in inside]
+        with ExitStack() as stack:
+            for name in names:
+                stack.enter_context(linears[name].register_forward_pre_hook(partial(_accumulate, hessians, name)))
+            layer.forward(*args, **kwargs)
+        for name in names:
+            replace(name, hessians.pop(name, None))
+
+    with ExitStack() as stack, evaluating(model):
+        for layer in layer_stack(model):
+            stack.enter_context(layer.register_forward_pre_hook(on_entry, with_kwargs=True))
+        find_decoder(model)(input_ids=ids, use_cache=False)
+
+
+def _accumulate(hessians: dict[str, Tensor], name: str, _: nn.Module, args: tuple[Tensor]) -> None:
+    x = args[0].flatten(0, -2).float()
+    hessians[name] = x.T @ x + hessians.get(name, 0)
+    if not hessians[name].isfinite().all():
+        raise KitError(f"The calibration text gives {name} inputs that are not finite. Try the model in float32.")
+
+
+def _own_tokenizer(model: Any) -> Any:
+    problem = "Calibration text needs the model's tokenizer. Pass tokenizer=, or give token ids."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(find_outer(model).name_or_path, trust_remote_code=False)
+    except Exception as error:
+        raise KitError(problem) from error
+    if len(tokenizer) < 256:  # what transformers makes of a folder with no vocabulary
+        raise KitError(problem)
+    return tokenizer

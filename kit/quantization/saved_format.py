@@ -1,59 +1,66 @@
 """Packed layers from saved tensors."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from kit.devices import release_gaps
 from kit.errors import KitError
-from kit.quantization.embedding import PackedEmbedding
+from kit.model.parts import head_and_embedding
 from kit.quantization.experts import SeparateExperts, is_fused_experts
-from kit.quantization.layers import GROUP_SIZES, Int4Linear, Int8Linear, PackedLinear
-from kit.quantization.report import FORMAT_VERSION, METHOD
+from kit.quantization.layers import GROUP_SIZES, Int4Linear, Int8Linear, PackedEmbedding, PackedLinear
 
 PARTS = ("weight", "scales", "groups", "offset")
 
 
-def is_packed(settings: Any) -> bool:
-    """Whether a config's `quantization_config` is the kit's own."""
-    if not isinstance(settings, dict) or settings.get("quant_method") != METHOD:
-        return False
-    if settings.get("version") != FORMAT_VERSION or settings.get("scheme") not in ("int8", "int4"):
-        raise KitError(f"quantization_config {settings} comes from a later version of the kit. Upgrade it.")
-    return True
-
-
-def keeps_its_dtype(name: str, tensor: Tensor) -> bool:
+def is_packed_part(name: str, tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or name.endswith((".scales", ".groups", ".offset"))
 
 
-def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
-    """Give an empty `model` a packed layer for each that `weights` holds, and take its tensors out of `weights`.
+def take_packed(empty: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Take the packed layers' tensors out of `weights`, and leave floats that take no memory in their place."""
+    owners = {name.removesuffix(".scales") for name in weights if name.endswith(".scales")}
+    experts = {match[1] for owner in owners if (match := re.fullmatch(r"(.*)\.down_proj\.0", owner))}
+    packed = {}
+    for name in list(weights):
+        owner, _, part = name.rpartition(".")
+        if (owner in owners and part in PARTS) or owner.rsplit(".", 2)[0] in experts:
+            packed[name] = weights.pop(name)
+    for name, weight in empty.named_parameters(remove_duplicate=False):
+        owner, _, part = name.rpartition(".")
+        if owner in experts or (part == "weight" and owners & {owner, f"{owner}.table"}):
+            weights[name] = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+    return packed
 
-    Biases stay behind, to be loaded like any other float.
-    """
+
+def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
+    """Give `model` a packed layer for each in `weights`, which come from `take_packed` and are used up."""
     for name, module in list(model.named_modules()):
         if is_fused_experts(module) and f"{name}.down_proj.0.weight" in weights:
             model.set_submodule(name, SeparateExperts(module))
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head, embedding = head_and_embedding(model)
     tied = head is not None and head.weight is embedding.weight
     for name, module in list(model.named_modules()):
         owner = f"{name}.table" if module is embedding else name
         if f"{owner}.scales" not in weights or not isinstance(module, nn.Linear | nn.Embedding):
             continue
         parts = {part: weights.pop(f"{owner}.{part}") for part in PARTS if f"{owner}.{part}" in weights}
-        layer: Any = _build(owner, parts, module)
+        layer: Any = _build(owner, parts, module, weights.pop(f"{owner}.bias", getattr(module, "bias", None)))
         if module is embedding:
             layer = PackedEmbedding(layer, embedding, tied=False)
         elif module is head and tied:
             model.set_input_embeddings(PackedEmbedding(layer, embedding, tied=True))
         model.set_submodule(name, layer)
         release_gaps(layer.weight.nbytes)
+    if unfilled := [name for name, weight in model.named_parameters() if weight.ndim == 2 and not any(weight.stride())]:
+        raise KitError(f"The checkpoint lacks the packed tensors of {unfilled[0]}.")
 
 
-def _build(name: str, parts: dict[str, Tensor], empty: Any) -> PackedLinear:
-    (rows, width), bias = empty.weight.shape, getattr(empty, "bias", None)
+def _build(name: str, parts: dict[str, Tensor], floats: nn.Linear | nn.Embedding, bias: Tensor | None) -> PackedLinear:
+    rows, width = floats.weight.shape
     found = {part: (tensor.dtype, tuple(tensor.shape)) for part, tensor in parts.items()}
     found["scales"] = (torch.float32, found["scales"][1])  # any float, after `model.to(dtype)`
     scales = {"scales": (torch.float32, (rows,))}

@@ -1,1 +1,1 @@
-"""What comes before and after fine-tuning. The training itself is transformers' `Trainer`, or a loop."""
+"""Training a model: preparing it, adding adapters, new tokens or a value head, and saving the result."""

@@ -1,4 +1,4 @@
-"""`prepare_for_training`."""
+"""`prepare_for_training`: set a model and its family's config keys up for training on long sequences."""
 
 import importlib
 import inspect
@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import CONFIG_MAPPING
 from transformers.integrations import deepspeed
 
 from kit.attention.interface import IMPLEMENTATION
+from kit.devices import dtype_name
 from kit.display import Summarized
-from kit.dtypes import dtype_name
-from kit.errors import KitError, as_list, check_choice
+from kit.errors import KitError, as_list, check_choice, check_number
+from kit.internals import forward_slot
 from kit.model.changes import all_or_nothing, edit_config, replace_forward
 from kit.model.lm_head import check_plain_head, logits_head
 from kit.model.parts import (
@@ -21,16 +23,21 @@ from kit.model.parts import (
     final_states,
     find_decoder,
     find_outer,
-    forward_slot,
     hidden_dtype,
     input_device,
-    mixtures_of,
+    moe_modules,
     norms_of,
 )
+from kit.model.state import model_state, update_state
 from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.dequantize import dequantize_head
 from kit.training.chunked_loss import ChunkedForward
-from kit.training.family_settings import ROUTER_LOGITS, ROUTER_WEIGHT, family_settings
+
+ROUTER_WEIGHT, ROUTER_LOGITS = "router_aux_loss_coef", "output_router_logits"
+# These train with their router loss by default. Any other MoE does once `aux_loss_coef` is given.
+ALWAYS_BALANCED = ("mixtral", "qwen2_moe", "qwen3_moe")
+QWEN_DTYPE_FLAGS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+QWEN_ATTENTION = {"flash_attention_2": True, "flash_attention_3": True, "sdpa": False, "eager": False}
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +75,7 @@ def prepare_for_training(
     compute = held if name == "auto" else getattr(torch, name)
     old_config = find_decoder(model).config
     family = family_settings(old_config, compute, aux_loss_coef, None)
-    if aux_loss_coef is not None and not (mixtures_of(outer) and hasattr(outer, ROUTER_WEIGHT)):
+    if aux_loss_coef is not None and not (moe_modules(outer) and hasattr(outer, ROUTER_WEIGHT)):
         raise KitError(f"aux_loss_coef weights the router loss of an MoE, and {type(outer).__name__} computes none.")
     keep_nf4_layout(outer)
     _check_loss_can_be_chunked(outer)
@@ -77,7 +84,7 @@ def prepare_for_training(
         _set_attention(model, attn_implementation)
 
     switched = {key: getattr(old_config, key) for key in ("use_cache", ROUTER_LOGITS) if hasattr(old_config, key)}
-    vars(outer).setdefault("_kit_inference_settings", switched)  # which `save` writes
+    update_state(model, inference_settings=model_state(model).inference_settings or switched)
     edit_config(model, family | {"use_cache": False})
     if ROUTER_WEIGHT in family:
         outer.router_aux_loss_coef = family[ROUTER_WEIGHT]  # the model keeps its own copy
@@ -175,6 +182,48 @@ def _set_checkpointing(outer: Any, on: bool) -> None:
 
 def _mark_zero3_leaves(outer: Any) -> None:
     """Ranks that route to different experts would wait for each other's gathers for ever."""
-    routed = {type(module) for module in mixtures_of(outer)}
+    routed = {type(module) for module in moe_modules(outer)}
     if routed and deepspeed.is_deepspeed_zero3_enabled():
         importlib.import_module("deepspeed.utils").set_z3_leaf_modules(outer, list(routed))
+
+
+def apply_family_settings(
+    config: Any, *, dtype: Any = None, aux_loss_coef: float | None = None, attn_implementation: str | None = None
+) -> dict[str, Any]:
+    """Set the config keys that this model family needs for training, in place, and return those that changed.
+
+    `prepare_for_training` does this. Call it yourself on the config, or the dict, of a model that you will load.
+    Qwen 1's own code reads flags in place of `dtype` and `attn_implementation`, so those two are for it alone.
+    """
+    changes = family_settings(config, dtype, aux_loss_coef, attn_implementation)
+    for key, value in changes.items():
+        if isinstance(config, dict):
+            config[key] = value
+        else:
+            setattr(config, key, value)
+    return changes
+
+
+def family_settings(config: Any, dtype: Any, aux_loss_coef: float | None, attention: str | None) -> dict[str, Any]:
+    def current(key: str) -> Any:
+        return config.get(key) if isinstance(config, dict) else getattr(config, key, None)
+
+    if not (family := current("model_type")):
+        raise KitError(f"Expected a transformers config, or a dict with a model_type; got a {type(config).__name__}.")
+    wanted: dict[str, Any] = {ROUTER_LOGITS: True} if family in ALWAYS_BALANCED else {}
+    if aux_loss_coef is not None:
+        weight = check_number("aux_loss_coef", aux_loss_coef, low=0)
+        if family == "deepseek":
+            wanted = {"aux_loss_alpha": weight}
+        elif family in CONFIG_MAPPING and all(
+            hasattr(CONFIG_MAPPING[family], k) for k in (ROUTER_WEIGHT, ROUTER_LOGITS)
+        ):
+            wanted = {ROUTER_WEIGHT: weight, ROUTER_LOGITS: True}
+        else:
+            raise KitError(f"aux_loss_coef weights the router loss of an MoE, and {family} has none.")
+    if family == "qwen" and dtype is not None:
+        name = check_choice("dtype", dtype_name(dtype), QWEN_DTYPE_FLAGS)
+        wanted |= {flag: meaning == name for meaning, flag in QWEN_DTYPE_FLAGS.items()}
+    if family == "qwen" and (attention := current("_attn_implementation") if attention is None else attention):
+        wanted["use_flash_attn"] = QWEN_ATTENTION[check_choice("attn_implementation", attention, QWEN_ATTENTION)]
+    return {key: value for key, value in wanted.items() if current(key) != value}

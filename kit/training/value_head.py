@@ -7,21 +7,13 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from kit.adapters.base_weights import changed_names
-from kit.adapters.new_tokens import added_rows
-from kit.adapters.saved_format import find_adapter, write_adapter
 from kit.checkpoint import open_checkpoint, tensors_in
 from kit.errors import KitError, check_number
 from kit.model.parts import final_states, find_decoder, find_outer, input_device
-from kit.patches.scale_rope import active_changes
-from kit.quantization.report import scheme_of
-from kit.saving import saving, write_model
-
-FILES = ("value_head.safetensors", "value_head.bin")
+from kit.training.save import HEAD_FILES, save_pretrained
 
 
 @dataclass
@@ -71,26 +63,12 @@ class ValueModel(peft.PeftModel):
 
     def save_pretrained(self, folder: Any, **options: Any) -> None:  # type: ignore[override]
         """Save the head, and any adapter. A plain model is saved too, unless it is frozen and as it was loaded."""
-        if options.get("is_main_process", True):
-            self.write(folder, None, keep_model=True, **options)
-
-    def write(self, folder: Any, tokenizer: Any, *, keep_model: bool, **options: Any) -> None:
-        outer, tuned, by_trainer = find_outer(self), find_adapter(self), "state_dict" in options
-        gathered = options.pop("state_dict", None) or {}  # `Trainer` passes the weights if they are sharded
-        head = _part(gathered, "v_head.") or self.v_head.state_dict()
-        head, inner = {f"v_head.{name}": x for name, x in head.items()}, _part(gathered, "pretrained_model.")
-        whole = tuned is None and _differs_from_its_checkpoint(outer)
-        with saving(self, folder, tokenizer, keep_model=keep_model and not whole) as staging:
-            if tuned is not None:
-                write_adapter(tuned, staging, state_dict=inner or None, **options)
-            elif whole:  # `Trainer` resumes from the model's file alone, so there the head goes into it too
-                write_model(outer, staging, state_dict=(inner or outer.state_dict()) | head if by_trainer else None)
-            save_file(head, staging / FILES[0], metadata={"format": "pt"})
+        save_pretrained(self, folder, **options)
 
     def load_adapter(self, model_id: Any, *args: Any, **options: Any) -> Any:
         """`Trainer` resumes through this, so it also loads a head that was saved with the adapter."""
         outcome = self.pretrained_model.load_adapter(model_id, *args, **options)
-        if path := open_checkpoint(model_id).find_any(FILES):
+        if path := open_checkpoint(model_id).find_any(HEAD_FILES):
             _load_head(self, path)
         return outcome
 
@@ -114,8 +92,8 @@ def add_value_head(model: Any, source: Any = None, *, dropout: float = 0.1) -> V
     inner = model.pretrained_model if isinstance(model, ValueModel) else model
     valued = ValueModel(inner, check_number("dropout", dropout, low=0, high=1))
     if source is not None:
-        if (path := open_checkpoint(source).find_any(FILES)) is None:
-            raise KitError(f"{str(source)!r} has no {FILES[0]}.")
+        if (path := open_checkpoint(source).find_any(HEAD_FILES)) is None:
+            raise KitError(f"{str(source)!r} has no {HEAD_FILES[0]}.")
         _load_head(valued, path)
     return valued
 
@@ -125,12 +103,3 @@ def _load_head(valued: ValueModel, path: Path) -> None:
         valued.v_head.load_state_dict({name.removeprefix("v_head."): x for name, x in tensors_in(path)})
     except RuntimeError as error:
         raise KitError(f"{path} does not fit this model: {error}") from error
-
-
-def _differs_from_its_checkpoint(outer: Any) -> bool:
-    trained = any(weight.requires_grad for weight in outer.parameters())
-    return bool(trained or changed_names(outer) or active_changes(outer) or scheme_of(outer) or added_rows(outer))
-
-
-def _part(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from kit.display import Summarized
 from kit.errors import KitError, check_choice, check_index
-from kit.views.figures import GREY, SCORE_LABELS, colour, figure_and_axes, label_layers, legend
+from kit.views.figures import GREY, SCORE_LABELS, colour, figure_and_axes, layer_map, legend
 from kit.views.shaded_text import ShadedText, strongest, token_label
 
 if TYPE_CHECKING:
@@ -91,13 +91,9 @@ class AttentionView(Summarized):
         """Every head, coloured by a column of `head_scores`. `cax` takes the colour bar."""
         label = SCORE_LABELS[check_choice("score", score, SCORE_LABELS)]
         grid = self.scores().pivot(index="layer", columns="head", values=score)
-        figure, ax = figure_and_axes(ax, 5.0, 4.0)
-        peak = np.nan_to_num(grid.abs().to_numpy()).max()
-        image = ax.imshow(grid, aspect="auto", interpolation="nearest", **self._colours(peak, log=False))
-        label_layers(ax, grid.index)
-        ax.set(xlabel="head", title=self._named(f"{score} score"))
-        figure.colorbar(image, ax=ax, cax=cax, label=self._named(label))
-        return figure
+        _, ax = figure_and_axes(ax, 5.0, 4.0)
+        colours = self._colours(np.nan_to_num(grid.abs().to_numpy()).max(), log=False)
+        return layer_map(ax, grid, self._named(f"{score} score"), self._named(label), cax, **colours)
 
     def plot_map(
         self,
@@ -151,7 +147,7 @@ class AttentionView(Summarized):
         for rank, key in enumerate(strongest(text.weights)):
             ax.plot(key, text.weights[key], "o", color=colour(rank), label=f"{key:,} {token_label(self.tokens[key])}")
         if strongest(text.weights):
-            legend(ax, loc="upper left", bbox_to_anchor=(1, 1), title="strongest keys")
+            legend(ax, title="strongest keys")
         title = f"layer {layer}, head {head}, query {len(text.tokens) - 1:,} {token_label(text.tokens[-1])}"
         ax.set_title(title, parse_math=False)
         ax.set(xlabel="key position", ylabel=self._named(self.quantity))
@@ -181,7 +177,7 @@ class AttentionView(Summarized):
             label = f"{token_label(self.tokens[key])} at {key:,}: {overall[key]:.3g}"
             above: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
             ax.plot(key, 1.02, "v", color=colour(rank), label=label, **above)
-        legend(ax, loc="upper left", bbox_to_anchor=(1, 1), title="top keys\n(mean of heads)")
+        legend(ax, title="top keys\n(mean of heads)")
         layers = table.index.get_level_values("layer")
         if layers.nunique() > 1:
             starts = np.flatnonzero(~layers.duplicated())[:: math.ceil(layers.nunique() / 16)]

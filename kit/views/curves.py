@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from kit.views.figures import GREY, colour, figure_and_axes, legend
+from kit.views.figures import GREY, colour, figure_and_axes, finish, legend
 
 RECENT = "recent text only"  # the label of the baseline that reads no distant text
 
@@ -26,7 +26,7 @@ def plot_losses(
     losses: Mapping[str, pd.DataFrame], trained_length: int, *, baseline: str | None = None, ax: Axes | None = None
 ) -> Figure:
     """Loss by position. Each frame has a row for each position and a column for each document."""
-    figure, ax = figure_and_axes(ax, 9.0, 4.2)
+    _, ax = figure_and_axes(ax, 9.0, 4.2)
     for index, (label, frame) in enumerate((label, frame) for label, frame in losses.items() if label != baseline):
         _plot_band(ax, binned(frame, 16), label, colour(index), "-")
     if baseline is not None and baseline in losses:
@@ -34,10 +34,7 @@ def plot_losses(
     ax.axvline(trained_length, color=GREY, linestyle="--", linewidth=1, label="trained length")
     documents = max((frame.shape[1] for frame in losses.values()), default=1)
     title = "Loss by position" + (f": mean and range of {documents} documents" if documents > 1 else "")
-    ax.set(xlabel="position (tokens)", ylabel="loss (nats)", title=title)
-    ax.grid(alpha=0.3)
-    legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
+    return finish(ax, xlabel="position (tokens)", ylabel="loss (nats)", title=title)
 
 
 def _plot_band(ax: Axes, frame: pd.DataFrame, label: str, shade: str, style: str) -> None:

@@ -2,12 +2,13 @@
 
 import io
 import math
-from collections.abc import Sequence
 from typing import Any, cast
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F3C8D", "#8C6D31")
@@ -50,14 +51,39 @@ def colour(index: int) -> str:
 
 
 def legend(ax: Axes, **options: Any) -> None:
-    """A legend whose labels, which may be a user's, are not parsed as mathematics."""
-    for text in ax.legend(fontsize="small", **options).get_texts():
+    """A legend, by default to the right. Its labels, which may be a user's, are not parsed as mathematics."""
+    place: dict[str, Any] = {} if "loc" in options else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    for text in ax.legend(fontsize="small", **place, **options).get_texts():
         text.set_parse_math(False)
 
 
-def label_layers(ax: Axes, layers: Sequence[int]) -> None:
-    """Ticks for an image with a row for each of `layers` and numbered columns."""
-    step = math.ceil(len(layers) / 16)
-    ax.set_yticks(range(0, len(layers), step), map(str, layers[::step]))
-    ax.set_ylabel("layer")
+def finish(ax: Axes, *, legend_below: bool = False, **settings: object) -> Figure:
+    """Give a plot of curves its `settings`, a grid, and a legend that covers no curve: to the right, or below."""
+    ax.set(**settings)
+    ax.grid(alpha=0.3)
+    if ax.get_xscale() == "linear":  # positions, pairs, layers and steps are whole numbers
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    if legend_below:
+        under = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
+        columns = 1 if max(map(len, ax.get_legend_handles_labels()[1]), default=0) > 26 else 2
+        legend(ax, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under, ncols=columns, frameon=False)
+    else:
+        legend(ax)
+    return cast(Figure, ax.figure)
+
+
+def draw_columns(ax: Axes, table: pd.DataFrame, **style: Any) -> None:
+    """A curve for each column."""
+    for index, (label, values) in enumerate(table.items()):
+        ax.plot(table.index, values, color=colour(index), label=label, **style)
+
+
+def layer_map(ax: Axes, table: pd.DataFrame, title: str, label: str, cax: Axes | None = None, **colours: Any) -> Figure:
+    """A heat map with a row for each layer and numbered columns, and its colour bar."""
+    image, step = ax.imshow(table, aspect="auto", interpolation="nearest", **colours), math.ceil(len(table) / 16)
+    ax.set_yticks(range(0, len(table), step), map(str, table.index[::step]))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel=table.columns.name, ylabel="layer")
+    ax.set_title(title, parse_math=False)
+    ax.figure.colorbar(image, ax=ax, cax=cax, label=label)
+    return cast(Figure, ax.figure)

@@ -26,7 +26,7 @@ def plot_memory(table: pd.DataFrame, memory_gb: float, title: str, *, ax: Axes |
     ax.set_yticks(rows, [label if len(label) < 40 else "..." + label[-36:] for label in table.index], parse_math=False)
     ax.set(xlabel="GB", xlim=(0, 1.3 * max(table["total_gb"].max(), memory_gb)), title=title)
     ax.invert_yaxis()
-    legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(ax)
     return figure
 
 

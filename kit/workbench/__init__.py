@@ -4,7 +4,7 @@ from kit.kernels.tile_sizes import Tiles
 from kit.workbench.checks import check_attention, check_rope
 from kit.workbench.compiler_report import compile_report, kernel_report, sweep_tiles
 from kit.workbench.editor import attention_with, diff, edit, keeping_edits, kernel_source, rope_with
-from kit.workbench.inputs import random_heads
+from kit.workbench.timing import random_heads
 from kit.workbench.trials import trial
 
 __all__ = [

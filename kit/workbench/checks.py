@@ -25,10 +25,9 @@ from kit.kernels.tile_sizes import Tiles
 from kit.kernels.tolerance import allowed_error, errors
 from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of
 from kit.views.kernel_errors import plot_errors, plot_margins
-from kit.workbench.branches import unreached_branches
 from kit.workbench.cases import ATTENTION_CASES, EXTENSIONS, ROPE_CASES, Case
 from kit.workbench.compiler_report import DoesNotCompile, check_targets, compile_report
-from kit.workbench.error_lines import explain_run_error, is_users
+from kit.workbench.source_lines import explain_run_error, is_users, unreached_branches
 
 MOST_SHRINKING_STEPS = 60
 SMALL_TILES = Tiles(32, 32)  # so that short cases cross tile edges

@@ -17,10 +17,9 @@ from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, triton_internals
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import accepted, name_of
-from kit.workbench.error_lines import explain_compile_error
-from kit.workbench.inputs import random_heads, rotary_tables
 from kit.workbench.machine_code import InnerLoop, disassemble, inner_loop
-from kit.workbench.timing import median_milliseconds
+from kit.workbench.source_lines import explain_compile_error
+from kit.workbench.timing import median_milliseconds, random_heads, rotary_tables
 
 
 class Gpu(NamedTuple):

@@ -109,11 +109,11 @@ def diff(function: Any) -> Diff:
 
 def _through(public: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        return public(*args, **kwargs, backend=edits)
+        return public(*args, **kwargs, backend="triton", _edits=edits)
 
     # With no `backend` to pass, nothing can route around the edit.
     signature = inspect.signature(public)
-    parameters = [parameter for parameter in signature.parameters.values() if parameter.name != "backend"]
+    parameters = [one for one in signature.parameters.values() if one.name not in ("backend", "_edits")]
     vars(run).update(__signature__=signature.replace(parameters=parameters), edits=edits)
     run.__name__ = run.__qualname__ = f"edited {public.__name__}"
     return run

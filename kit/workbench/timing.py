@@ -1,10 +1,43 @@
-"""Timing one call."""
+"""Timing a call, and random inputs of realistic shape to time or compile it on."""
 
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from kit.devices import choose_device, choose_dtype
+from kit.errors import check_integer
+
+
+def random_heads(
+    tokens: int,
+    *,
+    queries: int | None = None,
+    heads: int = 32,
+    kv_heads: int = 8,
+    head_dim: int = 128,
+    dtype: Any = torch.bfloat16,
+    device: Any = "auto",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Make seeded random q, k and v for one sequence. The default sizes are those of Llama 3 8B."""
+    device = choose_device(device)
+    dtype = choose_dtype(dtype, None, device)
+    generator = torch.Generator(device).manual_seed(0)
+    tokens, head_dim = check_integer("tokens", tokens), check_integer("head_dim", head_dim)
+    q, k, v = (
+        torch.randn(1, count, length, head_dim, generator=generator, dtype=dtype, device=device)
+        for count, length in ((heads, queries or tokens), (kv_heads, tokens), (kv_heads, tokens))
+    )
+    return q, k, v
+
+
+def rotary_tables(tokens: int, pairs: int, *, dtype: torch.dtype, device: Any) -> tuple[Tensor, Tensor]:
+    """cos and sin [1, tokens, pairs] for theta 10,000."""
+    angles = torch.arange(tokens, device=device)[None, :, None] * 1e4 ** (-torch.arange(pairs, device=device) / pairs)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 def median_milliseconds(

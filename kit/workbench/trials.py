@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +12,13 @@ from torch import Tensor
 from kit import kernels
 from kit.display import Summarized
 from kit.errors import KitError
-from kit.model.layers import attention_layers
-from kit.model.lm_head import chunks_of, token_losses
-from kit.model.parts import find_decoder
+from kit.model.changes import all_or_nothing
+from kit.model.lm_head import chunks_of, divergence, token_losses
+from kit.model.parts import attention_modules, find_decoder, outputs_of
 from kit.model.tokens import as_batch, real_tokens
 from kit.patches.patch import suspended
 from kit.patches.use_kernels import use_kernels
-from kit.probes.forward_pass import run_once
-from kit.probes.loss import hidden_and_head
+from kit.probes.loss import hidden_and_head, run_once
 from kit.workbench.timing import median_milliseconds
 
 
@@ -63,6 +61,7 @@ class Trial(Summarized):
         }
 
 
+@all_or_nothing
 def trial(
     model: Any,
     input_ids: Any,
@@ -93,14 +92,11 @@ def trial(
     table["limit"] = 4 * table["noise"] + max(torch.finfo(find_decoder(model).dtype).eps, 1e-5)
 
     before, after = (hidden[:, :-1][scored.to(hidden.device)] for hidden in (before, after))
-    total_kl = 0.0
-    for chunk in chunks_of(before, head):
-        old, new = (head(hidden[chunk]).double().log_softmax(dim=-1) for hidden in (before, after))
-        total_kl += (old.exp() * (old - new)).sum().item()
+    kl = torch.cat([divergence(head(after[c]).double(), head(before[c]).double()) for c in chunks_of(before, head)])
     targets = batch["input_ids"][:, 1:][scored][None]
     loss_before, loss_after = (token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after))
     times = (time_before, time_after) if time_before and time_after else None
-    return Trial(table, total_kl / len(before), loss_before, loss_after, launches, times)
+    return Trial(table, kl.mean().item(), loss_before, loss_after, launches, times)
 
 
 def _rounded_otherwise(q: Tensor, k: Tensor, v: Tensor, *, scale: float, **options: Any) -> Tensor:
@@ -116,12 +112,9 @@ def _differences(outputs: list[Tensor], baseline: list[Tensor]) -> list[float]:
 
 def _run(model: Any, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
     """Each attention's output at real tokens, the final hidden states, and the head."""
-    outputs, real = [], real_tokens(batch).cpu()
-    with ExitStack() as stack:
-        for module in (layer.attention for layer in attention_layers(model)):
-            hook = module.register_forward_hook(lambda _, __, out: outputs.append(out[0].cpu()[real].float()))
-            stack.enter_context(hook)
-        return outputs, *hidden_and_head(model, batch)
+    with outputs_of(attention_modules(model).values()) as outputs:
+        hidden, head = hidden_and_head(model, batch)
+    return [out[real_tokens(batch).cpu()] for out in outputs], hidden, head
 
 
 def _time(model: Any, batch: Mapping[str, Tensor]) -> float | None:

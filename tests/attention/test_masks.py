@@ -31,7 +31,7 @@ def test_spans_say_what_transformers_own_mask_says(monkeypatch, data):
         "attention_mask": rows and torch.tensor(rows),
     }
     expected = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
-    spans, mask, *starts = masks.read_mask(masks.span_mask(**arguments), q_length, arguments["kv_length"])
+    spans, mask, *starts, _ = masks.read_mask(masks.span_mask(**arguments), q_length, arguments["kv_length"])
     if mask is None:
         keys = torch.arange(arguments["kv_length"])
         mask = visible(keys[-q_length:], keys, spans=spans)

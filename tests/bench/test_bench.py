@@ -10,7 +10,7 @@ import torch
 
 import kit
 from kit import cli, kernels, workbench
-from kit.bench import convert, generate, kernel_baselines, probes, stream, train
+from kit.bench import generate, kernel_work, loading, probes, train
 from kit.bench import kernels as bench_kernels
 from kit.bench.models import PYTHIA_SIZES
 from kit.bench.results import Goal, Results, in_fresh_processes, in_rounds
@@ -62,7 +62,7 @@ def test_gpu_goals_from_made_up_times():
 def test_the_flex_contenders_block_mask(monkeypatch):
     masks = []
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, block_mask, **__: masks.append(block_mask))
-    kernel_baselines._flex(*workbench.random_heads(300, heads=2, kv_heads=1))()
+    kernel_work._flex(*workbench.random_heads(300, heads=2, kv_heads=1))()
     assert masks[0].to_dense()[0, 0].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
     assert masks[0].kv_indices[0, 0, :, 0].tolist() == masks[0].full_kv_num_blocks[0, 0].tolist() == [0, 1, 2]
 
@@ -96,8 +96,8 @@ def test_each_measurement_has_its_own_process():
 
 
 def test_conversion_costs(bench, monkeypatch):
-    monkeypatch.setattr(convert, "CONFIG", convert.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
-    monkeypatch.setattr(convert, "in_fresh_processes", in_this_process)
+    monkeypatch.setattr(loading, "CONFIG", loading.CONFIG | {"num_layers": 1, "padded_vocab_size": 64})
+    monkeypatch.setattr(loading, "in_fresh_processes", in_this_process)
     costs = bench("convert")[1]["benchmarks"]["convert"]["costs"]
     assert [round(row["model_gb"] / row["files_gb"]) for row in costs] == [1, 2, 1, 1]
 
@@ -110,8 +110,8 @@ def test_training_costs(bench, monkeypatch):
 
 
 def test_streaming_costs(bench, monkeypatch):
-    monkeypatch.setattr(stream, "SIZES", stream.SIZES | {"num_hidden_layers": 1, "hidden_size": 64})
-    monkeypatch.setattr(stream, "in_fresh_processes", in_this_process)
+    monkeypatch.setattr(loading, "SIZES", loading.SIZES | {"num_hidden_layers": 1, "hidden_size": 64})
+    monkeypatch.setattr(loading, "in_fresh_processes", in_this_process)
     report = bench("stream")[1]["benchmarks"]["stream"]
     assert [row["probe"] for row in report["costs"]] == ["trace", "loss_by_position"] and not report["goals"][0]["met"]
 

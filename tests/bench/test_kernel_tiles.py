@@ -1,6 +1,6 @@
 import pytest
 
-from kit.bench import kernel_tiles, kernel_work
+from kit.bench import kernel_work, kernels
 from kit.kernels import backward, launch
 from tests.tiny import DEVICE
 
@@ -19,10 +19,10 @@ def test_each_kernel_is_tried_alone_on_each_candidate_and_the_fastest_is_named(m
 
     monkeypatch.setattr(backward, "launch", noting_tiles)
     monkeypatch.setattr(kernel_work, "median_milliseconds", lambda *_, **__: sum(launched.values()))
-    monkeypatch.setattr(kernel_tiles, "CANDIDATES", {"key_grad": [(512, 16, 4, 2), (32, 16, 4, 2)]})
-    monkeypatch.setattr(kernel_tiles, "TOKENS", {"key_grad": 40})
-    times = kernel_tiles.time_tiles({"heads": 2, "kv_heads": 1, "dtype": "float16", "device": DEVICE}, [64])
+    monkeypatch.setattr(kernels, "CANDIDATES", {"key_grad": [(512, 16, 4, 2), (32, 16, 4, 2)]})
+    monkeypatch.setattr(kernels, "TOKENS", {"key_grad": 40})
+    times = kernels.time_tiles({"heads": 2, "kv_heads": 1, "dtype": "float16", "device": DEVICE}, [64])
     assert times["in table"].tolist() == [True, False, False] and "shared memory" in times["note"][1]
     assert launched["query_grad_kernel"] > launched["key_grad_kernel"] == 16
-    (best,) = kernel_tiles.best_tiles(times).to_dict("records")
+    (best,) = kernels.best_tiles(times).to_dict("records")
     assert best["tiles best"] == "(32, 16, 4, 2)" and best["speedup"] == times["ms"][0] / times["ms"][2] > 1

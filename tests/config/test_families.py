@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 import kit
 from kit.config import registry
 from kit.config.open_config import open_config
-from kit.config.presets import PRESETS
+from kit.config.registry import PRESETS
 from kit.views.figures import as_png
 from tests.config.test_read_spec import LLAMA
 from tests.foreign import CHATGLM

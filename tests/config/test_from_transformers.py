@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kit
-from kit.config.from_transformers import lengths_of, rope_of
+from kit.rope.from_config import lengths_of, rope_of
 from tests.tiny import tiny_config, tiny_model
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 4}

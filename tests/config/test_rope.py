@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import kit
-from kit.config.from_transformers import rope_of
+from kit.rope.from_config import rope_of
 from tests.tiny import tiny_config
 
 

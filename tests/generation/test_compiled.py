@@ -7,7 +7,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import kit
-from kit.generation import cache, compiled_layers, compiled_step, compiling
+from kit.generation import cache
+from kit.generation import compiled as compiled_module
 from tests.generation.scores import PROMPTS, ours_and_theirs
 from tests.tiny import DEVICE, tiny_model, tiny_tokenizer, token_ids
 
@@ -27,7 +28,7 @@ def graphs():
     ("family", "scheme", "by_layer"), [("mistral", None, False), ("mistral", None, True), ("gpt_neox", "int4", True)]
 )
 def test_a_compiled_step_is_right_and_serves_every_prompt(monkeypatch, family, scheme, by_layer):
-    monkeypatch.setattr(compiled_step, "BY_LAYER", ("cpu",) * by_layer)
+    monkeypatch.setattr(compiled_module, "BY_LAYER", ("cpu",) * by_layer)
     model = tiny_model(family, max_position_embeddings=2048, num_hidden_layers=3 if by_layer else 1)
     if scheme:
         kit.quantize(model, scheme)
@@ -48,8 +49,8 @@ def test_replayed_int8_steps_equal_a_plain_pass_and_follow_later_changes(monkeyp
     model, tokenizer = tiny_model(max_position_embeddings=256), tiny_tokenizer()
     kit.quantize(model, "int8")
     model(token_ids(1, 2), output_hidden_states=True)  # which leaves hooks in every layer
-    checked, call = [], compiled_layers.call_or_compile
-    monkeypatch.setattr(compiled_layers, "call_or_compile", lambda *args: checked.append(1) or call(*args))
+    checked, call = [], compiled_module.call_or_compile
+    monkeypatch.setattr(compiled_module, "call_or_compile", lambda *args: checked.append(1) or call(*args))
 
     def assert_as_a_plain_pass(tolerance=1e-5):
         scores = []
@@ -98,4 +99,4 @@ def test_what_cannot_be_compiled_is_named():
 def test_a_failure_to_compile_is_explained_unless_memory_ran_out(raised, seen):
     compiled = Mock(side_effect=[RuntimeError("fail_on_recompile"), raised("the cause")])
     with pytest.raises(seen, match="the cause"):
-        compiling.call_or_compile(compiled, print)
+        compiled_module.call_or_compile(compiled, print)

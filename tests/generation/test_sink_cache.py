@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kit
-from kit.generation import sink_cache
+from kit.generation import cache
 from kit.model.parts import cache_keyword
 from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer
 
@@ -24,7 +24,7 @@ def decode(model, new_tokens=20):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "smollm3", "deepseek_v3"])
 def test_the_cache_is_bounded_and_gives_the_logits_of_a_whole_pass(family, monkeypatch):
-    monkeypatch.setattr(sink_cache, "DROPPED_AT_ONCE", 3)
+    monkeypatch.setattr(cache, "DROPPED_AT_ONCE", 3)
     model = tiny_model(family)
     kit.remap_positions(model, "sinks", window=4, sinks=2)
     steps, read, slots = decode(model)
@@ -34,7 +34,7 @@ def test_the_cache_is_bounded_and_gives_the_logits_of_a_whole_pass(family, monke
 
 
 def test_an_edit_still_gets_true_indices(monkeypatch):
-    monkeypatch.setattr(sink_cache, "DROPPED_AT_ONCE", 3)
+    monkeypatch.setattr(cache, "DROPPED_AT_ONCE", 3)
     model = tiny_model()
     kit.remap_positions(model, "sinks", window=4, sinks=2)
     kit.edit_attention(model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + 3 * (kv_idx == 1))

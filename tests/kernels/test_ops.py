@@ -40,7 +40,7 @@ def test_torch_compile_with_sinks_and_the_log_sum_exp(backend, length, softcap):
 
 def test_the_ops_pass_torchs_own_checks():
     (q, k, v), (cos, sin) = (x.requires_grad_() for x in heads(q_len=6)), tables(1, 6, 4).values()
-    edits = ops._number_of(NO_EDITS)
+    edits = NO_EDITS.handle
     checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
     rope = torch.library.opcheck(torch.ops.kit.rope, (q, cos, sin, "halves", False, edits), **checks)
     arguments = (q, k, v, [], None, cos, sin, None, "halves", True, None, 0, 0.25, 2.0, True, 0, 0, edits, True)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import kit
 from kit.devices import choose_dtype
+from kit.loading import load
 from tests.tiny import (
     CURRENT_FAMILIES,
     DEVICE,
@@ -127,12 +128,11 @@ def test_a_tokenizer_truncates_at_the_scaled_length(tmp_path, kind):
 
 
 def test_under_zero_3_there_is_no_device_map(folder, monkeypatch):
-    from kit.loading import build_model
 
-    given, load_native = {}, build_model.load_native
-    monkeypatch.setattr(build_model, "is_deepspeed_zero3_enabled", lambda: True)
-    monkeypatch.setattr(build_model, "choose_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(build_model, "load_native", lambda *args, **kw: given.update(kw) or load_native(*args, **kw))
+    given, load_whole = {}, load.load_whole
+    monkeypatch.setattr(load, "is_deepspeed_zero3_enabled", lambda: True)
+    monkeypatch.setattr(load, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(load, "load_whole", lambda *args, **kw: given.update(kw) or load_whole(*args, **kw))
     kit.load_model(folder)
     assert "dtype" in given and "device_map" not in given
     with pytest.raises(kit.KitError, match="ZeRO-3"):

@@ -7,7 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import kit
-from kit.model.layers import layers
+from kit.model.layers import attention_layers
+from kit.model.rope import model_rope
 from tests.tiny import (
     CURRENT_FAMILIES,
     DEVICE,
@@ -83,7 +84,7 @@ def test_scale_rope_takes_a_layer_type():
     parameters["sliding_attention"].update(rope_type="linear", factor=3.0)
     kit.scale_rope(model, "linear", factor=3, layers="sliding_attention")
     assert_same_logits(logits(model), logits(eager("gemma3_text", rope_parameters=parameters)))
-    assert [layer.rope.label for layer in layers(model)] == ["linear x3", "unscaled"]
+    assert [model_rope(model, kind).label for kind in model.config.layer_types] == ["linear x3", "unscaled"]
 
 
 @pytest.mark.parametrize(
@@ -108,22 +109,22 @@ def test_a_scaling_that_would_miss_its_layers_is_refused(family, changes, layer_
         ("cohere2", [(("adjacent", 0, 8), 6), (None, None)]),
         ("llama4_text", [(("adjacent", 0, 8), 5), (None, None)]),
         ("deepseek_v3", [(("halves", 16, 4), None)] * 2),
-        ("qwen3_next", [(None, None), (("halves", 0, 2), None)]),
+        ("qwen3_next", [(("halves", 0, 2), None)]),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_layers_rotation_and_window_are_found(family, expected, dtype):
     def rotation(layer):
-        return layer.rope and (layer.heads.layout.pairing, layer.heads.layout.offset, layer.rope.pairs)
+        return layer.rope and (layer.heads.layout.pairing, layer.heads.layout.offset, len(layer.frequencies()))
 
-    assert [(rotation(layer), layer.window) for layer in layers(eager(family).to(dtype))] == expected
+    assert [(rotation(layer), layer.window) for layer in attention_layers(eager(family).to(dtype))] == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_rotation_is_found_whatever_the_weights(family):
     model = tiny_model(family)
     model.model.layers[1].self_attn.q_proj.weight.data.zero_()
-    assert [layer.heads.layout.pairing for layer in layers(model)] == ["halves"] * 2
+    assert [layer.heads.layout.pairing for layer in attention_layers(model)] == ["halves"] * 2
 
 
 def test_learning_about_a_model_passes_no_users_hook_and_happens_once():

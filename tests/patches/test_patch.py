@@ -160,7 +160,8 @@ def test_patches_with_names_of_their_own_stack():
     first.undo()
     kit.ablate_heads(both, [(0, 2), (1, 0)])
     assert torch.equal(logits(model), logits(both))
-    with pytest.raises(kit.KitError, match="name must be a string other than"):
+    kit.scale_rope(model, "linear", factor=2)
+    with pytest.raises(kit.KitError, match="Another kind of patch on this model is called 'scale_rope'"):
         kit.ablate_heads(model, [(0, 1)], name="scale_rope")
 
 

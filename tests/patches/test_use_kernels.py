@@ -136,7 +136,7 @@ def test_attention_dropout_is_not_dropped():
 
 @pytest.mark.parametrize(
     ("family", "named"),
-    [("bloom", "BloomModel has no attention"), ("bert", "not causal"), ("doge", "does not run on the kit's attention")],
+    [("bloom", "BloomModel has no attention"), ("bert", "not causal"), ("doge", "builds a mask of its own")],
 )
 def test_a_model_that_cannot_take_the_kernels_is_refused_unchanged(family, named):
     model = tiny_model(family, num_key_value_heads=4, attention="eager")

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import kit
 from kit.attention.call import AttentionCall, Part
-from kit.probes.rope_gradient import Sample, loss_and_gradient
+from kit.probes.fit_rope import Sample, loss_and_gradient
 from tests.tiny import TRAINED, assert_same_logits, logits, tiny_model, token_ids
 
 LENGTH = 4 * TRAINED

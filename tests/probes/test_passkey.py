@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kit
-from kit.probes.passkey_prompts import PromptBuilder, random_keys
+from kit.probes.passkey import PromptBuilder, random_keys
 from tests.probes.special_tokens import framing_tokenizer
 from tests.tiny import SMOLLM, tiny_model, tiny_tokenizer
 

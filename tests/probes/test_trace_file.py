@@ -81,7 +81,7 @@ def with_version(path, version):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.unlink(), "no file"),
         (lambda path: save_file({"weight": torch.ones(2)}, path), "did not write it"),
-        (lambda path: with_version(path, "2"), "version 2"),
+        (lambda path: with_version(path, "3"), "version 3"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, damage, named):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kit
-from kit.model.layers import layers
+from kit.model.parts import attention_modules
 from tests.probes.test_trace import eager_weights
 from tests.tiny import SMOLLM, padded_batch, tiny_model, token_ids
 
@@ -42,7 +42,7 @@ def test_the_only_key_of_the_first_query_adds_the_whole_output(family):
     """With every other head ablated, and the projection's bias at its initial zero."""
     model, seen = tiny_model(family), []
     kit.ablate_heads(model, [(0, 0), (0, 1), (0, 3)])
-    attention = layers(model)[0].attention
+    attention = attention_modules(model)[0]
     with attention.register_forward_hook(lambda _, __, out: seen.append(out[0])):
         trace = kit.trace(model, token_ids(1, 6), values=True)
     assert trace.weights(0, 2, 0, 0) == pytest.approx(seen[-1][0, 0].norm().item(), rel=1e-4)

@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import kit
 from kit.quantization import quantize
-from kit.quantization.embedding import PackedEmbedding
-from kit.quantization.layers import Int4Linear, Int8Linear, PackedLinear
+from kit.quantization.layers import Int4Linear, Int8Linear, PackedEmbedding, PackedLinear
 from kit.quantization.report import bytes_held
 from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
 
@@ -154,7 +153,7 @@ def test_an_interrupt_leaves_the_floats(monkeypatch):
         ("int4", {"group_size": 48}, "group_size"),
         ("int4", {"calibration": "text"}, "tokenizer="),
         ("int4", {"calibration": [[1, 999]]}, "outside"),
-        ("int4", {"calibration": "", "tokenizer": tiny_tokenizer()}, "0 tokens"),
+        ("int4", {"calibration": "", "tokenizer": tiny_tokenizer()}, "calibration .* is empty"),
         ("int8", {"skip": "dwon_proj"}, "matches no module"),
         ("int8", {"skip": "layers"}, "No linear layer"),
         ("nf4", {"compute_dtype": "int8"}, "compute_dtype"),

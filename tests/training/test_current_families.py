@@ -7,7 +7,6 @@ import torch
 
 import kit
 from kit.quantization.dequantize import dequantize
-from tests.adapters.helpers import pretend_training
 from tests.tiny import (
     CURRENT_FAMILIES,
     assert_same_logits,
@@ -18,6 +17,7 @@ from tests.tiny import (
     tiny_tokenizer,
     token_ids,
 )
+from tests.training.helpers import pretend_training
 
 every_family = pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "multimodal"])
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import kit
-from tests.adapters.helpers import pretend_training
 from tests.habits import interrupted, lines_run, replica_on
 from tests.tiny import logits, tiny_model, tiny_tokenizer, token_ids
+from tests.training.helpers import pretend_training
 
 IDS = token_ids(2, 8)
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import kit
 from kit.quantization.report import scheme_of
-from tests.adapters.helpers import contents, pretend_training
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
+from tests.training.helpers import contents, pretend_training
 
 
 def grow(model, tokenizer):

@@ -7,8 +7,8 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import kit
-from tests.adapters.helpers import contents
 from tests.tiny import VOCAB, assert_same_logits, logits, tiny_model, token_ids
+from tests.training.helpers import contents
 
 IDS = token_ids(2, 12)
 ROWS = [{"input_ids": ids, "labels": ids} for ids in IDS.tolist()]

@@ -31,7 +31,7 @@ def long_view():
     q, k = torch.zeros(2, 1, 1, 8192, 2)
     q[0, 0, 7000, 0] = k[0, 0, 3001, 0] = 9
     ids = torch.arange(8192)[None]
-    return Trace(ids, ids >= 0, {0: AttentionCall((Part(q, k),), k, 1.0)}, 1, {}).view()
+    return Trace(ids, ids >= 0, ids, {0: AttentionCall((Part(q, k),), k, 1.0)}, 1, {}).view()
 
 
 def test_one_strong_cell_stays_visible_when_zoomed_out(long_view):

@@ -11,7 +11,7 @@ from kit import kernels, workbench
 from kit.kernels.launch import launch_settings, triton_internals
 from kit.kernels.tile_sizes import TABLE
 from kit.workbench.compiler_report import GPUS, occupancy
-from kit.workbench.inputs import rotary_tables
+from kit.workbench.timing import rotary_tables
 
 triton = pytest.importorskip("triton")
 tl = triton.language

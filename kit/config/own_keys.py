@@ -1,0 +1,93 @@
+"""The config keys that the kit adds to transformers': those of its two altered models, and of its packed layers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GlmConfig, GPTNeoXConfig
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from kit.errors import KitError
+
+# In the config of a saved model whose layers the kit has changed.
+FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 1
+
+
+# Such a model saves under a type that transformers does not know. Under its class's own type, stock transformers
+# would load it without the changes, and compute something else.
+# The config keys that ask for a change, with the values that leave the class as it is.
+UNALTERED: dict[str, dict[str, Any]] = {
+    "glm": {"mlp_bias": False, "prefix_length": 0, "final_norm": True},
+    "gpt_neox": {"norm": "layer"},
+}
+METHOD, PACKED_VERSION = "kit", 1  # in the quantization_config of a model with the kit's packed layers
+
+
+class AlteredGlmConfig(GlmConfig):
+    model_type = "kit_glm"
+
+
+class AlteredGPTNeoXConfig(GPTNeoXConfig):
+    model_type = "kit_gpt_neox"
+
+
+ALTERED = {"glm": AlteredGlmConfig, "gpt_neox": AlteredGPTNeoXConfig}
+
+
+def is_altered(config: Any) -> bool:
+    return type(config) in ALTERED.values()
+
+
+def with_alterations(config: Any, **changes: Any) -> Any:
+    """`config` with `changes`, as an altered config if any of its keys asks for that."""
+    model_type = config.model_type.removeprefix("kit_")
+    usual, values = UNALTERED.get(model_type, {}), config.to_dict() | changes
+    if all(values.get(key, value) == value for key, value in usual.items()):
+        for key in vars(config).keys() & usual.keys():
+            delattr(config, key)
+        return config
+    del values["model_type"]
+    return ALTERED[model_type](**usual | values | {FORMAT_KEY: FORMAT_VERSION})
+
+
+def alter_layers(model: Any) -> None:
+    """Make the changes that an altered config asks for, in a model whose weights are still empty."""
+    decoder, config = model.base_model, model.config
+    if isinstance(config, AlteredGPTNeoXConfig):
+        for name, module in list(decoder.named_modules()):
+            if isinstance(module, nn.LayerNorm):
+                decoder.set_submodule(name, LlamaRMSNorm(config.hidden_size, config.layer_norm_eps))
+    elif isinstance(config, AlteredGlmConfig):
+        if not config.final_norm:
+            decoder.norm = nn.Identity()
+        for layer in decoder.layers:
+            for linear in (layer.self_attn.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj) * config.mlp_bias:
+                linear.bias = nn.Parameter(torch.empty(linear.out_features))
+            for name in ("prefix_keys", "prefix_values") * bool(config.prefix_length):
+                empty = torch.empty(config.num_key_value_heads, config.prefix_length, config.head_dim)
+                layer.self_attn.register_parameter(name, nn.Parameter(empty))
+
+
+def scheme_in(settings: Any) -> str | None:
+    """The scheme of a config's `quantization_config`."""
+    if not settings:
+        return None
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    method = settings.get("quant_method", "unknown")
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "llm.int8"
+    method = str(getattr(method, "value", method))
+    return settings["scheme"] if method == METHOD else method
+
+
+def is_packed(settings: Any) -> bool:
+    """Whether a config's `quantization_config` is the kit's own."""
+    if not isinstance(settings, dict) or settings.get("quant_method") != METHOD:
+        return False
+    if settings.get("version") != PACKED_VERSION or settings.get("scheme") not in ("int8", "int4"):
+        raise KitError(f"quantization_config {settings} comes from a later version of the kit. Upgrade it.")
+    return True
+
+
+def packed_settings(scheme: str) -> dict[str, Any]:
+    return {"quant_method": METHOD, "version": PACKED_VERSION, "scheme": scheme}

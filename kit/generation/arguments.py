@@ -1,0 +1,105 @@
+"""The arguments of `generate`: prompts as one left-padded batch, checked options, and what ends a text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import GenerationConfig
+
+from kit.errors import KitError, as_list, check_integer, check_number
+from kit.model.parts import find_decoder, input_device
+
+SAMPLING = ("temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+# The most that each may be. transformers refuses a whole number for some of these.
+POSITIVE = {"temperature": 1e6, "top_p": 1, "repetition_penalty": 1e6, "encoder_repetition_penalty": 1e6}
+FUNCTIONS = ("logits_processor", "stopping_criteria")
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and all(isinstance(m, Mapping) for m in prompt)
+
+
+def encode(tokenizer: Any, prompt: Any, chat: bool) -> list[int]:
+    if isinstance(prompt, str) and not chat:
+        if not (ids := tokenizer(prompt, verbose=False)["input_ids"]):
+            raise KitError("A prompt is empty. Give the model at least one token to continue.")
+        return ids
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not is_conversation(messages) or not all("role" in message and "content" in message for message in messages):
+        raise KitError(f"A prompt is a string, or a list of messages with a role and content; got {prompt!r:.200}.")
+    return tokenizer(render_chat(tokenizer, messages), add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> str:
+    """The text of a conversation, up to where the assistant's reply starts."""
+    if tokenizer.chat_template is None:
+        raise KitError("This tokenizer has no chat template. Pass plain text without chat=True, or use a chat model.")
+    try:
+        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise KitError(f"This tokenizer's chat template refuses the messages: {error}") from error
+
+
+def left_padded(model: Any, rows: list[list[int]], pad: int) -> tuple[Tensor, Tensor]:
+    """The token ids and the attention mask, each [B, T]."""
+    if (highest := max(map(max, rows))) >= (vocabulary := find_decoder(model).config.vocab_size):
+        raise KitError(
+            f"A prompt has token {highest:,}, and this model has only {vocabulary:,}. If you added tokens, call "
+            "kit.resize_vocab. Otherwise check that the tokenizer is the model's own."
+        )
+    width, device = max(map(len, rows)), input_device(model)
+    ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=device)
+    return ids, torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
+
+
+@dataclass(frozen=True)
+class Endings:
+    """What ends a text before its length does."""
+
+    eos: list[int]
+    strings: list[str]
+    criteria: list[Callable[..., Any]]
+
+
+def checked_options(model: Any, do_sample: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    if not hasattr(model, "generate"):
+        raise KitError(f"A {type(model).__name__} cannot generate. Pass a causal language model.")
+    checked, known = dict(options), vars(GenerationConfig()).keys() | vars(model.generation_config).keys()
+    for name, value in options.items():
+        if name not in known and name not in FUNCTIONS:
+            raise KitError(f"generate has no option {name!r}.")
+        if value is None:
+            continue
+        if name in ("num_beams", "num_return_sequences") and value != 1:
+            raise KitError(f"generate gives one text for each prompt. For {name}, call model.generate.")
+        if name in SAMPLING and not do_sample:
+            raise KitError(f"{name} has no effect on greedy decoding. Pass do_sample=True with it.")
+        if name in POSITIVE:
+            checked[name] = check_number(name, value, above=0, high=POSITIVE[name])
+    for name in FUNCTIONS:
+        checked[name] = [] if options.get(name) is None else as_list(options[name])
+        if not all(map(callable, checked[name])):
+            raise KitError(f"{name} must be a list of functions; got {options[name]!r:.200}.")
+    return checked
+
+
+def take_endings(model: Any, tokenizer: Any, stop: Any, options: dict[str, Any]) -> Endings:
+    """Remove the endings from `options`. One that is given there replaces the model's and the tokenizer's."""
+
+    def listed(*values: Any) -> list[Any]:
+        return [item for value in values if value is not None for item in as_list(value)]
+
+    own = model.generation_config
+    strings = listed(stop, options.pop("stop_strings", own.stop_strings))
+    if not all(isinstance(string, str) and string for string in strings):
+        raise KitError(f"stop must be a string, or a list of strings, and not empty; got {strings!r:.200}.")
+    # A chat fine-tune's end token is often the tokenizer's alone. A generation config with none asks never to stop.
+    usual = None if own.eos_token_id is None else listed(own.eos_token_id, tokenizer.eos_token_id)
+    ids = listed(options.pop("eos_token_id", usual))
+    if any(isinstance(token, str) for token in ids):
+        raise KitError(f"eos_token_id takes token ids; got {ids!r:.200}. To end at a text, pass it as stop=.")
+    eos = {check_integer("eos_token_id", token, low=-1) for token in listed(*ids)} - {-1}  # -1 stands for none
+    return Endings(sorted(eos), strings, options.pop("stopping_criteria"))

@@ -1,0 +1,48 @@
+"""`ModelState`: what the kit remembers about a model. It lies on the decoder, so a copy of the model has its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedTokenizerBase
+
+from kit.attention.interface import STATE
+from kit.model.changes import ABSENT, assign
+from kit.model.parts import find_decoder
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+    from kit.loading.report import LoadReport
+    from kit.patches.patch import Applied
+
+
+@dataclass(frozen=True)
+class ModelState:
+    patches: "Applied | None" = None
+    load_report: "LoadReport | None" = None
+    tokenizer: PreTrainedTokenizerBase | None = None  # saved with the model, since it has tokens that the base lacks
+    whole_config: Mapping[str, object] | None = None  # on the first rank of a split model: the values for all layers
+    inference_settings: Mapping[str, object] | None = None  # the config values that training has switched
+
+    quantized_with: object = None  # the arguments of `quantize`
+    quantization_notes: Mapping[str, str] = field(default_factory=dict)
+
+    peft_model: "PeftModel | None" = None  # the wrapper that the kit last put around the model
+    prompt_hooks: tuple[RemovableHandle, ...] = ()
+    prompt_slices: tuple[Tensor, ...] = ()  # a deep prompt's, on their way from peft to the decoder
+    changed_weights: frozenset[str] = frozenset()  # the base's weights that no longer match its checkpoint
+    untied: bool = False  # whether training has separated the head from the embedding
+    loaded_vocab: int | None = None  # the vocabulary's size before `resize_vocab`
+
+
+def model_state(model: nn.Module) -> ModelState:
+    return getattr(find_decoder(model), STATE, ModelState())
+
+
+def update_state(model: nn.Module, **changes: Any) -> None:
+    """A model about which there is nothing to remember keeps no state at all."""
+    state = replace(model_state(model), **changes)
+    assign(find_decoder(model), STATE, ABSENT if state == ModelState() else state)

@@ -1,0 +1,132 @@
+"""Putting a peft adapter on a transformers model, and taking it off again or merging it in."""
+
+import copy
+import warnings
+from types import MethodType
+from typing import Any
+
+import peft
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import Tensor
+
+from kit.errors import KitError, KitWarning
+from kit.model.changes import all_or_nothing, replace_method
+from kit.model.parts import find_outer
+from kit.model.state import model_state, update_state
+from kit.quantization.bnb import keep_nf4_layout
+from kit.quantization.dequantize import dequantize, dequantize_head
+from kit.quantization.report import scheme_of
+from kit.training.base_weights import base_parameters, mark_changed, plain_name, quantized_changes, untie_head
+from kit.training.prompt_hooks import connect_prompt, disconnect_prompt
+from kit.training.save import find_adapter, save_pretrained
+
+
+def without_adapter(model: Any) -> Any:
+    """The transformers model with any adapter removed, so that a cell that adds one can run again."""
+    outer = find_outer(model)
+    if "peft_config" in vars(outer) or model_state(outer).prompt_hooks:
+        warnings.warn("This replaces the adapter that the model had.", KitWarning, stacklevel=4)
+    elif (last := model_state(outer).peft_model) is not None:  # peft's own `merge_and_unload` took the last one off
+        mark_changed(outer, [f"{name}.weight" for name in vars(last.base_model)["targeted_module_names"]])
+    if problem := quantized_changes(remove_adapter(outer)):
+        warnings.warn(problem, KitWarning, stacklevel=4)
+    return outer
+
+
+def with_adapter(outer: Any, config: Any) -> Any:
+    """A peft model around `outer`, which can be saved, copied and pickled."""
+    keep_nf4_layout(outer)
+    had_hooks = bool(vars(outer).get("_require_grads_hooks"))
+    tuned: Any = peft.get_peft_model(outer, config)
+    if not had_hooks:  # only reentrant checkpointing needs peft's hooks, and they cannot be pickled
+        outer.disable_input_require_grads()
+    replace_method(tuned, "save_pretrained", save_pretrained)
+    tuned.register_forward_pre_hook(_serve_fused_losses)
+    if config.is_prompt_learning:
+        connect_prompt(tuned)
+    else:
+        update_state(outer, peft_model=tuned)
+        replace_method(outer, "save_pretrained", _save_without_adapter)
+    return tuned
+
+
+def remove_adapter(model: Any) -> Any:
+    """Unlike peft's `unload`, this puts back the originals of modules that were trained whole."""
+    outer = find_outer(model)
+    if "peft_config" in vars(outer):
+        mark_changed(outer, [name for name, weight in base_parameters(outer).items() if weight.requires_grad])
+    for name, module in reversed(list(outer.named_modules())):
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            outer.set_submodule(name, module.original_module)
+        elif isinstance(module, BaseTunerLayer):
+            outer.set_submodule(name, module.get_base_layer())
+    vars(outer).pop("peft_config", None)
+    if model_state(outer).peft_model is not None:
+        update_state(outer, peft_model=None)
+        del outer.save_pretrained
+    disconnect_prompt(outer)
+    return outer
+
+
+def _save_without_adapter(outer: Any, *args: Any, **options: Any) -> None:
+    if "peft_config" in vars(outer):
+        raise KitError(
+            "This model has a LoRA adapter inside it, so its weights would be saved under names that cannot be loaded. "
+            "kit.save(model, folder) saves the adapter, and kit.merge_adapter(model) gives a whole model to save."
+        )
+    type(outer).save_pretrained(outer, *args, **options)
+
+
+def _serve_fused_losses(tuned: Any, _: Any) -> None:
+    """trl and Liger install a forward of their own, which reads the head's weight as a float matrix."""
+    if isinstance(vars(outer := find_outer(tuned)).get("forward"), MethodType):
+        dequantize_head(outer)
+
+
+def merge_adapter(model: Any) -> Any:
+    """Add the adapter into the weights, and return the transformers model. The peft model cannot be used afterwards.
+
+    A quantized model comes back as floats, since rounding it again would erase a small update. A tied head is untied
+    if it or the embedding has a LoRA. A failure or an interrupt leaves the adapter in place.
+    """
+    if (tuned := find_adapter(model)) is None or tuned.active_peft_config.is_prompt_learning:
+        raise KitError("merge_adapter takes a model with a LoRA adapter. A tuned prompt cannot be merged.")
+    if (scheme := scheme_of(tuned)) not in (None, "int8", "int4", "nf4", "fp4", "llm.int8"):
+        raise KitError(f"A {scheme} model cannot be dequantized. Load the adapter on the unquantized model.")
+    # peft adds into the weights in place. The backup is kept on the CPU, so that a GPU needs no room for it.
+    outer, floats = find_outer(tuned), [w for w in _adapted(tuned).values() if w.is_floating_point() and not w.is_meta]
+    backup = {weight: weight.detach().to("cpu", copy=True) for weight in floats}
+    try:
+        return _merge(tuned)
+    except BaseException:
+        for weight, old in backup.items() if "peft_config" in vars(outer) else ():
+            weight.data = old.to(weight.device)
+        raise
+
+
+@all_or_nothing
+def _merge(model: Any) -> Any:
+    outer = find_outer(model)
+    mark_changed(
+        outer, [*_adapted(outer), *(n for n, weight in base_parameters(outer).items() if weight.requires_grad)]
+    )
+    if scheme_of(outer):  # peft picks its layers' classes by what they wrap, so the adapter is built again on floats
+        config = copy.deepcopy(model.active_peft_config)
+        state = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+        dequantize(remove_adapter(model))
+        update_state(outer, changed_weights=frozenset(base_parameters(outer)))
+        peft.set_peft_model_state_dict(model := peft.get_peft_model(outer, config), state)
+    if any(isinstance(one, BaseTunerLayer) for one in (outer.get_input_embeddings(), outer.get_output_embeddings())):
+        untie_head(outer)
+    for layer in outer.modules():
+        if isinstance(layer, BaseTunerLayer):  # peft appends to this list, which could not be undone
+            layer.merged_adapters = list(layer.merged_adapters)
+    return remove_adapter(model.merge_and_unload()).requires_grad_()
+
+
+def _adapted(model: Any) -> dict[str, Tensor]:
+    """The base weights that merging changes."""
+    kinds, modules = BaseTunerLayer | AuxiliaryTrainingWrapper, find_outer(model).named_modules()
+    owners = tuple(f"{plain_name(name)}." for name, module in modules if isinstance(module, kinds))
+    return {name: weight for name, weight in base_parameters(model).items() if name.startswith(owners)}

@@ -1,0 +1,85 @@
+"""The lines of a user's Triton code: the one behind an error, and the branches that a run never entered."""
+
+import ast
+import inspect
+import linecache
+import sysconfig
+import textwrap
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import kit
+from kit.kernels.launch import triton_internals
+
+KIT = str(Path(kit.__path__[0]))
+LIBRARIES = (KIT + "/", *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), "<frozen")
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(LIBRARIES)
+
+
+def name_line(filename: str, line: int, function: str) -> str:
+    """In a notebook each cell is a file, so `line` is the line in the cell."""
+    return f"line {line}, in {function}: {linecache.getline(filename, line).strip()}"
+
+
+def explain_run_error(error: BaseException) -> str:
+    """The innermost error, and the innermost line of the user's that led to it."""
+    chain = list(_causes(error))
+    frames = [frame for one in chain for frame in traceback.extract_tb(one.__traceback__) if is_users(frame.filename)]
+    cause = next((one for one in chain if type(one).__name__ != "InterpreterError"), error)
+    where = f"\n  at {name_line(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name)}" if frames else ""
+    return f"{type(cause).__name__}: {cause}{where}"
+
+
+def explain_compile_error(error: BaseException, launch: Any) -> str:
+    """The same for the compiler, whose errors hold a function's source and a line within it, but no file."""
+    chain = list(_causes(error))
+    functions = {function.src: function.fn for function in triton_internals().functions_of(launch)}
+    message = getattr(chain[-1], "error_message", None) or str(chain[-1])
+    for one in reversed(chain):
+        function, line = functions.get(getattr(one, "src", None)), getattr(getattr(one, "node", None), "lineno", None)
+        if function is not None and line is not None and is_users(function.__code__.co_filename):
+            source, start = inspect.getsourcelines(function)
+            decorators = next(index for index, text in enumerate(source) if text.lstrip().startswith("def "))
+            where = name_line(function.__code__.co_filename, start + decorators + line - 1, function.__name__)
+            return f"{message}\n  at {where}"
+    return str(chain[-1])
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Triton wraps an error once for each device function on the way to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def unreached_branches(functions: set[Any], lines: set[tuple[str, int]]) -> list[str]:
+    """Each `if`, `else` and loop of the user's `functions` of which none of `lines` is a part.
+
+    In the kit's own functions only loops are named, since those decide whether an edit ran on every kind of tile.
+    """
+    found = set()
+    for function in functions:
+        filename = function.__code__.co_filename
+        source, start = inspect.getsourcelines(function)
+        tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(source))), start - 1)
+        ran = {line for file, line in lines if file == filename}
+        for node, side in _never_entered(tree, ran):
+            if is_users(filename) or isinstance(node, ast.For | ast.While):
+                found.add((function.__name__, node.lineno, side + name_line(filename, node.lineno, function.__name__)))
+    return [description for *_, description in sorted(found)]
+
+
+def _never_entered(node: ast.AST, ran: set[int]) -> Iterator[tuple[ast.stmt, str]]:
+    """Outermost branches only."""
+    for side, block in (("", getattr(node, "body", [])), ("the else of ", getattr(node, "orelse", []))):
+        entered = not block or not ran.isdisjoint(range(block[0].lineno, block[-1].end_lineno + 1))
+        if not entered and isinstance(node, ast.If | ast.For | ast.While):
+            yield node, side
+        else:
+            for statement in block:
+                yield from _never_entered(statement, ran)
