@@ -14,8 +14,8 @@ from .loading.blocks import load_blocks as load_blocks
 from .loading.blocks import plan_blocks as plan_blocks
 from .loading.load import load as load
 from .loading.load import load_model as load_model
+from .loading.load import load_report as load_report
 from .loading.load import load_tokenizer as load_tokenizer
-from .loading.report import load_report as load_report
 from .loading.tokenizer import repair_tokenizer as repair_tokenizer
 from .patches.ablate_heads import ablate_heads as ablate_heads
 from .patches.edit_attention import edit_attention as edit_attention
@@ -25,7 +25,6 @@ from .patches.remap_positions import remap_positions as remap_positions
 from .patches.scale_rope import scale_rope as scale_rope
 from .patches.shift_attention import shift_attention as shift_attention
 from .patches.use_kernels import use_kernels as use_kernels
-from .probes.compare_quantization import compare_quantization as compare_quantization
 from .probes.compare_rope import compare_rope as compare_rope
 from .probes.compare_rope import plot_losses as plot_losses
 from .probes.documents import documents as documents
@@ -34,9 +33,10 @@ from .probes.explain_rope import explain_rope as explain_rope
 from .probes.fit_rope import fit_rope as fit_rope
 from .probes.loss import loss_by_position as loss_by_position
 from .probes.loss import perplexity as perplexity
-from .probes.outliers import find_outliers as find_outliers
 from .probes.passkey import passkey as passkey
 from .probes.passkey import retrieval_heads as retrieval_heads
+from .probes.quantization import compare_quantization as compare_quantization
+from .probes.quantization import find_outliers as find_outliers
 from .probes.rope_lab import rope_lab as rope_lab
 from .probes.trace import load_trace as load_trace
 from .probes.trace import trace as trace

@@ -155,7 +155,7 @@ class Checkpoint:
             raise self.missing(filename)
         return path
 
-    def _first(self, filenames: Iterable[str], look_up: Callable[[str], Any]) -> str | None:
+    def _first(self, filenames: Iterable[str], look_up: Callable[[str], object]) -> str | None:
         """Without the Hub, one that was downloaded earlier will do: it was the first when the Hub could be asked."""
         try:
             return next((name for name in filenames if look_up(name) is not None), None)
@@ -244,7 +244,7 @@ def open_checkpoint(source: Any, revision: str | None = None, token: str | bool 
     return Checkpoint(source, revision, token)
 
 
-def _inside(filename: str, named_in: Any) -> str:
+def _inside(filename: str, named_in: object) -> str:
     if os.path.isabs(filename) or ".." in Path(filename).parts:
         raise KitError(f"{named_in} points outside its folder, at {filename!r}.")
     return filename
@@ -284,7 +284,7 @@ def tensors_in(path: Path, wanted: Callable[[str], bool] = bool) -> Iterator[tup
         yield name, tensor
 
 
-def _unpickle(path: Path) -> dict[str, Any]:
+def _unpickle(path: Path) -> dict[str, object]:
     # A bare pickle, from before torch wrote archives, cannot be mapped.
     content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
@@ -304,7 +304,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise KitError(f"{path} is cut short or damaged ({error}). Download it again.") from error
 
 
-def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, object]:
     """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
     try:
         if (size := path.stat().st_size) > max_bytes:

@@ -8,6 +8,9 @@ import torch
 
 from kit.errors import KitError, check_choice
 
+DType = torch.dtype | str  # a name may be short, such as "bf16"
+Device = torch.device | str
+
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 WORTH_IT = 2**20
@@ -29,7 +32,7 @@ def choose_device(device: Any) -> torch.device:
     return chosen
 
 
-def choose_dtype(dtype: Any, saved: str | None, device: torch.device) -> torch.dtype:
+def choose_dtype(dtype: DType, saved: str | None, device: torch.device) -> torch.dtype:
     """The "auto" dtype is the checkpoint's half type on a GPU that has it, and otherwise fp32.
 
     Most CPUs emulate half types, several times slower. And fp16 is no stand-in for bf16: it overflows.
@@ -50,10 +53,10 @@ def release_gaps(freed_bytes: int) -> None:
         _TRIM(0)
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: DType) -> str:
     name = str(dtype).removeprefix("torch.")
     return SHORT_NAMES.get(name, name)
 
 
-def bits_of(dtype: Any) -> int:
+def bits_of(dtype: DType) -> int:
     return BITS[check_choice("dtype", dtype_name(dtype), BITS)]

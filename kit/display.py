@@ -11,7 +11,7 @@ from tqdm import tqdm
 class Summarized:
     """Gives a class its two representations from one method, `_summary`."""
 
-    def _summary(self) -> tuple[str, Mapping[str, Any]]:
+    def _summary(self) -> tuple[str, Mapping[str, object]]:
         """A title, and rows of label and value."""
         raise NotImplementedError
 
@@ -60,47 +60,42 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def progress(items: Any = None, *, hidden: bool = False, delay: float = 2, **options: Any) -> Any:
+def progress(items: object = None, *, hidden: bool = False, delay: float = 2, **options: object) -> Any:
     """A bar that appears once the work has taken `delay` seconds, in a notebook or a terminal but not in a log."""
     if in_notebook():
-        options |= {"file": _PassingLine(), "position": 0, "ncols": 80, "ascii": False, "mininterval": 0.25}
+        options |= {"file": _Output(), "position": 0, "ncols": 80, "ascii": False, "mininterval": 0.25}
     return tqdm(items, delay=delay, leave=False, disable=hidden or (False if in_notebook() else None), **options)
 
 
-class _PassingLine:
-    """A file that shows the last line written to it in a cell's output, and nothing once that line is blank.
+class _Output:
+    """One output of a notebook cell, made when there is first something to show and then updated in place.
 
-    tqdm's own notebook bar is a widget, which stays in a saved notebook: dead, or red after an interrupt.
+    As a progress bar's file, it shows the last line written, and nothing once that line is blank. tqdm's own notebook
+    bar is a widget, which stays in a saved notebook: dead, or red after an interrupt.
     """
 
-    def __init__(self) -> None:
-        self._handle: Any = None
+    handle: Any = None
+
+    def show(self, data: Mapping[str, str]) -> None:
+        if self.handle is not None:
+            self.handle.update(data, raw=True)
+        elif data:
+            self.handle = sys.modules["IPython"].display.display(data, raw=True, display_id=True)
 
     def write(self, text: str) -> None:
-        from IPython.display import display
-
-        data = {"text/plain": text.strip()} if text.strip() else {}
-        if self._handle is not None:
-            self._handle.update(data, raw=True)
-        elif data:
-            self._handle = display(data, raw=True, display_id=True)
+        self.show({"text/plain": text.strip()} if text.strip() else {})
 
 
 class LiveText:
     """Text that grows in place: in one output of a notebook cell, or on standard output."""
 
     def __init__(self) -> None:
-        self._shown = ""
-        self._handle: Any = None
-        if in_notebook():
-            from IPython.display import display
-
-            self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+        self._shown, self._output = "", _Output()
 
     def show(self, text: str) -> None:
-        if self._handle is not None:
+        if in_notebook():
             html = as_plain_text(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>')
-            self._handle.update({"text/html": html, "text/plain": text}, raw=True)
+            self._output.show({"text/html": html, "text/plain": text})
         elif text.startswith(self._shown):
             print(text[len(self._shown) :], end="", flush=True)
             self._shown = text

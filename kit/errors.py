@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 
 class KitError(Exception):
     """The kit cannot do what was asked correctly. The message names the cause, and says what to do instead."""
@@ -20,13 +22,13 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if several else [value]
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise KitError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
 
 
-def check_tokenizer(tokenizer: Any) -> None:
+def check_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
     if not (callable(tokenizer) and hasattr(tokenizer, "decode")):
         raise KitError(f"tokenizer must be a tokenizer; got a {type(tokenizer).__name__}. Check the arguments' order.")
 
@@ -42,7 +44,7 @@ def check_integer(name: str, value: Any, *, low: int = 1, high: int | None = Non
     return int(value)
 
 
-def check_index(name: str, value: Any, size: int) -> int:
+def check_index(name: str, value: object, size: int) -> int:
     """Return `value` as an index into `size` things, a negative one counting from the end."""
     return check_integer(name, value, low=-size, high=size - 1) % size
 

@@ -10,8 +10,10 @@ import inspect
 import operator
 import re
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,8 +22,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils import logging
 
 ATTENTION_KEY = "_attn_implementation_internal"  # a config's public setter would also switch a vision tower's attention
+# Building a model changes process-wide state while it runs, torch's default dtype among it.
+BUILDING = threading.RLock()
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 # From a module's attributes, this picks the dicts that hold its children, parameters, buffers and hooks.
 module_tables = operator.itemgetter(*(name for name, value in vars(nn.Module()).items() if isinstance(value, dict)))
@@ -103,7 +108,7 @@ def modeling_module(config_class: type) -> ModuleType | None:
 
 
 @cache
-def keys_in_source(config_class: Any) -> frozenset[str]:
+def keys_in_source(config_class: type[PreTrainedConfig]) -> frozenset[str]:
     """The config keys that a family's code mentions, and the switches for what it always does.
 
     A config's declared fields are not enough: Qwen2, for one, follows a `head_dim` that its config does not declare.
@@ -145,6 +150,12 @@ def stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(model.config.dtype))
 
 
+def skip_loading(module: nn.Module) -> None:
+    """Take the weights out of a part of an empty model, so that `from_pretrained` neither reads nor makes them."""
+    for part in module.modules():
+        vars(part).update(_parameters={}, _non_persistent_buffers_set=set(part._buffers), _is_hf_initialized=True)
+
+
 def editing_subclass(model_class: Any, edit: Callable[[PreTrainedModel], None]) -> Any:
     """A subclass whose `from_pretrained` calls `edit` on the empty model, before it loads any weight."""
 
@@ -154,3 +165,15 @@ def editing_subclass(model_class: Any, edit: Callable[[PreTrainedModel], None]) 
 
     # transformers renames a checkpoint's tensors only for a class with the original's name and module.
     return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Switch off transformers' advice and reports, and its progress bars, which it leaves behind in a notebook."""
+    with BUILDING, ExitStack() as stack:
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield

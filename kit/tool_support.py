@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -18,15 +19,14 @@ from kit.patches.scale_rope import rope_patch
 from kit.patches.use_kernels import use_kernels
 from kit.probes.loss import loss_by_position
 from kit.probes.trace import trace
-from kit.quantization.quantize import quantize
-from kit.quantization.report import scheme_of
+from kit.quantization.quantize import quantize, scheme_of
 from kit.training.adapters import add_lora, add_prompt
 from kit.training.prepare import prepare_for_training
 
 TOKENS = [1, 2, 3]
 
 
-def _quantize_one_layer(model: Any) -> None:
+def _quantize_one_layer(model: nn.Module) -> None:
     inside, modules = set(layer_stack(model)[0].modules()), dict(find_outer(model).named_modules())
     linear = next((name for name, module in modules.items() if module in inside and type(module) is nn.Linear), "")
     path = {linear.rsplit(".", depth)[0] for depth in range(linear.count(".") + 1)} | {""}
@@ -34,14 +34,8 @@ def _quantize_one_layer(model: Any) -> None:
     quantize(model, scheme_of(model) or "int8", skip=others)
 
 
-def _loss(model: Any) -> None:
-    loss_by_position(model, TOKENS)
-
-
-def _scaling(model: Any) -> None:
-    rope_patch(model, "linear", factor=2)
-
-
+_loss = partial(loss_by_position, input_ids=TOKENS)
+_scaling = partial(rope_patch, kind="linear", factor=2)
 TRIALS: dict[str, list[Callable[[Any], Any]]] = {
     "generate": [lambda model: checked_options(model, False, {})],
     "trace": [lambda model: trace(model, TOKENS)],
@@ -64,7 +58,7 @@ TRIALS: dict[str, list[Callable[[Any], Any]]] = {
 
 
 @all_or_nothing
-def supports(model: Any) -> pd.DataFrame:
+def supports(model: nn.Module) -> pd.DataFrame:
     """Find out which of the kit's tools work on `model`.
 
     The result has a row for each tool, with the columns `works` and `reason`, the error that the tool would give.
@@ -75,7 +69,7 @@ def supports(model: Any) -> pd.DataFrame:
     return pd.DataFrame({"works": reason == "", "reason": reason}).rename_axis("tool")
 
 
-def _refusal(model: Any, trial: Callable[[Any], Any]) -> str:
+def _refusal(model: nn.Module, trial: Callable[[object], object]) -> str:
     restore = snapshot(model)
     try:
         with warnings.catch_warnings(action="ignore", category=KitWarning), torch.random.fork_rng([]):

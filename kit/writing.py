@@ -36,7 +36,7 @@ def replacing_files(folder: PathLike, outdated: Callable[[Path], Iterable[Path]]
         old = {*new, *(path.relative_to(folder) for path in outdated(staging))}
         for name in new:
             _flush(staging / name)
-        # Configs leave first and arrive last, so that a killed process leaves no mixture that would load.
+        # Configs leave first and arrive last, so a killed process leaves no mix of two saves that would load.
         leaving = sorted((name for name in old if (folder / name).is_file()), key=_is_config, reverse=True)
         _exchange(folder, staging, leaving, sorted(new, key=_is_config))
 

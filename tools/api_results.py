@@ -44,7 +44,7 @@ RESULTS = {
     "Loading": [
         Result(
             "`load_report`",
-            "loading.report:LoadReport",
+            "loading.load:LoadReport",
             "source licence repairs notes dtype device attention quantization",
         ),
     ],
@@ -124,14 +124,14 @@ RESULTS = {
         Result("`retrieval_heads`, a DataFrame", columns={"": "layer head key_weight"}),
     ],
     "Quantization": [
-        Result("`quantize`", "quantization.report:Quantization", "scheme bytes table", {"table": "held_as note"}),
+        Result("`quantize`", "quantization.quantize:Quantization", "scheme bytes table", {"table": "held_as note"}),
         Result(
             "`compare_quantization`",
-            "probes.compare_quantization:QuantizationComparison",
+            "probes.quantization:QuantizationComparison",
             "table layer_errors head_shifts plot plot_layers plot_heads",
             {"table": "mb tokens_per_second ppl kl top1 decode_ppl decode_kl decode_top1"},
         ),
-        Result("`find_outliers`", "probes.outliers:Outliers", "table plot", {"table": "weight activation channel"}),
+        Result("`find_outliers`", "probes.quantization:Outliers", "table plot", {"table": "weight activation channel"}),
     ],
     "Fine-tuning": [
         Result("`prepare_for_training`", "training.prepare:Preparation", "changes"),

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from kit.attention.kernel_choice import KernelChoice
 from kit.kernels.dispatch import without_autocast
 from kit.kernels.reference import visible
-from kit.kernels.shared_softmax import add_sinks, merge
+from kit.kernels.sdpa import add_sinks, merge
 
 # A band of scores this size stays in a CPU's cache through the several passes over it.
 SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
@@ -120,7 +120,7 @@ class AttentionCall:
         keys = self._keys_reached(int(queries.max()) + 1) - self.prefix
         return self.scores(batch, head, queries).softmax(dim=-1)[:, -keys:]
 
-    def _attend(self, kernels: KernelChoice, part: Part, **options: Any) -> Any:
+    def _attend(self, kernels: KernelChoice, part: Part, **options: object) -> Any:
         options |= {"scale": self.scale, "softcap": self.softcap, "causal": self.causal}
         options |= {"spans": part.spans, "window": part.window, "prefix": part.prefix or None}
         return kernels.attention(part.q, part.k, self.v, (self.q_start + self.prefix, self.k_start), **options)

@@ -43,7 +43,7 @@ class KernelChoice:
         needed = {"pairing"} if self.pairing != "halves" else set()
         return self._call(self.own_rope, self._rope_takes, needed, (x, cos, sin), {"pairing": self.pairing})
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[Any, Any], **options: Any) -> Any:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[object, object], **options: Any) -> Any:
         """`starts` has the indices of the first query and the first key in the whole sequence."""
         options = {name: value for name, value in options.items() if value is not None}
         if self.own_attention is None:
@@ -66,12 +66,12 @@ class KernelChoice:
             )
         tally(f"torch fallback for {reason}")
 
-    def counting(self) -> AbstractContextManager[Any]:
+    def counting(self) -> AbstractContextManager[object]:
         return nullcontext() if torch.compiler.is_compiling() else kernels.count_launches(self.launches)
 
     def _as_whole_sequence(
         self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[Any, Any], options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    ) -> tuple[Tensor, Tensor, dict[str, object]]:
         """Lay a sliding or static cache out as the whole sequence, since a user's function may go by the indices.
 
         Keys that a sliding cache has dropped come back as hidden zeros, and a static cache's empty slots are cut off.
@@ -89,11 +89,11 @@ class KernelChoice:
 
     def _call(
         self,
-        function: Any,
+        function: Callable[..., object],
         takes: frozenset[str],
         needed: set[str],
         tensors: tuple[Tensor, ...],
-        options: dict[str, Any],
+        options: dict[str, object],
     ) -> Tensor:
         if missing := sorted(needed - takes):
             raise KitError(

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from kit.bench.models import SMOLLM, byte_tokenizer, is_available
 from kit.bench.results import Goal, Results
@@ -22,10 +22,10 @@ from kit.display import progress
 from kit.errors import KitError
 from kit.generation.generate import generate
 from kit.loading.load import load
-from kit.probes.compare_quantization import quantized_copy
 from kit.probes.documents import sample_text
 from kit.probes.loss import perplexity
-from kit.quantization.report import bytes_held
+from kit.probes.quantization import quantized_copy
+from kit.quantization.quantize import bytes_held
 
 SIZES = {
     "num_hidden_layers": 30,
@@ -93,7 +93,7 @@ def measure(random_weights: bool, rounds: int) -> Results:
     return Results(method, tables, goals)
 
 
-def _time_generation(models: Mapping[str, Any], tokenizer: Any, rounds: int) -> pd.DataFrame:
+def _time_generation(models: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, rounds: int) -> pd.DataFrame:
     stock, options = models["fp32"], {"max_new_tokens": NEW_TOKENS, "eos_token_id": None}
     prompt = tokenizer(PROMPT, return_tensors="pt").to(stock.device)
     calls = {STOCK: partial(_seconds, stock.generate, **prompt, **options, pad_token_id=0)}
@@ -106,7 +106,7 @@ def _time_generation(models: Mapping[str, Any], tokenizer: Any, rounds: int) -> 
         return _take_turns(calls, rounds)
 
 
-def _seconds(function: Callable[..., Any], *args: Any, **options: Any) -> float:
+def _seconds(function: Callable[..., object], *args: object, **options: object) -> float:
     start = time.perf_counter()
     function(*args, **options)
     if torch.cuda.is_available():
@@ -128,7 +128,7 @@ def _table(seconds: pd.DataFrame, tokens: int) -> pd.DataFrame:
     return pd.DataFrame(columns | {"low": ratios.min(), "high": ratios.max(), "first_call_seconds": seconds.iloc[0]})
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: PreTrainedModel, path: Path) -> None:
     """Write a Llama's weights in Q8_0. The file has no tokenizer and another RoPE pairing, so it is for timing only."""
     import gguf  # an optional dependency
 

@@ -20,7 +20,7 @@ from transformers.models.llama import modeling_llama
 
 from kit import kernels
 from kit.kernels import reference
-from kit.kernels.tolerance import allowed_error, largest_error
+from kit.kernels.reference import allowed_error, largest_error
 from kit.workbench.timing import median_milliseconds, rotary_tables
 
 CHECKED_ROWS = 64  # the last queries, which see the most keys
@@ -46,12 +46,12 @@ class Work:
     flops: float
     least_bytes: int  # each input read once, and each output written once
 
-    def time(self, call: Callable[[], Any], *, graphed: bool) -> dict[str, Any]:
+    def time(self, call: Callable[[], object], *, graphed: bool) -> dict[str, Any]:
         ms = median_milliseconds(call, self.device, graphed=graphed)
         return {"ms": ms, "TFLOP/s": self.flops / ms / 1e9 or None, "GB/s": self.least_bytes / ms / 1e6}
 
 
-def check_and_time(work: Work, maker: Maker, *, graphed: bool) -> dict[str, Any]:
+def check_and_time(work: Work, maker: Maker, *, graphed: bool) -> dict[str, object]:
     """A contender's error and time. If it is wrong or fails, it gets a note and no time."""
     try:
         with warnings.catch_warnings(action="ignore"):  # SDPA warns of each backend that it passes over
@@ -67,7 +67,7 @@ def check_and_time(work: Work, maker: Maker, *, graphed: bool) -> dict[str, Any]
 def rope_work(q: Tensor, k: Tensor) -> Work:
     cos, sin = rotary_tables(q.shape[2], q.shape[3] // 2, dtype=q.dtype, device=q.device)
 
-    def prepare(maker: Maker) -> tuple[Sequence[Tensor], Callable[[], Any]]:
+    def prepare(maker: Maker) -> tuple[Sequence[Tensor], Callable[[], object]]:
         call = maker(q, k, cos, sin)
         return call(), call
 
@@ -86,7 +86,7 @@ def attention_work(q: Tensor, k: Tensor, v: Tensor, *, backward: bool) -> Work:
         out = reference.attention(*inputs)
         return torch.autograd.grad(out, inputs, d_out[:, :, rows].to(dtype)) if backward else [out]
 
-    def prepare(maker: Maker) -> tuple[Sequence[Tensor], Callable[[], Any]]:
+    def prepare(maker: Maker) -> tuple[Sequence[Tensor], Callable[[], object]]:
         inputs = [x.detach().requires_grad_(backward) for x in (q, k, v)]
         out = (call := maker(*inputs))()
         if not backward:
@@ -142,7 +142,7 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], 
     return call
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Any]:
+def _flex(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], object]:
     torch.compiler.reset()  # or the limit on recompiling would send later lengths to its slow path
     compiled, mask = torch.compile(flex_attention, dynamic=False), None
     if q.shape[2] > 1:
@@ -165,10 +165,10 @@ def _kit_rope(backend: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> C
     return lambda: [kernels.rope(x, cos, sin, backend=backend) for x in (q, k)]
 
 
-def _eager_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Callable[[], Any]:
+def _eager_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Callable[[], object]:
     return partial(modeling_llama.apply_rotary_pos_emb, q, k, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2))
 
 
-def _liger(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Callable[[], Any]:
+def _liger(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Callable[[], object]:
     function = importlib.import_module("liger_kernel.transformers.rope").liger_rotary_pos_emb
     return partial(function, q.clone(), k.clone(), cos.repeat(1, 1, 2), sin.repeat(1, 1, 2))  # it works in place

@@ -75,7 +75,7 @@ def measure(lengths: Sequence[int] | None, rounds: int) -> Results:
     return Results(method + timed.method, tables, timed.goals, timed.correct)
 
 
-def _time_steps(lengths: Sequence[int], heads: dict[str, Any]) -> Results:
+def _time_steps(lengths: Sequence[int], heads: dict[str, object]) -> Results:
     cases = progress(list(itertools.product(STEPS, lengths)))
     times = pd.DataFrame([row for step, length in cases for row in _time_step(step, length, heads)])
     correct = times.loc[times["contender"].isin([TRITON, TORCH]), "ms"].notna().all()
@@ -105,7 +105,7 @@ def gpu_goals(times: pd.DataFrame) -> list[Goal]:
     return [*goals, Goal(f"rope speed / copying, {longest:,} tokens", share, 0.8, at_least=True)]
 
 
-def _time_step(step: str, length: int, heads: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _time_step(step: str, length: int, heads: dict[str, Any]) -> Iterator[dict[str, object]]:
     # Token-major, as a model's projections give them. A cache is contiguous.
     q, k, v = random_heads(length, queries=1 if step == "decode" else length, **heads)
     if step != "decode":

@@ -20,7 +20,7 @@ from kit.loading.convert import saved_name
 from kit.loading.load import load_model
 from kit.probes.loss import loss_by_position
 from kit.probes.trace import trace
-from kit.quantization.report import bytes_held
+from kit.quantization.quantize import bytes_held
 
 CONFIG: dict[str, Any] = {
     "_name_or_path": "chatglm2",
@@ -60,7 +60,7 @@ def measure_convert() -> Results:
     return Results(method, {"costs": costs}, [Goal(name, value, 1.3) for name, value in zip(names, worst, strict=True)])
 
 
-def _load(root: Path, form: str, dtype: str) -> dict[str, Any]:
+def _load(root: Path, form: str, dtype: str) -> dict[str, object]:
     load_model(root / "small", device="cpu")  # so that imports do not count
     before, start = peak_gb(), time.perf_counter()
     model = load_model(root / form, dtype=dtype, device="cpu")
@@ -74,7 +74,7 @@ def _load(root: Path, form: str, dtype: str) -> dict[str, Any]:
     }
 
 
-def _write_chatglm(folder: Path, config: dict[str, Any], form: str) -> None:
+def _write_chatglm(folder: Path, config: dict[str, object], form: str) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config | {"quantization_bit": 4 if form == "int4" else 0}))
     weights = {}
@@ -109,7 +109,7 @@ def measure_stream() -> Results:
     )
 
 
-def _run(folder: str, probe: Any) -> dict[str, Any]:
+def _run(folder: str, probe: Any) -> dict[str, object]:
     before, start = peak_gb(), time.perf_counter()
     probe(load_model(folder, stream=True, device="cpu"), torch.randint(SIZES["vocab_size"], (1, TOKENS)))
     seconds = time.perf_counter() - start

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, PreTrainedTokenizerFast
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from kit.checkpoint import open_checkpoint
 from kit.errors import KitError
@@ -47,7 +47,7 @@ def pythia_on(length: int, random_weights: bool) -> tuple[Any, torch.Tensor, Any
     return model, text.repeat(1, -(-length // text.shape[1]))[:, :length], tokenizer
 
 
-def byte_tokenizer() -> Any:
+def byte_tokenizer() -> PreTrainedTokenizerBase:
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

@@ -9,6 +9,8 @@ from typing import Any
 
 import pandas as pd
 import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from kit.bench.models import PYTHIA, goal_length, is_available, pythia_on
@@ -46,16 +48,16 @@ def measure_one_layer(lengths: Sequence[int] | None, random_weights: bool) -> Re
     return Results(method, {f"layer 0, {length:,} tokens": pd.DataFrame(steps["rows"])}, [])
 
 
-def forward_pass(model: Any, ids: torch.Tensor, _: Any) -> None:
+def forward_pass(model: nn.Module, ids: torch.Tensor, _: object) -> None:
     """The strongest baseline: SDPA, no cache, and logits for the last token alone."""
     model(ids, use_cache=False, logits_to_keep=1)
 
 
-def _trace_and_scores(model: Any, ids: torch.Tensor, _: Any) -> None:
+def _trace_and_scores(model: nn.Module, ids: torch.Tensor, _: object) -> None:
     trace(model, ids).head_scores()
 
 
-def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]]:
+def _views(model: nn.Module, ids: torch.Tensor, tokenizer: PreTrainedTokenizerBase | None) -> list[dict[str, Any]]:
     """Each action on the explorer, from the browser's request to the compressed tiles that answer it."""
     explorer, length = trace(model, ids, layers=3).view(tokenizer).explore(), ids.shape[1]
 
@@ -85,10 +87,12 @@ def _views(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]
     return rows
 
 
-def _look_at_the_first_layer(model: Any, ids: torch.Tensor, tokenizer: Any) -> list[dict[str, Any]]:
+def _look_at_the_first_layer(
+    model: nn.Module, ids: torch.Tensor, tokenizer: PreTrainedTokenizerBase
+) -> list[dict[str, object]]:
     rows = []
 
-    def timed(step: str, call: Callable[[], Any]) -> Any:
+    def timed(step: str, call: Callable[[], object]) -> Any:
         start, result = time.perf_counter(), call()
         rows.append({"step": step, "seconds": time.perf_counter() - start, "peak_gb": peak_gb()})
         return result
@@ -106,12 +110,12 @@ def choose_weights(random_weights: bool) -> tuple[bool, str]:
     return random_weights, f"{subject}, fp32, on the CPU. added_gb is the peak less that of loading and warming up."
 
 
-def measure_each(tasks: Sequence[tuple[Callable[..., Any], int]], random_weights: bool) -> list[dict[str, Any]]:
+def measure_each(tasks: Sequence[tuple[Callable[..., object], int]], random_weights: bool) -> list[dict[str, Any]]:
     return in_fresh_processes([partial(_measure, task, length, random_weights) for task, length in tasks])
 
 
 @torch.no_grad()
-def _measure(task: Callable[..., Any], length: int, random_weights: bool) -> dict[str, Any]:
+def _measure(task: Callable[..., object], length: int, random_weights: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     logging.disable_progress_bar()
     model, ids, tokenizer = pythia_on(length, random_weights)

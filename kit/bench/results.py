@@ -52,7 +52,7 @@ class Results:
         tables = [f"{title}\n{table.to_string(**options)}" for title, table in self.tables.items()]
         return "\n\n".join([self.method, *tables, "\n".join(map(str, self.goals))])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """pandas writes NaN as null, which `json` would not."""
         goals = pd.DataFrame([vars(goal) | {"met": goal.met} for goal in self.goals])
         frames = {**self.tables, "goals": goals}
@@ -72,7 +72,7 @@ def in_rounds(measure: Callable[[], Results], rounds: int) -> Results:
     return Results(method, tables, goals, all(run.correct for run in runs))
 
 
-def in_fresh_processes(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+def in_fresh_processes(calls: Sequence[Callable[[], object]]) -> list[Any]:
     """Peak memory never falls, so each measurement of it needs a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         return [pool.submit(call).result() for call in progress(calls)]

@@ -8,18 +8,19 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from kit.bench.models import PYTHIA, SMOLLM, goal_length, is_available
 from kit.bench.probes import choose_weights, forward_pass, measure_each
 from kit.bench.results import Goal, Results, in_rounds
 from kit.loading.load import load
+from kit.model.changes import entered
 from kit.patches.remap_positions import remap_positions
-from kit.probes.compare_rope import compare_rope
+from kit.probes.compare_rope import Method, compare_rope, named_methods, patches_for
 from kit.probes.documents import documents, sample_text
 from kit.probes.fit_rope import fit_rope
 from kit.probes.loss import loss_by_position
-from kit.probes.methods import Method, applied, named_methods, patches_for
 from kit.probes.passkey import passkey
 from kit.rope.remapping import REMAPPINGS
 
@@ -94,23 +95,25 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
     return table.loc[:, ~table.columns.str.startswith("ppl ")].join(found.T), seconds
 
 
-def find_passkeys(model: Any, tokenizer: Any, study: Study, method: Method | None) -> dict[str, float]:
+def find_passkeys(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, study: Study, method: Method | None
+) -> dict[str, float]:
     options: dict[str, Any] = {"depths": study.depths, "trials": study.trials, "control_length": CONTROL_LENGTH}
-    with applied([] if method is None else patches_for(model, method)):
+    with entered(*([] if method is None else patches_for(model, method))):
         table = passkey(model, tokenizer, lengths=study.passkey_length, **options).table
     tested, control = table[~table["control"]], table[table["control"]]
     counts = {"keys": tested["trials"].sum(), "found": tested["correct"].sum()}
     return counts | {"nats_on_key": tested["loss"].mean(), "found_in_control": control["correct"].sum()}
 
 
-def _transformers_loss(model: Any, ids: Tensor, _: Any) -> None:
+def _transformers_loss(model: nn.Module, ids: Tensor, _: object) -> None:
     model(ids, labels=ids, use_cache=False)
 
 
-def _loss_by_position(model: Any, ids: Tensor, _: Any) -> None:
+def _loss_by_position(model: nn.Module, ids: Tensor, _: object) -> None:
     loss_by_position(model, ids)
 
 
-def _remapped_pass(kind: str, model: Any, ids: Tensor, tokenizer: Any) -> None:
+def _remapped_pass(kind: str, model: nn.Module, ids: Tensor, _: object) -> None:
     with remap_positions(model, kind, length=ids.shape[1]):
-        forward_pass(model, ids, tokenizer)
+        forward_pass(model, ids, None)

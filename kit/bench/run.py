@@ -54,7 +54,7 @@ def run_benchmarks(
     return 0 if correct else 1
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     packages = ["torch", "transformers", *["triton"] * HAS_TRITON]

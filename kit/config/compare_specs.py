@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -11,13 +10,13 @@ from matplotlib.figure import Figure
 from kit.config.read_spec import read_spec
 from kit.config.registry import PRESETS
 from kit.config.spec import ModelSpec
-from kit.devices import bits_of, dtype_name
+from kit.devices import DType, bits_of, dtype_name
 from kit.display import Tabulated
 from kit.errors import KitError, check_integer, check_number
 from kit.views.memory import MemoryPanel, plot_memory
 
 
-def compare_specs(sources: Any = None, *, differing: bool = False) -> pd.DataFrame:
+def compare_specs(sources: object = None, *, differing: bool = False) -> pd.DataFrame:
     """Put several specs side by side in a DataFrame, with one column for each.
 
     `sources` is a list, or a dict with labels, of anything that `read_spec` reads. By default it is all the presets.
@@ -60,7 +59,7 @@ class MemoryEstimate(Tabulated):
 
 
 def estimate_memory(
-    sources: Any = None, *, length: int = 32_768, dtype: Any = "bfloat16", batch: int = 1, memory_gb: float = 80
+    sources: object = None, *, length: int = 32_768, dtype: DType = "bfloat16", batch: int = 1, memory_gb: float = 80
 ) -> MemoryEstimate:
     """Estimate the memory for each model's weights and KV cache, and say whether it fits in `memory_gb`.
 
@@ -72,7 +71,7 @@ def estimate_memory(
     return MemoryEstimate(_named_specs(sources), length, dtype_name(dtype), batch, memory_gb)
 
 
-def _named_specs(sources: Any) -> dict[str, ModelSpec]:
+def _named_specs(sources: object) -> dict[str, ModelSpec]:
     sources = list(PRESETS) if sources is None else sources
     if isinstance(sources, Mapping) and not {"model_type", "architectures"} & sources.keys():
         named = {str(label): read_spec(source) for label, source in sources.items()}

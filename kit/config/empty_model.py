@@ -5,16 +5,14 @@ ways as there are families, and a pass with no data costs milliseconds.
 """
 
 import copy
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import (
@@ -29,16 +27,13 @@ from kit.config.overrides import per_layer_lists
 from kit.config.own_keys import alter_layers, is_altered
 from kit.config.spec import LayerCache
 from kit.errors import KitError
-from kit.internals import graph_leaves, modeling_module
+from kit.internals import BUILDING, graph_leaves, modeling_module, quietly
 from kit.model.changes import temporarily
 from kit.model.parts import find_decoder, layer_stack, moe_modules, plain_attributes
 from kit.model.rope import rope_modules
 
-# Building a model changes process-wide state while it runs, torch's default dtype among it.
-BUILDING = threading.RLock()
 
-
-def model_class_for(config: Any) -> tuple[Any, Any]:
+def model_class_for(config: PreTrainedConfig) -> tuple[Any, Any]:
     """The class that transformers' auto classes would choose, and the part of `config` that it takes."""
     config_class: Any = type(config).__base__ if is_altered(config) else type(config)
     if config.is_encoder_decoder:
@@ -72,7 +67,9 @@ def empty_model(
     text = config.get_text_config()
     if (getattr(text, "pad_token_id", None) or 0) >= getattr(text, "vocab_size", torch.inf):
         text.pad_token_id = None  # nn.Embedding would refuse it
-    with BUILDING, _default_dtype(dtype), torch.device("meta"):
+    with BUILDING, torch.device("meta"), ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
         try:
             model = model_class(config)
         except Exception as error:  # a model's own checks raise many classes
@@ -90,29 +87,6 @@ def signature(layer: nn.Module) -> str:
         (name, type(one).__name__, plain_attributes(one) | {"layer_idx": 0}) for name, one in layer.named_modules()
     ]
     return repr((settings, [(name, weight.shape) for name, weight in layer.named_parameters()]))
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Switch off transformers' advice and reports, and its progress bars, which it leaves behind in a notebook."""
-    logging = transformers.logging
-    with BUILDING, ExitStack() as stack:
-        stack.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        if logging.is_progress_bar_enabled():
-            stack.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
-        yield
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 @dataclass(frozen=True)
@@ -183,7 +157,7 @@ class _Pass:
             output = decoder(input_ids=ids, attention_mask=torch.ones_like(ids) if masked else None, use_cache=True)
         return next((value for value in output.values() if hasattr(value, "layers")), None)
 
-    def _make_tables(self, rope: Any, *args: Any, **kwargs: Any) -> Any:
+    def _make_tables(self, rope: Any, *args: object, **kwargs: object) -> Any:
         """On the CPU, because dynamic scalings read the values of the positions."""
         with torch.device("cpu"):
             args, kwargs = tree_map_only(Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
@@ -210,8 +184,8 @@ def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
 
 
-def _measured(after_one: Any, after_two: Any) -> LayerCache:
-    def numbers(layer: Any, *, in_fp32: bool) -> int:
+def _measured(after_one: object, after_two: object) -> LayerCache:
+    def numbers(layer: object, *, in_fp32: bool) -> int:
         held = [one for one in tree_leaves(vars(layer)) if isinstance(one, Tensor) and one.is_floating_point()]
         return sum(one.numel() for one in held if (one.dtype == torch.float32) == in_fp32)
 
@@ -220,3 +194,8 @@ def _measured(after_one: Any, after_two: Any) -> LayerCache:
     return LayerCache(
         per_token, getattr(after_two, "sliding_window", None), 2 * half[0] - half[1], 2 * full[0] - full[1]
     )
+
+
+def placeholder(like: Tensor) -> Tensor:
+    """Zeros of the shape and dtype of `like`, which take no memory."""
+    return torch.zeros((), dtype=like.dtype).expand(like.shape)

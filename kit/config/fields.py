@@ -17,14 +17,14 @@ count = partial(size, low=0)
 token_id = partial(size, low=-1)  # early Llama conversions write -1 for "none"
 
 
-def text(name: str, value: Any) -> str:
+def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise KitError(f"{name} must be a string; got {value!r}.")
     return value
 
 
 def list_of(check: Check) -> Check:
-    def check_each(name: str, value: Any) -> list[Any]:
+    def check_each(name: str, value: object) -> list[object]:
         if not isinstance(value, list | tuple):
             raise KitError(f"{name} must be a list; got {value!r}.")
         return [check(name, item if check is text else unquote(item)) for item in value]
@@ -32,7 +32,7 @@ def list_of(check: Check) -> Check:
     return check_each
 
 
-def token_ids(name: str, value: Any) -> int | tuple[int, ...]:
+def token_ids(name: str, value: object) -> int | tuple[int, ...]:
     return tuple(list_of(count)(name, value)) if isinstance(value, list | tuple) else token_id(name, value)
 
 
@@ -43,14 +43,18 @@ class Fields:
     """
 
     def __init__(
-        self, values: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None, kind: str = "key"
+        self,
+        values: Mapping[str, object],
+        origin: str,
+        overrides: Mapping[str, object] | None = None,
+        kind: str = "key",
     ) -> None:
         self.origin, self.kind = origin, kind
         self.sources: dict[str, str] = {}
         self.values, self.overrides = self._flatten(values), self._flatten(overrides or {})
         self.used: set[str] = set(ROPE_GROUPS)
 
-    def get(self, *spellings: str, check: Check, default: Any = REQUIRED) -> Any:
+    def get(self, *spellings: str, check: Check, default: object = REQUIRED) -> Any:
         """The one value that `spellings` agree on. Null counts as absent, and an override beats the file."""
         self.used.update(spellings)
         layer = self.overrides if any(key in self.overrides for key in spellings) else self.values
@@ -69,7 +73,7 @@ class Fields:
             raise self.error(f"{stated} disagree. Remove one, or choose one with overrides=.")
         return value
 
-    def read(self, field: str, *spellings: str, check: Check, default: Any = REQUIRED) -> Any:
+    def read(self, field: str, *spellings: str, check: Check, default: object = REQUIRED) -> Any:
         """`get` for a spec's `field`, whose name serves as an override too."""
         spellings += (field,) if field in self.overrides else ()
         overridden = any(key in self.overrides for key in spellings)
@@ -77,14 +81,14 @@ class Fields:
         self.sources[field] = f"{'override' if overridden else self.kind} {given[0]}" if given else "default"
         return self.get(*spellings, check=check, default=default)
 
-    def derive(self, field: str, value: Any, reason: str) -> Any:
+    def derive(self, field: str, value: object, reason: str) -> Any:
         self.sources[field] = f"derived: {reason}"
         return value
 
     def error(self, message: str) -> KitError:
         return KitError(f"{self.origin}: {message}")
 
-    def _flatten(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _flatten(self, values: Mapping[str, object]) -> dict[str, object]:
         flat = {str(key): value for key, value in values.items() if key not in ROPE_GROUPS}
         for group in ROPE_GROUPS:
             members = values.get(group)
@@ -94,7 +98,7 @@ class Fields:
         return flat
 
 
-def unquote(value: Any) -> Any:
+def unquote(value: object) -> Any:
     """Read "4096" and 4096.0 as 4096, and "false" as False."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):

@@ -157,7 +157,7 @@ def _sizes(fields: Fields, grouped: bool) -> dict[str, Any]:
     }
 
 
-def _rope_ratio(fields: Fields, family: str) -> dict[str, Any]:
+def _rope_ratio(fields: Fields, family: str) -> dict[str, object]:
     ratio = fields.get("rope_ratio", check=partial(check_number, low=1, high=1e6), default=1)
     if ratio == 1:
         return {}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.dataclasses import type_validator
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kit.config.fields import ROPE_GROUPS, Fields, count, grouped, size, text, unquote
@@ -22,7 +22,7 @@ from kit.devices import dtype_name
 from kit.errors import KitError, check_choice
 from kit.internals import keys_in_source
 from kit.rope.from_config import TRAINED_LENGTH, head_size, is_ordinary, rope_of, rope_parameters_by_type
-from kit.rope.scalings import PARAMETERS, check_factor, check_theta
+from kit.rope.spec import PARAMETERS, check_factor, check_theta
 
 SIZES = {
     "num_hidden_layers": partial(size, high=10_000),
@@ -42,12 +42,12 @@ CHANGES_THE_MATHS = re.compile(
 )
 
 
-def keys_of(config_class: Any) -> set[str]:
+def keys_of(config_class: type[PreTrainedConfig]) -> set[str]:
     """The keys that a config class declares, under each of their names."""
     return {field.name for field in dataclasses.fields(config_class)} | config_class.attribute_map.keys()
 
 
-def text_config_class(config_class: Any, values: Mapping[str, Any]) -> Any:
+def text_config_class(config_class: type[PreTrainedConfig], values: Mapping[str, Any]) -> type[PreTrainedConfig]:
     """The class of a multimodal config's `text_config`, or else `config_class` itself."""
     inner = config_class.sub_configs.get("text_config", config_class)
     if inner is not AutoConfig:
@@ -56,7 +56,7 @@ def text_config_class(config_class: Any, values: Mapping[str, Any]) -> Any:
     return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else type(config_class().text_config)
 
 
-def native_config(values: Mapping[str, Any], origin: str) -> Any:
+def native_config(values: Mapping[str, object], origin: str) -> PreTrainedConfig:
     """What `AutoConfig` makes of `values`, once numbers that were written as strings are numbers again."""
     config_class = CONFIG_MAPPING[values["model_type"]]
     values = _tidied(values, config_class, origin)
@@ -78,7 +78,7 @@ def native_config(values: Mapping[str, Any], origin: str) -> Any:
     return config
 
 
-def _tidied(values: Mapping[str, Any], config_class: Any, origin: str) -> dict[str, Any]:
+def _tidied(values: Mapping[str, Any], config_class: type[PreTrainedConfig], origin: str) -> dict[str, Any]:
     """`values`, each in the type that its class declares. A null counts as absent where the class takes none."""
     types = {field.name: field.type for field in dataclasses.fields(config_class)}
     tidy = {}
@@ -98,14 +98,14 @@ def _tidied(values: Mapping[str, Any], config_class: Any, origin: str) -> dict[s
     return _with_one_rope_group(tidy, origin)
 
 
-def _readings(value: Any) -> list[Any]:
+def _readings(value: object) -> list[object]:
     number = unquote(value.tolist() if hasattr(value, "tolist") else value)
     if isinstance(number, list | tuple):
         return [value, [unquote(item) for item in number]]
     return [value, number, float(number)] if type(number) is int and abs(number) < 2**53 else [value, number]
 
 
-def _fits(value: Any, declared: Any) -> bool:
+def _fits(value: object, declared: object) -> bool:
     if isinstance(declared, str):  # an annotation that was never evaluated
         return not isinstance(value, str) or "str" in declared or "Literal" in declared
     with contextlib.suppress(TypeError):
@@ -114,7 +114,7 @@ def _fits(value: Any, declared: Any) -> bool:
     return False
 
 
-def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, Any]:
+def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, object]:
     """Refuse spellings that disagree. Given both groups, transformers would drop one, and its theta with it."""
     fields = Fields(values, origin)
     groups = {group: values[group] for group in ROPE_GROUPS if values.get(group)}
@@ -130,7 +130,7 @@ def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in groups} | dict.fromkeys(list(groups)[-1:], merged)
 
 
-def _unquoted(value: Any) -> Any:
+def _unquoted(value: object) -> Any:
     if isinstance(value, Mapping):
         return {key: _unquoted(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -138,7 +138,7 @@ def _unquoted(value: Any) -> Any:
     return unquote(value) if isinstance(value, str) else value
 
 
-def _check_result(config: Any, origin: str) -> None:
+def _check_result(config: PreTrainedConfig, origin: str) -> None:
     """Refuse what transformers accepts in a config, and then ignores or fails on."""
     heads, kv_heads = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
@@ -172,7 +172,7 @@ SHARED |= {"num_labels", "tokenizer_class", "max_sequence_length", TRAINED_LENGT
 IN_ROPE_GROUPS |= {name for names in PARAMETERS.values() for name in names}
 
 
-def ignored_keys(values: Mapping[str, Any], config_classes: Iterable[Any]) -> dict[str, Any]:
+def ignored_keys(values: Mapping[str, object], config_classes: Iterable[Any]) -> dict[str, object]:
     """The items of flattened `values` that no class declares, and that its code never mentions."""
     known = set(SHARED)
     for one in config_classes:
@@ -186,6 +186,6 @@ def ignored_keys(values: Mapping[str, Any], config_classes: Iterable[Any]) -> di
     }
 
 
-def may_change_the_maths(key: str, value: Any) -> bool:
+def may_change_the_maths(key: str, value: object) -> bool:
     is_neutral = not value or (key.endswith(("partial_rotary_factor", "rotary_pct", "multiplier")) and value == 1)
     return not is_neutral and CHANGES_THE_MATHS.search(key) is not None

@@ -21,7 +21,7 @@ from kit.config.registry import PRESETS, Family, find_family, find_preset, prese
 from kit.errors import KitError, KitWarning, check_choice, check_flag
 from kit.model.state import model_state
 from kit.rope.from_config import lengths_of, rope_parameters_by_type
-from kit.rope.scalings import PARAMETERS
+from kit.rope.spec import PARAMETERS
 
 # These name code to run. transformers would fetch a kernel that attn_implementation names from the Hub.
 CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
@@ -33,7 +33,7 @@ CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
 class OpenedConfig:
     """transformers' `config` for a model, and how it was arrived at. `sources` and `unused` are as in `ModelSpec`."""
 
-    config: Any
+    config: PreTrainedConfig
     family: str
     origin: str
     translation: Translation
@@ -48,7 +48,7 @@ def open_config(
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> OpenedConfig:
     """The arguments are those of `read_spec`. `source` may also be a `Checkpoint`."""
     if overrides is not None and not isinstance(overrides, Mapping):
@@ -78,11 +78,11 @@ def preset_for(family: str | None) -> str | None:
     return None if family is None else find_preset(family) or find_family(family).preset
 
 
-def _preset(name: str, family: Family | None, overrides: dict[str, Any]) -> OpenedConfig:
+def _preset(name: str, family: Family | None, overrides: dict[str, object]) -> OpenedConfig:
     return _opened(preset_values(name), overrides, f"preset {name}", family or find_family(PRESETS[name][0]), "preset")
 
 
-def _config_of(checkpoint: Checkpoint) -> dict[str, Any]:
+def _config_of(checkpoint: Checkpoint) -> dict[str, object]:
     try:
         return checkpoint.config()
     except KitError as error:
@@ -94,7 +94,9 @@ def _config_of(checkpoint: Checkpoint) -> dict[str, Any]:
         raise KitError(f"{error} Did you mean the preset {close[0]!r}?") from error
 
 
-def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family: Family, evidence: str) -> OpenedConfig:
+def _opened(
+    raw: dict[str, object], overrides: dict[str, object], origin: str, family: Family, evidence: str
+) -> OpenedConfig:
     own_type = raw.get("model_type")
     try:
         raw = dict(family.rewrite(copy.deepcopy(raw)))
@@ -102,7 +104,8 @@ def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family:
         raise KitError(f"{origin}: the {family.name} family's translate failed: {error!r}") from error
     fields = Fields(raw, origin, overrides, "preset" if evidence == "preset" else "key")
     translation = family.translate(fields) if family.translate else Translation()
-    values, passed_on = ({k: v for k, v in one.items() if _is_unread(k, fields)} for one in (raw, overrides))
+    read = fields.used - set(ROPE_GROUPS)
+    values, passed_on = ({key: one[key] for key in one if key not in read} for one in (raw, overrides))
     translated = {key: value for key, value in translation.values.items() if value is not None}
     values = {**translation.defaults, **values, **translated, "model_type": family.native_type}
     values, changed = _with_overrides(values, passed_on, origin)
@@ -132,10 +135,6 @@ def _opened(raw: dict[str, Any], overrides: dict[str, Any], origin: str, family:
     return OpenedConfig(with_alterations(config), name, origin, translation, sources, unused_keys, tuple(repairs))
 
 
-def _is_unread(key: str, fields: Fields) -> bool:
-    return key in ROPE_GROUPS or key not in fields.used
-
-
 def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: str) -> tuple[dict[str, Any], set[str]]:
     """The new values, and the keys that were given one. In a multimodal config, the overrides are for the text."""
     outer = CONFIG_MAPPING[values["model_type"]]
@@ -153,7 +152,7 @@ def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: s
     return values | own | {"text_config": text}, given
 
 
-def _check_the_kits_own_keys(values: dict[str, Any], origin: str) -> None:
+def _check_the_kits_own_keys(values: dict[str, object], origin: str) -> None:
     fields = Fields(values, origin)
     if fields.get(FORMAT_KEY, check=size, default=FORMAT_VERSION) > FORMAT_VERSION:
         raise fields.error(f"{FORMAT_KEY} is above {FORMAT_VERSION}. A later version saved this. Upgrade the kit.")
@@ -167,13 +166,13 @@ def _check_the_kits_own_keys(values: dict[str, Any], origin: str) -> None:
         fields.get("prefix_length", check=count, default=None)
 
 
-def _unused(values: dict[str, Any], config: Any, origin: str) -> dict[str, Any]:
+def _unused(values: dict[str, Any], config: PreTrainedConfig, origin: str) -> dict[str, object]:
     flat = Fields(values, origin).values | Fields(values.get("text_config") or {}, origin).values
     return ignored_keys(flat, {type(config), type(config.get_text_config())})
 
 
 def _refuse_unknown_overrides(
-    keys: set[str], unused: Mapping[str, Any], values: dict[str, Any], family: Family
+    keys: set[str], unused: Mapping[str, object], values: dict[str, object], family: Family
 ) -> None:
     for key in sorted(keys & unused.keys()):
         close = difflib.get_close_matches(key, [*FIELD_KEYS, *keys_of(CONFIG_MAPPING[values["model_type"]])], n=1)
@@ -181,7 +180,7 @@ def _refuse_unknown_overrides(
         raise KitError(f"overrides: the {family.name} family has no setting {key!r}.{hint}")
 
 
-def _repair_windows(config: Any, unused: dict[str, Any], origin: str, repairs: list[str]) -> None:
+def _repair_windows(config: PreTrainedConfig, unused: dict[str, object], origin: str, repairs: list[str]) -> None:
     if getattr(config, "use_sliding_window", True) is False:
         if vars(config).get("sliding_window") and "sliding_attention" not in (vars(config).get("layer_types") or ()):
             repairs.append(f"sliding_window was {config.sliding_window}, though use_sliding_window is off: removed")
@@ -199,7 +198,7 @@ def _repair_windows(config: Any, unused: dict[str, Any], origin: str, repairs: l
             repairs.append(f"{key} is ignored by this model, but would have truncated its cache: removed")
 
 
-def _refuse_ignored_partial_rotation(config: Any, unused: Mapping[str, Any], origin: str) -> None:
+def _refuse_ignored_partial_rotation(config: PreTrainedConfig, unused: Mapping[str, object], origin: str) -> None:
     """A class that rotates whole heads ignores this key, but transformers' scalings do not, so the model would fail."""
     shares = [
         value for key, value in unused.items() if key.endswith("partial_rotary_factor") and value not in (None, 1)
@@ -210,7 +209,7 @@ def _refuse_ignored_partial_rotation(config: Any, unused: Mapping[str, Any], ori
         raise KitError(f"{origin}: partial_rotary_factor is {shares[0]}, but this family rotates whole heads.")
 
 
-def _report_ignored(unused: Mapping[str, Any], origin: str, family: Family, *, strict: bool) -> None:
+def _report_ignored(unused: Mapping[str, object], origin: str, family: Family, *, strict: bool) -> None:
     if not (ignored := [f"{key} = {value!r:.80}" for key, value in unused.items() if may_change_the_maths(key, value)]):
         return
     if strict:
@@ -222,7 +221,7 @@ def _report_ignored(unused: Mapping[str, Any], origin: str, family: Family, *, s
     warnings.warn(f"{message} The results may differ from those that its authors get.", KitWarning, stacklevel=5)
 
 
-def _warn_of_another_class(own_type: Any, family: Family, origin: str) -> None:
+def _warn_of_another_class(own_type: object, family: Family, origin: str) -> None:
     if isinstance(own_type, str) and own_type in CONFIG_MAPPING and own_type != family.native_type:
         message = f"{origin}: transformers has a class of its own for {own_type}, which may compute something else"
         warnings.warn(f"{message} than the {family.name} family that was asked for.", KitWarning, stacklevel=5)

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from kit.config.fields import ROPE_GROUPS, unquote
 from kit.rope.from_config import FULL_ATTENTION, TRAINED_LENGTH
 
@@ -49,13 +51,13 @@ UNSCALED = {
 }
 
 
-def value_of(config: Any, field: str) -> Any:
+def value_of(config: PreTrainedConfig, field: str) -> Any:
     """What a transformers config holds for a spec's `field`, or None."""
     values = (getattr(config, key, None) for key in FIELD_KEYS[field])
     return next((value for value in values if value is not None), None)
 
 
-def as_config_keys(overrides: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+def as_config_keys(overrides: Mapping[str, object], keys: Collection[str]) -> dict[str, Any]:
     """`overrides`, with each field's name replaced by its spelling among a config class's `keys`."""
 
     def spelling(name: str) -> str:
@@ -68,7 +70,9 @@ def as_config_keys(overrides: Mapping[str, Any], keys: Collection[str]) -> dict[
     return spelled
 
 
-def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any], config_class: Any) -> dict[str, Any]:
+def overridden(
+    values: Mapping[str, object], overrides: Mapping[str, object], config_class: type[PreTrainedConfig]
+) -> dict[str, Any]:
     """A config's `values` with `overrides`, which are named by config keys."""
     own_name = config_class.attribute_map.get
     overrides = {own_name(key, key): value for key, value in overrides.items()}
@@ -85,7 +89,7 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any], config_c
     return _with_rope_overrides(values, overrides) | plain
 
 
-def per_layer_lists(values: Mapping[str, Any], layers: int, kept: slice) -> dict[str, Any]:
+def per_layer_lists(values: Mapping[str, object], layers: int, kept: slice) -> dict[str, Any]:
     """The `kept` part of each list in a config that has an entry for each of its `layers`."""
     return {
         key: value[kept]
@@ -94,7 +98,7 @@ def per_layer_lists(values: Mapping[str, Any], layers: int, kept: slice) -> dict
     }
 
 
-def _with_rope_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _with_rope_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, object]:
     """The RoPE parameters end up in one group, where they win over every other spelling."""
     changes = {key.partition(".")[2]: value for key, value in overrides.items() if key.startswith(ROPE_GROUPS)}
     is_replaced = changes.pop("", ...) is not ...

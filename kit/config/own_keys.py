@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GlmConfig, GPTNeoXConfig
+from transformers import GlmConfig, GPTNeoXConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from kit.errors import KitError
@@ -34,11 +34,11 @@ class AlteredGPTNeoXConfig(GPTNeoXConfig):
 ALTERED = {"glm": AlteredGlmConfig, "gpt_neox": AlteredGPTNeoXConfig}
 
 
-def is_altered(config: Any) -> bool:
+def is_altered(config: PreTrainedConfig) -> bool:
     return type(config) in ALTERED.values()
 
 
-def with_alterations(config: Any, **changes: Any) -> Any:
+def with_alterations(config: PreTrainedConfig, **changes: object) -> PreTrainedConfig:
     """`config` with `changes`, as an altered config if any of its keys asks for that."""
     model_type = config.model_type.removeprefix("kit_")
     usual, values = UNALTERED.get(model_type, {}), config.to_dict() | changes
@@ -50,7 +50,7 @@ def with_alterations(config: Any, **changes: Any) -> Any:
     return ALTERED[model_type](**usual | values | {FORMAT_KEY: FORMAT_VERSION})
 
 
-def alter_layers(model: Any) -> None:
+def alter_layers(model: PreTrainedModel) -> None:
     """Make the changes that an altered config asks for, in a model whose weights are still empty."""
     decoder, config = model.base_model, model.config
     if isinstance(config, AlteredGPTNeoXConfig):
@@ -80,7 +80,7 @@ def scheme_in(settings: Any) -> str | None:
     return settings["scheme"] if method == METHOD else method
 
 
-def is_packed(settings: Any) -> bool:
+def is_packed(settings: object) -> bool:
     """Whether a config's `quantization_config` is the kit's own."""
     if not isinstance(settings, dict) or settings.get("quant_method") != METHOD:
         return False
@@ -89,5 +89,5 @@ def is_packed(settings: Any) -> bool:
     return True
 
 
-def packed_settings(scheme: str) -> dict[str, Any]:
+def packed_settings(scheme: str) -> dict[str, object]:
     return {"quant_method": METHOD, "version": PACKED_VERSION, "scheme": scheme}

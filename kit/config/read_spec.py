@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from kit.config.empty_model import empty_model, quietly, run_on_meta
+from kit.config.empty_model import empty_model, run_on_meta
 from kit.config.open_config import OpenedConfig, open_config
 from kit.config.overrides import FIELD_KEYS, value_of
 from kit.config.own_keys import scheme_in
 from kit.config.spec import Experts, ModelSpec, Weights
 from kit.errors import KitError, KitWarning
+from kit.internals import quietly
 from kit.model.parts import find_decoder, head_and_embedding, layer_stack, module_name, moe_modules
 from kit.model.rope import model_rope, rope_modules
 from kit.rope.from_config import FULL_ATTENTION, layer_config, lengths_of, rope_parameters_by_type
@@ -30,12 +31,12 @@ PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 def read_spec(
-    source: Any,
+    source: object,
     *,
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> ModelSpec:
     """Describe the model of `source`: a Hub id, a folder, a JSON file, a preset, a dict, or a model or its config.
 
@@ -99,7 +100,7 @@ def describe(opened: OpenedConfig) -> ModelSpec:
     )
 
 
-def _with_edits(config: Any, edits: Mapping[str, Any]) -> ModelSpec:
+def _with_edits(config: PreTrainedConfig, edits: Mapping[str, Any]) -> ModelSpec:
     """The spec of `config` after changes to a spec's fields."""
     overrides = {name: value for name, value in edits.items() if name in FIELD_KEYS and name != "experts"}
     if (rope := edits.get("rope")) is not None:
@@ -107,11 +108,11 @@ def _with_edits(config: Any, edits: Mapping[str, Any]) -> ModelSpec:
     return describe(open_config(config, overrides=overrides))
 
 
-def _window(config: Any) -> int | None:
+def _window(config: PreTrainedConfig) -> int | None:
     return value_of(layer_config(config, "sliding_attention"), "sliding_window")
 
 
-def _all_alike(ropes: dict[str, RopeSpec], config: Any) -> bool:
+def _all_alike(ropes: dict[str, RopeSpec], config: PreTrainedConfig) -> bool:
     """Whether any of `ropes` can stand for the model's, as it cannot where that of the full layers is unknown."""
     return bool(ropes) and (
         FULL_ATTENTION not in rope_parameters_by_type(config) or FULL_ATTENTION not in config.layer_types
@@ -127,7 +128,7 @@ def _attention_in(model: PreTrainedModel) -> Any:
     return next((one for one in found if hasattr(one, "is_causal")), found[0] if found else None)
 
 
-def _layer_types(config: Any, layers: int, attention: Any) -> tuple[str, ...]:
+def _layer_types(config: PreTrainedConfig, layers: int, attention: nn.Module) -> tuple[str, ...]:
     """transformers' own names. Where a config lists none, its window or its chunks apply to every layer."""
     if len(listed := getattr(config, "layer_types", None) or ()) == layers:
         return tuple(listed)
@@ -151,7 +152,7 @@ def _ropes(model: PreTrainedModel, kinds: set[str]) -> dict[str, RopeSpec]:
     return ropes
 
 
-def _sizes(model: PreTrainedModel, config: Any, attention: Any) -> dict[str, Any]:
+def _sizes(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module) -> dict[str, Any]:
     def of_attention(*names: str) -> Any:
         return next(filter(None, (getattr(attention, name, None) for name in names)), None)
 
@@ -170,7 +171,7 @@ def _sizes(model: PreTrainedModel, config: Any, attention: Any) -> dict[str, Any
     }
 
 
-def _parts(model: PreTrainedModel, config: Any, attention: Any) -> dict[str, Any]:
+def _parts(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module) -> dict[str, Any]:
     layer = next((one for one in layer_stack(model) if attention in set(one.modules())), layer_stack(model)[0])
     inside = dict(attention.named_modules()) if attention else {}
     projections = {name: one.bias is not None for name, one in inside.items() if isinstance(one, LINEAR)}
@@ -202,7 +203,7 @@ def _is_norm(module: nn.Module) -> bool:
     return re.search(r"Norm(1P)?$", type(module).__name__) is not None
 
 
-def _experts(model: PreTrainedModel, config: Any) -> Experts | None:
+def _experts(model: PreTrainedModel, config: PreTrainedConfig) -> Experts | None:
     moes = {index: module for index, layer in enumerate(layer_stack(model)) for module in moe_modules(layer)}
     if not moes or not isinstance(count := value_of(config, "experts"), int):
         return None
@@ -239,7 +240,7 @@ def _weights(model: PreTrainedModel) -> Weights:
     return Weights(sum(weight.numel() for weight in model.parameters()), dict(matrices), dict(tables))
 
 
-def _token_id(config: Any, name: str) -> Any:
+def _token_id(config: PreTrainedConfig, name: str) -> Any:
     value = getattr(config, name, None)
     value = getattr(config.get_text_config(), name, None) if value is None else value
     return tuple(value) if isinstance(value, list) else value

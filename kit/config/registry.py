@@ -100,7 +100,7 @@ def register_family(
         raise KitError(f"translate must be a function from a dict to a dict; got {translate!r}.")
     parent, key = find_family(base), _plain(text("name", name))
 
-    def rewrite(raw: dict[str, Any]) -> Mapping[str, Any]:
+    def rewrite(raw: dict[str, object]) -> Mapping[str, Any]:
         return parent.rewrite(dict(translate(raw) if translate else raw))
 
     family = Family(name, parent.native_type, parent.translate, types, architectures, others, rewrite=rewrite)
@@ -110,7 +110,7 @@ def register_family(
     REGISTERED[key] = family
 
 
-def find_family(name: Any) -> Family:
+def find_family(name: object) -> Family:
     for family in (*BUILT_IN, *REGISTERED.values(), *map(_native, CONFIG_MAPPING.keys())):
         if isinstance(name, str) and ("name", _plain(name)) in _claims(family):
             return family
@@ -181,11 +181,11 @@ def _plain(name: str) -> str:
 # fmt: on
 
 
-def find_preset(name: Any) -> str | None:
+def find_preset(name: object) -> str | None:
     return key if isinstance(name, str) and (key := name.lower().replace("_", "-")) in PRESETS else None
 
 
-def preset_values(name: str) -> dict[str, Any]:
+def preset_values(name: str) -> dict[str, object]:
     """The preset as a config. A size of 0 is left out, so that it follows from the others."""
     family, dtype, sizes, further = PRESETS[name]
     values = {key: size for key, size in zip(COLUMNS, sizes, strict=True) if size} | {"dtype": dtype} | further

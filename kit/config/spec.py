@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import pandas as pd
+from transformers import PreTrainedConfig
 
-from kit.devices import bits_of
+from kit.devices import DType, bits_of
 from kit.display import Summarized
 from kit.errors import KitError, check_index, check_integer
 from kit.rope.spec import RopeSpec
@@ -104,7 +105,7 @@ class ModelSpec(Summarized):
     unsupported: tuple[str, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     unused: tuple[str, ...] = field(default=(), compare=False)
-    _config: Any = field(compare=False)
+    _config: PreTrainedConfig = field(compare=False)
     _weights: Weights = field(compare=False)
     _caches: tuple[LayerCache, ...] | None = field(compare=False)
     _describe_again: Callable[[Any, Mapping[str, Any]], "ModelSpec"] = field(compare=False)
@@ -124,11 +125,11 @@ class ModelSpec(Summarized):
         """The parameters of the model that `kit.load` gives, with a tied head counted once."""
         return self._as_read()._weights.total
 
-    def weight_bytes(self, dtype: Any = "bfloat16") -> int:
+    def weight_bytes(self, dtype: DType = "bfloat16") -> int:
         """The size of the weights. For "int8" or "int4", it is that of a 16-bit model after `kit.quantize`."""
         return _weight_bytes(self._as_read()._weights, dtype)
 
-    def cache_bytes(self, length: int, dtype: Any = "bfloat16", *, batch: int = 1) -> int:
+    def cache_bytes(self, length: int, dtype: DType = "bfloat16", *, batch: int = 1) -> int:
         """The size of transformers' cache after `length` tokens, allowing for windows, latents and recurrent states."""
         if (layers := self._as_read()._caches) is None:
             raise KitError(f"The kit cannot work out the size of the cache that a {self.family} model keeps.")
@@ -140,7 +141,7 @@ class ModelSpec(Summarized):
         rope = self.ropes[self.layer_types[index]] if index in self.rotating_layers else None
         return LayerSpec(rope, self.sliding_window if index in self.windowed_layers else None)
 
-    def to_transformers(self) -> Any:
+    def to_transformers(self) -> PreTrainedConfig:
         """A new copy of the transformers config that this spec describes."""
         if self.unsupported:
             raise KitError(f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}.")
@@ -175,7 +176,7 @@ class ModelSpec(Summarized):
     def _layer_counts(self) -> str:
         return ", ".join(f"{count} {kind}" for kind, count in Counter(self.layer_types).items())
 
-    def _summary(self) -> tuple[str, dict[str, Any]]:
+    def _summary(self) -> tuple[str, dict[str, object]]:
         window, heads = self.sliding_window, self.num_heads
         is_uniform = len(set(self.ropes.values())) == 1 and len(self.rotating_layers) == self.num_layers
         ropes = {
@@ -205,7 +206,7 @@ class ModelSpec(Summarized):
         return sum(self.layer_types[index] == kind for index in self.rotating_layers)
 
 
-def _weight_bytes(weights: Weights, dtype: Any) -> int:
+def _weight_bytes(weights: Weights, dtype: DType) -> int:
     """Below 16 bits, this is what `kit.quantize` holds. It keeps the embedding and the head in int8."""
     if (bits := bits_of(dtype)) >= 16:
         return weights.total * bits // 8
@@ -229,7 +230,7 @@ def _int4_bytes(rows: int, width: int) -> int:
     return groups * (GROUP_SIZE // 2 + 4) + 4 * rows
 
 
-def _cache_bytes(layers: Iterable[LayerCache], length: int, dtype: Any) -> int:
+def _cache_bytes(layers: Iterable[LayerCache], length: int, dtype: DType) -> int:
     """For one sequence."""
     bits = bits_of(dtype)
     return sum(

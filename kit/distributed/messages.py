@@ -43,7 +43,7 @@ class Links:
     def send(
         self,
         peer: int,
-        header: Mapping[str, Any],
+        header: Mapping[str, object],
         tensors: Mapping[str, Tensor] | None = None,
         *,
         timeout: float | None = None,

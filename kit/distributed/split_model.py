@@ -19,10 +19,11 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from kit.config.overrides import per_layer_lists
 from kit.config.read_spec import describe
-from kit.devices import choose_device, dtype_name
+from kit.devices import Device, DType, choose_device, dtype_name
 from kit.display import Summarized
 from kit.distributed.messages import Links
 from kit.errors import KitError, check_integer, check_number
@@ -34,13 +35,14 @@ from kit.model.parts import cache_keyword, find_decoder, layer_stack
 from kit.model.state import update_state
 from kit.patches.patch import active_patches, suspended
 from kit.patches.scale_rope import SCALE_ROPE, RopePatch, active_changes, saved_rope_patch
-from kit.quantization.report import scheme_of
+from kit.quantization.quantize import scheme_of
+from kit.writing import PathLike
 
 
 class Split(Summarized):
     """`model` is on rank 0, and None elsewhere. Closing it, as a `with` block does, ends the other ranks."""
 
-    def __init__(self, model: Any, links: Links, ranges: list[range], selection: Selection) -> None:
+    def __init__(self, model: PreTrainedModel, links: Links, ranges: list[range], selection: Selection) -> None:
         self.model, self.ranges, self._links, self._cleanup = model, ranges, links, ExitStack()
         self._ended: str | None = None if model else "This rank's work is done."
         if model is not None:
@@ -65,7 +67,7 @@ class Split(Summarized):
             _dismiss(self._links, error)
         self._cleanup.close()
 
-    def _note_the_call(self, decoder: Any, args: Any, given: dict[str, Any]) -> Any:
+    def _note_the_call(self, decoder: PreTrainedModel, args: object, given: dict[str, Any]) -> Any:
         if self._ended:
             raise KitError(f"This split model has stopped. {self._ended}")
         patches = [patch.name for patch in active_patches(self.model) if not isinstance(patch, RopePatch)]
@@ -86,7 +88,7 @@ class Split(Summarized):
         self._cache, self._rope = cache, active_changes(self.model)
         self._inputs = {name: given[name] for name in ("attention_mask", "position_ids") if given.get(name) is not None}
 
-    def _go_round(self, _: Any, args: tuple[Tensor]) -> tuple[Tensor]:
+    def _go_round(self, _: object, args: tuple[Tensor]) -> tuple[Tensor]:
         hidden, header = args[0], {"past": self._past, "cached": self._cache is not None, "rope": self._rope}
         self._states: list[Tensor] = []
         try:
@@ -100,13 +102,13 @@ class Split(Summarized):
         self._last_keys = None if self._cache is None else self._cache.layers[0].keys
         return (hidden,)
 
-    def _add_the_other_states(self, _: Any, __: Any, output: Any) -> None:
+    def _add_the_other_states(self, _: object, __: Any, output: Any) -> None:
         """transformers lists each layer's input, and then the final states."""
         states, self._states = self._states, []
         if getattr(output, "hidden_states", None):
             output.hidden_states = (*output.hidden_states[:-1], *states, output.hidden_states[-1])
 
-    def _refuse_to_save(self, *_: Any, **__: Any) -> None:
+    def _refuse_to_save(self, *_: object, **__: Any) -> None:
         raise KitError("A split model cannot be saved: rank 0 has only its own layers.")
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
@@ -115,19 +117,19 @@ class Split(Summarized):
 
 
 def load_split(
-    source: Any,
+    source: PathLike,
     *,
     ranks: int | None = None,
     name: str | None = None,
     timeout: float = 120,
     idle_timeout: float = 3600,
-    dtype: Any = "auto",
-    device: Any = "auto",
+    dtype: DType = "auto",
+    device: Device = "auto",
     quantize: str | None = None,
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> Split:
     """Split a model's layers evenly over several processes: the ranks of `torchrun`, or `ranks` on this machine.
 
@@ -241,8 +243,8 @@ def _agree(links: Links, own: dict[str, str], timeout: float) -> None:
 @torch.no_grad()
 def _serve(links: Links, blocks: Blocks, idle_timeout: float) -> None:
     cache, rope, inputs = None, None, list[Tensor]()
-    for block in blocks.layers:
-        block.register_forward_hook(lambda _, args, __: inputs.append(args[0]))
+    for layer in blocks.layers:
+        layer.register_forward_hook(lambda _, args, __: inputs.append(args[0]))
     while "past" in (header := (message := links.receive(0, idle_timeout))[0]):
         if header["rope"] != rope:
             rope = header["rope"]
@@ -262,7 +264,7 @@ def _dismiss(links: Links, error: str | None) -> None:
     links.close()
 
 
-def _start(job: Mapping[str, Any]) -> subprocess.Popen[bytes]:
+def _start(job: Mapping[str, object]) -> subprocess.Popen[bytes]:
     """In its own session, so that interrupting a notebook's cell does not reach it. The job may hold a token."""
     text, command = json.dumps(job, default=str).encode(), [sys.executable, "-c", f"import {__name__} as m; m._work()"]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))

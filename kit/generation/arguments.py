@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from torch import Tensor
-from transformers import GenerationConfig
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from kit.errors import KitError, as_list, check_integer, check_number
 from kit.model.parts import find_decoder, input_device
@@ -18,11 +18,11 @@ POSITIVE = {"temperature": 1e6, "top_p": 1, "repetition_penalty": 1e6, "encoder_
 FUNCTIONS = ("logits_processor", "stopping_criteria")
 
 
-def is_conversation(prompt: Any) -> bool:
+def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and len(prompt) > 0 and all(isinstance(m, Mapping) for m in prompt)
 
 
-def encode(tokenizer: Any, prompt: Any, chat: bool) -> list[int]:
+def encode(tokenizer: PreTrainedTokenizerBase, prompt: Any, chat: bool) -> list[int]:
     if isinstance(prompt, str) and not chat:
         if not (ids := tokenizer(prompt, verbose=False)["input_ids"]):
             raise KitError("A prompt is empty. Give the model at least one token to continue.")
@@ -33,7 +33,7 @@ def encode(tokenizer: Any, prompt: Any, chat: bool) -> list[int]:
     return tokenizer(render_chat(tokenizer, messages), add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> str:
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]]) -> str:
     """The text of a conversation, up to where the assistant's reply starts."""
     if tokenizer.chat_template is None:
         raise KitError("This tokenizer has no chat template. Pass plain text without chat=True, or use a chat model.")
@@ -43,7 +43,7 @@ def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> str:
         raise KitError(f"This tokenizer's chat template refuses the messages: {error}") from error
 
 
-def left_padded(model: Any, rows: list[list[int]], pad: int) -> tuple[Tensor, Tensor]:
+def left_padded(model: nn.Module, rows: list[list[int]], pad: int) -> tuple[Tensor, Tensor]:
     """The token ids and the attention mask, each [B, T]."""
     if (highest := max(map(max, rows))) >= (vocabulary := find_decoder(model).config.vocab_size):
         raise KitError(
@@ -64,7 +64,7 @@ class Endings:
     criteria: list[Callable[..., Any]]
 
 
-def checked_options(model: Any, do_sample: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+def checked_options(model: nn.Module, do_sample: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     if not hasattr(model, "generate"):
         raise KitError(f"A {type(model).__name__} cannot generate. Pass a causal language model.")
     checked, known = dict(options), vars(GenerationConfig()).keys() | vars(model.generation_config).keys()
@@ -86,10 +86,12 @@ def checked_options(model: Any, do_sample: bool, options: Mapping[str, Any]) -> 
     return checked
 
 
-def take_endings(model: Any, tokenizer: Any, stop: Any, options: dict[str, Any]) -> Endings:
+def take_endings(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop: object, options: dict[str, Any]
+) -> Endings:
     """Remove the endings from `options`. One that is given there replaces the model's and the tokenizer's."""
 
-    def listed(*values: Any) -> list[Any]:
+    def listed(*values: object) -> list[Any]:
         return [item for value in values if value is not None for item in as_list(value)]
 
     own = model.generation_config

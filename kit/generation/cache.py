@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import Cache, PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from kit.attention.call import Stage
@@ -43,7 +44,7 @@ class PreallocatedLayer(DynamicLayer):
         self.keys, self.values = self.buffers[0].narrow(2, 0, length), self.buffers[1].narrow(2, 0, length)
 
 
-def new_cache(config: Any, *, keep_windows: bool = True) -> Any:
+def new_cache(config: PreTrainedConfig, *, keep_windows: bool = True) -> DynamicCache:
     """A windowed layer keeps transformers' cache, which forgets old keys, unless `keep_windows` is off."""
     cache = DynamicCache(config=config)
     replaced = (DynamicLayer,) if keep_windows else (DynamicLayer, DynamicSlidingWindowLayer)
@@ -99,7 +100,7 @@ class SinkLayer(PreallocatedLayer):
         self.buffers, self.dropped = (), self.dropped + count
 
 
-def bound_for_sinks(model: Any, cache: Any, attention_mask: Tensor) -> None:
+def bound_for_sinks(model: nn.Module, cache: Cache, attention_mask: Tensor) -> None:
     """Make the empty `cache` drop the keys that `model` will not read again. `attention_mask` is the prompt's."""
     if (remapping := active_remapping(model)) is None or remapping.kind != "sinks":
         return

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -57,7 +58,7 @@ class _FixedLayer(StaticLayer):
         return self.keys.shape[2], 0
 
 
-def compiled_steps(model: Any, cache: Any, on_compiled: Callable[[float], None]) -> list[Attribute]:
+def compiled_steps(model: nn.Module, cache: Cache, on_compiled: Callable[[float], None]) -> list[Attribute]:
     """The attributes for decoding over `cache`. `on_compiled` is told the seconds that compiling took."""
     outer = find_outer(model)
     if not all(isinstance(layer, PreallocatedLayer) for layer in cache.layers) or hasattr(outer, "_hf_hook"):
@@ -92,7 +93,7 @@ def compiled_steps(model: Any, cache: Any, on_compiled: Callable[[float], None])
 
 
 def _step(
-    outer: Any, keyword: str, ids: Tensor, positions: Tensor, mask: Tensor, buffers: list[Any], slot: Tensor
+    outer: PreTrainedModel, keyword: str, ids: Tensor, positions: Tensor, mask: Tensor, buffers: list[Any], slot: Tensor
 ) -> Tensor:
     cache = {keyword: Cache(layers=[_FixedLayer(pair, slot) for pair in buffers])}
     return type(outer).forward(outer, ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache).logits
@@ -103,7 +104,7 @@ def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
     return torch.compile(_step, fullgraph=True, options=OPTIONS | {"triton.cudagraphs": on_gpu})
 
 
-def compiled_layers(outer: Any, on_compiled: Callable[[float], None]) -> list[Attribute]:
+def compiled_layers(outer: PreTrainedModel, on_compiled: Callable[[float], None]) -> list[Attribute]:
     """The attributes that compile each layer of `outer`, and its head, for steps over a cache of fixed buffers."""
     attributes: list[Attribute] = []
     for index, module in enumerate([*layer_stack(outer), outer.get_output_embeddings()]):
@@ -155,7 +156,7 @@ class _CompiledForward:
         self.form = form if plain and len(outputs) == 1 and outputs[0] is result else None
         return result
 
-    def _leaves(self, values: tuple[Any, ...]) -> list[Any]:
+    def _leaves(self, values: tuple[Any, ...]) -> list[object]:
         leaves: list[Any] = []
         for value in values:
             if isinstance(value, Cache):
@@ -177,19 +178,19 @@ class _OwnCache:
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.layer.update(keys, values)
 
-    def get_seq_length(self, *_: Any, **__: Any) -> Tensor:
+    def get_seq_length(self, *_: Any, **__: object) -> Tensor:
         return self.layer.get_seq_length()
 
 
 @cache
-def _compiled_forward() -> Callable[..., Any]:
-    def forward(module: nn.Module, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
+def _compiled_forward() -> Callable[..., object]:
+    def forward(module: nn.Module, args: tuple[Any, ...], given: dict[str, object]) -> Any:
         return type(module).forward(module, *args, **given)
 
     return torch.compile(forward, fullgraph=True, dynamic=False, backend=_compile_as_loops)
 
 
-def _compile_as_loops(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+def _compile_as_loops(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., object]:
     as_loops = {linear: _linear_as_loop, scaled_dot_product_attention: _attention_as_loops}
     for node in graph.graph.nodes:
         node.target = as_loops.get(node.target, node.target)
@@ -226,7 +227,7 @@ def _attention_as_loops(
     return (weights[..., None] * v).sum(dim=2, keepdim=True).to(query.dtype)
 
 
-def call_or_compile(compiled: Callable[..., Any], on_compiled: Callable[[float], None], *args: Any) -> Any:
+def call_or_compile(compiled: Callable[..., Any], on_compiled: Callable[[float], None], *args: object) -> Any:
     """Call `compiled`. If that needs a new graph, `on_compiled` is told the seconds that it took."""
     try:
         with torch.compiler.set_stance("fail_on_recompile"):

@@ -8,9 +8,15 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    DynamicCache,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+)
 
 from kit.display import LiveText, progress
 from kit.errors import KitError, KitWarning, check_integer, check_tokenizer
@@ -18,9 +24,9 @@ from kit.generation.arguments import checked_options, encode, is_conversation, l
 from kit.generation.cache import bound_for_sinks, new_cache, own_cache_slots
 from kit.generation.compiled import compiled_steps
 from kit.generation.result import Watcher
-from kit.model.changes import all_or_nothing, temporarily
+from kit.model.changes import all_or_nothing, evaluating, temporarily
 from kit.model.layers import inspect_attention
-from kit.model.parts import cache_keyword, evaluating, find_decoder, find_outer
+from kit.model.parts import cache_keyword, find_decoder, find_outer
 from kit.model.rope import exact_rope_attributes, rope_kinds
 from kit.model.tokens import check_length, position_limit
 from kit.patches.patch import on_kit_attention
@@ -34,8 +40,8 @@ _SAMPLING = threading.RLock()  # transformers samples from torch's one generator
 
 @all_or_nothing
 def generate(
-    model: Any,
-    tokenizer: Any,
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
     prompt: Any,
     *,
     max_new_tokens: int = NEW_TOKENS,
@@ -92,7 +98,7 @@ def generate(
 
 
 def _decode(
-    model: Any,
+    model: PreTrainedModel,
     ids: Tensor,
     mask: Tensor,
     start: int,
@@ -132,7 +138,7 @@ def _decode(
             raise KitError(f"transformers cannot generate with this model and these options: {error}") from error
 
 
-def _most_new_tokens(model: Any, width: int, max_new_tokens: int, max_length: int | None) -> int:
+def _most_new_tokens(model: nn.Module, width: int, max_new_tokens: int, max_length: int | None) -> int:
     count = check_integer("max_new_tokens", max_new_tokens)
     if max_length is not None:
         room = check_integer("max_length, which includes the prompt,", max_length, low=width + 1) - width
@@ -152,7 +158,7 @@ def _most_new_tokens(model: Any, width: int, max_new_tokens: int, max_length: in
     return count
 
 
-def _fresh_starts(model: Any, rows: list[list[int]], count: int) -> list[int]:
+def _fresh_starts(model: nn.Module, rows: list[list[int]], count: int) -> list[int]:
     """After how many new tokens a row passes the trained length under longrope, which outdates its cached keys."""
     trained, _ = lengths_of(find_decoder(model).config)
     if trained is None or "longrope" not in rope_kinds(model):
@@ -160,7 +166,7 @@ def _fresh_starts(model: Any, rows: list[list[int]], count: int) -> list[int]:
     return sorted({trained + 1 - len(row) for row in rows if 0 < trained + 1 - len(row) < count})
 
 
-def _needs_linear_attention(model: Any, mask: Tensor) -> bool:
+def _needs_linear_attention(model: nn.Module, mask: Tensor) -> bool:
     """Whether transformers would build a large [T, T] tensor, and the kit's attention can run in its place."""
     config = find_decoder(model).config
     implementation = config._attn_implementation
@@ -170,7 +176,7 @@ def _needs_linear_attention(model: Any, mask: Tensor) -> bool:
     return square and inspect_attention(model).refusal is None
 
 
-def _takes_our_cache(model: Any, settings: Mapping[str, Any]) -> bool:
+def _takes_our_cache(model: nn.Module, settings: Mapping[str, object]) -> bool:
     brings_its_own = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
     unusual = any(map(settings.get, ("cache_implementation", "prompt_lookup_num_tokens", "guidance_scale")))
     usual = find_outer(model)._supports_default_dynamic_cache() and settings.get("use_cache") is not False

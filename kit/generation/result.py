@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from kit.display import Summarized
 from kit.generation.arguments import Endings
@@ -38,7 +39,7 @@ class Generation(Summarized):
     def __str__(self) -> str:
         return self.text
 
-    def _summary(self) -> tuple[str, dict[str, Any]]:
+    def _summary(self) -> tuple[str, dict[str, object]]:
         title = f"{len(self.token_ids)} tokens at {self.tokens_per_second:.3g} tokens/s, ended by {self.finish}"
         return title, {"text": self.text}
 
@@ -55,7 +56,13 @@ class Watcher:
     """Called by transformers after each step: keeps each row's tokens, streams, and says which rows are done."""
 
     def __init__(
-        self, tokenizer: Any, prompts: list[list[int]], continues: list[bool], endings: Endings, show: Any, bar: Any
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompts: list[list[int]],
+        continues: list[bool],
+        endings: Endings,
+        show: Any,
+        bar: Any,
     ) -> None:
         self.tokenizer, self.prompts, self.width, self.continues = tokenizer, prompts, max(map(len, prompts)), continues
         self.endings, self.stops, self.show, self.bar = endings, endings.strings, show, bar
@@ -85,13 +92,12 @@ class Watcher:
         self.model_has_run = False
         for criterion in self.endings.criteria:
             done |= criterion(input_ids, scores)
-        for row, (tokens, told_to_stop) in enumerate(
-            zip(input_ids[:, self.width :].tolist(), done.tolist(), strict=True)
-        ):
+        told_to_stop = done.tolist()
+        for row, tokens in enumerate(input_ids[:, self.width :].tolist()):
             for token in tokens[len(self.tokens[row]) :]:
                 if self.finish[row] == "length":
                     self._take(row, token)
-            if told_to_stop and self.finish[row] == "length":
+            if told_to_stop[row] and self.finish[row] == "length":
                 self.finish[row] = "stop"
         self.scores.clear()
         if self.show is not None:

@@ -6,6 +6,6 @@ D head size, Dv that of V, R the channels of a head that rotate.
 
 from kit.kernels.dispatch import attention, rope
 from kit.kernels.launch import count_launches
-from kit.kernels.shared_softmax import merge
+from kit.kernels.sdpa import merge
 
 __all__ = ["attention", "count_launches", "merge", "reference", "rope"]

@@ -65,7 +65,7 @@ def tile_arguments(tiles: Tiles) -> dict[str, int]:
     return {"BLOCK_Q": tiles.queries, "BLOCK_K": tiles.keys, "num_warps": tiles.warps, "num_stages": tiles.stages}
 
 
-def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dict[str, Any]:
+def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dict[str, object]:
     """The tables as rows of equal stride: token t of batch row b is row b * table_rows + t."""
     if cos is None or sin is None:
         return {"cos": None, "sin": None, "table_stride": 0, "table_rows": 0, "PAIRS": 0, "ADJACENT": False}
@@ -85,7 +85,7 @@ def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dic
     }
 
 
-def attention_arguments(q: Tensor, v: Tensor, options: Options) -> dict[str, Any]:
+def attention_arguments(q: Tensor, v: Tensor, options: Options) -> dict[str, object]:
     """What every attention kernel takes, forward and backward. An argument that is None compiles away."""
     _, heads, q_len, head_dim = q.shape
     _, kv_heads, k_len, v_dim = v.shape

@@ -1,4 +1,7 @@
-"""The two public kernels: check the arguments, choose a backend, and call it."""
+"""The two public kernels: check the arguments, choose a backend, and call it.
+
+A kernel reads raw memory, so a tensor of a wrong shape would not fail by itself.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,11 +12,9 @@ from torch import Tensor
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import reference
 from kit.kernels.arguments import DECODE_QUERIES, Options
-from kit.kernels.edits import NO_EDITS, Edits
-from kit.kernels.launch import HAS_TRITON, capability, tally
+from kit.kernels.launch import HAS_TRITON, NO_EDITS, Edits, capability, tally
 from kit.kernels.sdpa import sdpa_attention
 from kit.kernels.user_functions import needs_gradient
-from kit.kernels.validation import check_attention_inputs, check_extra, check_heads, check_sinks, check_tables
 
 if HAS_TRITON:
     from triton.runtime.jit import KernelInterface
@@ -100,12 +101,12 @@ def attention(
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     pairing: str = "halves",
-    score_mod: Any = None,
+    score_mod: object = None,
     backend: str = "auto",
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-    score_mod_grad: Any = None,
+    score_mod_grad: object = None,
     extra: tuple[Tensor, ...] = (),
     _edits: Edits = NO_EDITS,  # the workbench's edited kernels
 ) -> Any:
@@ -174,7 +175,7 @@ def _autocasting(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
 
 
@@ -191,3 +192,84 @@ def _check_users_code(backend: str, score_mod: object, score_mod_grad: object, *
             raise KitError(
                 f"{name} must be a @triton.jit function; got {function!r}. kit.edit_attention takes PyTorch functions."
             )
+
+
+def check_heads(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point() or x.shape[3] == 0:
+        raise KitError(f"{name} must be a float tensor [batch, heads, tokens, head size]; got {_describe(x)}.")
+
+
+def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
+    batch, _, tokens, head_dim = x.shape
+    for name, table in (("cos", cos), ("sin", sin)):
+        rows, length, pairs = table.shape if isinstance(table, Tensor) and table.ndim == 3 else (0, 0, 0)
+        fits = rows in (1, batch) and length == tokens and 0 < pairs <= head_dim // 2
+        if table is None or not (fits and table.is_floating_point() and table.device == x.device):
+            raise KitError(
+                f"{name} must be a float tensor [{batch} or 1, {tokens}, at most {head_dim // 2}] on {x.device}, "
+                f"with one column for each RoPE pair; got {_describe(table)}. "
+                "transformers repeats each column, so pass the first half of its tables."
+            )
+    if cos is not None and sin is not None and cos.shape != sin.shape:
+        raise KitError(f"cos and sin must have one shape; got {_describe(cos)} and {_describe(sin)}.")
+
+
+def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None) -> None:
+    batch, heads, q_len, head_dim = q.shape
+    v_batch, kv_heads, k_len, _ = v.shape
+    if not (
+        k.shape == (batch, kv_heads, k_len, head_dim)
+        and v_batch == batch
+        and kv_heads > 0
+        and heads % kv_heads == 0
+        and q.dtype == k.dtype == v.dtype
+        and q.device == k.device == v.device
+    ):
+        raise KitError(
+            "q must be [B, H, Tq, D], k [B, Hkv, Tk, D] and v [B, Hkv, Tk, Dv], with H a multiple of Hkv and one "
+            f"dtype and device; got q {_describe(q)}, k {_describe(k)}, v {_describe(v)}."
+        )
+    if spans is not None and not (
+        isinstance(spans, Tensor)
+        and spans.ndim == 4
+        and spans.dtype in (torch.int32, torch.int64)
+        and spans.device == q.device
+        and spans.shape[0] in (1, batch)
+        and spans.shape[1] in (1, heads)
+        and spans.shape[2:] == (q_len, 2)
+    ):
+        raise KitError(
+            f"spans must be int32 [{batch} or 1, {heads} or 1, {q_len}, 2] on {q.device}; got {_describe(spans)}."
+        )
+
+
+def check_sinks(q: Tensor, sinks: Tensor) -> Tensor:
+    if not (
+        isinstance(sinks, Tensor)
+        and sinks.is_floating_point()
+        and sinks.shape == q.shape[1:2]
+        and sinks.device == q.device
+    ):
+        raise KitError(
+            f"sinks must be a float tensor [{q.shape[1]}] on {q.device}, with one logit for each query head; "
+            f"got {_describe(sinks)}. To keep the first keys visible to every query, use prefix=."
+        )
+    return sinks.contiguous()
+
+
+def check_extra(q: Tensor, extra: object) -> tuple[Tensor, ...]:
+    """`extra` as contiguous tensors, since a kernel gets only their addresses."""
+    if not isinstance(extra, tuple | list):
+        raise KitError(f"extra must be a tuple of tensors, such as (slopes,); got {_describe(extra)}.")
+    for index, x in enumerate(extra):
+        if not isinstance(x, Tensor) or x.device != q.device:
+            raise KitError(f"extra[{index}] must be a tensor on {q.device}; got {_describe(x)}.")
+        if needs_gradient(x):
+            raise KitError(f"extra[{index}] requires a gradient, and the kernels give none for it. Detach it.")
+    return tuple([x.contiguous() for x in extra])
+
+
+def _describe(x: object) -> str:
+    if not isinstance(x, Tensor):
+        return type(x).__name__
+    return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)} on {x.device}"

@@ -4,6 +4,7 @@ A plain call without gradients goes straight to the launcher: a decode step is s
 dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it as handles.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,12 +18,10 @@ from kit.errors import KitError
 from kit.kernels.arguments import DECODE_QUERIES, Options, empty_output
 from kit.kernels.backward import launch_backward
 from kit.kernels.decode import launch_decode
-from kit.kernels.edits import HANDLES, NO_EDITS, Edits, new_handle
-from kit.kernels.launch import SETTINGS, launch_settings
+from kit.kernels.launch import HANDLES, NO_EDITS, SETTINGS, Edits, launch_settings, new_handle
 from kit.kernels.prefill import launch_prefill
 from kit.kernels.rotary import launch_rope
 from kit.kernels.user_functions import needs_gradient
-from kit.kernels.validation import check_modifiers
 
 _FUNCTIONS: dict[Callable[..., object], int] = {}
 
@@ -67,7 +66,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits) -
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, training: bool) -> tuple[Tensor, Any]:
     if options.score_mod is not None:
-        check_modifiers(options)
+        _check_modifiers(options)
     decodes = q.shape[2] <= DECODE_QUERIES and not training and edits.decodes
     with _running(edits):
         return (launch_decode if decodes else launch_prefill)(q, k, v, options)
@@ -79,7 +78,7 @@ def _rope_op(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, e
         return launch_rope(x, cos, sin, pairing, inverse)
 
 
-def _save_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_rope(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     _, cos, sin, ctx.pairing, ctx.inverse, ctx.edits = inputs
     ctx.save_for_backward(cos, sin)
     ctx.settings = SETTINGS.get()  # the backward pass runs later, and on a GPU in another thread
@@ -150,7 +149,7 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
     ctx.settings = SETTINGS.get()
 
 
-def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
+def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[object, ...]:
     q, k, v, out, lse, spans, cos, sin, sinks, *extra = ctx.saved_tensors
     arguments = (extra, spans, cos, sin, sinks, *ctx.numbers)
     with launch_settings(**vars(ctx.settings)):
@@ -168,3 +167,17 @@ def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ..
 _attention_op.register_fake(lambda q, k, v, *_: (empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)))
 _attention_backward_op.register_fake(lambda q, k, v, out, lse, *_: tuple(map(torch.empty_like, (q, k, v, lse))))
 _attention_op.register_autograd(_attention_gradient, setup_context=_save_attention)
+
+
+def _check_modifiers(options: Options) -> None:
+    arguments = ["score", "batch", "head", "position", "key"] + ["extra"] * bool(options.extra)
+    for function in (options.score_mod, options.score_mod_grad):
+        if function is None:
+            continue
+        try:
+            inspect.signature(function.fn).bind(*arguments)
+        except TypeError:
+            raise KitError(
+                f"{function.__name__} takes {len(function.arg_names)} arguments. In a call with "
+                f"{'' if options.extra else 'no '}extra tensors, it must take ({', '.join(arguments)})."
+            ) from None

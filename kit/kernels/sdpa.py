@@ -14,15 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from kit.kernels.arguments import DECODE_QUERIES, Options
 from kit.kernels.reference import visible
-from kit.kernels.shared_softmax import Attended, add_sinks, merge
 from kit.kernels.user_functions import needs_gradient
 
+Attended = tuple[Tensor, Tensor]  # the output [B, H, Tq, Dv], and its log-sum-exp [B, H, Tq]
 BAND = 512
 SHORTEST_BLOCKS = 32  # the average block length above which one call for each block beats a mask
 SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}  # on a CPU, few enough to stay in its cache
-
 _cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-
 Band = Callable[[Tensor, Tensor, Tensor, int, Options], tuple[Tensor, ...]]
 Softmax = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Attended]  # the fourth is a mask
 
@@ -43,6 +41,25 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[T
     if options.sinks is not None:
         out, lse = add_sinks((out, lse), options.sinks)
     return out.to(q.dtype), lse
+
+
+def merge(first: Attended, second: Attended) -> Attended:
+    """Join two results of `attention(..., return_lse=True)` for the same queries.
+
+    A query that saw no key in either gives zeros and -inf, with finite gradients.
+    """
+    (first_out, first_lse), (second_out, second_lse) = first, second
+    empty = first_lse.isneginf() & second_lse.isneginf()
+    first_lse = first_lse.masked_fill(empty, 0)  # -inf minus -inf is NaN
+    lead = (first_lse - second_lse)[..., None]
+    out = torch.addcmul(first_out * lead.sigmoid(), second_out, (-lead).sigmoid())
+    return out.to(first_out.dtype), torch.logaddexp(first_lse, second_lse).masked_fill(empty, -torch.inf)
+
+
+def add_sinks(attended: Attended, sinks: Tensor) -> Attended:
+    """Let a logit for each head [H] join the softmax. A sink acts as one more key, whose value is zero."""
+    out, lse = attended
+    return merge(attended, (out.new_zeros(()), sinks.to(lse.dtype)[:, None]))
 
 
 def _for_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -67,7 +67,7 @@ def covering() -> Iterator[Coverage]:
 
 
 @contextmanager
-def _launching_through(run: Callable[..., Any], tune: Callable[..., Any]) -> Iterator[None]:
+def _launching_through(run: Callable[..., Any], tune: Callable[..., object]) -> Iterator[None]:
     with (
         _LOCK,
         patch.object(JITFunction, "run", run),
@@ -91,10 +91,10 @@ def recording() -> Iterator[list[Launch]]:
     """Inside the block, launches are listed instead of run."""
     launches: list[Launch] = []
 
-    def record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    def record(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs: object) -> None:
         launches.append(Launch(kernel, args, kwargs))
 
-    def record_each_config(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    def record_each_config(tuner: Any, *args: object, **kwargs: object) -> None:
         for config in tuner.configs:
             tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
@@ -127,7 +127,7 @@ def is_jitted(function: Any) -> bool:
     return isinstance(function, JITFunction | interpreter.InterpretedFunction)
 
 
-def functions_of(launch: Launch) -> list[Any]:
+def functions_of(launch: Launch) -> list[object]:
     """The kernel of `launch`, the Triton functions among its arguments, and all those that these call by name."""
     found = [value for value in (launch.kernel, *launch.args, *launch.kwargs.values()) if is_jitted(value)]
     for function in found:  # the list grows as it is read
@@ -136,7 +136,7 @@ def functions_of(launch: Launch) -> list[Any]:
     return found
 
 
-def with_globals(function: Any, changes: dict[str, Any]) -> Any:
+def with_globals(function: Any, changes: dict[str, object]) -> Any:
     """A copy of a `@triton.jit` function that sees its globals as they are now, with `changes`."""
     plain = function.fn
     copy = FunctionType(plain.__code__, plain.__globals__ | changes, None, plain.__defaults__, plain.__closure__)
@@ -149,7 +149,7 @@ def cuobjdump() -> str:
     return triton.knobs.nvidia.cuobjdump.path
 
 
-def _interpret(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+def _interpret(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs: object) -> Any:
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in (*args, *kwargs.values()))
     if on_gpu and isinstance(kernel, JITFunction):
         return _COMPILED_RUN(kernel, *args, grid=grid, warmup=warmup, **kwargs)
@@ -171,7 +171,7 @@ def _interpret(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         return _INTERPRETED_RUN(_interpreted(kernel), *args, grid=grid, warmup=warmup, **kwargs)
 
 
-def _run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_first_config(tuner: Any, *args: object, **kwargs: object) -> Any:
     return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
 
 
@@ -210,11 +210,11 @@ def _entered(place: tuple[str, int]) -> None:
         _COVERAGES[-1].lines.add(place)
 
 
-def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_device_function(function: Any, *args: object, **kwargs: object) -> Any:
     return _interpreted(function).rewrite()(*args, **kwargs)
 
 
-def _checked_dot(a: Any, b: Any, *rest: Any) -> Any:
+def _checked_dot(a: Any, b: Any, *rest: object) -> Any:
     if tl.bfloat16 in (a.dtype.scalar, b.dtype.scalar):
         raise KitError(
             "Triton's interpreter gets tl.dot wrong in bfloat16. Cast to an input's dtype, not to tl.bfloat16."
@@ -244,7 +244,7 @@ def _staying_inside(arguments: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _widening_bfloat16() -> Iterator[Callable[[Any], Any]]:
+def _widening_bfloat16() -> Iterator[Callable[[object], object]]:
     """Give a function that swaps a bf16 tensor for an fp32 twin, and write the twins back afterwards.
 
     NumPy has no bf16, and the interpreter computes garbage in it. A twin covers the whole storage, so that

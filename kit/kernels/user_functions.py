@@ -12,11 +12,11 @@ from kit.errors import KitError
 from kit.kernels.launch import HAS_TRITON, triton_internals
 
 
-def name_of(function: Any) -> str:
+def name_of(function: Callable[..., object]) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def accepted(function: Callable[..., Any], keywords: Iterable[str]) -> frozenset[str]:
+def accepted(function: Callable[..., object], keywords: Iterable[str]) -> frozenset[str]:
     """Those of `keywords` that `function` takes."""
     if not callable(function):
         raise KitError(f"Expected a function with the signature of a kernel; got {function!r}.")

@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from kit.config.empty_model import empty_model, run_on_meta
+from kit.devices import Device, DType
 from kit.display import Tabulated
 from kit.errors import KitError
 from kit.loading.load import open_model
@@ -19,7 +20,7 @@ from kit.loading.selection import Selection, check_is_a_chain, select
 from kit.loading.weights import SavedWeights
 from kit.model.lm_head import logits_head
 from kit.model.parts import cache_keyword, find_decoder, input_device
-from kit.quantization.report import bytes_held
+from kit.quantization.quantize import bytes_held
 
 
 class _Reached(Exception):
@@ -33,7 +34,7 @@ class Blocks(nn.Module):
     whole model's logits, with any scaling that it applies to its embeddings or its logits.
     """
 
-    def __init__(self, model: Any, selection: Selection) -> None:
+    def __init__(self, model: PreTrainedModel, selection: Selection) -> None:
         super().__init__()
         self.model, self.indices, self.parts, self.training = model, selection.layers, selection.parts, False
         self._stack = selection.stack
@@ -42,7 +43,7 @@ class Blocks(nn.Module):
             model.set_submodule(name, nn.Identity())
 
     def forward(
-        self, hidden: Tensor, *, attention_mask: Any = None, position_ids: Any = None, cache: Any = None
+        self, hidden: Tensor, *, attention_mask: object = None, position_ids: Any = None, cache: Any = None
     ) -> Tensor:
         """[B, T, hidden] to the same. `cache` comes from `new_cache`, and `attention_mask` covers it too."""
         decoder, width = find_decoder(self), find_decoder(self).config.hidden_size
@@ -60,7 +61,7 @@ class Blocks(nn.Module):
         with self._first.register_forward_pre_hook(lambda _, args: (hidden, *args[1:]), prepend=True):
             return decoder(inputs_embeds=hidden, **given)[0]
 
-    def new_cache(self) -> Any:
+    def new_cache(self) -> DynamicCache:
         if self.indices and not self._can_cache:
             name = type(self.model).__name__
             raise KitError(f"These layers of {name} cannot keep a cache, probably because none of them has attention.")
@@ -116,13 +117,13 @@ def load_blocks(
     *,
     parts: str | Iterable[str] = (),
     ignore: str | Iterable[str] = (),
-    dtype: Any = "auto",
-    device: Any = "auto",
+    dtype: DType = "auto",
+    device: Device = "auto",
     quantize: str | None = None,
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> Blocks:
     """Load a range of a model's layers, and fetch and open only the shards that hold them.
 
@@ -162,7 +163,7 @@ def plan_blocks(
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> Plan:
     """List the shards that `load_blocks` would open. This fetches the config and the index, but no weights."""
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)

@@ -4,12 +4,12 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from peft.utils.other import get_pattern_key
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers import PreTrainedConfig
 
 from kit.config.foreign import Translation
 from kit.errors import KitError
@@ -56,7 +56,7 @@ def saved_name(translation: Translation, name: str) -> str:
 
 
 def from_chatglm(
-    config: Any, translation: Translation, tensors: Tensors, prefix: Mapping[str, Tensor]
+    config: PreTrainedConfig, translation: Translation, tensors: Tensors, prefix: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """`tensors` under native names. A tuned prefix among them is dropped if there is a separate `prefix`."""
     encoder = {}
@@ -71,7 +71,7 @@ def from_chatglm(
         yield from prefix_tensors(config, encoder)
 
 
-def _split_qkv(config: Any, name: str, tensor: Tensor, *, by_head: bool) -> Iterator[tuple[str, Tensor]]:
+def _split_qkv(config: PreTrainedConfig, name: str, tensor: Tensor, *, by_head: bool) -> Iterator[tuple[str, Tensor]]:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     rows = [count * config.head_dim for count in (heads, kv_heads, kv_heads)]
     if len(tensor) != sum(rows):
@@ -113,7 +113,7 @@ def _four_bit_parts(packed: Tensor, scale: Tensor) -> dict[str, Tensor]:
     return {"weight": weight, "groups": groups, "scales": (scale.float() / step).nan_to_num(1)}
 
 
-def prefix_tensors(config: Any, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def prefix_tensors(config: PreTrainedConfig, encoder: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """P-tuning v2 (Liu et al., 2022). Its projection does not depend on the text, so it is applied once, here."""
 
     def part(name: str) -> Tensor:
@@ -134,7 +134,7 @@ def prefix_tensors(config: Any, encoder: Mapping[str, Tensor]) -> Iterator[tuple
         yield f"model.layers.{layer}.self_attn.prefix_values", values
 
 
-def with_native_names(saved: SavedAdapter, model: Any, translation: Translation) -> SavedAdapter:
+def with_native_names(saved: SavedAdapter, model: nn.Module, translation: Translation) -> SavedAdapter:
     """`saved` as it would be had it been trained on `model`. peft itself follows the renames that it knows."""
     convert: Convert = (
         partial(_from_chatglm, model.config, translation) if is_chatglm(translation) else partial(_from_neox, model)
@@ -163,14 +163,14 @@ def with_native_names(saved: SavedAdapter, model: Any, translation: Translation)
     return dataclasses.replace(saved, config=config, tensors=tensors, base_weights=base_weights)
 
 
-def _from_chatglm(config: Any, translation: Translation, name: str, tensor: Tensor) -> dict[str, Tensor]:
+def _from_chatglm(config: PreTrainedConfig, translation: Translation, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """A LoRA on the fused matrix is three: each has all of A, and its own rows of B."""
     if f"{FUSED}lora_A." in name:
         return {chatglm_name(name).replace(".q_proj.", f".{letter}_proj."): tensor for letter in "qkv"}
     return dict(from_chatglm(config, translation, [(name, tensor)], {}))
 
 
-def _from_neox(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
+def _from_neox(model: nn.Module, name: str, tensor: Tensor) -> dict[str, Tensor]:
     first, dot, rest = name.partition(".")
     if first in ("embed_out", "lm_head") and not hasattr(model, first):
         first = "lm_head" if first == "embed_out" else "embed_out"
@@ -181,6 +181,6 @@ def _module(name: str) -> str:
     return name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0]
 
 
-def _by_module(patterns: Mapping[str, Any] | None, old_names: Mapping[str, str]) -> dict[str, Any]:
+def _by_module(patterns: Mapping[str, object] | None, old_names: Mapping[str, str]) -> dict[str, object]:
     keys = {new: get_pattern_key(list(patterns or ()), old) for new, old in old_names.items()}
     return {new: patterns[key] for new, key in keys.items() if patterns and key in patterns}

@@ -1,12 +1,14 @@
-"""`load`, `load_model` and `load_tokenizer`, and the steps from a request to a model."""
+"""`load`, `load_model` and `load_tokenizer`: the steps from a request to a model, and the report of what they did."""
 
-import importlib.util
+import logging
+import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
@@ -15,11 +17,10 @@ from kit.checkpoint import open_checkpoint
 from kit.config.empty_model import empty_model
 from kit.config.open_config import OpenedConfig, preset_for
 from kit.config.own_keys import is_altered, is_packed, packed_settings, scheme_in, with_alterations
-from kit.devices import choose_device
-from kit.display import progress
+from kit.devices import Device, DType, choose_device, dtype_name
+from kit.display import Summarized, in_notebook, progress
 from kit.errors import KitError, check_choice, check_integer
 from kit.loading.convert import with_native_names
-from kit.loading.report import LoadReport, announce, load_report
 from kit.loading.request import Request, check_loadable
 from kit.loading.selection import EVERYTHING, Selection, check_first_layers, select
 from kit.loading.stream import streamed
@@ -30,44 +31,54 @@ from kit.model.changes import set_attributes
 from kit.model.lm_head import chunk_half_head
 from kit.model.parts import find_outer, head_and_embedding, layer_stack
 from kit.model.rope import exact_rope_attributes
-from kit.model.state import update_state
+from kit.model.state import model_state, update_state
 from kit.quantization.bnb import keep_nf4_layout
-from kit.quantization.quantize import SCHEMES, quantize, record
+from kit.quantization.quantize import SCHEMES, quantize, record, scheme_of
 from kit.training.load_adapter import attach_adapter, fit_base, open_adapter
+from kit.writing import PathLike
 
-# What transformers reads each kind of checkpoint with.
-PACKAGES = {
-    "aqlm": "aqlm",
-    "awq": "gptqmodel",
-    "compressed-tensors": "compressed_tensors",
-    "fp4": "bitsandbytes",
-    "gptq": "gptqmodel",
-    "hqq": "hqq",
-    "llm.int8": "bitsandbytes",
-    "nf4": "bitsandbytes",
-    "torchao": "torchao",
-}
+
+@dataclass(frozen=True, repr=False)
+class LoadReport(Summarized):
+    source: str
+    licence: str | None
+    repairs: tuple[str, ...]
+    notes: tuple[str, ...]
+    dtype: str = ""
+    device: str = ""
+    attention: str = ""
+    quantization: str | None = None
+
+    def _summary(self) -> tuple[str, dict[str, object]]:
+        rows = {
+            "dtype": self.dtype + (f", with {self.quantization} weights" if self.quantization else ""),
+            "device": self.device,
+            "attention": self.attention,
+            "licence": self.licence or "none named in a model card",
+            "repairs": "\n".join(self.repairs) or "none",
+        }
+        return f"Loaded {self.source}", rows | ({"notes": "\n".join(self.notes)} if self.notes else {})
 
 
 def load(
-    source: Any,
+    source: PathLike,
     *,
-    dtype: Any = "auto",
-    device: Any = "auto",
+    dtype: DType = "auto",
+    device: Device = "auto",
     quantize: str | None = None,
-    adapter: Any = None,
+    adapter: PathLike | None = None,
     attn_implementation: str | None = None,
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    prefix: Any = None,
+    overrides: Mapping[str, object] | None = None,
+    prefix: PathLike | None = None,
     layers: int | None = None,
     stream: bool = False,
-    device_map: Any = None,
-    max_memory: Mapping[Any, Any] | None = None,
-    offload_folder: Any = None,
-) -> tuple[Any, Any]:
+    device_map: str | Mapping[str, object] | None = None,
+    max_memory: Mapping[object, object] | None = None,
+    offload_folder: PathLike | None = None,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load an ordinary transformers model, in eval mode, and its tokenizer from a Hub id or a folder.
 
     Common faults of checkpoints are repaired in memory: see `load_report`. A checkpoint's code is never run.
@@ -102,24 +113,24 @@ def load(
 
 
 def load_model(
-    source: Any,
+    source: PathLike,
     *,
-    dtype: Any = "auto",
-    device: Any = "auto",
+    dtype: DType = "auto",
+    device: Device = "auto",
     quantize: str | None = None,
-    adapter: Any = None,
+    adapter: PathLike | None = None,
     attn_implementation: str | None = None,
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    prefix: Any = None,
+    overrides: Mapping[str, object] | None = None,
+    prefix: PathLike | None = None,
     layers: int | None = None,
     stream: bool = False,
-    device_map: Any = None,
-    max_memory: Mapping[Any, Any] | None = None,
-    offload_folder: Any = None,
-) -> Any:
+    device_map: str | Mapping[str, object] | None = None,
+    max_memory: Mapping[object, object] | None = None,
+    offload_folder: PathLike | None = None,
+) -> PreTrainedModel:
     """Load only the model. It takes the same options as `load`."""
     model = open_model(Request(**locals()))
     announce(load_report(model))
@@ -127,13 +138,13 @@ def load_model(
 
 
 def load_tokenizer(
-    source: Any,
+    source: PathLike,
     *,
     family: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> Any:
+    overrides: Mapping[str, object] | None = None,
+) -> PreTrainedTokenizerBase:
     """Load only the tokenizer, with the repairs that `load` makes."""
     if (named := open_checkpoint(source)).config_name in ("tokenizer.model", "tokenizer.json"):
         source = named.name
@@ -159,8 +170,9 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     config = with_alterations(opened.config, prefix_length=len(prefix[PREFIX_TABLE])) if prefix else opened.config
     generation, notes = request.generation_config(), _notes_on(request)
 
-    # Floats that are about to be quantized need not fit the accelerator, and ZeRO-3 places its own.
-    first = torch.device("cpu") if scheme or packed or request.placement or is_deepspeed_zero3_enabled() else device
+    # Neither placeholders nor floats that are about to be quantized need fit the accelerator. ZeRO-3 places its own.
+    moved_later = scheme or packed or (selection is not None and selection.parts != set(EVERYTHING))
+    first = torch.device("cpu") if moved_later or request.placement or is_deepspeed_zero3_enabled() else device
     has_prefix, attention = is_altered(config) and vars(config).get("prefix_length"), request.attn_implementation
     if has_prefix and attention not in (None, IMPLEMENTATION):
         notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
@@ -175,13 +187,15 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
             weights = saved.copies(progress(saved.tensors(selection), desc="reading", unit=" tensors"), first)
             model = load_tensors(saved, selection, weights, notes, **options)
         if selection:
-            selection.renumber(model)
+            selection.cut(model)
         if has_prefix:
             connect_prefix(model)
         model.eval().generation_config = generation
     else:
         model = load_whole(checkpoint, config, notes, generation_config=generation, **options)
     if packed:
+        if unfilled := [name for name, weight in model.named_parameters() if weight.ndim and not any(weight.stride())]:
+            raise KitError(f"{checkpoint.name!r} lacks the packed tensors of {unfilled[0]}.")
         record(model, packed_settings(packed), {})
     elif not request.stream and (selection is None or "head" in selection.parts):
         _untie_if_the_head_differs(model, request)
@@ -192,7 +206,7 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     floats = [] if adapter is None else fit_base(model, adapter)
     if scheme:
         notes += _quantize(model, scheme, floats)
-    if scheme or packed:
+    if moved_later:
         nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
     keep_nf4_layout(model)
     chunk_half_head(model)
@@ -229,7 +243,7 @@ def _first_layers(request: Request) -> Selection:
     return selection
 
 
-def _avoid_sdpa_where_it_differs(model: Any) -> list[str]:
+def _avoid_sdpa_where_it_differs(model: PreTrainedModel) -> list[str]:
     """transformers' eager attention is the reference. SDPA has no soft cap, and gives padding other values."""
     config = model.config.get_text_config()
     reasons = {
@@ -242,7 +256,7 @@ def _avoid_sdpa_where_it_differs(model: Any) -> list[str]:
     return [f"attention is eager, because SDPA {reason}" for reason, applies in reasons.items() if applies]
 
 
-def _untie_if_the_head_differs(model: Any, request: Request) -> None:
+def _untie_if_the_head_differs(model: PreTrainedModel, request: Request) -> None:
     """transformers keeps both weights then, but leaves a config that would tie them at the next chance."""
     head, embedding = (getattr(one, "weight", None) for one in head_and_embedding(model))
     if head is None or embedding is None or head is embedding or head.is_meta or embedding.is_meta:
@@ -254,7 +268,7 @@ def _untie_if_the_head_differs(model: Any, request: Request) -> None:
         )
 
 
-def _quantize(model: Any, scheme: str, floats: list[str]) -> list[str]:
+def _quantize(model: nn.Module, scheme: str, floats: list[str]) -> list[str]:
     """Quantize all but `floats`, and return notes on any matrix that is treated specially."""
     groups = quantize(model, scheme, skip=floats).groups
     return [f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held]
@@ -285,14 +299,29 @@ def plan_quantization(opened: OpenedConfig, wanted: str | None) -> tuple[str | N
     saved = scheme_in(settings) or opened.translation.quantization
     if wanted is not None and check_choice("quantize", wanted, SCHEMES) != saved and saved:
         raise KitError(f"This checkpoint is already quantized to {saved}. Load it without quantize=.")
-    if settings and not packed:
-        _check_readable(str(saved), settings.get("quant_method"))
+    known = saved in ("nf4", "fp4", "llm.int8") or saved in AUTO_QUANTIZATION_CONFIG_MAPPING
+    if settings and not (packed or known):  # transformers would only warn, and take the weights for floats
+        raise KitError(f"quantization_config names the method {saved!r}, which transformers cannot read.")
     return (saved if packed or not settings else None), (None if saved else wanted)
 
 
-def _check_readable(scheme: str, method: str | None) -> None:
-    if scheme in PACKAGES:
-        if importlib.util.find_spec(PACKAGES[scheme]) is None:
-            raise KitError(f"This checkpoint is quantized with {scheme}, which needs the {PACKAGES[scheme]} package.")
-    elif method not in AUTO_QUANTIZATION_CONFIG_MAPPING:  # transformers would only warn, and take it for floats
-        raise KitError(f"quantization_config names the method {method!r}, which transformers cannot read.")
+def load_report(model: nn.Module) -> LoadReport:
+    """Show what `load` repaired in `model`, its licence, and the dtype, device and attention that it now uses."""
+    if (report := model_state(model).load_report) is None:
+        raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
+    dtype, attention = dtype_name(find_outer(model).dtype), find_outer(model).config._attn_implementation
+    return replace(report, dtype=dtype, device=_places(model), attention=attention, quantization=scheme_of(model))
+
+
+def _places(model: nn.Module) -> str:
+    places = {str(weight.device) for weight in model.parameters()}
+    return ", ".join(sorted(places - {"meta"}) + ["read as needed"] * ("meta" in places))
+
+
+def announce(report: LoadReport) -> None:
+    """A notebook shows the report. A script hears of repairs and notes through logging."""
+    if in_notebook():
+        sys.modules["IPython"].display.display(report)
+    else:
+        for line in (*report.repairs, *report.notes):
+            logging.getLogger("kit").warning("%s: %s", report.source, line)

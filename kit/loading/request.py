@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from kit.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, read_json
 from kit.config.empty_model import empty_model
@@ -13,7 +13,7 @@ from kit.config.open_config import OpenedConfig, open_config
 from kit.config.registry import find_preset
 from kit.devices import choose_device, choose_dtype, dtype_name
 from kit.errors import KitError
-from kit.loading.chatglm_tokenizer import CHATGLM3_STOPS
+from kit.loading.tokenizer import CHATGLM3_STOPS
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -39,7 +39,7 @@ class Request:
     repairs: list[str] = field(default_factory=list)
 
     @property
-    def placement(self) -> dict[str, Any]:
+    def placement(self) -> dict[str, object]:
         """The options for accelerate, if any is given."""
         given = {"max_memory": self.max_memory and dict(self.max_memory), "offload_folder": self.offload_folder}
         return {"device_map": self.device_map or "auto", **given} if self.device_map or any(given.values()) else {}
@@ -89,7 +89,7 @@ class Request:
             )
         return self.checkpoint if self.has_own_adapter else None
 
-    def generation_config(self) -> Any:
+    def generation_config(self) -> GenerationConfig:
         """From generation_config.json or, for a checkpoint from before that file, the options in config.json."""
         checkpoint, config, text = self.checkpoint, self.opened.config, self.opened.config.get_text_config()
         settings = {key: getattr(text, key, None) for key in TOKEN_IDS}
@@ -114,7 +114,7 @@ def check_loadable(opened: OpenedConfig) -> None:
         )
 
 
-def repair_config(config: Any, repairs: list[str]) -> None:
+def repair_config(config: PreTrainedConfig, repairs: list[str]) -> None:
     """Repair a model's text config in place."""
     if (pad := getattr(config, "pad_token_id", None)) is not None and pad not in range(config.vocab_size):
         config.pad_token_id = None
@@ -127,7 +127,7 @@ def repair_config(config: Any, repairs: list[str]) -> None:
         repairs.append(f"pretraining_tp was {shards}: set to 1")
 
 
-def repair_generation_config(saved: Mapping[str, Any], vocab_size: int, repairs: list[str]) -> Any:
+def repair_generation_config(saved: Mapping[str, object], vocab_size: int, repairs: list[str]) -> GenerationConfig:
     """A generation config with all of `saved` that transformers would agree to save again.
 
     The decoding mode is set first, so a contradiction costs the option: greedy decoding stays greedy.
@@ -147,7 +147,7 @@ def repair_generation_config(saved: Mapping[str, Any], vocab_size: int, repairs:
     return config
 
 
-def _can_be_saved(generation_config: Any) -> bool:
+def _can_be_saved(generation_config: GenerationConfig) -> bool:
     try:
         generation_config.validate(strict=True)
     except (ValueError, TypeError):

@@ -3,16 +3,17 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from kit.config.empty_model import empty_model, run_on_meta, signature
 from kit.config.overrides import per_layer_lists
 from kit.errors import KitError, as_list, check_choice
+from kit.model.changes import post_hooks
 from kit.model.parts import find_decoder, layer_stack, module_name
 
 PARTS = ("embedding", "norm", "head")
@@ -35,11 +36,9 @@ class Selection:
             return int(layer[1]) in self.layers
         return any(f"{name}.".startswith(f"{module}.") for part in self.parts for module in self.modules[part])
 
-    def remove_the_rest(self, model: PreTrainedModel) -> None:
-        """Put placeholders into an empty `model`. Its layers keep their numbers, by which their weights are found."""
-        stack = model.get_submodule(self.stack)
-        for index in set(range(len(stack))).difference(self.layers):
-            stack[index] = nn.Identity()
+    def cut(self, model: PreTrainedModel) -> None:
+        """Make `model` an ordinary model of the selected parts and layers, numbered from 0."""
+        stack, config = model.get_submodule(self.stack), model.config.get_text_config()
         for name in (name for part in {"norm", "rest"} - self.parts for name in self.modules[part]):
             owner, _, child = name.rpartition(".")
             is_module = isinstance(getattr(model.get_submodule(owner), child), nn.Module)
@@ -47,13 +46,9 @@ class Selection:
         if "head" not in self.parts:
             model.set_output_embeddings(None)
             model.all_tied_weights_keys = {}
-        if "embedding" not in self.parts:  # it keeps one row, so that a patch can run the model on a few tokens
-            embedding = model.get_input_embeddings()
-            embedding.weight, embedding.padding_idx = nn.Parameter(embedding.weight[:1].clone()), None
-
-    def renumber(self, model: PreTrainedModel) -> None:
-        """Make `model` an ordinary model of the selected layers, numbered from 0."""
-        stack, config = model.get_submodule(self.stack), model.config.get_text_config()
+        if "embedding" not in self.parts:  # one row, so that a patch can run the model on a few tokens
+            row = torch.zeros(1, model.get_input_embeddings().weight.shape[1], dtype=model.config.dtype)
+            model.set_input_embeddings(nn.Embedding.from_pretrained(row))
         if len(self.layers) == len(stack):
             return
         model.set_submodule(self.stack, nn.ModuleList([stack[index] for index in self.layers]))
@@ -63,13 +58,13 @@ class Selection:
         _cut_config(config, len(stack), self.layers)
 
 
-def _cut_config(config: Any, count: int, blocks: range) -> None:
+def _cut_config(config: PreTrainedConfig, count: int, blocks: range) -> None:
     kept = slice(blocks.start, blocks.stop)
     kinds = list(getattr(config, "layer_types", None) or ())[kept]
     config.update(per_layer_lists(vars(config), count, kept) | {"num_hidden_layers": len(blocks)})
     if list(getattr(config, "layer_types", None) or ()) != kinds:
         raise KitError(
-            f"A {config.model_type} model takes each layer's type from its number, so its blocks must start at 0."
+            f"A {config.model_type} model takes each layer's type from its number, so its layers must start at 0."
         )
 
 
@@ -123,9 +118,7 @@ def check_is_a_chain(model: PreTrainedModel, tool: str) -> None:
     if len(others) > 1 or not all("norm" in one or ".ln_" in one for one in others):
         raise KitError(f"{tool} cannot split {name} into layers, because it has other parts: {', '.join(others)}.")
     calls: list[Any] = []
-    with ExitStack() as hooks:
-        for norm in map(model.get_submodule, others):
-            hooks.enter_context(norm.register_forward_hook(lambda *call: calls.append(call)))
+    with post_hooks(map(model.get_submodule, others), lambda *call: calls.append(call)):
         is_chain = run_on_meta(model).is_chain
     if len(calls) > 2:  # that is two passes
         raise KitError(f"{tool} cannot split {name} into layers, because it reuses its final norm.")
@@ -133,7 +126,7 @@ def check_is_a_chain(model: PreTrainedModel, tool: str) -> None:
         raise KitError(f"{tool} cannot split {name} into layers, because they pass on more than hidden states.")
 
 
-def check_first_layers(config: Any, selection: Selection) -> None:
+def check_first_layers(config: PreTrainedConfig, selection: Selection) -> None:
     """Cut down a model with no weights, before any is fetched, and refuse if the result would be wrong.
 
     It must run, and its new config must build the same layers, or it would change when it is saved and loaded.
@@ -141,7 +134,7 @@ def check_first_layers(config: Any, selection: Selection) -> None:
     cut = empty_model(config)
     refusal = f"The first {len(selection.layers)} layers of {type(cut).__name__} do not work as a model"
     try:
-        selection.renumber(cut)
+        selection.cut(cut)
         run_on_meta(cut)
         rebuilt = empty_model(cut.config)
     except Exception as error:  # a config may refuse the cut with any error

@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 
 from kit.config.empty_model import empty_model
 from kit.errors import KitError
-from kit.loading.selection import Selection
+from kit.loading.selection import EVERYTHING, Selection
 from kit.loading.weights import SavedWeights, load_tensors
 from kit.model.parts import head_and_embedding, layer_stack
 
@@ -25,9 +24,11 @@ def streamed(saved: SavedWeights, selection: Selection, device: torch.device, at
     )
     head, embedding = head_and_embedding(model)
     _leave_a_placeholder(device, embedding)
-    _fill(model, reader.load(range(0), {"norm", "rest"}), device)
     # On a CPU the head is applied in fp32 chunks, so it can stay in the checkpoint's type.
     reader.read_table("head", None if device.type == "cpu" else model.config.dtype, head)
+    loaded = reader.load(range(0), {"norm", "rest"})
+    loaded.set_submodule(selection.stack, nn.ModuleList())  # its layers' buffers were never computed
+    _fill(model, loaded, device)
     embedding.register_forward_pre_hook(reader.before_embedding)
     embedding.register_forward_hook(partial(_leave_a_placeholder, device), always_call=True)
     for index in selection.layers:
@@ -59,12 +60,12 @@ class _Reader:
     def read_table(self, part: str, dtype: torch.dtype | None, module: nn.Module) -> None:
         """Fill the head or the embedding. Of two tied weights, a checkpoint may hold either one."""
         tied = self.saved.model.all_tied_weights_keys
-        both = replace(self.selection, layers=range(0), parts=frozenset({"embedding", "head"} if tied else {part}))
+        both = replace(self.selection, layers=range(0), parts=frozenset(EVERYTHING if tied else {part}))
         found = {self.saved.native_name(name): tensor for name, tensor in self.saved.tensors(both)}
-        partners = tied | {source: target for target, source in tied.items()}
         for own, place in module.state_dict().items():
             name = f"{self.selection.modules[part][0]}.{own}"
-            if (tensor := found.get(name, found.get(partners.get(name)))) is None or tensor.shape != place.shape:
+            same = (found[one] for one in (name, *found) if one in found and tied.get(one, one) == tied.get(name, name))
+            if (tensor := next(same, None)) is None or tensor.shape != place.shape:
                 raise KitError(f"{self.saved.checkpoint.name!r} has no {name} of shape {list(place.shape)}.")
             module.load_state_dict({own: tensor.to(self.device, dtype, copy=True)}, strict=False, assign=True)
 
@@ -82,11 +83,11 @@ def _unload(module: nn.Module, *_: object) -> None:
     module.load_state_dict({name: x.to("meta") for name, x in module.named_parameters()}, strict=False, assign=True)
 
 
-def _leave_a_placeholder(device: torch.device, embedding: Any, *_: object) -> None:
+def _leave_a_placeholder(device: torch.device, embedding: nn.Embedding, *_: object) -> None:
     """Some decoders move the token ids to the device of this weight, so that must be a real one."""
     one_number = torch.full((), torch.nan, dtype=embedding.weight.dtype, device=device)
     embedding.weight = nn.Parameter(one_number.expand(embedding.weight.shape), requires_grad=False)
 
 
-def _refuse_to_save(*_: object, **__: Any) -> None:
+def _refuse_to_save(*_: object, **__: object) -> None:
     raise KitError("A streamed model holds no weights to save. They are in its checkpoint.")

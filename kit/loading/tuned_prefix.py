@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 
 from kit.attention.call import AttentionCall, Stage
 from kit.attention.interface import IMPLEMENTATION, STATE, AttentionState
@@ -14,6 +15,7 @@ from kit.checkpoint import open_checkpoint, tensors_in
 from kit.errors import KitError
 from kit.loading.convert import PREFIX_ENCODER
 from kit.model.tokens import positions_from_mask
+from kit.writing import PathLike
 
 PREFIX_TABLE = f"{PREFIX_ENCODER}embedding.weight"
 
@@ -41,7 +43,7 @@ def _prefixed(prefix: Tensor, x: Tensor) -> Tensor:
     return torch.cat([prefix.to(x.dtype).expand(len(x), -1, -1, -1), x], dim=2)
 
 
-def read_prefix(source: Any, token: str | bool | None) -> dict[str, Tensor]:
+def read_prefix(source: PathLike, token: str | bool | None) -> dict[str, Tensor]:
     """The tensors of a P-tuning v2 checkpoint: a folder, a Hub id or a weight file."""
     checkpoint = open_checkpoint(source, token=token)
     named = None if checkpoint.config_name.endswith(".json") else checkpoint.find(checkpoint.config_name)
@@ -52,13 +54,13 @@ def read_prefix(source: Any, token: str | bool | None) -> dict[str, Tensor]:
     return encoder
 
 
-def connect_prefix(model: Any) -> None:
+def connect_prefix(model: PreTrainedModel) -> None:
     for layer in model.base_model.layers:
         setattr(layer.self_attn, STATE, AttentionState(steps=(TunedPrefix(),), own_steps=(TunedPrefix(),)))
     model.base_model.register_forward_pre_hook(_before_a_prefixed_pass, with_kwargs=True)
 
 
-def _before_a_prefixed_pass(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _before_a_prefixed_pass(decoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Prefix keys do not rotate, so absolute positions matter: left padding must not shift them."""
     if decoder.config._attn_implementation != IMPLEMENTATION:
         raise KitError(f"A model with a tuned prefix needs the {IMPLEMENTATION!r} attention implementation.")

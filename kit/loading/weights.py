@@ -11,12 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kit.checkpoint import Checkpoint, names_in, tensors_in
-from kit.config.empty_model import BUILDING, model_class_for, quietly
+from kit.config.empty_model import model_class_for, placeholder
 from kit.config.foreign import Translation
 from kit.config.own_keys import alter_layers, is_packed
 from kit.devices import release_gaps
 from kit.errors import KitError
-from kit.internals import ATTENTION_KEY, editing_subclass, renamer, stays_in_fp32
+from kit.internals import ATTENTION_KEY, BUILDING, editing_subclass, quietly, renamer, skip_loading, stays_in_fp32
 from kit.loading.convert import (
     PREFIX_ENCODER,
     Tensors,
@@ -124,23 +124,25 @@ def load_whole(
 def load_tensors(
     saved: SavedWeights, selection: Selection | None, weights: dict[str, Tensor], notes: list[str], **options: object
 ) -> PreTrainedModel:
-    """A model from `weights`, which come from `saved.copies`. Whatever `selection` leaves out is a placeholder."""
+    """A model from `weights`, which come from `saved.copies`. Whatever `selection` leaves out has no real weights."""
     packed = take_packed(saved.model, weights)
     saved.check_floats(weights)
-    if selection is not None and "embedding" not in selection.parts:
-        width = saved.model.get_input_embeddings().weight.shape[1]
-        weights[f"{selection.modules['embedding'][0]}.weight"] = torch.zeros(1, width)
+    # A family's own code may set up or tie any weight outside its layers, so these must exist while it loads.
+    for name, tensor in saved.model.state_dict().items():
+        if selection is not None and not (selection.holds(name) or name.startswith(f"{selection.stack}.")):
+            weights[name] = placeholder(tensor)
 
     def edit(model: PreTrainedModel) -> None:
         alter_layers(model)
-        if selection is not None:
-            selection.remove_the_rest(model)
+        for index, layer in enumerate(layer_stack(model)):
+            if selection is not None and index not in selection.layers:
+                skip_loading(layer)
 
     config = edited_config(saved.model.config, {"quantization_config": ABSENT, ATTENTION_KEY: None})
     with quietly():
         model, outcome = _from_pretrained(saved.checkpoint, config, None, edit, state_dict=weights, **options)
     _check_outcome(saved.checkpoint, saved.translation, saved.model, outcome, notes)
-    restore_packed(model, packed)
+    restore_packed(model, packed, saved.model)
     model.name_or_path = model.config.name_or_path = saved.checkpoint.name
     return model
 

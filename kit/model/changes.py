@@ -7,8 +7,8 @@ import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -107,7 +107,7 @@ class temporarily:
         set_attributes(self.before)
 
 
-def edited_config(config: Any, changes: Mapping[str, Any]) -> Any:
+def edited_config(config: PreTrainedConfig, changes: Mapping[str, object]) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for key, value in changes.items():
         assign(config, key, copy.deepcopy(value))
@@ -166,7 +166,7 @@ class Bound:
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
 
-def forward_attributes(module: nn.Module, function: Callable[..., Any]) -> list[Attribute]:
+def forward_attributes(module: nn.Module, function: Callable[..., object]) -> list[Attribute]:
     """The attributes that make `function(module, ...)` the forward of `module`, and of its copies and replicas."""
     return [
         (module, forward_slot(module), Bound(function, module)),
@@ -174,12 +174,12 @@ def forward_attributes(module: nn.Module, function: Callable[..., Any]) -> list[
     ]
 
 
-def replace_forward(module: nn.Module, function: Callable[..., Any]) -> None:
+def replace_forward(module: nn.Module, function: Callable[..., object]) -> None:
     for attribute in forward_attributes(module, function):
         setattr(*attribute)
 
 
-def replace_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+def replace_method(module: nn.Module, name: str, function: Callable[..., object]) -> None:
     """As `replace_forward`, for any other method."""
     vars(module).update({name: Bound(function, module), REPLICATE: Bound(_replicate, module)})
 
@@ -191,3 +191,26 @@ def _replicate(module: nn.Module) -> nn.Module:
         if isinstance(value, Bound) and value.module is module:
             setattr(replica, name, type(value)(value.function, replica))
     return replica
+
+
+def entered(*contexts: AbstractContextManager[object]) -> ExitStack:
+    """For a `with` block, inside which all of `contexts` are entered."""
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        return stack.pop_all()
+
+
+def evaluating(model: nn.Module) -> ExitStack:
+    """No dropout and no gradients inside the block. Each module then gets its own mode back."""
+    return entered(temporarily([(one, "training", False) for one in model.modules() if one.training]), torch.no_grad())
+
+
+def pre_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:
+    """For a `with` block, inside which `hook(module, args, kwargs)` is called before each of `modules`."""
+    return entered(*(module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules))
+
+
+def post_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:
+    """For a `with` block, inside which `hook(module, args, output)` is called after each of `modules`."""
+    return entered(*(module.register_forward_hook(hook) for module in modules))

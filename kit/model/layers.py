@@ -19,12 +19,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
-from kit.attention.interface import build_call, chooses_keys
-from kit.attention.masks import Column, span_mask
+from kit.attention.interface import Column, build_call, chooses_keys, span_mask
 from kit.errors import KitError, as_list, check_index
 from kit.internals import eager_attention, forward_slot, has_hooks, is_partitioned, no_hooks
-from kit.model.changes import Bound, all_or_nothing, implementation_attributes, set_attributes, snapshot
-from kit.model.parts import attention_modules, evaluating, find_decoder, input_device, layer_stack, plain_attributes
+from kit.model.changes import Bound, all_or_nothing, evaluating, implementation_attributes, set_attributes, snapshot
+from kit.model.parts import attention_modules, find_decoder, input_device, layer_stack, plain_attributes
 from kit.model.rope import RopeLayout, closest_layout, frequencies_of, inv_freq_name, rope_modules
 from kit.rope.from_config import head_size
 
@@ -70,10 +69,14 @@ class Layer:
     @property
     def window(self) -> int | None:
         """The size of the layer's sliding window or chunks."""
-        cached, index = DynamicCache(config=self.decoder.config).layers, self.index
-        if index >= len(cached) and (types := getattr(self.decoder.config, "layer_types", None)):
-            index = types.index(types[index])  # it has no cache, and shares the keys of an earlier layer of its type
-        return getattr(cached[index], "sliding_window", None) if index < len(cached) else None
+        cached, types = (
+            DynamicCache(config=self.decoder.config).layers,
+            getattr(self.decoder.config, "layer_types", None),
+        )
+        # A layer that shares the keys of an earlier one of its type has no cache of its own.
+        alike = [self.index, types.index(types[self.index])] if types else [self.index]
+        windows = (getattr(cached[index], "sliding_window", None) for index in alike if index < len(cached))
+        return next(filter(None, windows), None)
 
     @property
     def rope(self) -> nn.Module | None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, linear
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from kit.errors import KitError
@@ -21,7 +21,7 @@ LOGITS_AT_ONCE = 2**24
 Head = Callable[[Tensor], Tensor]
 
 
-def logits_head(model: Any) -> Head:
+def logits_head(model: nn.Module) -> Head:
     """From final hidden states, [B, T, hidden] or [N, hidden], to the model's own logits, with any scale or cap.
 
     It runs the model's own `forward`, on a shallow copy whose decoder only hands those states back.
@@ -52,7 +52,7 @@ class _DecoderOutput(BaseModelOutput):
         return None
 
 
-def chunk_half_head(model: Any) -> None:
+def chunk_half_head(model: PreTrainedModel) -> None:
     """Make a half-precision head on a CPU compute in fp32. Half types are slow there, and round large logits badly."""
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and head.weight.is_cpu and head.weight.dtype in HALF and "forward" not in vars(head):
@@ -81,7 +81,7 @@ def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     return torch.cat([run(rows[chunk], wanted[chunk]) for chunk in chunks_of(rows, head)]).view_as(targets)
 
 
-def check_plain_head(outer: Any, head: Head, hidden: Tensor, logits: Tensor | None) -> None:
+def check_plain_head(outer: PreTrainedModel, head: Head, hidden: Tensor, logits: Tensor | None) -> None:
     """Refuse a model whose own `logits` for the last token are not the head's."""
     message = f"{type(outer).__name__} does not compute its logits from its final hidden states alone."
     try:

@@ -1,8 +1,8 @@
 """Finding the parts of a live transformers decoder, whoever loaded or wrapped it."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from kit.internals import uses_attention_interface
 DECODER_NAMES = ("model", "language_model", "text_model", "decoder", "transformer")
 
 
-def find_outer(model: Any) -> Any:
+def find_outer(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside any peft wrapper."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     outer = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
@@ -24,12 +24,12 @@ def find_outer(model: Any) -> Any:
     return outer
 
 
-def find_decoder(model: Any) -> Any:
+def find_decoder(model: PreTrainedModel) -> Any:
     """The stack of text layers inside `model`, under any head and any multimodal wrapper."""
     return decoder_path(model)[-1]
 
 
-def decoder_path(model: Any) -> list[Any]:
+def decoder_path(model: nn.Module) -> list[PreTrainedModel]:
     """The transformers models from the outermost to the text decoder, each a child of the one before."""
     path = [find_outer(model)]
     while True:
@@ -62,7 +62,7 @@ def attention_modules(model: nn.Module) -> dict[int, nn.Module]:
     return found
 
 
-def norms_of(model: nn.Module) -> list[Any]:
+def norms_of(model: nn.Module) -> list[object]:
     return [module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
 
 
@@ -71,26 +71,26 @@ def moe_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if "experts" in module._modules]
 
 
-def input_device(model: Any) -> torch.device:
+def input_device(model: nn.Module) -> torch.device:
     """Where token ids should be. An offloaded embedding has no device of its own, and accelerate moves them."""
     embedding = find_decoder(model).get_input_embeddings()
     device = (embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())).device
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def hidden_dtype(model: Any) -> torch.dtype:
+def hidden_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of the hidden states, which no weight of a quantized model need have."""
     token = torch.zeros(1, dtype=torch.long, device=input_device(model))
     return find_decoder(model).get_input_embeddings()(token).dtype
 
 
-def cache_keyword(module: Any) -> str:
+def cache_keyword(module: nn.Module) -> str:
     """transformers renamed it."""
     return "cache" if "cache" in inspect.signature(type(module).forward).parameters else "past_key_values"
 
 
 @contextmanager
-def final_states(model: Any) -> Iterator[list[Tensor]]:
+def final_states(model: nn.Module) -> Iterator[list[Tensor]]:
     """A list that gains the final hidden states [B, T, hidden] of each pass inside the block."""
     states: list[Tensor] = []
     decoder = find_decoder(model)
@@ -108,28 +108,6 @@ def on_every_token(_: nn.Module, args: object, kwargs: dict[str, object]) -> tup
     return args, {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
 
 
-class evaluating:
-    """No dropout and no gradients inside the block. Each module then gets its own mode back.
-
-    This is no generator, since one that Ctrl-C left suspended would restore stale modes whenever it is collected.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self.training = [module for module in model.modules() if module.training]
-        self.grad_enabled = torch.is_grad_enabled()
-
-    def __enter__(self) -> None:
-        self._set(training=False, grad_enabled=False)
-
-    def __exit__(self, *exception: object) -> None:
-        self._set(training=True, grad_enabled=self.grad_enabled)
-
-    def _set(self, *, training: bool, grad_enabled: bool) -> None:
-        for module in self.training:
-            module.training = training
-        torch.set_grad_enabled(grad_enabled)
-
-
 def plain_attributes(module: nn.Module) -> dict[str, object]:
     """The numbers, strings and switches that `module` was set up with."""
     settings = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
@@ -144,17 +122,3 @@ def head_and_embedding(model: nn.Module) -> list[Any]:
 
 def module_name(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, one in model.named_modules() if one is module)
-
-
-@contextmanager
-def outputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
-    """A list that gains the output, or the first output, of each of `modules` that runs: in fp32, on the CPU."""
-    outputs: list[Tensor] = []
-
-    def keep(_: nn.Module, __: object, out: Tensor | tuple[Tensor, ...]) -> None:
-        outputs.append((out if isinstance(out, Tensor) else out[0]).float().cpu())
-
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(module.register_forward_hook(keep))
-        yield outputs

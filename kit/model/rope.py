@@ -122,7 +122,7 @@ def weight_pairing(model: nn.Module, module: nn.Module, layer_type: str | None) 
     return closest_layout(before[order], after[order], angles)[0].pairing
 
 
-def rope_kinds(model: Any) -> set[str]:
+def rope_kinds(model: nn.Module) -> set[str]:
     return {kind for module in rope_modules(model).values() for kind in _kinds(module)}
 
 
@@ -156,7 +156,7 @@ def _apply_in_fp32(module: nn.Module, convert: Callable[[Tensor], Tensor], recur
     return type(module)._apply(module, lambda x: convert(x) if x.is_meta else x.to(convert(x).device), recurse)
 
 
-def _forward_each_text(module: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _forward_each_text(module: nn.Module, x: Tensor, position_ids: Tensor, *args: object, **kwargs: object) -> Any:
     """The module's own `forward`, for each row of the batch alone, with no memory of other rows or calls."""
     # In transformers 5.17, a longrope module with several layer types fails on its second long text.
     remembers, tables = "dynamic" in _kinds(module) or isinstance(module.rope_type, dict), []

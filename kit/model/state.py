@@ -15,7 +15,7 @@ from kit.model.parts import find_decoder
 if TYPE_CHECKING:
     from peft import PeftModel
 
-    from kit.loading.report import LoadReport
+    from kit.loading.load import LoadReport
     from kit.patches.patch import Applied
 
 

@@ -4,8 +4,8 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kit.errors import check_tokenizer
@@ -14,7 +14,7 @@ SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
-def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+def token_texts(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> list[str]:
     r"""A string for each token of a text. Joined, they give the text.
 
     A character that spans several tokens belongs to the first of them, so the others may be empty. A byte that
@@ -32,22 +32,22 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     return [data[start:stop].decode(errors="backslashreplace") for start, stop in pairwise(cuts)]
 
 
-def lone_token_text(tokenizer: Any, token: int) -> str:
+def lone_token_text(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
     """One token as it reads in the middle of a text. Part of a character shows as escaped bytes."""
     return _token_bytes(tokenizer, token).decode(errors="backslashreplace")
 
 
-def with_leading_space(tokenizer: Any, first_token: int, text: str) -> str:
+def with_leading_space(tokenizer: PreTrainedTokenizerBase, first_token: int, text: str) -> str:
     """Decoded `text` as it reads in the middle of a text. SentencePiece drops the space before the first word."""
     return " " * _spaces_dropped(tokenizer, first_token) + text
 
 
-def _spaces_dropped(tokenizer: Any, first_token: int) -> int:
+def _spaces_dropped(tokenizer: PreTrainedTokenizerBase, first_token: int) -> int:
     whole, decoded = lone_token_text(tokenizer, first_token), _decode(tokenizer, first_token)
     return max(0, (len(whole) - len(whole.lstrip(" "))) - (len(decoded) - len(decoded.lstrip(" "))))
 
 
-def _token_bytes(tokenizer: Any, token: int) -> bytes:
+def _token_bytes(tokenizer: PreTrainedTokenizerBase, token: int) -> bytes:
     """`decode` alone would lose a leading space, and the bytes of an incomplete character."""
     if (piece := tokenizer.convert_ids_to_tokens(token)) is None:
         return f"<id {token}>".encode()  # a model may have more embedding rows than its tokenizer has tokens
@@ -61,5 +61,5 @@ def _token_bytes(tokenizer: Any, token: int) -> bytes:
     return text.encode()
 
 
-def _decode(tokenizer: Any, token: int) -> str:
+def _decode(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
     return tokenizer.decode([token], clean_up_tokenization_spaces=False)

@@ -1,23 +1,27 @@
 """A model's token inputs: checked ids, padding, positions and their limits, and the tokens that open a text."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 
 from kit.errors import KitError, check_tokenizer
 from kit.model.parts import find_decoder, input_device
 from kit.model.rope import rope_kinds
+
+# Token ids [T] or [B, T], a tokenizer's output, or a list of these.
+TokenIds = Tensor | Mapping[str, Any] | Sequence[Any]
 
 MODEL_INPUTS = ("input_ids", "attention_mask", "position_ids")
 # A tokenizer can add these to its output. They describe the text, and no model reads them.
 DESCRIPTIONS = ("offset_mapping", "special_tokens_mask", "length", "overflow_to_sample_mapping")
 
 
-def as_batch(model: Any, inputs: Any) -> dict[str, Tensor]:
+def as_batch(model: nn.Module, inputs: object) -> dict[str, Tensor]:
     """Checked keyword arguments for `model`, each [B, T].
 
     `inputs` is token ids [T] or [B, T], a tokenizer's output, or a list of these. Sequences of different lengths
@@ -31,7 +35,7 @@ def as_batch(model: Any, inputs: Any) -> dict[str, Tensor]:
     return batch
 
 
-def as_sequences(model: Any, inputs: Any) -> list[dict[str, Tensor]]:
+def as_sequences(model: nn.Module, inputs: object) -> list[dict[str, Tensor]]:
     """Each sequence of `inputs` as a batch of its own, without padding."""
     rows = [row for batch in _batches(model, inputs) for row in unpadded(batch)]
     if empty := [index for index, row in enumerate(rows) if row["input_ids"].numel() == 0]:
@@ -39,7 +43,7 @@ def as_sequences(model: Any, inputs: Any) -> list[dict[str, Tensor]]:
     return rows
 
 
-def as_documents(model: Any, inputs: Any) -> list[Tensor]:
+def as_documents(model: nn.Module, inputs: object) -> list[Tensor]:
     """Each sequence's token ids [T] without padding, for a probe that chooses the positions itself."""
     rows = as_sequences(model, inputs)
     for row in rows:
@@ -56,14 +60,14 @@ def unpadded(batch: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     ]
 
 
-def opening_tokens(tokenizer: Any) -> list[int]:
+def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The special tokens that `tokenizer` puts before every text, such as BOS."""
     check_tokenizer(tokenizer)
     first = tokenizer("a", add_special_tokens=False)["input_ids"][:1]
     return list(itertools.takewhile(lambda token: token not in first, tokenizer("a")["input_ids"]))
 
 
-def opening_of(model: Any, ids: Tensor, tokenizer: Any = None) -> Tensor:
+def opening_of(model: nn.Module, ids: Tensor, tokenizer: PreTrainedTokenizerBase | None = None) -> Tensor:
     """The special tokens at the start of `ids` [T], which a window cut from that text must start with too."""
     start = ids[:8].tolist()
     if tokenizer is not None and (opening := opening_tokens(tokenizer)) and start[: len(opening)] == opening:
@@ -97,7 +101,7 @@ def skipping_padding(real: Tensor) -> Tensor:
     return (real.long().cumsum(dim=1) - 1).clamp(min=0)
 
 
-def _batches(model: Any, inputs: Any) -> list[dict[str, Tensor]]:
+def _batches(model: nn.Module, inputs: Any) -> list[dict[str, Tensor]]:
     if isinstance(inputs, Mapping) and _holds_several(rows := inputs.get("input_ids", ())):  # its rows may be ragged
         columns = {key: value for key, value in inputs.items() if value is not None}
         if all(hasattr(value, "__len__") and len(value) == len(rows) for value in columns.values()):
@@ -105,12 +109,12 @@ def _batches(model: Any, inputs: Any) -> list[dict[str, Tensor]]:
     return [_checked(model, item) for item in (inputs if _holds_several(inputs) else [inputs])]
 
 
-def _holds_several(inputs: Any) -> bool:
+def _holds_several(inputs: object) -> bool:
     first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
     return isinstance(first, list | tuple | Mapping) or getattr(first, "ndim", 0) > 0
 
 
-def _checked(model: Any, inputs: Any) -> dict[str, Tensor]:
+def _checked(model: nn.Module, inputs: object) -> dict[str, Tensor]:
     given = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
     given = {key: value for key, value in given.items() if value is not None and key not in DESCRIPTIONS}
     if unknown := sorted(given.keys() - {*MODEL_INPUTS, "labels", "token_type_ids"}):
@@ -164,7 +168,7 @@ def _padded(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {key: pad_sequence([row[key][0] for row in rows], batch_first=True) for key in MODEL_INPUTS if key in given}
 
 
-def position_limit(model: Any) -> int | None:
+def position_limit(model: nn.Module) -> int | None:
     """How many positions a model with a learned table of them can take, or None if it has no such table."""
     decoder = find_decoder(model)
     tables = (name for name, module in decoder.named_children() if isinstance(module, nn.Embedding))
@@ -173,7 +177,7 @@ def position_limit(model: Any) -> int | None:
     return getattr(decoder.config, "max_position_embeddings", None) if learned else None
 
 
-def check_length(model: Any, length: int) -> None:
+def check_length(model: nn.Module, length: int) -> None:
     if length > (position_limit(model) or length):
         raise KitError(
             f"{type(find_decoder(model)).__name__} has learned positions for {position_limit(model):,} tokens, and "
@@ -187,7 +191,7 @@ def token_positions(batch: Mapping[str, Tensor]) -> Tensor:
     return batch.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
 
 
-def with_positions(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_positions(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`batch`, checked against the model's limit, with positions that skip padding where a scaling needs them.
 
     An unscaled rotation depends only on distances, so padding changes nothing there.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ class Ablation:
         return out.index_fill(1, torch.tensor(self.heads, device=out.device), 0)
 
 
-def ablate_heads(model: Any, heads: Iterable[tuple[int, int]], *, name: str = "ablate_heads") -> Patch:
+def ablate_heads(model: nn.Module, heads: Iterable[tuple[int, int]], *, name: str = "ablate_heads") -> Patch:
     """Set the output of each (layer, head) to zero, ahead of the layer's output projection.
 
     A second call replaces the first, unless it has another `name`.

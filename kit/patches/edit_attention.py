@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +32,7 @@ class Edit:
 
 
 def edit_attention(
-    model: Any,
+    model: nn.Module,
     *,
     score_mod: Modifier | None = None,
     mask_mod: Modifier | None = None,

@@ -7,7 +7,7 @@ copy of a patched model is an independent patched model. What is applied is reco
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from kit.model.changes import (
     all_or_nothing,
     assign,
     edit_config,
+    entered,
     implementation_attributes,
     set_attributes,
     temporarily,
@@ -46,7 +47,7 @@ class Patch(Summarized):
     def __init__(
         self,
         name: str,
-        model: Any,
+        model: nn.Module,
         *,
         attributes: Sequence[Attribute] = (),
         config: Mapping[str, object] | None = None,
@@ -136,10 +137,8 @@ def active_patches(model: nn.Module) -> list[Patch]:
 
 def on_kit_attention(model: nn.Module) -> ExitStack:
     """For a `with` block inside an `all_or_nothing` function, in which attention takes memory linear in length."""
-    with ExitStack() as stack:
-        stack.enter_context(temporarily(implementation_attributes(model, IMPLEMENTATION)))
-        stack.enter_context(find_decoder(model).register_forward_pre_hook(on_every_token, with_kwargs=True))
-        return stack.pop_all()
+    switched = temporarily(implementation_attributes(model, IMPLEMENTATION))
+    return entered(switched, find_decoder(model).register_forward_pre_hook(on_every_token, with_kwargs=True))
 
 
 def _current(decoder: nn.Module, name: str) -> Patch | None:

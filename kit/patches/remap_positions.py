@@ -80,7 +80,7 @@ class RemapPatch(Patch):
 
 @all_or_nothing
 def remap_positions(
-    model: Any,
+    model: nn.Module,
     kind: str,
     *,
     window: int | None = None,
@@ -103,7 +103,7 @@ def remap_positions(
     return remap_patch(model, kind, window=window, length=length, **options)._apply()
 
 
-def remap_patch(model: Any, kind: str, **options: Any) -> RemapPatch:
+def remap_patch(model: nn.Module, kind: str, **options: Any) -> RemapPatch:
     """The patch of `remap_positions`, checked but not applied until a `with` block enters it."""
     layers, name = attention_layers(model), type(find_decoder(model)).__name__
     if (first := next((layer for layer in layers if layer.rope), None)) is None:
@@ -128,7 +128,7 @@ def remap_patch(model: Any, kind: str, **options: Any) -> RemapPatch:
     return patch
 
 
-def active_remapping(model: Any) -> Remapping | None:
+def active_remapping(model: nn.Module) -> Remapping | None:
     return next((patch.remapping for patch in active_patches(model) if isinstance(patch, RemapPatch)), None)
 
 

@@ -1,24 +1,31 @@
 """`scale_rope`: new rotary modules, and a config that saves them."""
 
-import logging
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from kit.config.empty_model import empty_model, run_on_meta
 from kit.errors import KitError, KitWarning
-from kit.internals import ATTENTION_KEY, is_partitioned
+from kit.internals import ATTENTION_KEY, is_partitioned, quietly
 from kit.model.changes import Attribute, all_or_nothing, edited_config
 from kit.model.layers import inspect_attention
-from kit.model.parts import find_decoder, input_device, layer_stack
+from kit.model.parts import find_decoder, find_outer, input_device, layer_stack
 from kit.model.rope import find_rope, frequencies_of, model_rope, rope_modules
 from kit.patches.patch import Patch, active_patches, suspended
-from kit.rope.from_config import FULL_ATTENTION, TRAINED_LENGTH, head_size, rope_of, rope_parameters_by_type
-from kit.rope.scalings import PARAMETERS, scaled_rope
-from kit.rope.spec import RopeSpec
+from kit.rope.from_config import (
+    FULL_ATTENTION,
+    TRAINED_LENGTH,
+    head_size,
+    rope_of,
+    rope_parameters_by_type,
+    supported_length,
+)
+from kit.rope.spec import PARAMETERS, RopeSpec, scaled_rope
 
 SCALE_ROPE = "scale_rope"
 # The keys of one scaling, which another replaces. Any others in `rope_parameters` describe the model, and stay.
@@ -33,13 +40,13 @@ class RopePatch(Patch):
 
 @all_or_nothing
 def scale_rope(
-    model: Any,
+    model: nn.Module,
     kind: str,
     *,
     factor: float | None = None,
     length: int | None = None,
     layers: str | None = None,
-    **params: Any,
+    **params: object,
 ) -> RopePatch:
     """Scale the rotary embedding of `model` from its unscaled frequencies, to `factor` times its trained length.
 
@@ -49,7 +56,8 @@ def scale_rope(
     type to scale, by default "full_attention". The config follows, so saving the model saves the scaling.
     """
     patch = rope_patch(model, kind, factor=factor, length=length, layers=layers, **params)
-    own, claimed = checkpoint_rope(model, layers), _claimed_length(model)
+    with suspended(model, SCALE_ROPE):
+        own, claimed = model_rope(model, layers), supported_length(find_decoder(model).config)
     if own.kind != "default":
         warnings.warn(f"This replaces the checkpoint's own {own.label} scaling.", KitWarning, stacklevel=3)
     elif claimed > own.trained_length and "rope_theta" not in params:
@@ -63,7 +71,7 @@ def scale_rope(
 
 @all_or_nothing
 def rope_patch(
-    model: Any, kind: str, *, length: int | None = None, layers: str | None = None, **params: Any
+    model: nn.Module, kind: str, *, length: int | None = None, layers: str | None = None, **params: Any
 ) -> RopePatch:
     """The patch of `scale_rope`, checked but not applied until a `with` block enters it."""
     with suspended(model, SCALE_ROPE):
@@ -79,13 +87,13 @@ def rope_patch(
     return patch
 
 
-def active_changes(model: Any) -> dict[str, Any] | None:
+def active_changes(model: nn.Module) -> dict[str, object] | None:
     """The config values that the active scaling has set, which `saved_rope_patch` takes."""
     return next((dict(patch._config) for patch in active_patches(model) if patch.name == SCALE_ROPE), None)
 
 
 @all_or_nothing
-def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
+def saved_rope_patch(model: nn.Module, changes: Mapping[str, object]) -> RopePatch:
     """The patch again, not yet applied, from the config values that it had set."""
     if unknown := changes.keys() - {"rope_parameters", "max_position_embeddings", "head_dim", TRAINED_LENGTH}:
         raise KitError(f"{unknown.pop()!r} is not a setting of a RoPE scaling.")
@@ -101,42 +109,42 @@ def saved_rope_patch(model: Any, changes: Mapping[str, Any]) -> RopePatch:
 
 
 @all_or_nothing
-def checkpoint_rope(model: Any, layer_type: str | None = None) -> RopeSpec:
+def checkpoint_rope(model: nn.Module, layer_type: str | None = None) -> RopeSpec:
     """The rotary embedding of `model` without `scale_rope`."""
     with suspended(model, SCALE_ROPE):
         return model_rope(model, layer_type)
 
 
-def _claimed_length(model: nn.Module) -> int:
-    with suspended(model, SCALE_ROPE):
-        return getattr(find_decoder(model).config, "max_position_embeddings", 0)
-
-
-def _layer_type_to_scale(model: Any, asked: str | None) -> str | None:
+def _layer_type_to_scale(model: nn.Module, asked: str | None) -> str | None:
     """The key of `rope_parameters` to change, or None where all layers share one set."""
     decoder, name = find_decoder(model), type(find_decoder(model)).__name__
     types = getattr(decoder.config, "layer_types", None) or [FULL_ATTENTION] * len(layer_stack(model))
     _, layer_type = find_rope(model, asked)
     if not is_partitioned(decoder) and (heads := inspect_attention(model).heads):
         rotating = {types[index] for index in heads if heads[index].rope_module}
-        if not rotating:
-            raise KitError(f"{name} has no rotary embedding in any layer, so there is nothing to scale.")
-        if (wanted := asked or layer_type) and wanted not in rotating:
-            raise KitError(f"The {wanted} layers of {name} have no rotary embedding. Pass layers={min(rotating)!r}.")
-        if asked and layer_type is None and len(rotating) > 1:
-            raise KitError(f"All layers of {name} share one rotary embedding. Leave layers out to scale it.")
+    else:  # Falcon with ALiBi, for one, has a rotary module and never uses it
+        try:
+            rotating = set(itertools.compress(types, run_on_meta(empty_model(find_outer(model).config)).rotates))
+        except KitError:
+            return layer_type
+    if not rotating:
+        raise KitError(f"{name} has no rotary embedding in any layer, so there is nothing to scale.")
+    if (wanted := asked or layer_type) and wanted not in rotating:
+        raise KitError(f"The {wanted} layers of {name} have no rotary embedding. Pass layers={min(rotating)!r}.")
+    if asked and layer_type is None and len(rotating) > 1:
+        raise KitError(f"All layers of {name} share one rotary embedding. Leave layers out to scale it.")
     return layer_type
 
 
-def _as_patch(model: Any, rope: RopeSpec, changes: Mapping[str, Any], details: Mapping[str, str]) -> RopePatch:
-    with _no_rope_warnings():
+def _as_patch(model: nn.Module, rope: RopeSpec, changes: Mapping[str, object], details: Mapping[str, str]) -> RopePatch:
+    with quietly():  # a length is whole, so with a factor such as 1.3 transformers would warn that the two disagree
         attributes = list(_differences(find_decoder(model), changes))
     patch = RopePatch(SCALE_ROPE, model, attributes=attributes, config=changes, details=details)
     patch.rope = rope
     return patch
 
 
-def _differences(decoder: Any, changes: Mapping[str, Any]) -> Iterator[Attribute]:
+def _differences(decoder: PreTrainedModel, changes: Mapping[str, object]) -> Iterator[Attribute]:
     """What a decoder built from the changed config would have in place of this one's.
 
     That is its rotary modules, and any number that follows from them, such as DeepSeek's softmax scale.
@@ -156,7 +164,7 @@ def _differences(decoder: Any, changes: Mapping[str, Any]) -> Iterator[Attribute
                     yield module, name, value
 
 
-def _check_frequencies(model: Any, layer_type: str | None, rope: RopeSpec, *, new_theta: bool) -> None:
+def _check_frequencies(model: nn.Module, layer_type: str | None, rope: RopeSpec, *, new_theta: bool) -> None:
     """Refuse a family whose own code does not turn the scaled config into the frequencies that were asked for."""
     modules, length = list(rope_modules(model).values()), 2 * rope.trained_length
     wanted = torch.tensor(rope.frequencies(length), dtype=torch.float32).sort().values  # some families reorder pairs
@@ -166,7 +174,7 @@ def _check_frequencies(model: Any, layer_type: str | None, rope: RopeSpec, *, ne
             raise KitError(f"{type(find_decoder(model)).__name__} does not follow this scaling. Try linear or yarn.")
 
 
-def _config_changes(config: Any, layer_type: str | None, rope: RopeSpec, length: int) -> dict[str, Any]:
+def _config_changes(config: PreTrainedConfig, layer_type: str | None, rope: RopeSpec, length: int) -> dict[str, object]:
     """The config values for `rope`, or for an equivalent where this family's config cannot hold its kind."""
     own = rope_parameters_by_type(config)[layer_type]
     kept = {key: value for key, value in own.items() if key not in SCALING_KEYS}
@@ -189,19 +197,9 @@ def _config_changes(config: Any, layer_type: str | None, rope: RopeSpec, length:
     )
 
 
-def _kind_read_back(config: Any, layer_type: str | None) -> str | None:
-    with _no_rope_warnings():
+def _kind_read_back(config: PreTrainedConfig, layer_type: str | None) -> str | None:
+    with quietly():
         try:
             return rope_parameters_by_type(type(config).from_dict(config.to_dict()))[layer_type]["rope_type"]
         except Exception:  # transformers' validators raise several classes
             return None
-
-
-@contextmanager
-def _no_rope_warnings() -> Iterator[None]:
-    """A length is a whole number, so with a factor such as 1.3 transformers would warn that the two disagree."""
-    (logger := logging.getLogger("transformers.modeling_rope_utils")).addFilter(silence := lambda _: False)
-    try:
-        yield
-    finally:
-        logger.removeFilter(silence)

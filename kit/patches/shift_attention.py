@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -47,7 +46,7 @@ class ShiftPatch(Patch):
         return plot_shifted_mask(self.mask(length).numpy(), ax=ax)
 
 
-def shift_attention(model: Any, *, group_ratio: float = 0.25) -> ShiftPatch:
+def shift_attention(model: nn.Module, *, group_ratio: float = 0.25) -> ShiftPatch:
     """Train with LongLoRA's sparse attention, in which a token sees only the earlier tokens of its group.
 
     A group is `group_ratio` of a sequence.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from kit import kernels
 from kit.attention.call import AttentionCall, Stage
@@ -21,11 +22,11 @@ from kit.errors import KitError
 from kit.internals import forward_slot, forward_with_globals, rope_functions
 from kit.kernels import reference
 from kit.kernels.dispatch import resolve_backend
-from kit.kernels.tolerance import allowed_error, in_float64, largest_error
+from kit.kernels.reference import allowed_error, in_float64, largest_error
 from kit.kernels.user_functions import name_of
-from kit.model.changes import all_or_nothing, forward_attributes
+from kit.model.changes import all_or_nothing, evaluating, forward_attributes
 from kit.model.layers import Layer, attention_layers
-from kit.model.parts import attention_modules, evaluating, find_decoder, input_device
+from kit.model.parts import attention_modules, find_decoder, input_device
 from kit.model.rope import rope_tables, weight_pairing
 from kit.patches.patch import Patch
 
@@ -85,7 +86,7 @@ class KernelPatch(Patch):
     def launches(self) -> Counter[str]:
         return self._chosen.launches
 
-    def _summary(self) -> tuple[str, Mapping[str, Any]]:
+    def _summary(self) -> tuple[str, Mapping[str, object]]:
         title, details = super()._summary()
         interpreted = self.backend == "triton" and self._decoder.device.type == "cpu"
         own = {"attention": self._chosen.own_attention, "rope": self._chosen.own_rope}
@@ -99,7 +100,7 @@ class KernelPatch(Patch):
 
 @all_or_nothing
 def use_kernels(
-    model: Any,
+    model: nn.Module,
     *,
     backend: str = "auto",
     attention: Callable[..., Tensor] | None = None,
@@ -128,12 +129,12 @@ def use_kernels(
     return KernelPatch(model, chosen, selected, stride, defer=defer)._apply()
 
 
-def _empty_heads(decoder: Any, size: int) -> Tensor:
+def _empty_heads(decoder: PreTrainedModel, size: int) -> Tensor:
     """A tensor with the dtype, device and head size of the model's queries."""
     return torch.empty(0, 0, 0, size, dtype=decoder.dtype, device=input_device(decoder))
 
 
-def _rotation_that_works(model: Any, layers: list[Layer]) -> tuple[str, int | None, bool]:
+def _rotation_that_works(model: nn.Module, layers: list[Layer]) -> tuple[str, int | None, bool]:
     """The result of `kernel_rotation`, and whether the rotation of Q can be deferred, by a trial on two tokens."""
     rotating = [layer for layer in layers if layer.rope is not None]
     if not rotating or (found := kernel_rotation(rotating[0])) is None:
@@ -215,7 +216,7 @@ class RotatingForward:
             return query, self.chosen.rope(k, cos, sin)
 
     # A copy must build its own function, or it would rotate with the original's kernels.
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         return self.module_class, self.chosen, self.columns, self.defer
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:

@@ -1,7 +1,12 @@
-"""`compare_rope`: ways to read past the trained length, against a model that sees only recent text."""
+"""`compare_rope`: ways to read past the trained length, against a model that sees only recent text.
 
+A method is a scaling, a remapping, a fit or a user's patch. The other probes that take methods read them here too.
+"""
+
+import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,23 +15,31 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 
 from kit.display import Tabulated, progress
-from kit.errors import KitError, check_integer
-from kit.model.changes import all_or_nothing
+from kit.errors import KitError, check_choice, check_integer
+from kit.model.changes import all_or_nothing, entered
 from kit.model.lm_head import token_losses
+from kit.model.parts import find_decoder
 from kit.model.rope import BY_LENGTH, rope_kinds
-from kit.model.tokens import as_documents, opening_of
-from kit.patches.scale_rope import checkpoint_rope
+from kit.model.tokens import TokenIds, as_documents, opening_of
+from kit.patches.patch import Patch, active_patches, suspended
+from kit.patches.remap_positions import REMAP_POSITIONS, remap_patch
+from kit.patches.scale_rope import SCALE_ROPE, checkpoint_rope, rope_patch
 from kit.probes.loss import hidden_and_head, loss_by_position
-from kit.probes.methods import applied, as_loaded, named_methods, patches_for
-from kit.views import curves
-from kit.views.curves import RECENT
+from kit.rope.remapping import REMAPPINGS, describe_remapping
+from kit.rope.spec import KINDS, describe_scaling
+from kit.views import plots
+from kit.views.plots import RECENT
 
 # Perplexities closer than this are a tie. The baseline's windows alone, which are not always full, can cost that much.
 MARGIN = 1.02
+# The keywords of `scale_rope` or `remap_positions` with a "kind", or a function from a model to a patch.
+Method = dict[str, Any] | Callable[[Any], Patch]
+EXAMPLE = 'lambda model: kit.remap_positions(model, "rerope", window=512)'
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,7 +103,9 @@ class Losses:
 
 
 @all_or_nothing
-def compare_rope(model: Any, input_ids: Any, scalings: Any, *, tokenizer: Any = None) -> RopeComparison:
+def compare_rope(
+    model: nn.Module, input_ids: TokenIds, scalings: object, *, tokenizer: PreTrainedTokenizerBase | None = None
+) -> RopeComparison:
     """Compare ways of reading past the trained length with the unchanged model, and with reading only recent text.
 
     The model is left as it was.
@@ -115,7 +130,7 @@ def compare_rope(model: Any, input_ids: Any, scalings: Any, *, tokenizer: Any = 
     with as_loaded(model), progress(total=len(named) + 2, unit="method") as bar:
         patches = {label: patches_for(model, method) for label, method in named.items()}
         for label in (loaded, *named):
-            with applied(patches.get(label, [])):
+            with entered(*patches.get(label, [])):
                 measured[label] = measure(model, documents, trained, may_follow_length=callable(named.get(label)))
             bar.update()
         measured[RECENT] = measure_recent_text(model, documents, openings, trained, measured[loaded])
@@ -127,10 +142,12 @@ def plot_losses(losses: Mapping[str, Tensor], trained_length: int, *, ax: Axes |
     if not (isinstance(losses, Mapping) and losses and all(isinstance(one, Tensor) for one in losses.values())):
         raise KitError('losses must be a dict such as {"yarn": kit.loss_by_position(model, input_ids)}.')
     frames = {str(label): by_position(torch.atleast_2d(one).cpu()) for label, one in losses.items()}
-    return curves.plot_losses(frames, check_integer("trained_length", trained_length), baseline=RECENT, ax=ax)
+    return plots.plot_losses(frames, check_integer("trained_length", trained_length), baseline=RECENT, ax=ax)
 
 
-def measure(model: Any, documents: Sequence[Tensor], trained_length: int, *, may_follow_length: bool = False) -> Losses:
+def measure(
+    model: nn.Module, documents: Sequence[Tensor], trained_length: int, *, may_follow_length: bool = False
+) -> Losses:
     """One document at a time, since dynamic scaling and longrope depend on the length of the text."""
     whole = _stack([loss_by_position(model, ids)[0] for ids in documents])
     if may_follow_length or rope_kinds(model).intersection(BY_LENGTH):
@@ -140,7 +157,7 @@ def measure(model: Any, documents: Sequence[Tensor], trained_length: int, *, may
 
 @torch.no_grad()
 def measure_recent_text(
-    model: Any, documents: Sequence[Tensor], openings: Sequence[Tensor], window: int, loaded: Losses
+    model: nn.Module, documents: Sequence[Tensor], openings: Sequence[Tensor], window: int, loaded: Losses
 ) -> Losses:
     """Score each document in overlapping windows, each token after at least three quarters of a window.
 
@@ -210,3 +227,82 @@ def _student_t(degrees: int) -> float:
     edges = np.linspace(0, math.pi / 2, 10_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
     return math.sqrt(degrees) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def named_methods(methods: Any, length: int) -> dict[str, Method]:
+    """`methods`, as `compare_rope` takes them, by label. One that does not say how far to reach reaches `length`."""
+    is_one = (
+        isinstance(methods.get("kind"), str) if isinstance(methods, Mapping) else not isinstance(methods, list | tuple)
+    )
+    methods = [methods] if is_one else methods
+    named: dict[str, Method] = {}
+    for label, entry in methods.items() if isinstance(methods, Mapping) else ((None, entry) for entry in methods):
+        for name, method in _named(entry, label, length, len(named) + 1).items():
+            if name in named:
+                raise KitError(f"Two methods are both called {name!r}. Pass a dict, with a label for each.")
+            named[name] = method
+    return named
+
+
+def _named(entry: object, label: object, length: int, number: int) -> Mapping[str, Method]:
+    """Empty for an entry that stands for the model as loaded, which every comparison has."""
+    method: Method
+    match entry:
+        case None | "none":
+            return {}
+        case Patch():
+            raise KitError(f"Pass a function that makes the patch, such as {EXAMPLE}. Undo {entry.name} first.")
+        case object(options=Mapping() as options):  # a fit
+            name, method = "fitted", dict(options)
+        case _ if callable(entry):
+            name, method = getattr(entry, "__name__", "<lambda>").replace("<lambda>", f"function {number}"), entry
+        case _:
+            method = _as_keywords(entry, label)
+            kind = check_choice("kind", method["kind"], (*KINDS, *REMAPPINGS))
+            name = (describe_remapping if kind in REMAPPINGS else describe_scaling)(**method)
+            if kind in REMAPPINGS or (kind not in ("default", "stretch") and "factor" not in method):
+                method.setdefault("length", length)
+    return {name if label is None else str(label): method}
+
+
+def _as_keywords(entry: object, label: object) -> dict[str, Any]:
+    match entry:
+        case str(kind):
+            return {"kind": kind}
+        case (str(kind), Mapping() as options):
+            return {"kind": kind, **options}
+        case (str(kind), number):
+            return {"kind": kind, "window" if kind in REMAPPINGS else "factor": number}
+        case Mapping():
+            options = dict(entry)
+            return {"kind": options.pop("rope_type", label), **options}
+    raise KitError(f"A scaling is a kind, a (kind, factor) pair or a dict of scale_rope's keywords; got {entry!r}.")
+
+
+def patches_for(model: nn.Module, method: Method) -> list[Patch]:
+    """The patches of `method`, checked but not left on the model. A `with` block puts them on."""
+    if isinstance(method, dict):
+        return [(remap_patch if method["kind"] in REMAPPINGS else rope_patch)(model, **method)]
+    try:
+        inspect.signature(method).bind(model)
+    except TypeError as error:
+        raise KitError(f"A function must take the model as its only argument, such as {EXAMPLE}.") from error
+    before = active_patches(model)
+    with ExitStack() as stack:
+        try:
+            returned = method(model)
+        finally:  # it may have applied more patches than it returns
+            made = [stack.enter_context(patch) for patch in active_patches(model) if patch not in before]
+    for patch in returned if isinstance(returned, list | tuple) and returned else [returned]:
+        if not isinstance(patch, Patch):
+            raise KitError(f"A function must return its patch, as {EXAMPLE} does; got {type(patch).__name__}.")
+        if patch._decoder is not find_decoder(model):
+            raise KitError("A function must patch the model that it is given. This one patched another model.")
+        if patch not in made:
+            made.append(patch)
+    return made
+
+
+def as_loaded(model: nn.Module) -> ExitStack:
+    """For a `with` block, inside which `model` has neither `scale_rope` nor `remap_positions`. Other patches stay."""
+    return entered(suspended(model, SCALE_ROPE), suspended(model, REMAP_POSITIONS))

@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from kit.display import progress
 from kit.errors import KitError, KitWarning, check_choice, check_integer
@@ -29,7 +30,12 @@ LEADING_TOPICS = ("specialnames", "types", "compound")
 
 
 def documents(
-    source: Any, tokenizer: Any, *, length: int | None = None, field: str = "text", split: bool = False
+    source: object,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    length: int | None = None,
+    field: str = "text",
+    split: bool = False,
 ) -> list[Tensor]:
     """Read and tokenize your own texts. The result has a tensor of ids [T] for each, and every probe takes it.
 
@@ -69,7 +75,7 @@ def documents(
     return found
 
 
-def read_texts(source: Any, field: str = "text") -> list[str]:
+def read_texts(source: object, field: str = "text") -> list[str]:
     """The texts in `source`, as `documents` takes it, with no byte-order mark and with LF line ends."""
     if not isinstance(field, str):
         raise KitError(f"field must be the name of the column that holds the text; got {field!r}.")
@@ -87,7 +93,7 @@ def read_texts(source: Any, field: str = "text") -> list[str]:
     return texts
 
 
-def _texts_in(source: Any, field: str, where: str) -> Iterator[str]:
+def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
     """`where` names `source` in a message."""
     match source:
         case str():
@@ -160,7 +166,7 @@ def _field_of(record: Any, field: str, where: str) -> Any:
     return record[field]
 
 
-def _checked(text: Any, where: str) -> str:
+def _checked(text: object, where: str) -> str:
     if not isinstance(text, str):
         raise KitError(f"{where} must be a string; got {text!r:.60}.")
     try:

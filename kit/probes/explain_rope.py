@@ -14,11 +14,10 @@ from kit.config.read_spec import read_spec
 from kit.display import Tabulated
 from kit.errors import KitError, check_choice, check_integer
 from kit.patches.scale_rope import checkpoint_rope
-from kit.probes.methods import named_methods
+from kit.probes.compare_rope import named_methods
 from kit.rope.remapping import REMAPPINGS, Remapping, new_remapping
-from kit.rope.scalings import scaled_rope
-from kit.rope.spec import RopeSpec
-from kit.views import rope as views
+from kit.rope.spec import RopeSpec, scaled_rope
+from kit.views import plots
 from kit.views.figures import new_figure
 
 MOST_DISTANCES = 8192
@@ -46,27 +45,27 @@ class RopeExplanation(Tabulated):
 
     def plot(self, *, ax: Any = None) -> Figure:
         """The first three figures below, and the fourth if there is a remapping. `ax` has axes for each."""
-        plots = [self.plot_wavelengths, self.plot_stretch, self.plot_decay]
+        parts = [self.plot_wavelengths, self.plot_stretch, self.plot_decay]
         if self.distances.empty:
             ax = new_figure(12.5, 4.3).subplots(1, 3) if ax is None else ax
         else:
-            ax, plots = new_figure(10, 8).subplots(2, 2) if ax is None else ax, [*plots, self.plot_distances]
-        if len(axes := np.ravel(ax)) != len(plots):
-            raise KitError(f"ax must be {len(plots)} axes, one for each figure; got {len(axes)}.")
-        figures = [plot(ax=one) for plot, one in zip(plots, axes, strict=True)]
+            ax, parts = new_figure(10, 8).subplots(2, 2) if ax is None else ax, [*parts, self.plot_distances]
+        if len(axes := np.ravel(ax)) != len(parts):
+            raise KitError(f"ax must be {len(parts)} axes, one for each figure; got {len(axes)}.")
+        figures = [plot(ax=one) for plot, one in zip(parts, axes, strict=True)]
         return figures[0]
 
     def plot_wavelengths(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_wavelengths(self.pairs, self.trained_length, ax=ax)
+        return plots.plot_wavelengths(self.pairs, self.trained_length, ax=ax)
 
     def plot_stretch(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_stretch(self.pairs, ax=ax)
+        return plots.plot_stretch(self.pairs, ax=ax)
 
     def plot_decay(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_decay(self.decay, self.trained_length, ax=ax)
+        return plots.plot_decay(self.decay, self.trained_length, ax=ax)
 
     def plot_distances(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_distances(self.distances, self.trained_length, ax=ax)
+        return plots.plot_distances(self.distances, self.trained_length, ax=ax)
 
     def _caption(self) -> str:
         unfinished = (~self.table["full_turn"]).sum()
@@ -74,7 +73,7 @@ class RopeExplanation(Tabulated):
 
 
 def explain_rope(
-    source: Any, scalings: Any = (), *, length: int | None = None, layers: str | None = None
+    source: object, scalings: object = (), *, length: int | None = None, layers: str | None = None
 ) -> RopeExplanation:
     """Show what scalings, fits and remappings do to the RoPE of a model, a spec, or anything that `read_spec` reads.
 

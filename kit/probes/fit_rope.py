@@ -10,6 +10,7 @@ import copy
 import inspect
 import math
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,19 +24,18 @@ from torch.nn.functional import pad
 from kit.attention.call import AttentionCall, Stage
 from kit.display import Tabulated, progress
 from kit.errors import KitError, KitWarning, check_integer, check_number
-from kit.model.changes import all_or_nothing, snapshot
+from kit.model.changes import all_or_nothing, entered, evaluating, snapshot
 from kit.model.layers import attention_layers
 from kit.model.lm_head import logits_head, token_losses
-from kit.model.parts import evaluating, final_states, input_device
+from kit.model.parts import final_states, input_device
 from kit.model.rope import find_rope
-from kit.model.tokens import as_documents, opening_of, whole_pieces
+from kit.model.tokens import TokenIds, as_documents, opening_of, whole_pieces
 from kit.patches.patch import Patch, suspended
 from kit.patches.scale_rope import checkpoint_rope, rope_patch
+from kit.probes.compare_rope import as_loaded
 from kit.probes.loss import hidden_and_head
-from kit.probes.methods import applied, as_loaded
-from kit.rope.scalings import scaled_rope
-from kit.rope.spec import RopeSpec
-from kit.views import rope as views
+from kit.rope.spec import RopeSpec, scaled_rope
+from kit.views import plots
 from kit.views.figures import new_figure
 
 VALIDATIONS = 3  # after that of the start. Each is a pass over the whole length.
@@ -76,10 +76,10 @@ class RopeFit(Tabulated):
         return self.plot_history(ax=second)
 
     def plot_factors(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_stretch({"yarn": self.yarn.table(), "fitted": self.rope.table()}, ax=ax)
+        return plots.plot_stretch({"yarn": self.yarn.table(), "fitted": self.rope.table()}, ax=ax)
 
     def plot_history(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_fit_history(self.history, self.best_step, ax=ax)
+        return plots.plot_fit_history(self.history, self.best_step, ax=ax)
 
     def _caption(self) -> str:
         start, best = (math.exp(self.history["validation_loss"][step]) for step in (0, self.best_step))
@@ -95,11 +95,11 @@ class RopeFit(Tabulated):
 
 @all_or_nothing
 def fit_rope(
-    model: Any,
-    documents: Any,
+    model: nn.Module,
+    documents: TokenIds,
     *,
     length: int,
-    validation: Any = None,
+    validation: TokenIds | None = None,
     steps: int = 18,
     tokens_per_step: int = 1024,
     learning_rate: float = 0.1,
@@ -137,7 +137,7 @@ def fit_rope(
 
     ropes, training, validating, interrupted = {0: start}, {0: math.nan}, {}, False
     patches = [suspended(model, "use_kernels"), rope_patch(model, **_as_options(start))]
-    with as_loaded(model), applied(patches), progress(total=steps, desc="fit", unit="step") as bar:
+    with as_loaded(model), entered(*patches), progress(total=steps, desc="fit", unit="step") as bar:
         restore = snapshot(model)
         try:
             validating[0] = _validation_loss(model, start, validated)
@@ -168,7 +168,7 @@ def fit_rope(
     return RopeFit(ropes[best], yarn, history, best, held_out, interrupted)
 
 
-def _pieces(name: str, model: Any, texts: Any, length: int) -> list[Tensor]:
+def _pieces(name: str, model: nn.Module, texts: object, length: int) -> list[Tensor]:
     """Every whole piece of `length` tokens in `texts`."""
     given = as_documents(model, texts)
     if (short := sum(len(ids) < length for ids in given)) == len(given):
@@ -190,7 +190,7 @@ def _as_options(rope: RopeSpec) -> dict[str, Any]:
     return {"kind": "longrope", "factor": rope.factor, **params}
 
 
-def _validation_loss(model: Any, rope: RopeSpec, texts: list[Tensor]) -> float:
+def _validation_loss(model: nn.Module, rope: RopeSpec, texts: list[Tensor]) -> float:
     """The loss past the trained length of the very scaling that would be returned, reading each text whole."""
     step = math.ceil((len(texts[0]) - rope.trained_length) / VALIDATED_TOKENS)
     losses = []
@@ -238,7 +238,9 @@ class Sample:
         return call.with_parts(q=widened(call.q, self.last_run), k=widened(call.k, self.scattered * bias))
 
 
-def loss_and_gradient(model: Any, text: Tensor, sample: Sample, unscaled: Tensor, logs: Tensor) -> tuple[float, Tensor]:
+def loss_and_gradient(
+    model: nn.Module, text: Tensor, sample: Sample, unscaled: Tensor, logs: Tensor
+) -> tuple[float, Tensor]:
     """The loss on the second half of the last run, whose tokens have their near context, and its gradient.
 
     `logs` has the log of each pair's factor on the frequencies `unscaled`, and then that of the attention factor.
@@ -256,14 +258,14 @@ def loss_and_gradient(model: Any, text: Tensor, sample: Sample, unscaled: Tensor
         return loss.item(), torch.autograd.grad(loss, logs)[0]
 
 
-def _rotating_by(model: Any, frequencies: Tensor, attention_factor: Tensor) -> Any:
+def _rotating_by(model: nn.Module, frequencies: Tensor, attention_factor: Tensor) -> AbstractContextManager[object]:
     """A hook, for a `with` block, that makes the model's cos and sin differentiable functions of the two tensors."""
     module, layer_type = find_rope(model)
     prefix, twin = f"{layer_type}_" if layer_type else "", copy.deepcopy(module)
     setattr(twin, f"{prefix}inv_freq", frequencies)
     setattr(twin, f"{prefix}attention_scaling", attention_factor)
 
-    def tables(_: nn.Module, args: Any, given: dict[str, Any], own: Any) -> Any:
+    def tables(_: nn.Module, args: Any, given: dict[str, object], own: object) -> Any:
         if layer_type and layer_type != (args[2] if len(args) > 2 else given["layer_type"]):
             return own
         # The family's own function knows the layout of its tables. Its decorators switch gradients off.

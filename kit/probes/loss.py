@@ -3,26 +3,26 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kit.display import progress
 from kit.errors import KitError, KitWarning
-from kit.model.changes import Attribute, all_or_nothing, temporarily
+from kit.model.changes import Attribute, all_or_nothing, evaluating, post_hooks, temporarily
 from kit.model.layers import inspect_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
-from kit.model.parts import evaluating, final_states, find_outer, layer_stack
+from kit.model.parts import final_states, find_outer, layer_stack
 from kit.model.rope import exact_rope_attributes
-from kit.model.tokens import as_batch, position_limit, real_tokens, with_positions
+from kit.model.tokens import TokenIds, as_batch, position_limit, real_tokens, with_positions
 from kit.patches.patch import on_kit_attention
 
 
 @all_or_nothing
 @torch.no_grad()
-def loss_by_position(model: Any, input_ids: Any) -> Tensor:
+def loss_by_position(model: nn.Module, input_ids: TokenIds) -> Tensor:
     """Measure the loss of each token in nats, as fp32 [B, T - 1]. Entry t is the loss of predicting token t + 1.
 
     It is NaN where either token is padding, so average it with `nanmean`.
@@ -41,12 +41,12 @@ def loss_by_position(model: Any, input_ids: Any) -> Tensor:
     return losses.masked_fill(~scored.to(losses.device), torch.nan)
 
 
-def perplexity(model: Any, input_ids: Any) -> float:
+def perplexity(model: nn.Module, input_ids: TokenIds) -> float:
     """Measure perplexity: the exponential of the mean loss over all tokens that are not padding."""
     return loss_by_position(model, input_ids).nanmean().exp().item()
 
 
-def hidden_and_head(model: Any, batch: Mapping[str, Tensor]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def hidden_and_head(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The final hidden states, and the function that turns any of them into fp32 logits."""
     outer, own_head = find_outer(model), logits_head(model)
     in_training = any(module.training for module in outer.modules())
@@ -62,7 +62,7 @@ def hidden_and_head(model: Any, batch: Mapping[str, Tensor]) -> tuple[Tensor, Ca
 
 @all_or_nothing
 def run_once(
-    model: Any, batch: Mapping[str, Tensor], attributes: Sequence[Attribute] = ()
+    model: nn.Module, batch: Mapping[str, Tensor], attributes: Sequence[Attribute] = ()
 ) -> tuple[Tensor, Tensor | None]:
     """The final hidden states [B, T, hidden], and the model's own logits for the last token if it has a head.
 
@@ -74,16 +74,14 @@ def run_once(
     options: dict[str, Any] = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
     if "logits_to_keep" in inspect.signature(find_outer(model).forward).parameters:
         options["logits_to_keep"] = 1
-    layers = layer_stack(model)
-    with ExitStack() as stack:
-        stack.enter_context(temporarily([*exact_rope_attributes(model), *attributes]))
-        if findings.refusal is None:
-            stack.enter_context(on_kit_attention(model))
-        stack.enter_context(evaluating(model))
-        bar = stack.enter_context(progress(total=len(layers), unit="layer"))
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(lambda *_: bar.update() and None))
-        hidden = stack.enter_context(final_states(model))
+    with (
+        temporarily([*exact_rope_attributes(model), *attributes]),
+        nullcontext() if findings.refusal else on_kit_attention(model),
+        evaluating(model),
+        progress(total=len(layer_stack(model)), unit="layer") as bar,
+        post_hooks(layer_stack(model), lambda *_: bar.update() and None),
+        final_states(model) as hidden,
+    ):
         output = model(**with_positions(model, batch), **options)
     # Tuned prompts, if there are any, come first.
     return hidden[0][:, -batch["input_ids"].shape[1] :], getattr(output, "logits", None)

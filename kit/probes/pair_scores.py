@@ -13,7 +13,7 @@ from kit.display import Tabulated
 from kit.errors import KitError
 from kit.kernels.reference import split_pairs
 from kit.model.rope import RopeLayout
-from kit.views.rope import plot_pair_scores
+from kit.views.plots import plot_pair_scores
 
 UNROTATED = "rest"
 

@@ -14,7 +14,8 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from kit.display import Tabulated, progress
 from kit.errors import KitError, as_list, check_integer, check_number
@@ -23,12 +24,12 @@ from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
 from kit.model.parts import find_decoder
 from kit.model.tokens import as_batch, opening_tokens
+from kit.probes.compare_rope import as_loaded
 from kit.probes.documents import CHARACTERS_PER_TOKEN, read_texts
 from kit.probes.loss import hidden_and_head
-from kit.probes.methods import as_loaded
 from kit.probes.trace import trace
 from kit.rope.from_config import lengths_of
-from kit.views.curves import plot_passkey
+from kit.views.plots import plot_passkey
 
 OPENING = "A pass key is hidden in the notes below. Find it, because you will be asked for it.\n"
 OPENING_OF_SEVERAL = "Pass keys are hidden in the notes below. Find them, because you will be asked for one.\n"
@@ -62,8 +63,8 @@ class PasskeyResult(Tabulated):
 @all_or_nothing
 @torch.no_grad()
 def passkey(
-    model: Any,
-    tokenizer: Any,
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     lengths: int | Iterable[int] | None = None,
     depths: float | Iterable[float] = (0.1, 0.5, 0.9),
@@ -71,7 +72,7 @@ def passkey(
     seed: int = 0,
     control_length: int | None = None,
     chat: bool = False,
-    haystack: Any = None,
+    haystack: object = None,
     keys: int = 1,
 ) -> PasskeyResult:
     """Test whether the model can repeat a five-digit key that is hidden in a long prompt.
@@ -119,7 +120,13 @@ def passkey(
 
 @all_or_nothing
 def retrieval_heads(
-    model: Any, tokenizer: Any, *, length: int = 512, depth: float = 0.5, trials: int = 3, seed: int = 0
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    length: int = 512,
+    depth: float = 0.5,
+    trials: int = 3,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """Rank the heads by `key_weight`: their mean attention to a hidden passkey while the model writes the answer."""
     length, depth = check_integer("length", length, high=2**24), check_number("depth", depth, low=0, high=1)
@@ -134,7 +141,7 @@ def retrieval_heads(
     return table.reset_index().sort_values("key_weight", ascending=False, ignore_index=True)
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def _listed(name: str, values: object) -> list[object]:
     if not (values := as_list(values)):
         raise KitError(f"{name} is empty.")
     return values
@@ -158,7 +165,9 @@ def random_keys(trials: int, seed: int, count: int = 1) -> list[list[int]]:
 class PromptBuilder:
     """Builds prompts for one tokenizer. `tokens` is the most of `haystack` that any of them can need."""
 
-    def __init__(self, tokenizer: Any, *, chat: bool = False, haystack: Any = None, tokens: int = 0) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, *, chat: bool = False, haystack: object = None, tokens: int = 0
+    ) -> None:
         self._tokenizer, self._chat, self._opening = tokenizer, chat, opening_tokens(tokenizer)
         self._is_filler = haystack is None
         self._haystack = self._encode(FILLER) if haystack is None else self._read(haystack, tokens)

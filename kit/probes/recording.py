@@ -2,18 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall
 from kit.attention.interface import STATE, attention_state
 from kit.errors import KitError, KitWarning
-from kit.model.changes import Attribute
+from kit.model.changes import Attribute, entered, post_hooks
 from kit.model.layers import Layer
 from kit.model.parts import layer_stack
 from kit.probes.loss import run_once
@@ -30,12 +30,12 @@ class _Recorded(Exception):
     """Ends a forward pass whose later layers nobody asked for."""
 
 
-def _stop(*_: Any) -> None:
+def _stop(*_: object) -> None:
     raise _Recorded
 
 
 def record(
-    model: Any, batch: Mapping[str, Tensor], wanted: list[Layer], *, values: bool, stops_early: bool
+    model: nn.Module, batch: Mapping[str, Tensor], wanted: list[Layer], *, values: bool, stops_early: bool
 ) -> tuple[dict[int, AttentionCall], dict[int, Tensor]]:
     """The call that each of `wanted` ran, and with `values` their `ValueNorms`."""
     calls, differing = {}, []
@@ -63,12 +63,9 @@ def record(
     def observed(layer: Layer) -> Attribute:
         return layer.attention, STATE, replace(attention_state(layer.attention), observer=partial(observe, layer))
 
-    with suppress(_Recorded), ExitStack() as stack:
-        if wanted[-1].module is not layer_stack(model)[-1]:
-            stack.enter_context(wanted[-1].module.register_forward_hook(_stop))
-        for watcher in watchers.values():
-            for child in watcher.attention.children():
-                stack.enter_context(child.register_forward_hook(watcher.after_child))
+    last = {wanted[-1].module} - {layer_stack(model)[-1]}
+    watching = (post_hooks(watcher.attention.children(), watcher.after_child) for watcher in watchers.values())
+    with suppress(_Recorded), post_hooks(last, _stop), entered(*watching):
         run_once(model, batch, list(map(observed, wanted)))
     if differing:
         message = (
@@ -113,7 +110,7 @@ class ValueNorms:
     This watches one attention module, whose output projection is the first child to run after the attention itself.
     """
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: nn.Module) -> None:
         self.attention = attention
         self._pending: tuple[AttentionCall, Tensor] | None = None
         self._norms: Tensor | None = None
@@ -121,7 +118,7 @@ class ValueNorms:
     def after_attention(self, call: AttentionCall, out: Tensor) -> None:
         self._pending = call, out
 
-    def after_child(self, child: Any, _: Any, projected: Any) -> None:
+    def after_child(self, child: object, _: object, projected: object) -> None:
         """A forward hook for each child of the attention module."""
         if self._pending is None:
             return

@@ -5,22 +5,30 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 
-from kit.model.changes import all_or_nothing
-from kit.model.tokens import as_documents, opening_of
+from kit.model.changes import all_or_nothing, entered
+from kit.model.tokens import TokenIds, as_documents, opening_of
 from kit.patches.patch import Patch
-from kit.probes.compare_rope import Losses, by_position, measure, measure_recent_text, summary
+from kit.probes.compare_rope import (
+    Losses,
+    as_loaded,
+    by_position,
+    measure,
+    measure_recent_text,
+    named_methods,
+    patches_for,
+    summary,
+)
 from kit.probes.explain_rope import explain_rope, rope_in
-from kit.probes.methods import applied, as_loaded, named_methods, patches_for
 from kit.rope.remapping import REMAPPINGS
-from kit.views.curves import RECENT
+from kit.views.plots import RECENT
 from kit.views.rope_lab import RopeLab
 
 LOADED = "as loaded"
 
 
-def rope_lab(source: Any, input_ids: Any = None) -> RopeLab:
+def rope_lab(source: Any, input_ids: TokenIds | None = None) -> RopeLab:
     """Open a widget for trying scalings and remappings on a model, a spec, or anything that `read_spec` reads.
 
     Given a model and documents, a button measures the current setting as `compare_rope` does. The model is patched
@@ -29,7 +37,7 @@ def rope_lab(source: Any, input_ids: Any = None) -> RopeLab:
     rope = rope_in(source)
     runs = None if input_ids is None else _Runs(source, as_documents(source, input_ids), rope.trained_length)
 
-    def explain(options: dict[str, Any]) -> Figure:
+    def explain(options: dict[str, object]) -> Figure:
         if options["kind"] not in REMAPPINGS:
             return explain_rope(rope, [options]).plot()
         length = None if runs is None else max(2, *map(len, runs.documents))
@@ -41,7 +49,7 @@ def rope_lab(source: Any, input_ids: Any = None) -> RopeLab:
 class _Runs:
     """The settings that have been measured on one model. Each result is kept as soon as it is there."""
 
-    def __init__(self, model: Any, documents: list[Tensor], trained_length: int) -> None:
+    def __init__(self, model: nn.Module, documents: list[Tensor], trained_length: int) -> None:
         self.model, self.documents, self.trained_length = model, documents, trained_length
         self.clear()
 
@@ -71,15 +79,15 @@ class _Runs:
             self._code[label] = code
             self._measured[name] = all_or_nothing(self._run)(self.model, name, patches if name == label else [])
 
-    def _run(self, model: Any, name: str, patches: list[Patch]) -> Losses:
-        with as_loaded(model), applied(patches):
+    def _run(self, model: nn.Module, name: str, patches: list[Patch]) -> Losses:
+        with as_loaded(model), entered(*patches):
             if name != RECENT:
                 return measure(model, self.documents, self.trained_length)
             openings = [opening_of(model, ids) for ids in self.documents]
             return measure_recent_text(model, self.documents, openings, self.trained_length, self._measured[LOADED])
 
 
-def _as_code(kind: str, **options: Any) -> str:
+def _as_code(kind: str, **options: object) -> str:
     function = "remap_positions" if kind in REMAPPINGS else "scale_rope"
     keywords = "".join(f", {name}={value!r}" for name, value in options.items())
     return f'kit.{function}(model, "{kind}"{keywords})'

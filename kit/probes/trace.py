@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import PreTrainedTokenizerBase
 
 from kit.attention.call import AttentionCall
 from kit.display import Summarized, progress
@@ -29,14 +30,16 @@ from kit.probes.recording import record
 from kit.probes.trace_file import read_fields, write_fields
 from kit.rope.from_config import lengths_of
 from kit.views.attention import AttentionView
-from kit.views.curves import plot_entropy
-from kit.views.rope import plot_pair_usage
+from kit.views.plots import plot_entropy, plot_pair_usage
+from kit.writing import PathLike
 
 EVERYTHING = slice(None)
 
 
 @all_or_nothing
-def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = None, values: bool = False) -> "Trace":
+def trace(
+    model: nn.Module, input_ids: Any, *, layers: int | Iterable[int] | None = None, values: bool = False
+) -> "Trace":
     """Run `model` once, with its patches, and keep what is needed to look at its attention.
 
     `input_ids` is token ids, a tokenizer's output, or a `Generation`, which is traced together with its prompt.
@@ -59,7 +62,7 @@ def trace(model: Any, input_ids: Any, *, layers: int | Iterable[int] | None = No
     return Trace(ids, real_tokens(batch).cpu(), positions, calls, depth, ropes, norms, marks)
 
 
-def load_trace(path: Any) -> "Trace":
+def load_trace(path: PathLike) -> "Trace":
     """Read a file that `trace.save` wrote, onto the CPU. It needs no model."""
     saved = read_fields(path)
     return Trace(saved.pop("input_ids"), **{f"_{name}": value for name, value in saved.items()})
@@ -92,7 +95,7 @@ class Trace(Summarized):
         layer: int,
         head: int,
         rows: Any = EVERYTHING,
-        cols: Any = EVERYTHING,
+        cols: object = EVERYTHING,
         *,
         batch: int = 0,
         max_bytes: int = 2**31,
@@ -181,7 +184,7 @@ class Trace(Summarized):
         """The plain weights of a trace that was made with `values=True`. The two share their memory."""
         return replace(self, _norms={})
 
-    def save(self, path: Any) -> None:
+    def save(self, path: PathLike) -> None:
         """Write the trace as one safetensors file, which `kit.load_trace` reads."""
         if edited := [index for index, call in self._layers.items() if call.score_mods or call.mask_mods]:
             raise KitError(
@@ -212,7 +215,9 @@ class Trace(Summarized):
     def plot_entropy(self, *, ax: Axes | None = None) -> Figure:
         return plot_entropy(self.entropy_by_position(), ax=ax)
 
-    def view(self, tokenizer: Any = None, *, batch: int = 0, before: "Trace | None" = None) -> AttentionView:
+    def view(
+        self, tokenizer: PreTrainedTokenizerBase | None = None, *, batch: int = 0, before: "Trace | None" = None
+    ) -> AttentionView:
         """Make the figures and the explorer for one sequence. With `before`, they show the change since that trace."""
         batch = check_index("batch", batch, len(self.input_ids))
         ids = self.input_ids[batch].tolist()
@@ -260,13 +265,13 @@ class Trace(Summarized):
         except (IndexError, TypeError, ValueError, RuntimeError) as error:
             raise KitError(f"{name}={selection!r} does not select from {self._length:,} tokens: {error}") from error
 
-    def _region(self, name: str, selection: Any) -> range:
+    def _region(self, name: str, selection: object) -> range:
         if not (isinstance(selection, slice) and selection.step in (None, 1) and len(self._indices(name, selection))):
             raise KitError(f"{name} must be a slice, with no step, of the {self._length:,} tokens; got {selection!r}.")
         return range(self._length)[selection]
 
     def _comparable(self, other: "Trace") -> "Trace":
-        def outline(one: Trace) -> dict[int, Any]:
+        def outline(one: Trace) -> dict[int, object]:
             return {index: layer.q.shape[:3] for index, layer in one._layers.items()}
 
         if not (isinstance(other, Trace) and outline(other) == outline(self) and other.input_ids.equal(self.input_ids)):
@@ -280,7 +285,7 @@ class Trace(Summarized):
             raise KitError(f"Layer {layer} has no rotary embedding that the kit can split into pairs.")
         return self._ropes[layer]
 
-    def _summary(self) -> tuple[str, dict[str, Any]]:
+    def _summary(self) -> tuple[str, dict[str, object]]:
         recorded = list(self._layers.values())
         return "Attention trace" + ", scaled by the norms of the values" * bool(self._norms), {
             "tokens": " x ".join(f"{size:,}" for size in self.input_ids.shape),
@@ -289,7 +294,9 @@ class Trace(Summarized):
         }
 
 
-def _find_marks(model: Any, batch: Mapping[str, Tensor], generations: list[Generation]) -> tuple[dict[str, int], ...]:
+def _find_marks(
+    model: nn.Module, batch: Mapping[str, Tensor], generations: list[Generation]
+) -> tuple[dict[str, int], ...]:
     """For each text, the index of the first token after its prompt, and of the first past the trained length."""
     real, (trained, _) = real_tokens(batch), lengths_of(find_decoder(model).config)
     positions = batch.get("position_ids", real.cumsum(dim=1) - 1)

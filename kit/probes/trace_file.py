@@ -20,7 +20,7 @@ from torch import Tensor
 from kit.attention.call import AttentionCall, Part
 from kit.errors import KitError
 from kit.model.rope import RopeLayout
-from kit.writing import replacing_file
+from kit.writing import PathLike, replacing_file
 
 FORMAT, VERSION = "kit-trace", "2"
 # What the file calls each kind of record, the class that holds it, and the fields that are stored.
@@ -32,7 +32,7 @@ RECORDS: dict[str, tuple[type, str]] = {
 }
 
 
-def write_fields(path: Any, values: Mapping[str, Any]) -> None:
+def write_fields(path: PathLike, values: Mapping[str, object]) -> None:
     tensors: dict[str, Tensor] = {}
     text = json.dumps({name: _encode(value, name, tensors) for name, value in values.items()})
     metadata = {"format": FORMAT, "version": VERSION, "fields": text, "crc32": _checksum(text, tensors)}
@@ -40,7 +40,7 @@ def write_fields(path: Any, values: Mapping[str, Any]) -> None:
         save_file(tensors, staged, metadata)
 
 
-def read_fields(path: Any) -> dict[str, Any]:
+def read_fields(path: PathLike) -> dict[str, Any]:
     if not isinstance(path, str | os.PathLike) or not (path := Path(os.path.expanduser(path))).is_file():
         raise KitError(f"There is no file at {str(path)!r}. Pass the path that was given to trace.save.")
     damaged = f"{path} is damaged, or is not a saved trace. Copy it again, or trace the model again"
@@ -67,7 +67,7 @@ def read_fields(path: Any) -> dict[str, Any]:
     return saved
 
 
-def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def _encode(value: object, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[name] = value.to("cpu", copy=True).contiguous()  # safetensors refuses tensors that share memory
         return {"tensor": name}
@@ -82,7 +82,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     return value
 
 
-def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _decode(value: object, tensors: Mapping[str, Tensor]) -> Any:
     match value:
         case {"tensor": name}:
             return tensors[name]

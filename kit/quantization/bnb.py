@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
 from kit.errors import KitError
@@ -20,7 +20,7 @@ logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda record: "
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
-def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> Any:
+def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> BitsAndBytesConfig:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise KitError(f'"{scheme}" needs the bitsandbytes package. "int8" and "int4" do not.')
     if scheme == "llm.int8":
@@ -34,7 +34,7 @@ def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept
     )
 
 
-def to_bnb(linear: nn.Linear, config: Any) -> nn.Module:
+def to_bnb(linear: nn.Linear, config: BitsAndBytesConfig) -> nn.Module:
     layers: Any = importlib.import_module("bitsandbytes.nn")
     sizes, weight = (linear.in_features, linear.out_features, linear.bias is not None), linear.weight.detach().cpu()
     if config.load_in_8bit:
@@ -64,7 +64,7 @@ def keep_nf4_layout(model: nn.Module) -> None:
         layer.support_avx512bf16_for_cpu = False
 
 
-def mark_as_bnb(model: Any, config: Any) -> None:
+def mark_as_bnb(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:
     """What transformers sets on loading, and what peft and `save_pretrained` look for."""
     model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=True)
     model.is_quantized, model.quantization_method = True, config.quant_method

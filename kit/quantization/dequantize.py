@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from peft.utils.integrations import dequantize_module_weight
 from torch import nn
+from transformers import PreTrainedModel
 
 from kit.model.changes import ABSENT, edit_config
 from kit.model.parts import hidden_dtype
 from kit.model.state import update_state
 from kit.quantization.experts import SeparateExperts, as_linear
 from kit.quantization.layers import PackedEmbedding, PackedLinear
-from kit.quantization.report import HELD_AS
+from kit.quantization.quantize import HELD_AS
 
 MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
 
 
-def dequantize(outer: Any) -> None:
+def dequantize(outer: PreTrainedModel) -> None:
     """Give a transformers model ordinary layers with the weights that its quantized ones stand for."""
     dtype = hidden_dtype(outer)
     dequantize_vocabulary(outer)
@@ -31,13 +32,13 @@ def dequantize(outer: Any) -> None:
     edit_config(outer, {"quantization_config": ABSENT}, outer=True)
 
 
-def dequantize_vocabulary(outer: Any) -> None:
+def dequantize_vocabulary(outer: PreTrainedModel) -> None:
     dequantize_head(outer)
     if isinstance(embedding := outer.get_input_embeddings(), PackedEmbedding) and not embedding.tied:
         outer.set_input_embeddings(embedding.unpacked())
 
 
-def dequantize_head(outer: Any) -> None:
+def dequantize_head(outer: PreTrainedModel) -> None:
     """Hold a packed head as frozen floats, and with it a tied embedding. One under an adapter stays packed."""
     head, embedding = outer.get_output_embeddings(), outer.get_input_embeddings()
     if not isinstance(head, PackedLinear) or hasattr(embedding, "base_layer"):

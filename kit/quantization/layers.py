@@ -6,7 +6,7 @@ A decode step on a CPU multiplies by the packed bytes, which PyTorch does quickl
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,18 +51,14 @@ class PackedLinear(nn.Linear):
         out = _ExpandedProduct.apply(x, self) if needs_graph else self._expanded_product(x)
         return _shifted(out, x, self.offset, self.bias).to(x.dtype)
 
-    def step(self) -> Callable[[Tensor], Tensor]:
-        """The layer on its packed product, for a contiguous [n, in]. Its tensors are looked up once, here."""
-        product, offset, bias = self._product(), self.offset, self.bias
-        return lambda x: _shifted(product(x.bfloat16()).float(), x, offset, bias)
-
     def dequantize(self) -> Tensor:
         """The weight in fp32, [out, in]."""
         weight = torch.cat([slab for _, slab in self._slabs()])
         return weight if self.offset is None else weight + self.offset
 
     def _decode(self, x: Tensor) -> Tensor:
-        return self.step()(x)
+        """The layer on its packed product, for a contiguous [n, in]."""
+        return _shifted(self._product(x.bfloat16()).float(), x, self.offset, self.bias)
 
     def _expanded_product(self, x: Tensor) -> Tensor:
         parts = [x @ slab.to(x.dtype).T for _, slab in self._slabs()]
@@ -79,7 +75,7 @@ class PackedLinear(nn.Linear):
         """Those rows in fp32, before `scales`."""
         raise NotImplementedError
 
-    def _product(self) -> Callable[[Tensor], Tensor]:
+    def _product(self, x: Tensor) -> Tensor:
         """bf16 [n, in] times the weight, without `offset`."""
         raise NotImplementedError
 
@@ -98,7 +94,7 @@ class Int8Linear(PackedLinear):
         """Call this after changing `scales`. A step needs them in bf16, and torch.compile cannot cast them there."""
         self._step_scales = self.scales.to("cpu", torch.bfloat16)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: object) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self.refresh()
 
@@ -112,9 +108,8 @@ class Int8Linear(PackedLinear):
     def _levels(self, rows: Any) -> Tensor:
         return self.weight[rows, 0].float()
 
-    def _product(self) -> Callable[[Tensor], Tensor]:
-        weight, scales = self.weight.squeeze(1), self._step_scales
-        return lambda x: torch._weight_int8pack_mm(x, weight, scales)
+    def _product(self, x: Tensor) -> Tensor:
+        return torch._weight_int8pack_mm(x, self.weight.squeeze(1), self._step_scales)
 
 
 class Int4Linear(PackedLinear):
@@ -147,23 +142,21 @@ class Int4Linear(PackedLinear):
         step, centre = (part.float() for part in self.groups.view(torch.bfloat16)[:, None, rows].unbind(dim=-1))
         return levels.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
 
-    def _product(self) -> Callable[[Tensor], Tensor]:
-        arguments = self.weight, self.group_size, self.groups.view(torch.bfloat16)
-        rows, padding = self.out_features, -self.in_features % self.group_size
-        if padding or rows % ROW_MULTIPLE:
-            return lambda x: torch._weight_int4pack_mm_for_cpu(pad(x, (0, padding)), *arguments)[:, :rows]
-        return lambda x: torch._weight_int4pack_mm_for_cpu(x, *arguments)
+    def _product(self, x: Tensor) -> Tensor:
+        if padding := -self.in_features % self.group_size:
+            x = pad(x, (0, padding))
+        out = torch._weight_int4pack_mm_for_cpu(x, self.weight, self.group_size, self.groups.view(torch.bfloat16))
+        return out[:, : self.out_features]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         rows = slice(self.out_features)
         levels = unpack_transposed(self.weight.data, self.order).T[rows]
         destination[f"{prefix}weight"] = pack(levels).unflatten(1, (-1, self.group_size // 2))
-        destination[f"{prefix}groups"] = (
-            self.groups.view(torch.bfloat16).transpose(0, 1)[rows].clone(memory_format=torch.contiguous_format)
-        )
+        groups = self.groups.view(torch.bfloat16).transpose(0, 1)[rows]
+        destination[f"{prefix}groups"] = groups.clone(memory_format=torch.contiguous_format)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: object, **kwargs: object) -> None:
         weight, groups = f"{prefix}weight", f"{prefix}groups"
         if weight in state_dict and groups in state_dict:
             state_dict[weight], state_dict[groups] = self._arranged(state_dict[weight], state_dict[groups])
@@ -193,7 +186,7 @@ class _ExpandedProduct(torch.autograd.Function):
         return sum(d_out[..., rows] @ slab.to(d_out.dtype) for rows, slab in ctx.layer._slabs()), None
 
 
-def can_pack(embedding: Any) -> bool:
+def can_pack(embedding: nn.Embedding) -> bool:
     """Whether `embedding` looks up a row and does no more than scale it, as Gemma's does."""
     if not isinstance(embedding, nn.Embedding) or embedding.max_norm is not None:
         return False
@@ -241,7 +234,7 @@ class PackedEmbedding(nn.Embedding):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return kwargs.get("destination", {}) if self.tied else super().state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: object, **kwargs: object) -> None:
         if self.tied:  # the head loads the table, so here it is neither missing nor changed
             state_dict.update(self.table.state_dict(prefix=f"{prefix}table."))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

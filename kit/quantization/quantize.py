@@ -1,26 +1,29 @@
-"""`quantize`: choose the layers, replace them, and record it in the config."""
+"""`quantize`: choose the layers, replace them, record it in the config, and report how each weight is held."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kit.config.own_keys import packed_settings
-from kit.devices import dtype_name
-from kit.display import progress
+from kit.config.own_keys import packed_settings, scheme_in
+from kit.devices import DType, dtype_name
+from kit.display import Summarized, progress
 from kit.errors import KitError, KitWarning, as_list, check_choice
-from kit.model.changes import all_or_nothing, edit_config
-from kit.model.parts import evaluating, find_decoder, find_outer, head_and_embedding, input_device
+from kit.model.changes import all_or_nothing, edit_config, evaluating
+from kit.model.parts import find_decoder, find_outer, head_and_embedding, input_device
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
 from kit.quantization.experts import SeparateExperts, is_fused_experts
 from kit.quantization.layers import GROUP_SIZES, PackedEmbedding, can_pack
-from kit.quantization.report import Quantization, describe, scheme_of
 from kit.quantization.rounding import calibrate, calibration_ids, to_int4, to_int8
 
+HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}
 SCHEMES = ("int8", "int4", "nf4", "llm.int8")
 SKIPPED = "skipped by pattern"
 DEFAULT_GROUP_SIZE = 32
@@ -28,15 +31,70 @@ DEFAULT_GROUP_SIZE = 32
 OPTIONS = {"group_size": "int4", "calibration": "int4", "compute_dtype": "nf4", "double_quant": "nf4"}
 
 
+@dataclass(frozen=True, repr=False)
+class Quantization(Summarized):
+    """`table` has a row for each weight matrix: what it is `held_as`, and a `note` on any special treatment."""
+
+    scheme: str
+    bytes: int
+    table: pd.DataFrame
+
+    @property
+    def groups(self) -> dict[str, str]:
+        """The matrices that are treated alike, in words."""
+        rows = {}
+        for (held, note), names in self.table.groupby(["held_as", "note"], sort=False).groups.items():
+            which = names[0] if len(names) == 1 else f"{len(names)} matrices, such as {names[0]}"
+            rows[f"{held}, {note}".removesuffix(", ")] = which
+        return rows
+
+    def _summary(self) -> tuple[str, dict[str, Any]]:
+        return f"Quantized to {self.scheme}: {self.bytes / 1e6:,.1f} MB", self.groups
+
+
+def scheme_of(model: nn.Module) -> str | None:
+    """The scheme that `model` is quantized with, whoever did it."""
+    return scheme_in(getattr(find_outer(model).config, "quantization_config", None))
+
+
+def describe(model: nn.Module) -> Quantization:
+    outer, rows = find_outer(model), {}
+    notes = model_state(model).quantization_notes
+    for name, module in outer.named_modules():
+        matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
+        if isinstance(module, PackedEmbedding) and module.tied:
+            rows[name] = ("int8", "shared with the head")
+        elif matrices:
+            held = HELD_AS.get(type(module).__name__, dtype_name(matrices[0].dtype))
+            name = name.removesuffix(".table")
+            rows[name] = (held, notes.get(name, ""))
+    table = pd.DataFrame.from_dict(rows, "index", columns=["held_as", "note"]).rename_axis("module")
+    return Quantization(scheme_of(model) or "nothing", bytes_held(model), table)
+
+
+def bytes_held(model: nn.Module) -> int:
+    """Of every tensor that the model keeps alive, each storage once. bitsandbytes keeps some outside its buffers."""
+
+    def tensors_of(owner: object, depth: int) -> Iterator[Tensor]:
+        for value in (owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})).values():
+            if isinstance(value, Tensor):
+                yield value
+            if depth and not isinstance(value, nn.Module):
+                yield from tensors_of(value, depth - 1)
+
+    storages = (tensor.untyped_storage() for module in model.modules() for tensor in tensors_of(module, 4))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 @all_or_nothing
 def quantize(
-    model: Any,
+    model: nn.Module,
     scheme: str,
     *,
     skip: str | Iterable[str] = (),
     group_size: int | None = None,
-    calibration: Any = None,
-    tokenizer: Any = None,
+    calibration: object = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     compute_dtype: Any = None,
     double_quant: bool | None = None,
 ) -> Quantization:
@@ -78,7 +136,7 @@ def quantize(
     return describe(model)
 
 
-def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
+def record(model: nn.Module, settings: object, notes: dict[str, str]) -> None:
     """Make a quantized model say so, and save as it is held."""
     outer = find_outer(model)
     edit_config(model, {"quantization_config": settings}, outer=True)
@@ -89,15 +147,15 @@ def record(model: Any, settings: Any, notes: dict[str, str]) -> None:
         mark_as_bnb(outer, settings)
 
 
-def skipped_modules(model: Any) -> list[str]:
+def skipped_modules(model: nn.Module) -> list[str]:
     """What `quantize` left as floats because of `skip`, or because an adapter held its own copy of the module."""
     notes = model_state(model).quantization_notes
     return [name for name, note in notes.items() if note == SKIPPED or name.endswith(".original_module")]
 
 
 def _pack(
-    outer: Any, scheme: str, skip: Any, group_size: int, ids: Tensor | None, notes: dict[str, str]
-) -> dict[str, Any]:
+    outer: PreTrainedModel, scheme: str, skip: Any, group_size: int, ids: Tensor | None, notes: dict[str, str]
+) -> dict[str, object]:
     patterns = _check_patterns(outer, skip)
     for name, module in list(outer.named_modules()):
         if is_fused_experts(module) and not _matches(name, patterns) and not name.endswith(".base_layer"):
@@ -125,7 +183,7 @@ def _pack(
     return packed_settings(scheme)
 
 
-def _pack_vocabulary(outer: Any, patterns: list[str], notes: dict[str, str]) -> None:
+def _pack_vocabulary(outer: PreTrainedModel, patterns: list[str], notes: dict[str, str]) -> None:
     """The head and the embedding, in int8. If they are tied, they share one tensor or both stay as they are."""
     names = {module: name for name, module in outer.named_modules()}
     head, embedding = head_and_embedding(outer)
@@ -145,7 +203,7 @@ def _pack_vocabulary(outer: Any, patterns: list[str], notes: dict[str, str]) -> 
 
 
 def _hand_to_bnb(
-    outer: Any, scheme: str, skip: Any, compute_dtype: Any, double_quant: bool, notes: dict[str, str]
+    outer: PreTrainedModel, scheme: str, skip: Any, compute_dtype: DType, double_quant: bool, notes: dict[str, str]
 ) -> Any:
     if outer.config.model_type.startswith("kit_"):
         raise KitError(f'"{scheme}" cannot save a model with a tuned prefix or changed layers. Use "int8" or "int4".')
@@ -158,7 +216,7 @@ def _hand_to_bnb(
     return config
 
 
-def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> dict[str, nn.Linear]:
+def _choose_linears(outer: PreTrainedModel, patterns: list[str], notes: dict[str, str]) -> dict[str, nn.Linear]:
     """The text decoder's linear layers. Every other matrix but the head and the embedding gets a note on why not."""
     linears, vocabulary, decoder = {}, head_and_embedding(outer), set(find_decoder(outer).modules())
     for name, module in outer.named_modules():
@@ -183,7 +241,7 @@ def _choose_linears(outer: Any, patterns: list[str], notes: dict[str, str]) -> d
     return linears
 
 
-def _check_patterns(outer: Any, skip: str | Iterable[str]) -> list[str]:
+def _check_patterns(outer: PreTrainedModel, skip: str | Iterable[str]) -> list[str]:
     patterns = as_list(skip)
     for pattern in patterns:
         if not isinstance(pattern, str) or not any(_matches(name, [pattern]) for name, _ in outer.named_modules()):
@@ -207,7 +265,7 @@ def _replace(outer: nn.Module, name: str, new: Any) -> None:
     outer.set_submodule(name, new.train(old.training))
 
 
-def _check_it_runs(outer: Any, scheme: str) -> None:
+def _check_it_runs(outer: PreTrainedModel, scheme: str) -> None:
     """A model's own code may read a layer's weight in place of calling the layer."""
     runs = outer if outer.get_output_embeddings() is not None else find_decoder(outer)
     try:

@@ -1,17 +1,16 @@
 """From a float weight [out, in] to a packed layer: by plain rounding, or guided by sample text."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from kit.errors import KitError
-from kit.model.parts import evaluating, find_decoder, find_outer, layer_stack
+from kit.model.changes import evaluating, pre_hooks
+from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.tokens import as_documents
 from kit.quantization.layers import Int4Linear, Int8Linear
 from kit.quantization.nibbles import pack_groups
@@ -99,7 +98,7 @@ def _compensated(weight: Tensor, hessian: Tensor, step: Tensor, centre: Tensor) 
     return levels[order.argsort()].T
 
 
-def calibration_ids(model: Any, calibration: Any, tokenizer: Any) -> Tensor:
+def calibration_ids(model: nn.Module, calibration: Any, tokenizer: PreTrainedTokenizerBase | None) -> Tensor:
     """A text, texts, documents or token ids, cut into windows [n, at most WINDOW]."""
     texts = [calibration] if isinstance(calibration, str) else calibration
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
@@ -116,37 +115,33 @@ def calibration_ids(model: Any, calibration: Any, tokenizer: Any) -> Tensor:
 
 
 def calibrate(
-    model: Any, ids: Tensor, linears: Mapping[str, nn.Module], replace: Callable[[str, Tensor | None], None]
+    model: nn.Module, ids: Tensor, linears: Mapping[str, nn.Module], replace: Callable[[str, Tensor | None], None]
 ) -> None:
     """Call `replace(name, hessian)` for each of `linears` in a layer, before the layer passes its output on.
 
     So each layer sees the errors of those before it. An expert that no token reaches has no Hessian.
     """
 
-    def on_entry(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        inside, hessians = set(layer.modules()), dict[str, Tensor]()
-        names = [name for name, linear in linears.items() if linear in inside]
-        with ExitStack() as stack:
-            for name in names:
-                stack.enter_context(linears[name].register_forward_pre_hook(partial(_accumulate, hessians, name)))
-            layer.forward(*args, **kwargs)
-        for name in names:
-            replace(name, hessians.pop(name, None))
+    names, hessians = {linear: name for name, linear in linears.items()}, dict[nn.Module, Tensor]()
 
-    with ExitStack() as stack, evaluating(model):
-        for layer in layer_stack(model):
-            stack.enter_context(layer.register_forward_pre_hook(on_entry, with_kwargs=True))
+    def accumulate(linear: nn.Module, args: tuple[Tensor], _: object) -> None:
+        x = args[0].flatten(0, -2).float()
+        hessians[linear] = x.T @ x + hessians.get(linear, 0)
+        if not hessians[linear].isfinite().all():
+            raise KitError(f"Calibration gives {names[linear]} inputs that are not finite. Try the model in float32.")
+
+    def on_entry(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        inside = [module for module in layer.modules() if module in names]
+        with pre_hooks(inside, accumulate):
+            layer.forward(*args, **kwargs)
+        for linear in inside:
+            replace(names[linear], hessians.pop(linear, None))
+
+    with evaluating(model), pre_hooks(layer_stack(model), on_entry):
         find_decoder(model)(input_ids=ids, use_cache=False)
 
 
-def _accumulate(hessians: dict[str, Tensor], name: str, _: nn.Module, args: tuple[Tensor]) -> None:
-    x = args[0].flatten(0, -2).float()
-    hessians[name] = x.T @ x + hessians.get(name, 0)
-    if not hessians[name].isfinite().all():
-        raise KitError(f"The calibration text gives {name} inputs that are not finite. Try the model in float32.")
-
-
-def _own_tokenizer(model: Any) -> Any:
+def _own_tokenizer(model: nn.Module) -> PreTrainedTokenizerBase:
     problem = "Calibration text needs the model's tokenizer. Pass tokenizer=, or give token ids."
     try:
         tokenizer = AutoTokenizer.from_pretrained(find_outer(model).name_or_path, trust_remote_code=False)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from kit.config.empty_model import placeholder
 from kit.devices import release_gaps
 from kit.errors import KitError
 from kit.model.parts import head_and_embedding
@@ -21,7 +22,7 @@ def is_packed_part(name: str, tensor: Tensor) -> bool:
 
 
 def take_packed(empty: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Take the packed layers' tensors out of `weights`, and leave floats that take no memory in their place."""
+    """Take the packed layers' tensors out of `weights`, and leave placeholders for the floats that they replace."""
     owners = {name.removesuffix(".scales") for name in weights if name.endswith(".scales")}
     experts = {match[1] for owner in owners if (match := re.fullmatch(r"(.*)\.down_proj\.0", owner))}
     packed = {}
@@ -32,17 +33,17 @@ def take_packed(empty: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str,
     for name, weight in empty.named_parameters(remove_duplicate=False):
         owner, _, part = name.rpartition(".")
         if owner in experts or (part == "weight" and owners & {owner, f"{owner}.table"}):
-            weights[name] = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+            weights[name] = placeholder(weight)
     return packed
 
 
-def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
-    """Give `model` a packed layer for each in `weights`, which come from `take_packed` and are used up."""
+def restore_packed(model: PreTrainedModel, weights: dict[str, Tensor], empty: PreTrainedModel) -> None:
+    """Give `model` a packed layer for each in `weights`, which come from `take_packed` on `empty`."""
     for name, module in list(model.named_modules()):
         if is_fused_experts(module) and f"{name}.down_proj.0.weight" in weights:
             model.set_submodule(name, SeparateExperts(module))
     head, embedding = head_and_embedding(model)
-    tied = head is not None and head.weight is embedding.weight
+    tied = head is not None and len({one.weight for one in head_and_embedding(empty)}) == 1
     for name, module in list(model.named_modules()):
         owner = f"{name}.table" if module is embedding else name
         if f"{owner}.scales" not in weights or not isinstance(module, nn.Linear | nn.Embedding):
@@ -55,8 +56,6 @@ def restore_packed(model: Any, weights: dict[str, Tensor]) -> None:
             model.set_input_embeddings(PackedEmbedding(layer, embedding, tied=True))
         model.set_submodule(name, layer)
         release_gaps(layer.weight.nbytes)
-    if unfilled := [name for name, weight in model.named_parameters() if weight.ndim == 2 and not any(weight.stride())]:
-        raise KitError(f"The checkpoint lacks the packed tensors of {unfilled[0]}.")
 
 
 def _build(name: str, parts: dict[str, Tensor], floats: nn.Linear | nn.Embedding, bias: Tensor | None) -> PackedLinear:

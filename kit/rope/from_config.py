@@ -7,21 +7,20 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from kit.errors import KitError
-from kit.rope.scalings import PARAMETERS, check_theta, with_scaling
-from kit.rope.spec import RopeSpec
+from kit.rope.spec import PARAMETERS, RopeSpec, check_theta, with_scaling
 
 FULL_ATTENTION = "full_attention"
 TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def rope_parameters_by_type(config: Any) -> dict[str | None, Mapping[str, Any]]:
+def rope_parameters_by_type(config: PreTrainedConfig) -> dict[str | None, Mapping[str, Any]]:
     """The `rope_parameters` of each layer type that rotates. A config with one set for all layers has the key None."""
     parameters = getattr(config, "rope_parameters", None) or {}
     by_type = {name: one for name, one in parameters.items() if isinstance(one, Mapping)}
     return by_type or ({None: parameters} if parameters.get("rope_theta") is not None else {})
 
 
-def lengths_of(config: Any, parameters: Mapping[str, Any] | None = None) -> tuple[int | None, int | None]:
+def lengths_of(config: PreTrainedConfig, parameters: Mapping[str, Any] | None = None) -> tuple[int | None, int | None]:
     """The length that a model was trained to before any scaling, and the length that its config claims.
 
     `parameters` are those of one layer type, by default the full-attention layers. A model with no limit, such as
@@ -44,14 +43,14 @@ def lengths_of(config: Any, parameters: Mapping[str, Any] | None = None) -> tupl
     return stated or claimed, claimed
 
 
-def supported_length(config: Any) -> float:
+def supported_length(config: PreTrainedConfig) -> float:
     """The length that a model was trained or scaled for, or infinity if its config names none."""
     claimed, by_type = lengths_of(config)[1] or math.inf, rope_parameters_by_type(config)
     dynamic = [rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"]
     return round(claimed * max(dynamic)) if dynamic else claimed
 
 
-def is_ordinary(parameters: Mapping[str, Any]) -> bool:
+def is_ordinary(parameters: Mapping[str, object]) -> bool:
     """Whether a `RopeSpec` can describe these `rope_parameters`. With `alpha`, Hunyuan uses a formula of its own."""
     kind = parameters.get("rope_type", "default")
     return kind in PARAMETERS and not (kind == "dynamic" and parameters.get("alpha"))
@@ -101,7 +100,7 @@ def default_layer_type(config: PreTrainedConfig) -> str:
     return types[0] if len(types) == 1 else FULL_ATTENTION
 
 
-def layer_config(config: Any, layer_type: str | None = FULL_ATTENTION) -> Any:
+def layer_config(config: PreTrainedConfig, layer_type: str | None = FULL_ATTENTION) -> PreTrainedConfig:
     """`config` as the first layer of `layer_type` sees it. Gemma 4's head size, for one, differs by layer."""
     if not getattr(config, "is_heterogeneous", False):
         return config
@@ -109,11 +108,11 @@ def layer_config(config: Any, layer_type: str | None = FULL_ATTENTION) -> Any:
     return config.per_layer_config[types.index(layer_type) if layer_type in types else 0]
 
 
-def _rotary_width(config: Any, parameters: Mapping[str, Any]) -> int:
+def _rotary_width(config: PreTrainedConfig, parameters: Mapping[str, Any]) -> int:
     if latent := getattr(config, "qk_rope_head_dim", None):
         return latent
     return int(head_size(config) * parameters.get("partial_rotary_factor", 1.0))
 
 
-def head_size(config: Any) -> int:
+def head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

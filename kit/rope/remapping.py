@@ -84,7 +84,7 @@ class Remapping:
 
 
 def new_remapping(
-    trained_length: int, kind: str, *, window: int | None = None, length: int | None = None, **options: Any
+    trained_length: int, kind: str, *, window: int | None = None, length: int | None = None, **options: object
 ) -> Remapping:
     """Check the arguments of `kit.remap_positions`, and choose the ones that were left out."""
     kind = check_choice("kind", kind, REMAPPINGS)
@@ -112,7 +112,7 @@ def new_remapping(
     return Remapping(kind, window, trained_length, factor, group, sinks, damping)
 
 
-def describe_remapping(kind: str, **options: Any) -> str:
+def describe_remapping(kind: str, **options: object) -> str:
     """A short label, such as "rerope, window 1024"."""
     numbers = {name: value for name, value in options.items() if isinstance(value, int | float)}
     return ", ".join([kind, *(f"{name} {value:g}" for name, value in numbers.items())])

@@ -4,27 +4,27 @@ They are LoRA (Hu et al., 2021), QLoRA (Dettmers et al., 2023) and prompt tuning
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any
 
 import peft
 import torch
+from peft import PeftModel
 from torch import nn
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kit.errors import KitError, as_list, check_integer, check_number
-from kit.model.changes import all_or_nothing
-from kit.model.parts import evaluating, find_decoder, input_device, layer_stack, moe_modules, norms_of
+from kit.model.changes import all_or_nothing, evaluating, pre_hooks
+from kit.model.parts import find_decoder, input_device, layer_stack, moe_modules, norms_of
 from kit.quantization.layers import PackedEmbedding, PackedLinear
 from kit.training.base_weights import vocabulary_names
-from kit.training.prompt_hooks import SLICES
-from kit.training.wrapping import with_adapter, without_adapter
+from kit.training.wrapping import SLICES, with_adapter, without_adapter
 
 
 @all_or_nothing
 def add_lora(
-    model: Any,
+    model: nn.Module,
     *,
     rank: int = 8,
     alpha: float | None = None,
@@ -32,7 +32,7 @@ def add_lora(
     targets: str | Iterable[str] | None = None,
     train_embeddings: bool = False,
     train_norms: bool = False,
-) -> Any:
+) -> PeftModel:
     """Add a LoRA adapter to `model` in place, and return the peft model around it. On a quantized model, this is QLoRA.
 
     `alpha` is twice the rank by default. `targets` are the ends of module names. By default they are all linear
@@ -69,7 +69,7 @@ def add_lora(
         raise KitError(f"peft cannot add this adapter to {type(outer).__name__}: {error}") from error
 
 
-def _default_targets(outer: Any) -> list[str]:
+def _default_targets(outer: PreTrainedModel) -> list[str]:
     parts = list(layer_stack(outer))
     if moe_modules(outer):  # the attention, or what a hybrid has in its place: they know their slot in the cache
         parts = [child for layer in parts for child in layer.children() if hasattr(child, "layer_idx")]
@@ -80,7 +80,7 @@ def _default_targets(outer: Any) -> list[str]:
     return [name for name, module in outer.named_modules() if module in inside and _is_linear(module)]
 
 
-def _named_targets(outer: Any, modules: dict[str, nn.Module], targets: list[Any]) -> list[str]:
+def _named_targets(outer: PreTrainedModel, modules: dict[str, nn.Module], targets: list[object]) -> list[str]:
     names = [name for name, module in modules.items() if _is_linear(module) or isinstance(module, nn.Embedding)]
     found = [[name for name in names if f".{name}".endswith(f".{target}")] for target in targets or [""]]
     for target, matches in zip(targets or [""], found, strict=True):
@@ -97,7 +97,7 @@ def _is_linear(module: nn.Module) -> bool:
     )
 
 
-def _shortened(outer: Any, names: list[str]) -> list[str]:
+def _shortened(outer: PreTrainedModel, names: list[str]) -> list[str]:
     """The last parts of `names`, as adapters usually list them, unless those would match other modules too."""
     short = _last_parts(names)
     matched = {name for name, _ in outer.named_modules() if name.rpartition(".")[2] in short}
@@ -109,7 +109,7 @@ def _last_parts(names: list[str]) -> list[str]:
 
 
 @all_or_nothing
-def add_prompt(model: Any, *, length: int = 16, deep: bool = False) -> Any:
+def add_prompt(model: nn.Module, *, length: int = 16, deep: bool = False) -> Any:
     """Freeze `model`, and return a peft model that puts `length` trainable vectors before each sequence.
 
     They start as the embeddings of random tokens. `deep` also trains a vector that each later layer adds to each of
@@ -129,13 +129,10 @@ def add_prompt(model: Any, *, length: int = 16, deep: bool = False) -> Any:
     return tuned
 
 
-def _check_slices_arrive(tuned: Any) -> None:
+def _check_slices_arrive(tuned: PeftModel) -> None:
     """They travel as a keyword argument, which some decoders do not hand on to their layers."""
     arrived = []
-    with ExitStack() as stack, evaluating(tuned):
-        for block in layer_stack(tuned):
-            hook = block.register_forward_pre_hook(lambda _, __, kw: arrived.append(SLICES in kw), with_kwargs=True)
-            stack.enter_context(hook)
+    with evaluating(tuned), pre_hooks(layer_stack(tuned), lambda _, __, given: arrived.append(SLICES in given)):
         tuned(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(tuned)), use_cache=False)
     if not all(arrived):
         raise KitError(f"{type(find_decoder(tuned)).__name__} cannot take a deep prompt. Pass deep=False.")

@@ -6,7 +6,6 @@ an adapter that another tool wrote. All names here are those of the model withou
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ def plain_name(name: str) -> str:
     return WRAPPED.sub("", name)
 
 
-def base_parameters(model: Any) -> dict[str, Tensor]:
+def base_parameters(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter that is not an adapter's. A tied one appears under each of its names."""
     outer = find_outer(model)
     adapters = set(vars(outer).get("peft_config", ()))  # peft keeps each adapter's weights under its name
@@ -31,15 +30,15 @@ def base_parameters(model: Any) -> dict[str, Tensor]:
     return {plain_name(name): weight for name, weight in named if adapters.isdisjoint(name.split("."))}
 
 
-def float_names(model: Any) -> set[str]:
+def float_names(model: nn.Module) -> set[str]:
     return {name for name, weight in base_parameters(model).items() if weight.is_floating_point()}
 
 
-def mark_changed(model: Any, names: Iterable[str]) -> None:
+def mark_changed(model: nn.Module, names: Iterable[str]) -> None:
     update_state(model, changed_weights=model_state(model).changed_weights.union(names))
 
 
-def changed_weights(model: Any) -> dict[str, Tensor]:
+def changed_weights(model: nn.Module) -> dict[str, Tensor]:
     """The weights that were marked as changed, and those that are being trained. A tied one appears once."""
     weights = base_parameters(model)
     trained = {name for name, weight in weights.items() if weight.requires_grad}
@@ -49,7 +48,7 @@ def changed_weights(model: Any) -> dict[str, Tensor]:
     return {name: weight.detach() for weight, name in {weights[name]: name for name in names}.items()}
 
 
-def quantized_changes(model: Any) -> str | None:
+def quantized_changes(model: nn.Module) -> str | None:
     """Why an adapter on `model` cannot be saved, if it cannot."""
     if lost := sorted(model_state(model).changed_weights - float_names(model)):
         return (
@@ -61,7 +60,7 @@ def quantized_changes(model: Any) -> str | None:
 
 
 @torch.no_grad()
-def set_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
+def set_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     own = base_parameters(model)
     for name, weight in weights.items():
         if name not in own or own[name].shape != weight.shape:
@@ -72,14 +71,14 @@ def set_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
     mark_changed(model, weights)
 
 
-def vocabulary_names(model: Any) -> list[str]:
+def vocabulary_names(model: nn.Module) -> list[str]:
     """The names of the embedding and the head."""
     outer = find_outer(model)
     tables = (outer.get_input_embeddings(), outer.get_output_embeddings())
     return [name for name, module in outer.named_modules() if module in tables]
 
 
-def untie_head(model: Any) -> None:
+def untie_head(model: nn.Module) -> None:
     """Give a tied head a weight of its own."""
     outer = find_outer(model)
     head, embedding = head_and_embedding(model)

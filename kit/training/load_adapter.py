@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from torch import Tensor
+from peft import PeftModel
+from torch import Tensor, nn
 
 from kit.checkpoint import Checkpoint, read_json, tensors_in
 from kit.errors import KitError
 from kit.model.parts import find_decoder
 from kit.patches.scale_rope import saved_rope_patch
 from kit.quantization.dequantize import dequantize, dequantize_vocabulary
-from kit.quantization.report import scheme_of
+from kit.quantization.quantize import scheme_of
 from kit.training.base_weights import (
     base_parameters,
     float_names,
@@ -40,7 +41,7 @@ class SavedAdapter:
     """`tensors` are named as in peft's file. `base_weights` replace the model's own, and have its names."""
 
     name: str
-    config: Any
+    config: Any  # one of peft's, whose fields differ by method
     settings: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     new_rows: Mapping[str, Tensor]
@@ -67,7 +68,7 @@ def open_adapter(checkpoint: Checkpoint) -> SavedAdapter:
     return SavedAdapter(checkpoint.name, config, settings, _read(weights), **extras)
 
 
-def fit_base(model: Any, saved: SavedAdapter) -> list[str]:
+def fit_base(model: nn.Module, saved: SavedAdapter) -> list[str]:
     """Make `model` the base that the adapter was trained on: its vocabulary, and any weights that had changed.
 
     Returns the modules that must stay floats if the model is quantized next.
@@ -95,7 +96,7 @@ def fit_base(model: Any, saved: SavedAdapter) -> list[str]:
     return floats + [_owner(name) for name in own if _ends_with(name, experts)]
 
 
-def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
+def attach_adapter(model: nn.Module, saved: SavedAdapter) -> PeftModel:
     """A peft model in eval mode, whose adapter can be trained further. `fit_base` comes first."""
     with _naming(saved.name):
         if saved.settings.get("rope"):
@@ -114,7 +115,7 @@ def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
     return tuned.eval()
 
 
-def _grow(model: Any, saved: SavedAdapter, tensors: Mapping[str, Tensor], tables: list[str]) -> None:
+def _grow(model: nn.Module, saved: SavedAdapter, tensors: Mapping[str, Tensor], tables: list[str]) -> None:
     """Add rows until the vocabulary is as large as the adapter's."""
     size, wanted = find_decoder(model).config.vocab_size, saved.settings.get("vocab_size")
     if wanted is None:  # another tool's adapter tells by its own copy of the embedding or the head

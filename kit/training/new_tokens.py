@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kit.errors import KitError, check_tokenizer
 from kit.model.changes import all_or_nothing, edit_config
@@ -17,7 +18,7 @@ MULTIPLE = 64
 
 
 @all_or_nothing
-def resize_vocab(model: Any, tokenizer: Any, *, seed: int = 0) -> int:
+def resize_vocab(model: nn.Module, tokenizer: PreTrainedTokenizerBase, *, seed: int = 0) -> int:
     """Grow the embedding and the head in place to cover every token of `tokenizer`, and return the new size.
 
     It grows to a multiple of 64, and never shrinks. A new row is the mean of the old ones plus noise, and the old
@@ -31,7 +32,7 @@ def resize_vocab(model: Any, tokenizer: Any, *, seed: int = 0) -> int:
     return find_decoder(model).config.vocab_size
 
 
-def new_rows(model: Any, count: int, seed: int | None) -> dict[str, Tensor]:
+def new_rows(model: nn.Module, count: int, seed: int | None) -> dict[str, Tensor]:
     """`count` rows for each table: the mean of its rows, plus noise unless `seed` is None."""
     rows, generator = {}, torch.Generator().manual_seed(seed or 0)
     for name, table in _tables(find_outer(model)).items():
@@ -44,7 +45,7 @@ def new_rows(model: Any, count: int, seed: int | None) -> dict[str, Tensor]:
     return rows
 
 
-def append_rows(model: Any, rows: Mapping[str, Tensor]) -> None:
+def append_rows(model: nn.Module, rows: Mapping[str, Tensor]) -> None:
     """`rows` are named as `added_rows` names them."""
     outer = find_outer(model)
     old_size, tables = find_decoder(model).config.vocab_size, _tables(outer)
@@ -65,7 +66,7 @@ def append_rows(model: Any, rows: Mapping[str, Tensor]) -> None:
     update_state(model, loaded_vocab=model_state(model).loaded_vocab or old_size)
 
 
-def added_rows(model: Any) -> dict[str, Tensor]:
+def added_rows(model: nn.Module) -> dict[str, Tensor]:
     """What `resize_vocab` has added since the model was loaded, in fp32."""
     outer, rows = find_outer(model), {}
     if start := model_state(model).loaded_vocab:
@@ -76,7 +77,7 @@ def added_rows(model: Any) -> dict[str, Tensor]:
     return rows
 
 
-def _tables(outer: Any, *, under_adapters: bool = False) -> dict[str, Any]:
+def _tables(outer: PreTrainedModel, *, under_adapters: bool = False) -> dict[str, Any]:
     """The head and the embedding, or the head alone if they share a weight."""
     tables = {"head": outer.get_output_embeddings(), "embedding": outer.get_input_embeddings()}
     for name, table in list(tables.items()):

@@ -2,42 +2,35 @@
 
 import importlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING
+from torch.nn.functional import pad
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 
 from kit.attention.interface import IMPLEMENTATION
-from kit.devices import dtype_name
+from kit.devices import DType, dtype_name
 from kit.display import Summarized
 from kit.errors import KitError, as_list, check_choice, check_number
 from kit.internals import forward_slot
-from kit.model.changes import all_or_nothing, edit_config, replace_forward
-from kit.model.lm_head import check_plain_head, logits_head
-from kit.model.parts import (
-    evaluating,
-    final_states,
-    find_decoder,
-    find_outer,
-    hidden_dtype,
-    input_device,
-    moe_modules,
-    norms_of,
-)
+from kit.model.changes import all_or_nothing, edit_config, evaluating, replace_forward
+from kit.model.lm_head import check_plain_head, logits_head, token_losses
+from kit.model.parts import final_states, find_decoder, find_outer, hidden_dtype, input_device, moe_modules, norms_of
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.dequantize import dequantize_head
-from kit.training.chunked_loss import ChunkedForward
 
 ROUTER_WEIGHT, ROUTER_LOGITS = "router_aux_loss_coef", "output_router_logits"
 # These train with their router loss by default. Any other MoE does once `aux_loss_coef` is given.
 ALWAYS_BALANCED = ("mixtral", "qwen2_moe", "qwen3_moe")
 QWEN_DTYPE_FLAGS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 QWEN_ATTENTION = {"flash_attention_2": True, "flash_attention_3": True, "sdpa": False, "eager": False}
+IGNORED = -100
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,9 +46,9 @@ class Preparation(Summarized):
 
 @all_or_nothing
 def prepare_for_training(
-    model: Any,
+    model: nn.Module,
     *,
-    dtype: Any = "auto",
+    dtype: DType = "auto",
     attn_implementation: str | None = None,
     checkpointing: bool = True,
     fp32_norms: bool = False,
@@ -106,31 +99,31 @@ def prepare_for_training(
     return Preparation(changes | {key: (getattr(old_config, key, None), value) for key, value in family.items()})
 
 
-def _plain_forward(outer: Any) -> Any:
+def _plain_forward(outer: PreTrainedModel) -> Any:
     """The unbound forward under the chunked loss: the class's, or one that another library installed."""
     forward = getattr(outer, forward_slot(outer))
     return _chunked(outer).inner if _chunked(outer) else getattr(forward, "__func__", type(outer).forward)
 
 
-def _chunked(outer: Any) -> Any:
+def _chunked(outer: PreTrainedModel) -> Any:
     function = getattr(getattr(outer, forward_slot(outer)), "function", None)
     return function if isinstance(function, ChunkedForward) else None
 
 
-def _weighted_norms(outer: Any) -> list[Any]:
+def _weighted_norms(outer: PreTrainedModel) -> list[Any]:
     return [norm for norm in norms_of(outer) if getattr(norm, "weight", None) is not None]
 
 
-def _norm_in_float32(norm: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _norm_in_float32(norm: nn.Module, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     """It gives back the dtype that it got, so that the next layer needs no autocast."""
     return type(norm).forward(norm, x.float(), *args, **kwargs).to(x.dtype)
 
 
-def _to_float32(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+def _to_float32(_: nn.Module, __: object, logits: Tensor) -> Tensor:
     return logits.float()
 
 
-def _settings(outer: Any) -> dict[str, Any]:
+def _settings(outer: PreTrainedModel) -> dict[str, Any]:
     forward, held, config = _chunked(outer), hidden_dtype(outer), find_decoder(outer).config
     fp32_head = _to_float32 in outer.get_output_embeddings()._forward_hooks.values()
     return {
@@ -148,7 +141,7 @@ def _settings(outer: Any) -> dict[str, Any]:
     }
 
 
-def _check_loss_can_be_chunked(outer: Any) -> None:
+def _check_loss_can_be_chunked(outer: PreTrainedModel) -> None:
     """Before anything changes, refuse a model for which the chunked loss would be wrong."""
     if outer.get_output_embeddings() is None or "logits_to_keep" not in inspect.signature(outer.forward).parameters:
         raise KitError(f"{type(outer).__name__} is not a causal language model with a head.")
@@ -160,7 +153,7 @@ def _check_loss_can_be_chunked(outer: Any) -> None:
         check_plain_head(outer, logits_head(outer), hidden[0], logits)
 
 
-def _set_attention(model: Any, name: str) -> None:
+def _set_attention(model: nn.Module, name: str) -> None:
     outer, current = find_outer(model), find_decoder(model).config._attn_implementation
     if current == IMPLEMENTATION:
         raise KitError(f"A patch keeps this model on the kit's attention. Undo it to train on {name!r}.")
@@ -171,7 +164,7 @@ def _set_attention(model: Any, name: str) -> None:
         raise KitError(f"attn_implementation={name!r} is not available: {error}") from error
 
 
-def _set_checkpointing(outer: Any, on: bool) -> None:
+def _set_checkpointing(outer: PreTrainedModel, on: bool) -> None:
     word = "activation" if hasattr(outer, "activation_checkpointing_enable") else "gradient"  # transformers renamed it
     if on:
         getattr(outer, f"{word}_checkpointing_enable")({"use_reentrant": False})
@@ -180,7 +173,7 @@ def _set_checkpointing(outer: Any, on: bool) -> None:
         getattr(outer, f"{word}_checkpointing_disable")()
 
 
-def _mark_zero3_leaves(outer: Any) -> None:
+def _mark_zero3_leaves(outer: PreTrainedModel) -> None:
     """Ranks that route to different experts would wait for each other's gathers for ever."""
     routed = {type(module) for module in moe_modules(outer)}
     if routed and deepspeed.is_deepspeed_zero3_enabled():
@@ -188,8 +181,12 @@ def _mark_zero3_leaves(outer: Any) -> None:
 
 
 def apply_family_settings(
-    config: Any, *, dtype: Any = None, aux_loss_coef: float | None = None, attn_implementation: str | None = None
-) -> dict[str, Any]:
+    config: PreTrainedConfig | dict[str, object],
+    *,
+    dtype: DType | None = None,
+    aux_loss_coef: float | None = None,
+    attn_implementation: str | None = None,
+) -> dict[str, object]:
     """Set the config keys that this model family needs for training, in place, and return those that changed.
 
     `prepare_for_training` does this. Call it yourself on the config, or the dict, of a model that you will load.
@@ -204,7 +201,12 @@ def apply_family_settings(
     return changes
 
 
-def family_settings(config: Any, dtype: Any, aux_loss_coef: float | None, attention: str | None) -> dict[str, Any]:
+def family_settings(
+    config: PreTrainedConfig | dict[str, object],
+    dtype: DType | None,
+    aux_loss_coef: float | None,
+    attention: str | None,
+) -> dict[str, Any]:
     def current(key: str) -> Any:
         return config.get(key) if isinstance(config, dict) else getattr(config, key, None)
 
@@ -227,3 +229,50 @@ def family_settings(config: Any, dtype: Any, aux_loss_coef: float | None, attent
     if family == "qwen" and (attention := current("_attn_implementation") if attention is None else attention):
         wanted["use_flash_attn"] = QWEN_ATTENTION[check_choice("attn_implementation", attention, QWEN_ATTENTION)]
     return {key: value for key, value in wanted.items() if current(key) != value}
+
+
+@dataclass(frozen=True)
+class ChunkedForward:
+    """Wraps `inner`, a causal model's unbound `forward`. Given `labels`, it returns the same loss and no logits.
+
+    The head is applied to a few hundred tokens at a time, forward and backward.
+    With `eval_logits`, eval mode takes the model's own path, which does return them.
+    """
+
+    inner: Callable[..., Any]
+    autocast: torch.dtype | None
+    eval_logits: bool
+
+    def __call__(self, outer: PreTrainedModel, *args: Any, **given: Any) -> Any:
+        if args:
+            given |= dict(zip(list(inspect.signature(self.inner).parameters)[1:], args, strict=False))
+        with nullcontext() if self.autocast is None else torch.autocast(input_device(outer).type, self.autocast):
+            if given.get("labels") is not None and (outer.training or not self.eval_logits):
+                return self._with_loss(outer, given)
+            if getattr(find_decoder(outer).config, "output_router_logits", False) and not outer.training:
+                return self._without_router_logits(outer, given)
+            return self.inner(outer, **given)
+
+    def _with_loss(self, outer: PreTrainedModel, given: dict[str, Any]) -> Any:
+        labels, as_tuple = given.pop("labels"), given.pop("return_dict", None) is False
+        with final_states(outer) as hidden:
+            output = self.inner(outer, **given | {"logits_to_keep": 1, "return_dict": True})
+        targets = pad(labels, (-1, 1), value=IGNORED) if given.get("shift_labels") is None else given["shift_labels"]
+        if targets.shape != hidden[0].shape[:2]:
+            raise KitError(f"labels are {list(targets.shape)}, but the inputs are {list(hidden[0].shape[:2])}.")
+        counted = (targets != IGNORED).to(hidden[0].device)
+        rows, targets = hidden[0][counted], targets.to(counted.device)[counted]
+        total = token_losses(logits_head(outer), rows, targets).sum()
+        count = given.get("num_items_in_batch")
+        loss = total / torch.as_tensor(counted.sum() if count is None else count).to(total.device)
+        if output.get("aux_loss") is not None:
+            loss = loss + outer.router_aux_loss_coef * torch.as_tensor(output["aux_loss"]).to(loss.device)
+        output = type(output)(**{name: value for name, value in output.items() if name != "logits"}, loss=loss)
+        return output.to_tuple() if as_tuple else output
+
+    def _without_router_logits(self, outer: PreTrainedModel, given: dict[str, object]) -> Any:
+        """An MoE in eval mode. `Trainer` would take router logits for predictions, and a cache breaks their loss."""
+        if given.get("labels") is None or "output_router_logits" in given or given.get("return_dict") is False:
+            return self.inner(outer, **{"output_router_logits": False} | given)
+        output = self.inner(outer, **given)
+        return type(output)(loss=output.loss, logits=output.logits)

@@ -17,14 +17,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from kit.checkpoint import read_json
-from kit.config.empty_model import empty_model, quietly
+from kit.config.empty_model import empty_model
 from kit.errors import KitError, KitWarning, check_tokenizer
+from kit.internals import quietly
 from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.state import model_state
 from kit.patches.patch import active_patches
 from kit.patches.scale_rope import active_changes
-from kit.quantization.quantize import skipped_modules
-from kit.quantization.report import scheme_of
+from kit.quantization.quantize import scheme_of, skipped_modules
 from kit.training.base_weights import changed_weights, plain_name
 from kit.training.new_tokens import added_rows
 from kit.writing import PathLike, as_folder, replacing_files
@@ -80,7 +80,7 @@ def save_pretrained(model: nn.Module, save_directory: PathLike, **options: objec
         _write(model, as_folder(save_directory), None, keep_model=True, **options)
 
 
-def find_adapter(model: Any) -> peft.PeftModel | None:
+def find_adapter(model: PreTrainedModel) -> peft.PeftModel | None:
     """The peft model that `model` is, or that put a LoRA into it. None if there is none.
 
     A peft model outlives its adapter, and would then save an empty file or another adapter's weights.
@@ -175,7 +175,7 @@ def _write_adapter(tuned: peft.PeftModel, staging: Path, **options: Any) -> None
             shutil.copy(path, config.parent)
 
 
-def _differs_from_its_checkpoint(outer: Any) -> bool:
+def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:
     trained = any(weight.requires_grad for weight in outer.parameters())
     return bool(
         trained or model_state(outer).changed_weights or active_changes(outer) or scheme_of(outer) or added_rows(outer)

@@ -8,12 +8,14 @@ from typing import Any
 import peft
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from kit.checkpoint import open_checkpoint, tensors_in
 from kit.errors import KitError, check_number
 from kit.model.parts import final_states, find_decoder, find_outer, input_device
 from kit.training.save import HEAD_FILES, save_pretrained
+from kit.writing import PathLike
 
 
 @dataclass
@@ -33,7 +35,7 @@ class ValueModel(peft.PeftModel):
 
     _keys_to_ignore_on_save = None  # `Trainer` reads it when it resumes
 
-    def __init__(self, model: Any, dropout: float) -> None:
+    def __init__(self, model: PreTrainedModel, dropout: float) -> None:
         nn.Module.__init__(self)
         self.pretrained_model, self.training = model, model.training
         summary = nn.Linear(find_decoder(model).config.hidden_size, 1, device=input_device(model), dtype=torch.float32)
@@ -48,7 +50,7 @@ class ValueModel(peft.PeftModel):
             return getattr(self.pretrained_model, name)
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **options: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **options: object
     ) -> ValueOutput:
         """Without `labels`, logits are for the last token only. `logits_to_keep=0` gives them all."""
         options = {"logits_to_keep": int(labels is None), "use_cache": False} | options
@@ -58,14 +60,14 @@ class ValueModel(peft.PeftModel):
         text = hidden[0][:, -input_ids.shape[1] :].to(summary.weight)  # a tuned prompt comes first
         return ValueOutput(inner.loss, inner.logits, summary(self.v_head["dropout"](text))[..., 0].float())
 
-    def get_base_model(self) -> Any:
+    def get_base_model(self) -> PreTrainedModel:
         return find_outer(self)
 
-    def save_pretrained(self, folder: Any, **options: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, folder: Any, **options: object) -> None:  # type: ignore[override]
         """Save the head, and any adapter. A plain model is saved too, unless it is frozen and as it was loaded."""
         save_pretrained(self, folder, **options)
 
-    def load_adapter(self, model_id: Any, *args: Any, **options: Any) -> Any:
+    def load_adapter(self, model_id: object, *args: object, **options: object) -> Any:
         """`Trainer` resumes through this, so it also loads a head that was saved with the adapter."""
         outcome = self.pretrained_model.load_adapter(model_id, *args, **options)
         if path := open_checkpoint(model_id).find_any(HEAD_FILES):
@@ -84,7 +86,7 @@ for _name in vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.
         setattr(ValueModel, _name, property(attrgetter(f"pretrained_model.{_name}")))
 
 
-def add_value_head(model: Any, source: Any = None, *, dropout: float = 0.1) -> ValueModel:
+def add_value_head(model: PreTrainedModel, source: PathLike | None = None, *, dropout: float = 0.1) -> ValueModel:
     """Wrap a plain or a peft model so that it also gives a value for each token, as a reward model does.
 
     The head is new, unless `source` names a folder or a Hub id that holds a saved one.

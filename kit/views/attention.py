@@ -18,6 +18,7 @@ from kit.display import Summarized
 from kit.errors import KitError, check_choice, check_index
 from kit.views.figures import GREY, SCORE_LABELS, colour, figure_and_axes, layer_map, legend
 from kit.views.shaded_text import ShadedText, strongest, token_label
+from kit.writing import PathLike
 
 if TYPE_CHECKING:
     from kit.views.explorer import Explorer
@@ -48,7 +49,7 @@ class AttentionView(Summarized):
     quantity: str = "weight"
     received: Callable[..., pd.DataFrame] = field(kw_only=True)
 
-    def change_to(self, after: "AttentionView", pooled: Callable[..., Any]) -> "AttentionView":
+    def change_to(self, after: "AttentionView", pooled: Callable[..., object]) -> "AttentionView":
         """`after` minus this view. Pooling does not commute with that, so the caller pools the difference."""
 
         def scores() -> pd.DataFrame:
@@ -58,7 +59,7 @@ class AttentionView(Summarized):
         def weights(*where: Any) -> Any:
             return after.weights(*where) - self.weights(*where)
 
-        def received(**options: Any) -> pd.DataFrame:
+        def received(**options: object) -> pd.DataFrame:
             return after.received(**options) - self.received(**options)
 
         sides = {"before": self, "after": after}
@@ -77,7 +78,7 @@ class AttentionView(Summarized):
 
         return Explorer(self, layer, head, score)
 
-    def to_html(self, path: Any, heads: Any = None) -> Path:
+    def to_html(self, path: PathLike, heads: object = None) -> Path:
         """Write the explorer as one file, with maps for `heads`: a list of (layer, head).
 
         By default it takes the heads with the highest scores, as many as fit in about 2 MB. For a text of over
@@ -221,7 +222,7 @@ class AttentionView(Summarized):
             return {"cmap": "RdBu_r", "norm": signed}
         return {"cmap": "magma_r", "norm": LogNorm(floor, peak) if log else Normalize(0, peak)}
 
-    def _summary(self) -> tuple[str, dict[str, Any]]:
+    def _summary(self) -> tuple[str, dict[str, object]]:
         title = f"View of {self._named('attention')} on {len(self.tokens):,} tokens"
         return title, {"methods": "explore, to_html, plot_heads, plot_map, plot_query, plot_received, shade"}
 

@@ -132,12 +132,12 @@ class Explorer(AnyWidget):
         except (Exception, KeyboardInterrupt) as error:
             self.message = f"{type(error).__name__}: {error}"
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> dict[str, object]:
         """With lists for ranges, as they come from the browser."""
         values = {name: getattr(self, name).value for name in CONTROLS}
         return values | {"rows": list(values["rows"]), "cols": list(values["cols"])}
 
-    def _update(self, _: Any = None) -> None:
+    def _update(self, _: object = None) -> None:
         """Send the controls' values, and each tile that the browser does not have yet."""
         if self._changing:
             return

@@ -11,7 +11,7 @@ from kit.display import progress
 from kit.errors import KitError, as_list
 from kit.views.front_end import saved_explorer
 from kit.views.packets import EXACT_TOKENS, about_packet, largest_packet, tile_packet
-from kit.writing import replacing_file
+from kit.writing import PathLike, replacing_file
 
 # With no heads named, the file holds as many as have this many cells in all, which is under 2 MB.
 DEFAULT_CELLS = 500_000
@@ -24,7 +24,7 @@ PAGE = """<!DOCTYPE html>
 """
 
 
-def write_html(view: Any, path: Any, heads: Any) -> Path:
+def write_html(view: Any, path: PathLike, heads: object) -> Path:
     length, side = len(view.tokens), "change" if view.sides else ""
     chosen = _default_heads(view) if heads is None else _named_heads(view, heads)
     whole, count = (0, length - 1), min(16, max(4, LARGEST_IN_A_HEAD // length))
@@ -41,7 +41,7 @@ def write_html(view: Any, path: Any, heads: Any) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _named_heads(view: Any, heads: Any) -> list[tuple[int, int]]:
+def _named_heads(view: Any, heads: object) -> list[tuple[int, int]]:
     pairs = [as_list(pair) for pair in as_list(heads)]
     if len(pairs) == 2 and all(len(pair) == 1 for pair in pairs):
         pairs = [pairs[0] + pairs[1]]  # one pair, not in a list

@@ -86,7 +86,7 @@ def _rounded(values: np.ndarray) -> np.ndarray:
     return np.ldexp(np.round(fractions * 256) / 256, exponents)
 
 
-def _pack(header: Mapping[str, Any], values: Any) -> bytes:
+def _pack(header: Mapping[str, object], values: object) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 4)  # a Float32Array starts at a multiple of 4
     return zlib.compress(len(text).to_bytes(4, "little") + text + np.asarray(values, dtype="<f4").tobytes(), level=4)

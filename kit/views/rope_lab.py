@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from kit.display import as_plain_text
 from kit.errors import KitError
-from kit.views.curves import RECENT, plot_losses
 from kit.views.figures import as_png
+from kit.views.plots import RECENT, plot_losses
 from kit.views.widgets import Panel, compact, row
 
 # Each kind's controls.
@@ -42,7 +42,7 @@ class RopeLab(Panel):
     """
 
     def __init__(
-        self, theta: float, pairs: int, trained_length: int, explain: Callable[[dict[str, Any]], Figure], runs: Any
+        self, theta: float, pairs: int, trained_length: int, explain: Callable[[dict[str, object]], Figure], runs: Any
     ) -> None:
         """`runs` measures settings and keeps the results, or is None if there is no model."""
         super().__init__(self._redraw)

@@ -29,7 +29,7 @@ def keep_widgets_visible(notebook: MutableMapping[str, Any], *, keep_state: bool
         metadata.pop("widgets", None)
 
 
-def _lasting_outputs(outputs: list[Any], models: Mapping[str, Any], keep_state: bool) -> Iterator[Any]:
+def _lasting_outputs(outputs: list[Any], models: Mapping[str, Any], keep_state: bool) -> Iterator[object]:
     copied = set()
     for output in outputs:
         data = output.get("data")
@@ -56,7 +56,7 @@ def _copy(model: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
-    def before_saving(model: Mapping[str, Any], **_: Any) -> None:
+    def before_saving(model: Mapping[str, Any], **_: object) -> None:
         if model.get("type") == "notebook":
             keep_widgets_visible(model["content"])
 

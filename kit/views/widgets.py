@@ -26,7 +26,7 @@ class Panel(widgets.VBox):
             control.observe(self._on_change, "value")
 
     def button(self, description: str, action: Callable[[], None]) -> Any:
-        def on_click(_: Any) -> None:
+        def on_click(_: object) -> None:
             with self.changing():
                 action()
 
@@ -70,11 +70,11 @@ class Panel(widgets.VBox):
             if name.startswith("_") and name != "_repr_mimebundle_":
                 delattr(self, name)
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
         images = (part.value for part in _parts(self) if isinstance(part, widgets.Image) and part.value)
         return with_picture(super()._repr_mimebundle_(**options), next(images, None))
 
-    def _on_change(self, _: Any) -> None:
+    def _on_change(self, _: object) -> None:
         with self.changing():
             pass
 
@@ -82,12 +82,12 @@ class Panel(widgets.VBox):
         return f"{type(self).__name__} widget: run the notebook to use it."
 
 
-def with_picture(data: dict[str, Any], png: bytes | None) -> dict[str, Any]:
+def with_picture(data: dict[str, object], png: bytes | None) -> dict[str, object]:
     """A widget's output, with a picture to show wherever the widget cannot run."""
     return data if png is None else data | {"image/png": base64.b64encode(png).decode()}
 
 
-def close_parts(widget: Any, *others: Any) -> None:
+def close_parts(widget: object, *others: Any) -> None:
     """Close what is inside `widget`, and `others`. ipywidgets keeps each alive until then, with its callbacks."""
     for part in [*_parts(widget), *others, *(part for other in others for part in _parts(other))]:
         part.close()
@@ -105,6 +105,6 @@ def row(*controls: Any) -> Any:
     return widgets.HBox(controls, layout={"flex_flow": "row wrap", "align_items": "center"})
 
 
-def compact(width: int) -> dict[str, Any]:
+def compact(width: int) -> dict[str, object]:
     """Keywords for a control `width` pixels wide whose label is never cut."""
     return {"layout": {"width": f"{width}px", "margin": "2px 14px 2px 0"}, "style": {"description_width": "initial"}}

@@ -7,7 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from kit.kernels.edits import V_HEAD_SIZE
+from kit.devices import Device
+from kit.kernels.launch import V_HEAD_SIZE
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Case:
         """What this case asks for that many attention functions do not offer."""
         return [name for name in EXTENSIONS if getattr(self, name)] + [V_HEAD_SIZE] * bool(self.v_dim)
 
-    def attention_inputs(self, device: Any) -> tuple[list[Tensor], dict[str, Any]]:
+    def attention_inputs(self, device: Device) -> tuple[list[Tensor], dict[str, object]]:
         """[q, k, v], and the keywords that differ from the defaults."""
         keys = self.queries + self.cached
         shapes = [(self.kv_heads * self.group, self.queries), (self.kv_heads, keys), (self.kv_heads, keys)]
@@ -66,7 +67,7 @@ class Case:
             options["cos"], options["sin"] = self._tables(device)
         return tensors, options
 
-    def rope_inputs(self, device: Any) -> tuple[list[Tensor], dict[str, Any]]:
+    def rope_inputs(self, device: Device) -> tuple[list[Tensor], dict[str, object]]:
         """[x, cos, sin], and the keywords that differ from the defaults."""
         x = self._heads(self.kv_heads * self.group, self.queries, 0, device)
         return [x, *self._tables(device)], {} if self.pairing == "halves" else {"pairing": self.pairing}
@@ -86,7 +87,7 @@ class Case:
         """The fields that differ from their defaults."""
         return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
 
-    def _heads(self, heads: int, tokens: int, seed: int, device: Any) -> Tensor:
+    def _heads(self, heads: int, tokens: int, seed: int, device: Device) -> Tensor:
         size = self.v_dim if seed == 2 and self.v_dim else self.head_dim
         x = torch.randn(self.batch, heads, tokens, size, generator=torch.Generator().manual_seed(seed))
         x = (x * (self.gain if seed < 2 else 1)).to(device, self.dtype)
@@ -100,7 +101,7 @@ class Case:
                 return wider[:, :, :-1, 8 : 8 + x.shape[3]]
         return x
 
-    def _tables(self, device: Any) -> list[Tensor]:
+    def _tables(self, device: Device) -> list[Tensor]:
         rows, pairs = 1 if self.tables == "shared" else self.batch, int(self.head_dim * (self.rotated or 1)) // 2
         angles = 3 * torch.randn(rows, self.queries, pairs, generator=torch.Generator().manual_seed(3)).to(device)
         tables = [table.to(self.dtype) for table in (angles.cos(), angles.sin())]

@@ -16,13 +16,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kit import kernels
-from kit.devices import choose_device
+from kit.devices import Device, choose_device
 from kit.display import Summarized, progress
 from kit.errors import KitError
-from kit.kernels.edits import V_HEAD_SIZE, LacksOption
-from kit.kernels.launch import HAS_TRITON, SETTINGS, launch_settings, triton_internals
+from kit.kernels.launch import HAS_TRITON, SETTINGS, V_HEAD_SIZE, LacksOption, launch_settings, triton_internals
+from kit.kernels.reference import allowed_error, errors
 from kit.kernels.tile_sizes import Tiles
-from kit.kernels.tolerance import allowed_error, errors
 from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of
 from kit.views.kernel_errors import plot_errors, plot_margins
 from kit.workbench.cases import ATTENTION_CASES, EXTENSIONS, ROPE_CASES, Case
@@ -96,11 +95,11 @@ class Check(Summarized):
 
 
 def check_attention(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     *,
-    reference: Callable[..., Any] = kernels.reference.attention,
+    reference: Callable[..., object] = kernels.reference.attention,
     gradients: bool = False,
-    device: Any = "auto",
+    device: Device = "auto",
     target: str | None = "sm_90",
 ) -> Check:
     """Test a function with the signature of `kernels.attention` on awkward shapes, strides, dtypes and masks.
@@ -113,11 +112,11 @@ def check_attention(
 
 
 def check_rope(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     *,
-    reference: Callable[..., Any] = kernels.reference.rope,
+    reference: Callable[..., object] = kernels.reference.rope,
     gradients: bool = False,
-    device: Any = "auto",
+    device: Device = "auto",
     target: str | None = "sm_90",
 ) -> Check:
     """Test a function with the signature of `kernels.rope`, in the same way as `check_attention`."""
@@ -125,8 +124,8 @@ def check_rope(
 
 
 def _sweep(
-    fn: Any, reference: Any, cases: Sequence[Case], inputs_of: Callable[..., Any],
-    differentiated: int, device: Any, target: str | None,
+    fn: Callable[..., object], reference: Callable[..., object], cases: Sequence[Case], inputs_of: Callable[..., Any],
+    differentiated: int, device: Device, target: str | None,
 ) -> Check:  # fmt: skip
     device = choose_device(device)
     check_targets(target or [])
@@ -162,7 +161,7 @@ def _sweep(
     return Check(name_of(fn), table, smallest, skipped, launches, unreached, compiled_for)
 
 
-def _lacking(fn: Any, reference: Any, case: Case, keywords: set[str]) -> str:
+def _lacking(fn: Callable[..., object], reference: Callable[..., object], case: Case, keywords: set[str]) -> str:
     """The first option of `case` that either function's signature rules out, or ""."""
     if missing := keywords - (accepted(fn, keywords) & accepted(reference, keywords)):
         return min(missing)
@@ -170,14 +169,14 @@ def _lacking(fn: Any, reference: Any, case: Case, keywords: set[str]) -> str:
     return V_HEAD_SIZE if case.v_dim and not (accepted(fn, EXTENSIONS) and accepted(reference, EXTENSIONS)) else ""
 
 
-def _may_refuse(function: Any, case: Case) -> bool:
+def _may_refuse(function: Callable[..., object], case: Case) -> bool:
     """A function that takes the extensions only through **options has not claimed to support them."""
     named = inspect.signature(getattr(function, "forward", function)).parameters
     return bool(case.extensions) and named.keys().isdisjoint(EXTENSIONS)
 
 
 def _results(
-    function: Any, case: Case, tensors: list[Tensor], options: dict[str, Any], count: int
+    function: Callable[..., object], case: Case, tensors: list[Tensor], options: dict[str, Any], count: int
 ) -> dict[str, Tensor]:
     """The outputs by name, and the gradients of the first `count` tensors and of any sinks."""
     leaves = dict(zip("qkv" if count > 1 else "x", tensors[:count], strict=False))
@@ -199,7 +198,11 @@ def _results(
 
 
 def _run_case(
-    fn: Any, reference: Any, case: Case, inputs: Callable[[], tuple[Any, Any]], differentiated: int
+    fn: Callable[..., object],
+    reference: Callable[..., object],
+    case: Case,
+    inputs: Callable[[], tuple[Any, Any]],
+    differentiated: int,
 ) -> Outcome:
     untouched, options = inputs()
     if case.sinks:
@@ -236,7 +239,7 @@ def _run_case(
 
 
 def _compile(
-    fn: Any, passed: list[Outcome], inputs_of: Callable[[Case], Any], differentiated: int, target: str
+    fn: Callable[..., object], passed: list[Outcome], inputs_of: Callable[[Case], Any], differentiated: int, target: str
 ) -> tuple[Outcome | None, str | None]:
     """Compile the bf16 cases and those with the most options. Returns the first failure, or `target` on success."""
     cases = [outcome.case for outcome in passed]
@@ -271,7 +274,7 @@ def _shrink(failure: Outcome, run: Callable[[Case], Outcome]) -> Outcome:
 class _EmptyIsNan(TorchFunctionMode):
     """Fresh memory often holds the last result, which would hide an output that is never written."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         out = function(*args, **kwargs or {})
         if (
             function in (torch.empty, torch.empty_like, torch.empty_permuted, Tensor.new_empty)

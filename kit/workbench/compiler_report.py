@@ -1,10 +1,18 @@
-"""What a kernel costs on a GPU, as far as the compiler can tell. None of it needs a GPU."""
+"""What a kernel costs on a GPU, as far as the compiler can tell. None of it needs a GPU.
+
+The inner loop is counted in the machine code (SASS). The counts are static: both sides of a branch inside a loop are
+counted. They are a proxy for speed, not a time.
+"""
 
 import math
+import os
 import re
+import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,14 +20,35 @@ import torch
 from torch.utils._pytree import tree_map
 
 from kit import kernels
+from kit.devices import DType
 from kit.display import Tabulated, progress
 from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, triton_internals
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import accepted, name_of
-from kit.workbench.machine_code import InnerLoop, disassemble, inner_loop
 from kit.workbench.source_lines import explain_compile_error
 from kit.workbench.timing import median_milliseconds, random_heads, rotary_tables
+
+AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
+REGISTERS_PER_MULTIPROCESSOR = 65_536
+TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
+MATRIX_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma", "v_wmma")
+TARGETS = ("sm_80", "sm_90")
+MATRIX = re.compile(r"HMMA|HGMMA|UTC\w*MMA")
+SPILL = re.compile(r"LDL|STL")
+WGMMA_WAIT = re.compile(r"WARPGROUP\.DEPBAR")
+
+
+class InnerLoop(NamedTuple):
+    """One iteration of the leanest loop that has matrix products. In attention, that is the loop with no mask."""
+
+    loop_instructions: int  # for one warp
+    per_mflop: int  # for all warps, over the MFLOP that the source asks for, so that repeated products count as cost
+    loop_spills: int  # loads and stores of spilled registers
+    waits: int  # for wgmma results
+
+
+COUNTS = ("registers", "spill_bytes", "limit_kb", "async_copies", *InnerLoop._fields)
 
 
 class Gpu(NamedTuple):
@@ -39,12 +68,6 @@ GPUS = {
     "sm_120": Gpu(99, 48),  # RTX 50
     "sm_121": Gpu(99, 48),  # GB10
 }
-AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
-REGISTERS_PER_MULTIPROCESSOR = 65_536
-TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
-MATRIX_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma", "v_wmma")
-COUNTS = ("registers", "spill_bytes", "limit_kb", "async_copies", *InnerLoop._fields)
-TARGETS = ("sm_80", "sm_90")
 
 
 class DoesNotCompile(KitError):
@@ -69,7 +92,11 @@ class CompileReport(Tabulated):
 
 
 def compile_report(
-    fn: Any, *args: Any, targets: str | Sequence[str] = TARGETS, tiles: Tiles | None = None, **kwargs: Any
+    fn: Callable[..., object],
+    *args: object,
+    targets: str | Sequence[str] = TARGETS,
+    tiles: Tiles | None = None,
+    **kwargs: object,
 ) -> CompileReport:
     """Compile the Triton kernels that `fn(*args, **kwargs)` would launch, and report their costs. Nothing is run.
 
@@ -104,10 +131,10 @@ def kernel_report(
     fn: Callable[..., torch.Tensor] = kernels.attention,
     *,
     head_dim: int = 128,
-    dtype: Any = torch.bfloat16,
+    dtype: DType = torch.bfloat16,
     backward: bool = False,
     targets: str | Sequence[str] = TARGETS,
-    **options: Any,
+    **options: object,
 ) -> CompileReport:
     """Run `compile_report` on a prefill and a decode step, with 32 query heads, 8 KV heads and fused RoPE.
 
@@ -130,7 +157,7 @@ def kernel_report(
 
 
 def sweep_tiles(
-    fn: Callable[..., Any], *args: Any, tiles: Iterable[Tiles], target: str = "sm_90", **kwargs: Any
+    fn: Callable[..., object], *args: object, tiles: Iterable[Tiles], target: str = "sm_90", **kwargs: object
 ) -> pd.DataFrame:
     """Run `compile_report` with each of `tiles`, on a function that calls the kit's attention kernels.
 
@@ -153,7 +180,9 @@ def sweep_tiles(
     return table.assign(error=table.pop("error").fillna("")) if "error" in table else table
 
 
-def _try_tiles(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], tiles: Tiles, target: str) -> list[dict[Any, Any]]:
+def _try_tiles(
+    fn: Callable[..., object], args: Sequence[Any], kwargs: dict[str, object], tiles: Tiles, target: str
+) -> list[dict[object, object]]:
     if tiles.queries * tiles.keys >= REGISTERS_PER_MULTIPROCESSOR:  # the compiler would take minutes to agree
         return [{"fits": False, "error": "The tile of scores alone would fill a multiprocessor's registers."}]
     try:
@@ -181,7 +210,7 @@ def check_targets(targets: str | Sequence[str]) -> list[str]:
     return targets
 
 
-def _on_triton(function: Any) -> Callable[..., Any]:
+def _on_triton(function: Callable[..., object]) -> Callable[..., Any]:
     """`function` as a call that launches Triton kernels, even on CPU tensors."""
     if hasattr(function, "run") and hasattr(function, "__getitem__"):
         return function[(1,)]
@@ -190,7 +219,7 @@ def _on_triton(function: Any) -> Callable[..., Any]:
     return function
 
 
-def _resources(compiled: Any, target: str, assembly: str) -> dict[str, Any]:
+def _resources(compiled: Any, target: str, assembly: str) -> dict[str, object]:
     shared, gpu, loop = compiled.metadata.shared, GPUS.get(target), None
     if target.startswith("sm_"):
         sass = disassemble(compiled)
@@ -225,3 +254,54 @@ def _number(pattern: str, text: str) -> int:
     if (match := re.search(pattern, text)) is None:
         raise KitError(f"The compiler's output has no {pattern!r}. This version of Triton is not supported.")
     return int(match[1])
+
+
+def disassemble(compiled: Any) -> str:
+    """The SASS, with the count of registers and stack bytes."""
+    tool = Path(triton_internals().cuobjdump())
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        beside = os.environ | {"PATH": str(tool.parent)}  # it calls nvdisasm
+        return subprocess.check_output(
+            [tool, "-sass", "-res-usage", cubin.name], text=True, env=beside, stderr=subprocess.DEVNULL
+        )
+
+
+def inner_loop(compiled: Any, sass: str) -> InnerLoop | None:
+    """None if no loop uses the matrix units, or if the compiler's loops cannot be matched with the source's."""
+    bodies, flops = matrix_loops(sass), _flops_of_loops(compiled.asm["ttir"])
+    if len(set(flops)) == 1:
+        flops = flops[:1] * len(bodies)
+    if not bodies or len(bodies) != len(flops):
+        return None
+    cost, body = min((len(body) / work, body) for body, work in zip(bodies, flops, strict=True))
+    spills, waits = (sum(map(bool, map(kind.match, body))) for kind in (SPILL, WGMMA_WAIT))
+    return InnerLoop(len(body), round(cost * compiled.metadata.num_warps * 1e6), spills, waits)
+
+
+def matrix_loops(sass: str) -> list[list[str]]:
+    """The instructions of each innermost loop that has a matrix instruction, in order."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", sass)
+    code = {int(address, 16): instruction for address, instruction in lines}
+    loops = {}
+    for end, instruction in code.items():
+        if (jump := re.match(r"BRA\b.*?0x([0-9a-f]+)", instruction)) and (start := int(jump[1], 16)) < end:
+            body = [one for address, one in code.items() if start <= address <= end]
+            # Waits on a barrier are placed after the kernel's exit, and jump back into it.
+            if any(map(MATRIX.match, body)) and "EXIT" not in body:
+                loops[start, end] = body
+    return [
+        body
+        for (start, end), body in loops.items()
+        if sum(start <= other_start and other_end <= end for other_start, other_end in loops) == 1
+    ]
+
+
+def _flops_of_loops(ttir: str) -> list[int]:
+    """The work of the `tl.dot` calls in each loop that has any, from the shapes in Triton's first IR."""
+    flops = []
+    for loop in ttir.split("scf.for")[1:]:
+        shapes = re.findall(r"tt\.dot .*? : tensor<([\dx]+)x\w+> \* tensor<[\dx]*?(\d+)x[a-z]\w*>", loop)
+        flops.append(sum(2 * math.prod(map(int, left.split("x"))) * int(columns) for left, columns in shapes))
+    return [work for work in flops if work]

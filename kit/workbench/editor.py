@@ -13,8 +13,7 @@ from typing import Any
 from kit import kernels
 from kit.display import in_notebook
 from kit.errors import KitError, check_choice
-from kit.kernels.edits import Edits
-from kit.kernels.launch import triton_internals
+from kit.kernels.launch import Edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
 
 MODULES = ("tiling", "rotary", "prefill", "decode", "backward")
@@ -54,7 +53,7 @@ def edit(name: str) -> None:
 
 
 @contextmanager
-def keeping_edits(namespace: MutableMapping[str, Any]) -> Iterator[None]:
+def keeping_edits(namespace: MutableMapping[str, object]) -> Iterator[None]:
     """Stop the imports in a `with` block from replacing the edited functions that `namespace` already holds."""
     edited = _edited_in(namespace)
     try:
@@ -64,8 +63,8 @@ def keeping_edits(namespace: MutableMapping[str, Any]) -> Iterator[None]:
 
 
 def attention_with(
-    *functions: Any, tiles: Tiles | None = None, namespace: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
+    *functions: object, tiles: Tiles | None = None, namespace: Mapping[str, object] | None = None
+) -> Callable[..., object]:
     """Make a version of `kernels.attention` in which your Triton `functions` replace the kit's of the same names.
 
     An edited device function reaches every kernel that calls it. An edited prefill kernel also serves decode
@@ -79,7 +78,7 @@ def attention_with(
     return _through(kernels.attention, edits)
 
 
-def rope_with(*functions: Any, namespace: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+def rope_with(*functions: object, namespace: Mapping[str, object] | None = None) -> Callable[..., object]:
     """Make a version of `kernels.rope` in which your Triton `functions` replace the kit's of the same names."""
     edits = _build_edits(_edited_in(namespace or {}) | _by_name(functions), None)
     if edits.kernels and "rope" not in edits.kernels:
@@ -97,7 +96,7 @@ class Diff(str):
         return f"````diff\n{self}\n````" if self else repr(self)
 
 
-def diff(function: Any) -> Diff:
+def diff(function: Callable[..., object]) -> Diff:
     """Show how an edited `@triton.jit` function, or each edit inside a `my_attention`, differs from the kit's."""
     edits = getattr(function, "edits", None)
     lines: list[str] = []
@@ -107,8 +106,8 @@ def diff(function: Any) -> Diff:
     return Diff("\n".join(lines))
 
 
-def _through(public: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
+def _through(public: Callable[..., object], edits: Edits) -> Callable[..., object]:
+    def run(*args: object, **kwargs: Any) -> Any:
         return public(*args, **kwargs, backend="triton", _edits=edits)
 
     # With no `backend` to pass, nothing can route around the edit.
@@ -128,7 +127,7 @@ def _by_name(functions: Sequence[Any]) -> dict[str, Any]:
     return {function.__name__: function for function in functions}
 
 
-def _edited_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
+def _edited_in(namespace: Mapping[str, object]) -> dict[str, object]:
     """The Triton functions in `namespace` that have the name of one of the kit's, and are not the kit's."""
     is_jitted = triton_internals().is_jitted
     return {
@@ -144,7 +143,7 @@ def _build_edits(given: dict[str, Any], tiles: Tiles | None) -> Edits:
     shims = importlib.import_module("kit.workbench.shims")
     functions = dict(given)
 
-    def rebuilt(name: str, function: Any) -> tuple[Any, frozenset[str]]:
+    def rebuilt(name: str, function: Any) -> tuple[object, frozenset[str]]:
         """`function` with the edits in place, and the names of the edits that it reaches."""
         reached, changes = {name} if name in functions else set(), {}
         for used in function.fn.__code__.co_names:

@@ -35,7 +35,7 @@ def explain_run_error(error: BaseException) -> str:
     return f"{type(cause).__name__}: {cause}{where}"
 
 
-def explain_compile_error(error: BaseException, launch: Any) -> str:
+def explain_compile_error(error: BaseException, launch: object) -> str:
     """The same for the compiler, whose errors hold a function's source and a line within it, but no file."""
     chain = list(_causes(error))
     functions = {function.src: function.fn for function in triton_internals().functions_of(launch)}

@@ -3,12 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kit.devices import choose_device, choose_dtype
+from kit.devices import Device, DType, choose_device, choose_dtype
 from kit.errors import check_integer
 
 
@@ -19,8 +18,8 @@ def random_heads(
     heads: int = 32,
     kv_heads: int = 8,
     head_dim: int = 128,
-    dtype: Any = torch.bfloat16,
-    device: Any = "auto",
+    dtype: DType = torch.bfloat16,
+    device: Device = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Make seeded random q, k and v for one sequence. The default sizes are those of Llama 3 8B."""
     device = choose_device(device)
@@ -34,7 +33,7 @@ def random_heads(
     return q, k, v
 
 
-def rotary_tables(tokens: int, pairs: int, *, dtype: torch.dtype, device: Any) -> tuple[Tensor, Tensor]:
+def rotary_tables(tokens: int, pairs: int, *, dtype: torch.dtype, device: Device) -> tuple[Tensor, Tensor]:
     """cos and sin [1, tokens, pairs] for theta 10,000."""
     angles = torch.arange(tokens, device=device)[None, :, None] * 1e4 ** (-torch.arange(pairs, device=device) / pairs)
     return angles.cos().to(dtype), angles.sin().to(dtype)

@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kit import kernels
 from kit.display import Summarized
 from kit.errors import KitError
-from kit.model.changes import all_or_nothing
+from kit.model.changes import all_or_nothing, post_hooks
 from kit.model.lm_head import chunks_of, divergence, token_losses
-from kit.model.parts import attention_modules, find_decoder, outputs_of
-from kit.model.tokens import as_batch, real_tokens
+from kit.model.parts import attention_modules, find_decoder
+from kit.model.tokens import TokenIds, as_batch, real_tokens
 from kit.patches.patch import suspended
 from kit.patches.use_kernels import use_kernels
 from kit.probes.loss import hidden_and_head, run_once
@@ -47,7 +47,7 @@ class Trial(Summarized):
     def loss_change(self) -> float:
         return self.loss_after - self.loss_before
 
-    def _summary(self) -> tuple[str, dict[str, Any]]:
+    def _summary(self) -> tuple[str, dict[str, object]]:
         verdict = "none: all are within rounding noise"
         if (layer := self.first_diverging_layer) is not None:
             verdict = "{}, off by {error:.2g} where rounding gives {noise:.2g}".format(layer, **self.table.loc[layer])
@@ -63,8 +63,8 @@ class Trial(Summarized):
 
 @all_or_nothing
 def trial(
-    model: Any,
-    input_ids: Any,
+    model: nn.Module,
+    input_ids: TokenIds,
     *,
     attention: Callable[..., Tensor] | None = None,
     rope: Callable[..., Tensor] | None = None,
@@ -110,13 +110,13 @@ def _differences(outputs: list[Tensor], baseline: list[Tensor]) -> list[float]:
     ]
 
 
-def _run(model: Any, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
+def _run(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
     """Each attention's output at real tokens, the final hidden states, and the head."""
-    with outputs_of(attention_modules(model).values()) as outputs:
-        hidden, head = hidden_and_head(model, batch)
-    return [out[real_tokens(batch).cpu()] for out in outputs], hidden, head
+    outputs, real = [], real_tokens(batch).cpu()
+    with post_hooks(attention_modules(model).values(), lambda _, __, out: outputs.append(out[0].cpu()[real].float())):
+        return outputs, *hidden_and_head(model, batch)
 
 
-def _time(model: Any, batch: Mapping[str, Tensor]) -> float | None:
+def _time(model: nn.Module, batch: Mapping[str, Tensor]) -> float | None:
     device = batch["input_ids"].device
     return median_milliseconds(lambda: run_once(model, batch), device) if device.type == "cuda" else None

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import masking_utils
 
-from kit.attention import masks
+from kit.attention import interface as masks
 from kit.kernels.reference import visible
 
 

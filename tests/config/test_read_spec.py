@@ -137,3 +137,12 @@ def test_the_two_real_models():
     smol, pythia = kit.read_spec(SMOLLM, revision="main"), kit.read_spec(PYTHIA)
     assert (smol.num_heads, smol.num_kv_heads, smol.trained_length, smol.rope.theta) == (9, 3, 8192, 1e5)
     assert (pythia.family, pythia.head_dim, pythia.rope.width, pythia.trained_length) == ("gpt_neox", 64, 16, 2048)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "family"),
+    [("LlamaForCausalLM", "llama"), ("MistralForCausalLM", "mistral"), ("Gemma3ForCausalLM", "gemma3_text")],
+)
+def test_a_config_that_names_only_its_class_has_that_familys_defaults(architecture, family):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
+    assert kit.read_spec(sizes | {"architectures": [architecture]}) == kit.read_spec(sizes | {"model_type": family})

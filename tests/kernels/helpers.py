@@ -1,7 +1,7 @@
 import torch
 
 from kit import kernels
-from kit.kernels.tolerance import allowed_error, largest_error
+from kit.kernels.reference import allowed_error, largest_error
 from tests.tiny import DEVICE
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

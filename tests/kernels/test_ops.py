@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kit import kernels
-from kit.kernels.edits import NO_EDITS
+from kit.kernels.launch import NO_EDITS
 from tests.kernels.helpers import heads, randn, spans_of, tables
 from tests.tiny import DEVICE
 

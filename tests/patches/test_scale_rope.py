@@ -169,3 +169,36 @@ def test_a_factor_that_gives_no_whole_length_is_kept_and_draws_no_warning(monkey
     kit.scale_rope(model := tiny_model(), "yarn", factor=1.37)
     assert logits(model).isfinite().all() and model.config.rope_parameters["factor"] == 1.37
     assert heard == []
+
+
+@pytest.mark.parametrize("kind", ["ntk", "yarn"])
+def test_scaling_a_model_that_was_saved_with_a_larger_theta_warns(kind, tmp_path):
+    kit.scale_rope(model := tiny_model(), "ntk", length=64)
+    kit.save(model, tmp_path)
+    loaded = kit.load_model(tmp_path)
+    with pytest.warns(kit.KitWarning, match="extended from 16 to 64 tokens"):
+        kit.scale_rope(loaded, kind, length=64)
+    assert (
+        kit.scale_rope(loaded, "ntk", length=64, rope_theta=1e4).rope.theta
+        == model.config.rope_parameters["rope_theta"]
+    )
+
+
+@pytest.mark.parametrize("kind", ["linear", "ntk", "yarn", "dynamic", "llama3"])
+def test_a_config_with_a_null_head_size_is_scaled_like_one_that_states_it(kind):
+    models = [tiny_model("mixtral", head_dim=size) for size in (None, 16)]
+    patches = [kit.scale_rope(model, kind, factor=2) for model in models]
+    assert torch.equal(*map(logits, models))
+    patches[0].undo()
+    assert models[0].config.head_dim is None
+
+
+@pytest.mark.parametrize(("family", "pairing"), [("deepseek_v3", "adjacent"), ("glm", "adjacent"), ("llama", "halves")])
+def test_a_spec_and_a_live_model_agree_on_the_pairing(family, pairing):
+    model = tiny_model(family)
+    assert kit.read_spec(model).rope.pairing == kit.scale_rope(model, "linear", factor=2).rope.pairing == pairing
+
+
+def test_a_model_with_a_fixed_table_of_angles_is_explained_like_its_spec():
+    model = tiny_model("gptj", rotary_dim=8)
+    assert kit.explain_rope(model, "yarn").table.equals(kit.explain_rope(kit.read_spec(model), "yarn").table)

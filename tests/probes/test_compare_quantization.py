@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kit
-from kit.probes.compare_quantization import quantized_copy
+from kit.probes.quantization import quantized_copy
 from tests.tiny import PYTHIA, SMOLLM, logits, tiny_model, tiny_tokenizer, token_ids
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import kit
 from kit.quantization import quantize
 from kit.quantization.layers import Int4Linear, Int8Linear, PackedEmbedding, PackedLinear
-from kit.quantization.report import bytes_held
+from kit.quantization.quantize import bytes_held
 from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
 
 OURS = ["int8", "int4"]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import kit
-from kit.quantization.report import scheme_of
+from kit.quantization.quantize import scheme_of
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
 from tests.training.helpers import contents, pretend_training
 

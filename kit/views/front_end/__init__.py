@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 FOLDER = Path(__file__).parent
 MODULES = ("elements", "colours", "store", "heads", "map", "text", "explorer")  # each after those that it imports
@@ -15,7 +14,7 @@ SCRIPT = re.sub(r"(?m)^import .*\n", "", "".join((FOLDER / f"{name}.js").read_te
 STYLE = (FOLDER / "explorer.css").read_text("utf-8")
 
 
-def saved_explorer(view: Mapping[str, Any], packets: Sequence[str], note: str) -> str:
+def saved_explorer(view: Mapping[str, object], packets: Sequence[str], note: str) -> str:
     """HTML that draws an explorer, opened at `view`, from `packets` in base64. The first packet is "about"."""
     data = json.dumps({"view": view, "note": note, "packets": packets}).replace("<", r"\u003c")
     name = hashlib.sha256(data.encode()).hexdigest()[:16]

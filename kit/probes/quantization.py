@@ -1,32 +1,38 @@
-"""`compare_quantization`: what each scheme saves, and what it costs."""
+"""What quantization does to a model: what each scheme saves and costs, and the outliers that set its grid."""
 
 import copy
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from transformers import PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
 from kit.devices import dtype_name
 from kit.display import Tabulated, progress
 from kit.errors import KitError, as_list, check_choice, check_integer, check_tokenizer
 from kit.generation.cache import new_cache
 from kit.generation.generate import generate
-from kit.model.changes import all_or_nothing
+from kit.model.changes import all_or_nothing, evaluating, post_hooks
 from kit.model.lm_head import chunks_of, divergence
-from kit.model.parts import cache_keyword, evaluating, find_outer, layer_stack, outputs_of
-from kit.model.tokens import as_documents, opening_of, opening_tokens, whole_pieces
-from kit.probes.loss import hidden_and_head
+from kit.model.parts import cache_keyword, find_outer, layer_stack
+from kit.model.tokens import TokenIds, as_documents, as_sequences, opening_of, opening_tokens, whole_pieces
+from kit.probes.loss import hidden_and_head, run_once
 from kit.probes.trace import Trace, trace
-from kit.quantization.quantize import OPTIONS, SCHEMES, quantize
-from kit.quantization.report import bytes_held, scheme_of
-from kit.views import quantization as views
+from kit.quantization.quantize import OPTIONS, SCHEMES, bytes_held, quantize, scheme_of
+from kit.views import plots
+from kit.views.plots import plot_outliers
 
 INSPECTED_TOKENS = 256
 DECODED_ROWS = 8
@@ -47,20 +53,25 @@ class QuantizationComparison(Tabulated):
     head_shifts: pd.DataFrame
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_tradeoff(self.table, ax=ax)
+        return plots.plot_tradeoff(self.table, ax=ax)
 
     def plot_layers(self, *, ax: Axes | None = None) -> Figure:
-        return views.plot_layer_errors(self.layer_errors, ax=ax)
+        return plots.plot_layer_errors(self.layer_errors, ax=ax)
 
     def plot_heads(self, label: str, *, ax: Axes | None = None) -> Figure:
         shifts = self.head_shifts[check_choice("label", label, list(self.head_shifts))]
-        return views.plot_head_shifts(shifts.unstack("head"), label, ax=ax)
+        return plots.plot_head_shifts(shifts.unstack("head"), label, ax=ax)
 
 
 @all_or_nothing
 @torch.no_grad()
 def compare_quantization(
-    model: Any, tokenizer: Any, input_ids: Any, schemes: Any = ("int8", "int4"), *, new_tokens: int = 32
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    input_ids: TokenIds,
+    schemes: object = ("int8", "int4"),
+    *,
+    new_tokens: int = 32,
 ) -> QuantizationComparison:
     """Quantize a copy of `model` with each of `schemes`, and measure its size, speed and accuracy on `input_ids`.
 
@@ -102,14 +113,14 @@ def compare_quantization(
     )
 
 
-def quantized_copy(model: Any, scheme: str, **options: Any) -> Any:
+def quantized_copy(model: nn.Module, scheme: str, **options: Any) -> nn.Module:
     """`quantize` replaces layers and writes to no weight, so the copy can share the model's."""
     twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     quantize(twin, scheme, **options)
     return twin
 
 
-def _named(schemes: Any, taken: str) -> dict[str, dict[str, Any]]:
+def _named(schemes: object, taken: str) -> dict[str, dict[str, Any]]:
     if not isinstance(schemes, Mapping):
         schemes = {check_choice("scheme", name, SCHEMES): name for name in as_list(schemes)}
     named = {str(label): dict(one) if isinstance(one, Mapping) else {"scheme": one} for label, one in schemes.items()}
@@ -122,13 +133,13 @@ def _named(schemes: Any, taken: str) -> dict[str, dict[str, Any]]:
     return named
 
 
-def _score_pass(model: Any, ids: Tensor, exact: Tensor, exact_head: Any, *, same: bool) -> Tensor:
+def _score_pass(model: nn.Module, ids: Tensor, exact: Tensor, exact_head: Any, *, same: bool) -> Tensor:
     hidden, head = (exact, exact_head) if same else hidden_and_head(model, {"input_ids": ids[None]})
     hidden, exact = hidden[0, :-1], exact[0, :-1]
     return torch.cat([_scores(head(hidden[c]), exact_head(exact[c]), ids[1:][c]) for c in chunks_of(hidden, head)])
 
 
-def _score_steps(model: Any, runs: Tensor, exact: Tensor, exact_head: Any) -> Tensor:
+def _score_steps(model: nn.Module, runs: Tensor, exact: Tensor, exact_head: Any) -> Tensor:
     outer, scores = find_outer(model), []
     cache = {cache_keyword(outer): new_cache(outer.config)}
     with evaluating(model):
@@ -150,19 +161,66 @@ def _means(scores: Tensor, prefix: str) -> dict[str, float]:
     return {f"{prefix}ppl": float(loss.exp()), f"{prefix}kl": abs(float(kl)), f"{prefix}top1": float(agreement)}
 
 
-def _speed(model: Any, tokenizer: Any, ids: Tensor, new_tokens: int) -> float:
+def _speed(model: nn.Module, tokenizer: PreTrainedTokenizerBase, ids: Tensor, new_tokens: int) -> float:
     prompt = tokenizer.decode(ids[len(opening_tokens(tokenizer)) :])  # `generate` adds those again
     runs = [generate(model, tokenizer, prompt, max_new_tokens=new_tokens, eos_token_id=None) for _ in range(2)]
     return max(run.tokens_per_second for run in runs)
 
 
-def _inspect(model: Any, ids: Tensor) -> tuple[Trace, Tensor]:
+def _inspect(model: nn.Module, ids: Tensor) -> tuple[Trace, Tensor]:
     """A trace, and each layer's output [layers, T, hidden]."""
-    with outputs_of(layer_stack(model)) as outputs:
-        return trace(model, ids), torch.cat(outputs)
+    outputs = []
+    with post_hooks(layer_stack(model), lambda _, __, out: outputs.append(out[0].float().cpu())):
+        return trace(model, ids), torch.stack(outputs)
 
 
 def _shifts(traced: Trace, exact: Trace) -> dict[tuple[int, int], float]:
     """Total variation distance, as a mean over queries."""
     heads = itertools.product(exact.layers, range(exact.num_heads))
     return {head: float((traced.weights(*head) - exact.weights(*head)).abs().sum(dim=1).mean() / 2) for head in heads}
+
+
+@dataclass(frozen=True, repr=False)
+class Outliers(Tabulated):
+    """`table` has a row for each linear module of each layer.
+
+    `weight` is the largest magnitude among its weights, divided by their root mean square. `activation` is the same
+    for its inputs, and `channel` is the channel that holds the largest input.
+    """
+
+    table: pd.DataFrame
+
+    def plot(self, which: str = "activation", *, ax: Axes | None = None) -> Figure:
+        ratios = self.table[check_choice("which", which, ("weight", "activation"))]
+        return plot_outliers(ratios.unstack("module", sort=False), which, ax=ax)
+
+
+@all_or_nothing
+def find_outliers(model: nn.Module, input_ids: TokenIds) -> Outliers:
+    """Find the largest weights of an unquantized `model`, and the largest activations on `input_ids`."""
+    if scheme := scheme_of(model):
+        raise KitError(f"This model is already quantized to {scheme}. Load the unquantized model to look for outliers.")
+    sequences = as_sequences(model, input_ids)
+    weights: dict[tuple[int, str], float] = {}
+    inputs: dict[tuple[int, str], list[tuple[Tensor, float, int]]] = defaultdict(list)
+
+    def measure(key: tuple[int, str], linear: Any, args: tuple[Tensor]) -> None:
+        if (x := args[0].flatten(0, -2).float()).numel():  # an expert may get no token
+            inputs[key].append((x.abs().amax(dim=0).cpu(), float(x.square().sum()), x.numel()))
+            if key not in weights:
+                weights[key] = float(linear.weight.abs().max() / linear.weight.float().square().mean().sqrt())
+
+    with ExitStack() as stack:
+        for index, layer in enumerate(layer_stack(model)):
+            for name, module in layer.named_modules():
+                if isinstance(module, nn.Linear | Conv1D):
+                    stack.enter_context(module.register_forward_pre_hook(partial(measure, (index, name))))
+        for sequence in sequences:  # alone, since dynamic RoPE follows the longest sequence of a batch
+            run_once(model, sequence)
+    rows = {}
+    for key, calls in inputs.items():
+        peaks, squares, counts = zip(*calls, strict=True)
+        peak, channel = torch.stack(peaks).amax(dim=0).max(dim=0)
+        activation = float(peak / math.sqrt(sum(squares) / sum(counts)))
+        rows[key] = {"weight": weights[key], "activation": activation, "channel": int(channel)}
+    return Outliers(pd.DataFrame.from_dict(rows, "index").rename_axis(["layer", "module"]))
