@@ -5,8 +5,6 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 
 class KitError(Exception):
     """The kit cannot do what was asked correctly. The message names the cause, and says what to do instead."""
@@ -28,7 +26,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def check_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
+def check_tokenizer(tokenizer: object) -> None:
     if not (callable(tokenizer) and hasattr(tokenizer, "decode")):
         raise KitError(f"tokenizer must be a tokenizer; got a {type(tokenizer).__name__}. Check the arguments' order.")
 

@@ -18,17 +18,13 @@ These names, and what the linked pages say of their results, stay working in lat
 and the constructors of the result classes, may change. `help(name)` has more on each.
 Each section ends with the results that its functions return. Every result also shows itself in a notebook.
 """
+PATCHES = [name for name in kit.__all__ if getattr(getattr(kit, name), "__module__", "").startswith("kit.patches")]
 # A heading, its page, and the names under it.
 SECTIONS = [
     ("Specs", "families", "read_spec compare_specs estimate_memory register_family ModelSpec RopeSpec"),
     ("Loading", "loading", "load load_model load_tokenizer load_report repair_tokenizer"),
     ("Generating", "generation", "generate"),
-    (
-        "Patches",
-        "patches",
-        "use_kernels scale_rope remap_positions edit_attention ablate_heads shift_attention active_patches Patch "
-        "supports",
-    ),
+    ("Patches", "patches", " ".join([*PATCHES, "supports"])),
     ("Attention", "attention", "trace load_trace"),
     (
         "Long texts",

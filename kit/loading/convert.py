@@ -13,8 +13,7 @@ from transformers import PreTrainedConfig
 
 from kit.config.foreign import Translation
 from kit.errors import KitError
-from kit.quantization.layers import GROUP_SIZES
-from kit.quantization.nibbles import pack_groups
+from kit.quantization.layers import GROUP_SIZES, pack_groups
 from kit.training.load_adapter import PREFIX, SavedAdapter
 
 Tensors = Iterable[tuple[str, Tensor]]

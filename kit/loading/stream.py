@@ -18,10 +18,8 @@ from kit.model.parts import head_and_embedding, layer_stack
 def streamed(saved: SavedWeights, selection: Selection, device: torch.device, attention: str | None) -> PreTrainedModel:
     """A model that loads its embedding and each layer for one use only. Everything else stays in memory."""
     saved.checkpoint.weight_files(saved.wanted_by(selection))  # fetched now, so that no pass waits for a file
-    model, reader = (
-        empty_model(saved.model.config, saved.model.config.dtype, attention),
-        _Reader(saved, selection, device),
-    )
+    model = empty_model(saved.model.config, saved.model.config.dtype, attention)
+    reader = _Reader(saved, selection, device)
     head, embedding = head_and_embedding(model)
     _leave_a_placeholder(device, embedding)
     # On a CPU the head is applied in fp32 chunks, so it can stay in the checkpoint's type.

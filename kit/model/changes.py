@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -146,9 +146,10 @@ def _configs_in(model: nn.Module) -> dict[nn.Module, PreTrainedConfig]:
 
 def _put_back_if_equal(configs: Mapping[nn.Module, PreTrainedConfig]) -> None:
     """A change that was undone leaves equal copies of `configs`, but the user may hold on to the originals."""
-    now = {module: vars(module).get("config", old) for module, old in configs.items()}
-    if all(now[module] is old or vars(now[module]) == vars(old) for module, old in configs.items()):
-        set_attributes([(module, "config", old) for module, old in configs.items() if now[module] is not old])
+    replaced = {module: old for module, old in configs.items() if module.config is not old}
+    pairs: Collection[Any] = {id(old): (old, module.config) for module, old in replaced.items()}.values()
+    if all((a._attn_implementation, a.to_dict()) == (b._attn_implementation, b.to_dict()) for a, b in pairs):
+        set_attributes([(module, "config", old) for module, old in replaced.items()])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

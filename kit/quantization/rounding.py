@@ -12,8 +12,7 @@ from kit.errors import KitError
 from kit.model.changes import evaluating, pre_hooks
 from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.tokens import as_documents
-from kit.quantization.layers import Int4Linear, Int8Linear
-from kit.quantization.nibbles import pack_groups
+from kit.quantization.layers import Int4Linear, Int8Linear, pack_groups
 
 CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)
 DAMPING = 0.01

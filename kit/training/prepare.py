@@ -235,8 +235,8 @@ def family_settings(
 class ChunkedForward:
     """Wraps `inner`, a causal model's unbound `forward`. Given `labels`, it returns the same loss and no logits.
 
-    The head is applied to a few hundred tokens at a time, forward and backward.
-    With `eval_logits`, eval mode takes the model's own path, which does return them.
+    The head is applied to a few hundred tokens at a time, forward and backward. With `eval_logits`, eval mode takes the
+    model's own path, which does return logits.
     """
 
     inner: Callable[..., Any]

@@ -23,7 +23,7 @@ from kit.kernels.launch import HAS_TRITON, SETTINGS, V_HEAD_SIZE, LacksOption, l
 from kit.kernels.reference import allowed_error, errors
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of
-from kit.views.kernel_errors import plot_errors, plot_margins
+from kit.views.plots import plot_errors, plot_margins
 from kit.workbench.cases import ATTENTION_CASES, EXTENSIONS, ROPE_CASES, Case
 from kit.workbench.compiler_report import DoesNotCompile, check_targets, compile_report
 from kit.workbench.source_lines import explain_run_error, is_users, unreached_branches

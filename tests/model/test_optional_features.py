@@ -92,6 +92,13 @@ def test_an_edit_of_a_sharing_layer_is_that_of_its_eager_mask():
     assert_same_logits(logits(model), logits(reference))
 
 
+def test_a_probe_keeps_a_config_whose_values_differ_by_layer():
+    config = (model := shared_kv(global_head_dim=32)).config
+    kit.compare_quantization(model, tiny_tokenizer(), token_ids(1, 16), "int8", new_tokens=2)
+    kit.workbench.trial(model, token_ids(1, 8), backend="torch")
+    assert model.config is config and kit.supports(model).loc["use_kernels", "works"]
+
+
 def test_a_sharing_layer_has_the_window_of_its_type():
     windows = [layer.window for layer in attention_layers(shared_kv())]
     assert windows == [6, None, 6, None]

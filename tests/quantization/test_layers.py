@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import linear
 
-from kit.quantization import layers, nibbles
+from kit.quantization import layers
 from kit.quantization.rounding import to_int4, to_int8
 from tests.tiny import DEVICE
 
@@ -61,7 +61,7 @@ def test_a_decode_step_never_expands_the_weight(group_size, product):
     assert f"aten::{product}" in ran and "aten::matmul" not in ran
 
 
-@pytest.mark.parametrize("order", [None, *nibbles.ORDERS])
+@pytest.mark.parametrize("order", [None, *layers.ORDERS])
 def test_the_saved_form_is_the_same_on_every_cpu(monkeypatch, order):
     here = to_int4(random(70, 64), None, 32)
     monkeypatch.setattr(layers, "cpu_order", lambda: order)

@@ -167,8 +167,8 @@ def test_bad_requests_are_named(scheme, options, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "needs the gptqmodel package"),
-        ({"quant_method": "awq", "bits": 4}, "needs the gptqmodel package"),
+        ({"quant_method": "gptq", "bits": 4}, "requires.*pip install"),
+        ({"quant_method": "awq", "bits": 4}, "requires.*pip install"),
         ({"quant_method": "novel"}, "cannot read"),
         ({"quant_method": "kit", "version": 2, "scheme": "int8"}, "later version"),
     ],
