@@ -40,9 +40,8 @@ def _handle_of_source(function: Callable[..., object]) -> int:
 
 
 def _running(edits: Edits) -> AbstractContextManager[None]:
-    return (
-        nullcontext() if edits is NO_EDITS else launch_settings(edits=edits, tiles=edits.tiles or SETTINGS.get().tiles)
-    )
+    tiles = edits.tiles or SETTINGS.get().tiles
+    return nullcontext() if edits is NO_EDITS else launch_settings(edits=edits, tiles=tiles)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Tensor:

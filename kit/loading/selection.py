@@ -76,9 +76,7 @@ def select(
     blocks = range(blocks, blocks + 1) if isinstance(blocks, int) and not isinstance(blocks, bool) else blocks
     if not (isinstance(blocks, range) and blocks.step == 1 and 0 <= blocks.start <= blocks.stop <= count):
         raise KitError(f"blocks must be a range within range({count}), with no step; got {blocks!r}.")
-    chosen = (
-        set(EVERYTHING) if parts is EVERYTHING else {check_choice("each part", one, PARTS) for one in as_list(parts)}
-    )
+    chosen = {check_choice("each part", one, EVERYTHING if parts is EVERYTHING else PARTS) for one in as_list(parts)}
     if not blocks and not chosen:
         raise KitError("There is nothing to load: name some blocks or parts.")
     if model.all_tied_weights_keys and chosen - {"norm"}:

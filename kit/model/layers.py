@@ -69,10 +69,8 @@ class Layer:
     @property
     def window(self) -> int | None:
         """The size of the layer's sliding window or chunks."""
-        cached, types = (
-            DynamicCache(config=self.decoder.config).layers,
-            getattr(self.decoder.config, "layer_types", None),
-        )
+        cached = DynamicCache(config=self.decoder.config).layers
+        types = getattr(self.decoder.config, "layer_types", None)
         # A layer that shares the keys of an earlier one of its type has no cache of its own.
         alike = [self.index, types.index(types[self.index])] if types else [self.index]
         windows = (getattr(cached[index], "sliding_window", None) for index in alike if index < len(cached))
@@ -96,9 +94,8 @@ def attention_layers(model: nn.Module, chosen: int | Iterable[int] | None = None
     if (findings := inspect_attention(model)).refusal:
         raise KitError(findings.refusal)
     decoder, stack, modules = find_decoder(model), layer_stack(model), attention_modules(model)
-    indices = (
-        list(modules) if chosen is None else sorted({check_index("layer", i, len(stack)) for i in as_list(chosen)})
-    )
+    asked = modules if chosen is None else as_list(chosen)
+    indices = sorted({check_index("layer", index, len(stack)) for index in asked})
     if not indices:
         raise KitError("layers is empty, so there is nothing to act on. Pass None for all of them.")
     if lacking := sorted(set(indices) - modules.keys()):

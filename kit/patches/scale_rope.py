@@ -100,9 +100,7 @@ def saved_rope_patch(model: nn.Module, changes: Mapping[str, object]) -> RopePat
     with suspended(model, SCALE_ROPE):
         config = edited_config(old := find_decoder(model).config, changes)
         before = rope_parameters_by_type(old)
-        changed = (
-            name for name, parameters in rope_parameters_by_type(config).items() if parameters != before.get(name)
-        )
+        changed = (name for name, now in rope_parameters_by_type(config).items() if now != before.get(name))
         own = model_rope(model, layer_type := next(changed, None))
         rope = rope_of(config, layer_type, pairing=own.pairing, pairs=own.pairs)
         return _as_patch(model, rope, changes, {"scaling": rope.label})
