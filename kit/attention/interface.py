@@ -8,7 +8,6 @@ transformers' masks reach it as the kernels' spans: two integers for each query,
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,20 +21,16 @@ from kit.attention.kernel_choice import KernelChoice
 from kit.errors import KitError
 
 ROWS_AT_ONCE = 512
+# The columns that a span mask has for each query. The last two are left out where the mask is plain causal.
+QUERY = 0  # the query's index in the whole sequence, which transformers tells no attention function
+FIRST_KEY = 1  # the index there of the first key, which is above 0 once a sliding cache has dropped some
+ORIGIN = 2  # the index there of the row's first real token
+SPAN_START = 3  # among this call's keys, the first that the query sees
+SPAN_STOP = 4  # and one past the last
 IMPLEMENTATION = "kit"
 STATE = "_kit"  # the one attribute that the kit adds to an attention module, and to a decoder
 # Sparse attention passes the keys that it chose under one of these names.
 CHOSEN_KEYS = ("indices", "block_indices")
-
-
-class Column(IntEnum):
-    """What a span mask holds for each query. The span is left out where the mask is plain causal."""
-
-    QUERY = 0  # the query's index in the whole sequence, which transformers tells no attention function
-    FIRST_KEY = 1  # the index there of the first key, which is above 0 once a sliding cache has dropped some
-    ORIGIN = 2  # the index there of the row's first real token
-    SPAN_START = 3  # among this call's keys, the first that the query sees
-    SPAN_STOP = 4  # and one past the last
 
 
 class Mask(NamedTuple):
@@ -62,7 +57,7 @@ def span_mask(
     """The mask in the smallest form that holds it. The arguments are those of transformers' `sdpa_mask`.
 
     None is the plain causal mask over a whole sequence. A bool [B, 1, Tq, Tk] is a mask that spans cannot hold: one
-    with holes, or not causal. Any other is int32 [B, 1, Tq, columns], with a row of `Column`s for each query, because
+    with holes, or not causal. Any other is int32 [B, 1, Tq, columns], with the columns above for each query, because
     a family's code may slice or move its mask and so needs one tensor. `read_mask` takes any of these apart.
     """
     is_causal = mask_function is causal_mask_function
@@ -98,13 +93,13 @@ def span_mask(
         first, stop, unbroken = _run_of(real[:, None])
         stop, fits = torch.minimum(stop, causal_stop), unbroken.all()
     columns = {
-        Column.QUERY: causal_stop - 1 + kv_offset,
-        Column.FIRST_KEY: torch.full_like(causal_stop, kv_offset),
-        Column.ORIGIN: causal_stop * 0 if attention_mask is None else attention_mask.byte().argmax(1, keepdim=True),
-        Column.SPAN_START: torch.minimum(first, stop),
-        Column.SPAN_STOP: stop,
+        QUERY: causal_stop - 1 + kv_offset,
+        FIRST_KEY: torch.full_like(causal_stop, kv_offset),
+        ORIGIN: causal_stop * 0 if attention_mask is None else attention_mask.byte().argmax(1, keepdim=True),
+        SPAN_START: torch.minimum(first, stop),
+        SPAN_STOP: stop,
     }
-    mask = torch.stack([columns[column].expand(batch_size, q_length) for column in Column], dim=-1).int()[:, None]
+    mask = torch.stack([column.expand(batch_size, q_length) for column in columns.values()], dim=-1).int()[:, None]
 
     if torch.compiler.is_compiling():
         torch._assert_async(fits, "A compiled model on the kit's attention cannot take a mask with holes.")
@@ -112,7 +107,7 @@ def span_mask(
     if not fits:
         return dense(0, q_length)
     if ends_at_last_key and ((first == 0) & (stop == causal_stop)).all():
-        return mask[..., : Column.SPAN_START] if kv_offset else None
+        return mask[..., :SPAN_START] if kv_offset else None
     return mask
 
 
@@ -121,9 +116,9 @@ def read_mask(mask: Tensor | None, q_length: int, kv_length: int) -> Mask:
     if mask is None or mask.dtype != torch.int32:
         dense = None if mask is None else mask[..., :kv_length].expand(-1, -1, q_length, -1)
         return Mask(None, dense, kv_length - q_length)
-    spans = mask[..., Column.SPAN_START :].contiguous() if mask.shape[3] == len(Column) else None
+    spans = mask[..., SPAN_START:].contiguous() if mask.shape[3] > SPAN_START else None
     first = mask[:, 0, 0]
-    return Mask(spans, None, first[0, Column.QUERY], first[0, Column.FIRST_KEY], first[:, Column.ORIGIN])
+    return Mask(spans, None, first[0, QUERY], first[0, FIRST_KEY], first[:, ORIGIN])
 
 
 def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:

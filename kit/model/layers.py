@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
-from kit.attention.interface import Column, build_call, chooses_keys, span_mask
+from kit.attention.interface import SPAN_STOP, build_call, chooses_keys, span_mask
 from kit.errors import KitError, as_list, check_index
 from kit.internals import eager_attention, forward_slot, has_hooks, is_partitioned, no_hooks
 from kit.model.changes import Bound, all_or_nothing, evaluating, implementation_attributes, set_attributes, snapshot
@@ -224,7 +224,7 @@ def _conclude(
             build_call(module, q, k, v, mask, options)
         except KitError as error:
             refusals.append(str(error))
-        as_given = isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (3, 1, 3, len(Column))
+        as_given = isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (3, 1, 3, SPAN_STOP + 1)
         if not (as_given or heads[index].sparse):
             refusals.append(f"{name} builds a mask of its own, which the kit's attention does not support.")
     return Findings(next(iter(refusals), None), heads)

@@ -27,8 +27,6 @@ FEATURES = {
         GEMMA | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     ),
     "shared KV in Gemma 3n": ("gemma3n_text", GEMMA | {"num_kv_shared_layers": 2, "activation_sparsity_pattern": None}),
-    "ALiBi": ("falcon", {"alibi": True}),
-    "Falcon 40B's layers": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "a scale for each layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
     "norms in Phi": ("phi", {"qk_layernorm": True}),
     "norms in StableLM": ("stablelm", {"qk_layernorm": True, "num_key_value_heads": 2}),
@@ -38,7 +36,6 @@ FEATURES = {
     "halves in DeepSeek": ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
     "temperature tuning": ("llama4_text", {"floor_scale": 4, "attn_scale": 0.5}),
 }
-REFUSED = {"ALiBi": ["trace", "use_kernels", "scale_rope"]}
 PATCHES = {
     "rerope": lambda model: kit.remap_positions(model, "rerope", window=4),
     "sinks": lambda model: kit.remap_positions(model, "sinks", window=4),
@@ -61,7 +58,7 @@ def test_each_tool_agrees_with_eager_attention_or_refuses(feature):
     reference = tiny_model(family, attention="eager", vocab_size=census.VOCAB, max_position_embeddings=64, **changes)
     outcomes = {check.__name__: census.outcome(check, reference.cpu()) for check in census.CHECKS}
     assert {tool: verdict for tool, (verdict, _) in outcomes.items() if verdict != "right"} == dict.fromkeys(
-        REFUSED.get(feature, ["scale_rope"] * (family in ("gemma4_text", "gpt2", "opt"))), "refused"
+        ["scale_rope"] * (family in ("gemma4_text", "gpt2", "opt")), "refused"
     )
 
 
@@ -97,6 +94,12 @@ def test_a_probe_keeps_a_config_whose_values_differ_by_layer():
     kit.compare_quantization(model, tiny_tokenizer(), token_ids(1, 16), "int8", new_tokens=2)
     kit.workbench.trial(model, token_ids(1, 8), backend="torch")
     assert model.config is config and kit.supports(model).loc["use_kernels", "works"]
+
+
+def test_a_rotary_module_that_alibi_leaves_unused_is_not_scaled():
+    kit.scale_rope(tiny_model("falcon"), "linear", factor=2)
+    with pytest.raises(kit.KitError, match="no rotary embedding in any layer"):
+        kit.scale_rope(tiny_model("falcon", alibi=True), "linear", factor=2)
 
 
 def test_a_sharing_layer_has_the_window_of_its_type():
