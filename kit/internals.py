@@ -72,9 +72,14 @@ def is_partitioned(module: nn.Module) -> bool:
 
 def uses_attention_interface(module: nn.Module) -> bool:
     """Whether the module's `forward`, or that of a base class, looks up transformers' attention function."""
-    forwards = (vars(base).get("forward") for base in type(module).__mro__[:-2])  # all but nn.Module and object
-    functions = (inspect.unwrap(forward) for forward in forwards if inspect.isfunction(forward))
-    return any("ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in functions)
+    bases = type(module).__mro__[:-2]  # all but nn.Module and object
+    return any(_looks_up_attention(vars(base).get("forward")) for base in bases)
+
+
+@cache
+def _looks_up_attention(forward: object) -> bool:
+    """Cached, because a patched model asks about each of its modules before every pass."""
+    return inspect.isfunction(forward) and "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(forward).__code__.co_names
 
 
 def rope_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:

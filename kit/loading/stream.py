@@ -29,9 +29,10 @@ def streamed(saved: SavedWeights, selection: Selection, device: torch.device, at
     _fill(model, loaded, device)
     embedding.register_forward_pre_hook(reader.before_embedding)
     embedding.register_forward_hook(partial(_leave_a_placeholder, device), always_call=True)
+    stack = layer_stack(model)
     for index in selection.layers:
-        layer_stack(model)[index].register_forward_pre_hook(partial(reader.before_layer, index))
-        layer_stack(model)[index].register_forward_hook(_unload, always_call=True)
+        stack[index].register_forward_pre_hook(partial(reader.before_layer, index))
+        stack[index].register_forward_hook(_unload, always_call=True)
     model.all_tied_weights_keys = {}
     model.save_pretrained = _refuse_to_save
     return model.requires_grad_(False)

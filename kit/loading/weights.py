@@ -43,7 +43,7 @@ class SavedWeights:
     ) -> None:
         self.checkpoint, self.translation, self.model, self.prefix = checkpoint, translation, model, prefix
         self.packed = is_packed(getattr(model.config, "quantization_config", None))
-        self._expected = model.state_dict()
+        self.expected = model.state_dict()
         self._ignored = [DISCARDED, *map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
         # The kit saves packed layers under the names that they have in memory.
         self._rename = (lambda name: (name, False)) if self.packed else cache(renamer(model))
@@ -57,7 +57,7 @@ class SavedWeights:
 
         def wanted(name: str) -> bool:
             native = self.native_name(name)
-            if native not in self._expected and any(pattern.search(name) for pattern in self._ignored):
+            if native not in self.expected and any(pattern.search(name) for pattern in self._ignored):
                 return False
             if selection is None:
                 return True
@@ -84,7 +84,7 @@ class SavedWeights:
         for name, tensor in tensors:
             native, is_converted = self._rename(name)
             keeps_dtype = is_packed_part(name, tensor) or stays_in_fp32(self.model, native)
-            dtype = None if keeps_dtype else self._expected.get(native, self.model).dtype
+            dtype = None if keeps_dtype else self.expected.get(native, self.model).dtype
             if not is_converted:  # fusing copies it anyway
                 tensor = tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
             weights[name] = tensor
@@ -94,7 +94,7 @@ class SavedWeights:
     def check_floats(self, weights: Mapping[str, Tensor]) -> None:
         """`from_pretrained` would cast integers to floats without a word."""
         for name, tensor in weights.items():
-            if self._expected.get(self.native_name(name), tensor).is_floating_point() != tensor.is_floating_point():
+            if self.expected.get(self.native_name(name), tensor).is_floating_point() != tensor.is_floating_point():
                 name = saved_name(self.translation, name)
                 raise KitError(f"{self.checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
 
@@ -103,9 +103,9 @@ class SavedWeights:
             return chatglm_name(name)
         if self.translation.layout == "gpt_neox_13b":
             name = re.sub(r"norm\.scale$", "norm.weight", name)
-        if name.startswith(("embed_out.", "lm_head.")) and self._rename(name)[0] not in self._expected:
+        if name.startswith(("embed_out.", "lm_head.")) and self._rename(name)[0] not in self.expected:
             # GPT-NeoX's name for its head varies by version.
-            return re.sub(r"^\w+", "embed_out" if "embed_out.weight" in self._expected else "lm_head", name)
+            return re.sub(r"^\w+", "embed_out" if "embed_out.weight" in self.expected else "lm_head", name)
         return name
 
 
@@ -128,7 +128,7 @@ def load_tensors(
     packed = take_packed(saved.model, weights)
     saved.check_floats(weights)
     # A family's own code may set up or tie any weight outside its layers, so these must exist while it loads.
-    for name, tensor in saved.model.state_dict().items():
+    for name, tensor in saved.expected.items():
         if selection is not None and not (selection.holds(name) or name.startswith(f"{selection.stack}.")):
             weights[name] = placeholder(tensor)
 
