@@ -47,6 +47,14 @@ def choose_dtype(dtype: DType, saved: str | None, device: torch.device) -> torch
     return DTYPES[saved]
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """`device`, or the CPU if it has no float64, as MPS has none."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except TypeError:
+        return torch.device("cpu")
+
+
 def release_gaps(freed_bytes: int) -> None:
     """glibc keeps the gaps that freed tensors leave between live ones. Over many layers they add up to gigabytes."""
     if _TRIM is not None and freed_bytes > WORTH_IT:

@@ -18,6 +18,7 @@ from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
 
+from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -42,6 +43,11 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
+def placed_like(old: nn.Module, new: nn.Module) -> Any:
+    """`new`, which takes the place of `old`, with the hook by which accelerate brings the inputs to its device."""
+    return add_hook_to_module(new, old._hf_hook) if hasattr(old, "_hf_hook") else new
+
+
 def has_hooks(module: nn.Module) -> bool:
     """The hooks that transformers leaves behind after a pass with `output_hidden_states` do not count."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
@@ -53,10 +59,11 @@ def no_hooks() -> dict[str, OrderedDict[int, object]]:
     return {"_forward_hooks": OrderedDict(), "_forward_pre_hooks": OrderedDict()}
 
 
-def bare_copy(module: nn.Module) -> nn.Module:
+def bare_copy(module: nn.Module) -> Any:
     """A shallow copy that runs its class's `forward` and no hooks, and whose children can be replaced."""
     twin = copy.copy(module)
-    vars(twin).pop("forward", None)
+    for name in ("forward", "_old_forward", "_hf_hook"):
+        vars(twin).pop(name, None)
     vars(twin).update(no_hooks(), _modules=dict(module._modules))
     return twin
 

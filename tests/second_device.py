@@ -1,21 +1,33 @@
-"""A pretend accelerator. It computes on the CPU, and raises where a CPU tensor is mixed with one of its own.
+"""A pretend accelerator. It computes on the CPU, mixes with no CPU tensor and, like MPS, has no float64.
 
-Registering it changes torch for the whole process, so run it as a program: python -m tests.second_device
+Registering it changes torch for the whole process, so run it as a program: python -m tests.second_device whole|split
 """
 
+import sys
+import tempfile
+import traceback
 from functools import partial
 
+import accelerate
+import pandas as pd
 import torch
+import torch.utils._device
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import kit
 from kit import kernels, workbench
-from tests.tiny import padded_batch, tiny_model
+from kit.quantization.dequantize import dequantize
+from kit.quantization.quantize import bytes_held
+from tests.tiny import padded_batch, tiny_model, tiny_tokenizer, token_ids
 
 aten = torch.ops.aten
-DEVICE = torch.device("privateuseone", 0)
+_setup_privateuseone_for_python_backend("pretend")  # only a named backend can run a backward pass
+torch.pretend.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+DEVICE = torch.device("pretend", 0)
 MAY_MIX = {aten.copy_.default, aten._has_compatible_shallow_copy_type.default}
 TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
 
@@ -33,6 +45,14 @@ class Remote(torch.Tensor):
 
     def tolist(self):
         return self.local.tolist()
+
+    def untyped_storage(self):
+        return self.local.untyped_storage()
+
+    def __getitem__(self, index):
+        """torch would make a tensor of a list below the dispatcher, where `Placing` cannot see it."""
+        parts = index if isinstance(index, tuple) else (index,)
+        return super().__getitem__(tuple(torch.tensor(x) if isinstance(x, list) else x for x in parts))
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
@@ -61,6 +81,8 @@ def run(op, args, kwargs):
         return args[0]
     if not stays_remote:
         return result
+    if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves(result)):
+        raise TypeError("This device has no float64.")
     with torch.inference_mode(torch.is_inference_mode_enabled() and not (op.is_view and not args[0].is_inference())):
         return tree_map_only(torch.Tensor, Remote, result)
 
@@ -88,57 +110,178 @@ def attention(device, queries, **options):
     return [*results, *kernels.merge(*parts), kernels.reference.attention(q, k, v, sinks=sinks, **options)]
 
 
-def losses(device, patch):
-    model = tiny_model().to(device)
+def checked(check, function, device):
+    return float(check(function, gradients=True, device=device).passed)
+
+
+def trained(model):
+    """The loss and every gradient."""
+    batch = {name: x.to(model.device) for name, x in padded_batch(side="right").items()}
+    loss = model.train()(**batch, labels=batch["input_ids"]).loss
+    loss.backward()
+    return [loss, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
+
+
+def patched(model, patch):
     with patch(model):
-        return [kit.loss_by_position(model, padded_batch()).nan_to_num()]
+        return [kit.loss_by_position(model, padded_batch()), generated(model), traced(model), trained(model)]
 
 
-def traced(device):
-    trace = kit.trace(tiny_model().to(device), padded_batch())
-    return [trace.weights(0, 1), torch.tensor(trace.head_scores()["entropy"].to_numpy())]
+def generated(model):
+    return [one.token_ids for one in kit.generate(model, TOKENIZER, ["ab", "cdef"], max_new_tokens=6)]
 
 
-def tried(device):
-    return [torch.tensor(workbench.trial(tiny_model().to(device), padded_batch()).loss_after)]
+def traced(model):
+    trace = kit.trace(model, padded_batch(), values=True)
+    tables = [trace.head_scores(), trace.received(), trace.pair_usage()]
+    return [trace.weights(1, 1), trace.pooled(1, 1, size=4), *tables]
 
 
-WORK = {
+def saved_trace(model):
+    with tempfile.TemporaryDirectory() as folder:
+        kit.trace(model, padded_batch()).save(f"{folder}/trace")
+        return kit.load_trace(f"{folder}/trace").weights(1, 0)
+
+
+def saved(model):
+    with tempfile.TemporaryDirectory() as folder:
+        kit.save(model, folder)
+        return kit.perplexity(kit.load_model(folder, device="cpu"), TEXT)
+
+
+def saved_adapter(model):
+    with tempfile.TemporaryDirectory() as folder:
+        kit.save_adapter(kit.add_lora(model, rank=2), folder)
+        return load_file(f"{folder}/adapter_model.safetensors")
+
+
+def prepared(model):
+    kit.prepare_for_training(model)
+    return trained(model)
+
+
+def with_lora(model):
+    kit.prepare_for_training(wrapped := kit.add_lora(model, rank=2))
+    return [trained(wrapped), kit.perplexity(kit.merge_adapter(wrapped), TEXT)]
+
+
+def with_value_head(model):
+    values = kit.add_value_head(model, dropout=0)(TEXT.to(model.device))[-1]
+    values.sum().backward()
+    return values
+
+
+def quantized(model):
+    kit.quantize(model, "int8")
+    count = len(generated(model))
+    dequantize(model)  # only a CPU has packed products, which round otherwise
+    return [count, kit.perplexity(model, TEXT)]
+
+
+def resized(model):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([f"new{index}" for index in range(9)])
+    return [kit.resize_vocab(model, tokenizer), kit.perplexity(model, TEXT)]
+
+
+TEXT, LONG, TOKENIZER = token_ids(1, 12), token_ids(2, 40), tiny_tokenizer(pad_token="<pad>")
+PATCHES = {
+    "use_kernels": kit.use_kernels,
+    "scale_rope": partial(kit.scale_rope, kind="dynamic", factor=2),
+    "remap_positions": partial(kit.remap_positions, kind="rerope", window=4),
+    "edit_attention": partial(kit.edit_attention, mask_mod=lambda b, h, i, j: i - j < 5),
+    "ablate_heads": partial(kit.ablate_heads, heads=[(0, 1), (1, 2)]),
+    "shift_attention": partial(kit.shift_attention, group_ratio=0.5),
+}
+# Each takes a model. A test fails if a public function that takes a model is missing here.
+TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()} | {
+    "perplexity": lambda model: kit.perplexity(model, padded_batch()),
+    "loss_by_position": lambda model: kit.loss_by_position(model, padded_batch()),
+    "generate": generated,
+    "trace": lambda model: kit.trace(model, TEXT).pair_scores(1, 0, 9, 7).table,
+    "load_trace": saved_trace,
+    "compare_rope": lambda model: kit.compare_rope(model, LONG, ["yarn", "rerope"]).table,
+    "fit_rope": lambda model: kit.fit_rope(model, LONG, length=32, steps=2).history,
+    "passkey": lambda model: kit.passkey(model, TOKENIZER, lengths=240, depths=0.5, trials=1).table,
+    "retrieval_heads": lambda model: kit.retrieval_heads(model, TOKENIZER, length=240, trials=1),
+    "supports": lambda model: kit.supports(model)["works"].tolist(),
+    "quantize": quantized,
+    # GPTQ rounds each weight after the errors before it, so two devices agree on the size and not on every level.
+    "quantize with calibration": lambda model: kit.quantize(model, "int4", calibration=LONG) and bytes_held(model),
+    "compare_quantization": lambda model: kit.compare_quantization(model, TOKENIZER, TEXT, "int8").table["kl"],
+    "find_outliers": lambda model: len(repr(kit.find_outliers(model, TEXT))),
+    "prepare_for_training": prepared,
+    "add_lora": with_lora,
+    "add_prompt": lambda model: trained(kit.add_prompt(model, length=2)),
+    "add_prompt, deep": lambda model: trained(kit.add_prompt(model, length=2, deep=True)),
+    "add_value_head": with_value_head,
+    "resize_vocab": resized,
+    "save": saved,
+    "save_adapter": saved_adapter,
+    "trial": lambda model: workbench.trial(model, padded_batch()).loss_after,
+}
+# Each takes a device.
+KERNELS = {
     "decode": partial(attention, queries=1),
     "prefill": partial(attention, queries=600),
     "window, prefix and soft cap": partial(attention, queries=600, window=50, prefix=3, softcap=2.0),
-    "use_kernels": partial(losses, patch=kit.use_kernels),
-    "scale_rope": partial(losses, patch=partial(kit.scale_rope, kind="dynamic", factor=2)),
-    "remap_positions": partial(losses, patch=partial(kit.remap_positions, kind="rerope", window=4)),
-    "edit_attention": partial(losses, patch=partial(kit.edit_attention, mask_mod=lambda b, h, i, j: i - j < 5)),
-    "ablate_heads": partial(losses, patch=partial(kit.ablate_heads, heads=[(0, 1)])),
-    "trace": traced,
-    "trial": tried,
+    "check_attention": partial(checked, workbench.check_attention, kernels.attention),
+    "check_rope": partial(checked, workbench.check_rope, kernels.rope),
 }
 
 
-def main():
+def new_model(name):
+    return tiny_model(
+        max_position_embeddings=256 if name in ("passkey", "retrieval_heads", "compare_quantization") else 16
+    )
+
+
+def spread(model):
+    """The CPU stands for the first GPU. The hooks are accelerate's own."""
+    second = ("model.layers.1", "model.norm", "model.rotary_emb", "lm_head")
+    for name in second:
+        model.get_submodule(name).to(DEVICE)
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu"} | dict.fromkeys(second, str(DEVICE))
+    return accelerate.dispatch_model(model, places, main_device="cpu", skip_keys=model._skip_keys_device_placement)
+
+
+def numbers(work, argument):
+    def on_cpu(x):
+        is_table = isinstance(x, pd.DataFrame | pd.Series)
+        return torch.as_tensor(
+            pd.DataFrame(x).select_dtypes("number").to_numpy(float, copy=True) if is_table else x
+        ).cpu()
+
+    torch.manual_seed(0)
+    return [on_cpu(x) for x in tree_leaves(work(argument))]
+
+
+def main(placement, *only):
     """Each piece of work must give on the device what it gives on the CPU."""
-    expected = {}
-    for name, work in WORK.items():
-        torch.manual_seed(0)
-        expected[name] = work("cpu")
-    _setup_privateuseone_for_python_backend()
     torch.__future__.set_overwrite_module_params_on_conversion(True)
+    torch.utils._device._device_constructors()  # so that `with torch.device(...)` knows the original factories
     torch.tensor, torch.as_tensor = map(by_way_of_the_cpu, (torch.tensor, torch.as_tensor))
+    accelerate.hooks.set_module_tensor_to_device = lambda *_, **__: None  # `spread` moves the weights
+    place = spread if placement == "split" else lambda model: model.to(DEVICE)
+    for name, work in (TOOLS | (KERNELS if placement == "whole" else {})).items():
+        if only and name not in only:
+            continue
+        torch.accelerator.current_accelerator = lambda *_, **__: None
+        expected = numbers(work, new_model(name) if name in TOOLS else "cpu")
+        torch.accelerator.current_accelerator = lambda *_, **__: DEVICE
+        try:
+            # An exception inside a backward pass aborts on this device, and stopping early is one.
+            with Placing(), torch.autograd.set_multithreading_enabled(False), set_checkpoint_early_stop(False):
+                got = numbers(work, place(new_model(name)) if name in TOOLS else DEVICE)
+            torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
+        except Exception:
+            print(name, traceback.format_exc(limit=-6))
     with Placing():
         try:
             torch.ones(2) + torch.ones(2, device=DEVICE)
         except RuntimeError as error:
             print(error)
-        for name, work in WORK.items():
-            torch.manual_seed(0)
-            got = [x.cpu() for x in work(DEVICE)]
-            torch.testing.assert_close(
-                got, expected[name], atol=1e-4, rtol=1e-4, msg=lambda text, name=name: f"{name}: {text}"
-            )
-    print("all agree")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from accelerate.hooks import ModelHook, add_hook_to_module
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
 from torch import nn
 from transformers.models.llama import modeling_llama
 
@@ -149,3 +149,8 @@ def test_transformers_is_quiet_only_inside_the_block():
     with internals.quietly():
         assert settings() == (transformers.logging.ERROR, False)
     assert settings() == before
+
+
+def test_placed_like():
+    old = add_hook_to_module(nn.Linear(2, 2), AlignDevicesHook("meta"))
+    assert internals.placed_like(old, nn.Identity())(torch.ones(2)).is_meta

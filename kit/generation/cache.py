@@ -43,6 +43,12 @@ class PreallocatedLayer(DynamicLayer):
             self.buffers = tuple(pad(x, (0, 0, 0, spare)).contiguous() for x in (self.keys, self.values))
         self.keys, self.values = self.buffers[0].narrow(2, 0, length), self.buffers[1].narrow(2, 0, length)
 
+    def move_to(self, memory: tuple[Tensor, ...]) -> None:
+        """Keep the buffers in the storage of `memory`, which grows if it is too small."""
+        pairs = zip(self.buffers, map(Tensor.untyped_storage, memory), strict=True)
+        self.buffers = tuple(x.new_empty(0).set_(home, 0, x.shape, x.stride()).copy_(x) for x, home in pairs)
+        self.grow(0)
+
 
 def new_cache(config: PreTrainedConfig, *, keep_windows: bool = True) -> DynamicCache:
     """A windowed layer keeps transformers' cache, which forgets old keys, unless `keep_windows` is off."""

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,7 @@ OPTIONS = {
 CPU_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "cpp.min_chunk_size": 8192}
 # Each graph that runs appends (its compiled function, its inputs, its outputs).
 _GRAPH_CALLS: ContextVar[list[tuple[Any, ...]]] = ContextVar("kit_graph_calls")
+_CACHE_MEMORY: WeakKeyDictionary[nn.Module, dict[object, tuple[Tensor, ...]]] = WeakKeyDictionary()
 
 
 class _FixedLayer(StaticLayer):
@@ -74,6 +76,9 @@ def compiled_steps(model: nn.Module, cache: Cache, on_compiled: Callable[[float]
         ids, mask = given["input_ids"], given.get("attention_mask")
         for layer in cache.layers:
             layer.grow(1)
+        if not by_layer and not hasattr(cache.layers[0].buffers[0], "_dynamo_dynamic_indices"):
+            for layer, memory in zip(cache.layers, _memory_for(outer, cache), strict=True):
+                layer.move_to(memory)
         buffers = [layer.buffers for layer in cache.layers]
         mask = ids.new_ones(len(ids), filled + 1) if mask is None else mask
         mask = pad(mask.bool(), (0, buffers[0][0].shape[2] - filled - 1))
@@ -90,6 +95,15 @@ def compiled_steps(model: nn.Module, cache: Cache, on_compiled: Callable[[float]
         return CausalLMOutputWithPast(logits=logits, **{keyword: cache})
 
     return [(outer, "forward", forward)]
+
+
+def _memory_for(outer: PreTrainedModel, cache: Cache) -> list[tuple[Tensor, ...]]:
+    """Memory that every call's cache shares. torch records and keeps a new CUDA graph for each new address."""
+    kept = _CACHE_MEMORY.setdefault(outer, {})
+    return [
+        kept.setdefault((index, layer.keys.device), tuple(x.new_empty(0) for x in layer.buffers))
+        for index, layer in enumerate(cache.layers)
+    ]
 
 
 def _step(
@@ -247,7 +261,7 @@ def call_or_compile(compiled: Callable[..., Any], on_compiled: Callable[[float],
         except RuntimeError as error:  # the compiler's own errors share no narrower class
             raise KitError(
                 f"This model's decode step cannot be compiled: {str(error).strip().splitlines()[0]}. The usual causes "
-                "are quantized experts, a missing C++ compiler and, on a GPU, dynamic RoPE. Leave compile off."
+                "are quantized experts, a missing compiler and, on a GPU, dynamic RoPE or no Triton. Leave compile off."
             ) from error
     on_compiled(time.perf_counter() - start)
     return result

@@ -25,8 +25,8 @@ from kit.generation.cache import bound_for_sinks, new_cache, own_cache_slots
 from kit.generation.compiled import compiled_steps
 from kit.generation.result import Watcher
 from kit.model.changes import all_or_nothing, evaluating, temporarily
-from kit.model.layers import inspect_attention
-from kit.model.parts import cache_keyword, find_decoder, find_outer
+from kit.model.layers import inspect_attention, needs_kit_attention
+from kit.model.parts import cache_keyword, find_decoder, find_outer, hidden_dtype
 from kit.model.rope import exact_rope_attributes, rope_kinds
 from kit.model.tokens import check_length, position_limit
 from kit.patches.patch import on_kit_attention
@@ -173,7 +173,9 @@ def _needs_linear_attention(model: nn.Module, mask: Tensor) -> bool:
     if mask.shape[1] <= SMALL_MASK or implementation not in ("eager", "sdpa"):
         return False
     square = implementation == "eager" or not mask.all() or any(DynamicCache(config=config).is_sliding)
-    return square and inspect_attention(model).refusal is None
+    if square:
+        return inspect_attention(model).refusal is None
+    return needs_kit_attention(model, mask.device, hidden_dtype(model))
 
 
 def _takes_our_cache(model: nn.Module, settings: Mapping[str, object]) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import reference
 from kit.kernels.arguments import DECODE_QUERIES, Options
-from kit.kernels.launch import HAS_TRITON, NO_EDITS, Edits, capability, tally
+from kit.kernels.launch import HAS_TRITON, NO_C_COMPILER, NO_EDITS, Edits, capability, lacks_c_compiler, tally
 from kit.kernels.sdpa import sdpa_attention
 from kit.kernels.user_functions import needs_gradient
 
@@ -37,15 +37,11 @@ def resolve_backend(backend: str, x: Tensor, *, bound_by_memory: bool = False) -
         return "torch"
     if backend == "auto":
         suits = x.is_cuda and torch.version.hip is None and (bound_by_memory or x.dtype != torch.float32)
-        return "triton" if suits and _capability(x.device) >= 80 and _why_triton_cannot_run(x) is None else "torch"
-    if (reason := _why_triton_cannot_run(x)) is not None:
+        suits = suits and capability(x.device) >= 80 and _why_triton_cannot_run(x) is None
+        return "triton" if suits and not lacks_c_compiler(warn=True) else "torch"
+    if reason := _why_triton_cannot_run(x) or (x.is_cuda and lacks_c_compiler() and NO_C_COMPILER):
         raise KitError(f'backend="triton" cannot run: {reason}. Use backend="torch".')
     return "triton"
-
-
-@torch.compiler.assume_constant_result
-def _capability(device: torch.device) -> int:
-    return capability(device)
 
 
 def _why_triton_cannot_run(x: Tensor) -> str | None:
@@ -55,6 +51,8 @@ def _why_triton_cannot_run(x: Tensor) -> str | None:
         return f"the tensors are on {x.device}"
     if x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
+    if x.is_cuda and x.dtype == torch.bfloat16 and capability(x.device) < 80:
+        return "this GPU has no bfloat16"
     if x.shape[-1] > MAX_HEAD_DIM:
         return f"the head size is {x.shape[-1]}, above {MAX_HEAD_DIM}"
     if x.shape[0] > MAX_BATCH:

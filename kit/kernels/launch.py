@@ -1,21 +1,27 @@
 """Launching a Triton kernel, with the settings and the edited kernels that the workbench may give it."""
 
 import importlib.util
+import os
+import shutil
+import sysconfig
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kit.errors import KitError
+from kit.errors import KitError, KitWarning
 from kit.kernels.tile_sizes import Tiles, look_up_tiles
 
+NO_C_COMPILER = "Triton needs a C compiler (gcc, clang or the one named in CC) and Python's headers on this machine"
 V_HEAD_SIZE = "a V head size of its own"
 # An edited kernel may leave out these parameters. Each maps to the option that it cannot then serve, if any.
 OPTIONAL_PARAMETERS = {
@@ -128,7 +134,7 @@ def tally(name: str) -> None:
             counter[name] += 1
 
 
-@cache
+@torch.compiler.assume_constant_result
 def capability(device: torch.device) -> int:
     """90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
@@ -169,3 +175,18 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: object) -> 
     with torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting():
         kernel[grid](*args, **kwargs, enable_fp_fusion=True)
     tally(name)
+
+
+@torch.compiler.assume_constant_result
+def lacks_c_compiler(warn: bool = False) -> bool:
+    """Triton builds a small C extension at its first launch on a GPU. With `warn`, a lack is reported once."""
+    return _lacks_c_compiler(os.environ.get("CC"), os.environ.get("PATH"), warn)
+
+
+@cache
+def _lacks_c_compiler(chosen: str | None, path: str | None, warn: bool) -> bool:
+    found = any(shutil.which(name, path=path) for name in ([chosen] if chosen else ["gcc", "clang"]))
+    lacks = not (found and Path(sysconfig.get_config_h_filename()).exists())
+    if lacks and warn:
+        warnings.warn(f'backend="auto" uses PyTorch, because {NO_C_COMPILER}.', KitWarning, stacklevel=2)
+    return lacks

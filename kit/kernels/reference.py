@@ -111,6 +111,7 @@ def allowed_error(exact: Tensor, plain: Tensor) -> float:
 
 def errors(result: Tensor, exact: Tensor) -> Tensor:
     """Absolute differences, with NaN counted as infinite. The -inf of an empty log-sum-exp equals itself."""
+    result = result.to(exact.device)
     return (result.double() - exact).abs().nan_to_num(torch.inf, torch.inf).masked_fill(result == exact, 0)
 
 

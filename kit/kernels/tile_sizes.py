@@ -28,7 +28,8 @@ INTERPRETED = Tiles(128, 128)
 HEAD_DIMS = (64, 128, 256)
 
 # (kernel, GPU) -> tiles for each of HEAD_DIMS. "small" is any GPU with under 163 KB of shared memory for a block.
-# fp32 products run outside the matrix units, so one row serves every GPU. Decode takes fewer queries where it can.
+# fp32 products run outside the matrix units, so one row serves every GPU. Before sm_80 all of Triton's do, so a T4
+# takes that row too, which fits its 64 KB. Decode takes fewer queries where it can.
 # The tiles were chosen by `kernel_report`: few instructions per MFLOP, and no spill inside the inner loop.
 # fmt: off
 TABLE = {
@@ -54,7 +55,7 @@ TABLE = {
     ("key_grad", "fp32"):     (Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),
 }
 # fmt: on
-ROWS = {"sm_80": "sm_80", "sm_90": "sm_90", "sm_100": "sm_100", "sm_103": "sm_100"}
+ROWS = {"sm_70": "fp32", "sm_75": "fp32", "sm_80": "sm_80", "sm_90": "sm_90", "sm_100": "sm_100", "sm_103": "sm_100"}
 
 
 @cache

@@ -22,6 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from kit.attention.interface import SPAN_STOP, build_call, chooses_keys, span_mask
 from kit.errors import KitError, as_list, check_index
 from kit.internals import eager_attention, forward_slot, has_hooks, is_partitioned, no_hooks
+from kit.kernels.sdpa import fuses_grouped_heads, has_fused_kernel
 from kit.model.changes import Bound, all_or_nothing, evaluating, implementation_attributes, set_attributes, snapshot
 from kit.model.parts import attention_modules, find_decoder, input_device, layer_stack, plain_attributes
 from kit.model.rope import RopeLayout, closest_layout, frequencies_of, inv_freq_name, rope_modules
@@ -119,6 +120,15 @@ def inspect_attention(model: nn.Module) -> Findings:
         except KitError as error:
             return Findings(str(error))
     return known[1]
+
+
+def needs_kit_attention(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the model's own SDPA would hold all scores there even with no mask, and the kit's can stand in."""
+    config, like = find_decoder(model).config, torch.empty(0, device=device, dtype=dtype)
+    heads = getattr(config, "num_attention_heads", None)
+    is_plain = (getattr(config, "num_key_value_heads", None) or heads) == heads
+    fused = has_fused_kernel(device, dtype) and (is_plain or fuses_grouped_heads(like))
+    return config._attn_implementation == "sdpa" and not fused and inspect_attention(model).refusal is None
 
 
 def _structure(decoder: PreTrainedModel) -> object:

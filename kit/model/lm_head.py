@@ -40,7 +40,7 @@ def logits_head(model: nn.Module) -> Head:
                 twin.register_module(name, stand_in)
             original, stand_in = wrapper, twin
         logits = stand_in(input_ids=token, return_dict=True).logits
-        return logits.view(*hidden.shape[:-1], logits.shape[-1])
+        return logits.view(*hidden.shape[:-1], logits.shape[-1]).to(hidden.device)
 
     return head
 
@@ -73,7 +73,7 @@ def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """The fp32 loss of each of `targets` [...] from the hidden state [..., hidden] before it."""
 
     def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
-        return cross_entropy(head(rows).to(rows.device, torch.float32), wanted, reduction="none")
+        return cross_entropy(head(rows).float(), wanted, reduction="none")
 
     # Saved for the backward pass, the chunks' logits would add up to [T, vocabulary].
     run = partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
@@ -85,10 +85,10 @@ def check_plain_head(outer: PreTrainedModel, head: Head, hidden: Tensor, logits:
     """Refuse a model whose own `logits` for the last token are not the head's."""
     message = f"{type(outer).__name__} does not compute its logits from its final hidden states alone."
     try:
-        expected = head(hidden[:, -1:]).float()
+        expected = head(hidden[:, -1:]).float().cpu()
     except (IndexError, TypeError, AttributeError) as error:  # it asked its decoder for something else
         raise KitError(message) from error
-    if logits is None or not torch.allclose(expected, logits[:, -1:].float(), 1e-2, 1e-4, equal_nan=True):
+    if logits is None or not torch.allclose(expected, logits[:, -1:].float().cpu(), 1e-2, 1e-4, equal_nan=True):
         raise KitError(message)
 
 

@@ -18,6 +18,7 @@ from kit.model.parts import final_states, find_outer, layer_stack
 from kit.model.rope import exact_rope_attributes
 from kit.model.tokens import TokenIds, as_batch, position_limit, real_tokens, with_positions
 from kit.patches.patch import on_kit_attention
+from kit.probes.precision import watching_precision
 
 
 @all_or_nothing
@@ -36,9 +37,10 @@ def loss_by_position(model: nn.Module, input_ids: TokenIds) -> Tensor:
             "This model has learned positions, which left padding can shift. Pad on the right, or pass position_ids."
         )
         warnings.warn(message, KitWarning, stacklevel=4)
-    hidden, head = hidden_and_head(model, batch)
+    with watching_precision(model):
+        hidden, head = hidden_and_head(model, batch)
     losses = token_losses(head, hidden[:, :-1], ids[:, 1:])
-    return losses.masked_fill(~scored.to(losses.device), torch.nan)
+    return losses.masked_fill(~scored, torch.nan)
 
 
 def perplexity(model: nn.Module, input_ids: TokenIds) -> float:
@@ -84,4 +86,4 @@ def run_once(
     ):
         output = model(**with_positions(model, batch), **options)
     # Tuned prompts, if there are any, come first.
-    return hidden[0][:, -batch["input_ids"].shape[1] :], getattr(output, "logits", None)
+    return hidden[0][:, -batch["input_ids"].shape[1] :].to(batch["input_ids"].device), getattr(output, "logits", None)

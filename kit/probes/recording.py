@@ -17,6 +17,7 @@ from kit.model.changes import Attribute, entered, post_hooks
 from kit.model.layers import Layer
 from kit.model.parts import layer_stack
 from kit.probes.loss import run_once
+from kit.probes.precision import rounding_of_scores, warn_of_rounding
 
 ROWS_CHECKED = 16
 # Large enough that a bias does not swallow the digits of a half-precision weight.
@@ -67,6 +68,7 @@ def record(
     watching = (post_hooks(watcher.attention.children(), watcher.after_child) for watcher in watchers.values())
     with suppress(_Recorded), post_hooks(last, _stop), entered(*watching):
         run_once(model, batch, list(map(observed, wanted)))
+    warn_of_rounding({index: rounding_of_scores(call) for index, call in calls.items()}, calls[wanted[0].index].q.dtype)
     if differing:
         message = (
             f"In layers {differing}, your attention function gives another output than the traced weights would. The "

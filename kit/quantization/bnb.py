@@ -3,14 +3,16 @@
 import importlib
 import importlib.util
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
 from kit.errors import KitError
+from kit.model.changes import replace_method
 
 OUTLIER_THRESHOLD = 6.0
 
@@ -40,6 +42,7 @@ def to_bnb(linear: nn.Linear, config: BitsAndBytesConfig) -> nn.Module:
     if config.load_in_8bit:
         new = layers.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=OUTLIER_THRESHOLD, device="meta")
         new.weight = layers.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+        replace_method(new, "_apply", _move_int8)
     else:
         options = {"compress_statistics": config.bnb_4bit_use_double_quant, "quant_type": "nf4"}
         new = layers.Linear4bit(*sizes, compute_dtype=config.bnb_4bit_compute_dtype, device="meta", **options)
@@ -47,6 +50,16 @@ def to_bnb(linear: nn.Linear, config: BitsAndBytesConfig) -> nn.Module:
         keep_nf4_layout(new)
     new.bias = None if linear.bias is None else nn.Parameter(linear.bias.detach().clone())
     return new.to(linear.weight.device)  # which is what quantizes it
+
+
+def _move_int8(layer: Any, move: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """The layer multiplies by tensors that it keeps beside its weight, which a parent's `to` would leave behind."""
+    if layer.weight.CB is not None:
+        layer.init_8bit_state()
+    type(layer)._apply(layer, move, recurse)
+    if layer.state.CB is not None:
+        layer.state.CB, layer.state.SCB = layer.weight.data, layer.state.SCB.to(layer.weight.device)
+    return layer
 
 
 def keep_nf4_layout(model: nn.Module) -> None:

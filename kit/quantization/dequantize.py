@@ -7,6 +7,7 @@ from peft.utils.integrations import dequantize_module_weight
 from torch import nn
 from transformers import PreTrainedModel
 
+from kit.internals import placed_like
 from kit.model.changes import ABSENT, edit_config
 from kit.model.parts import hidden_dtype
 from kit.model.state import update_state
@@ -35,7 +36,7 @@ def dequantize(outer: PreTrainedModel) -> None:
 def dequantize_vocabulary(outer: PreTrainedModel) -> None:
     dequantize_head(outer)
     if isinstance(embedding := outer.get_input_embeddings(), PackedEmbedding) and not embedding.tied:
-        outer.set_input_embeddings(embedding.unpacked())
+        outer.set_input_embeddings(placed_like(embedding, embedding.unpacked()))
 
 
 def dequantize_head(outer: PreTrainedModel) -> None:
@@ -45,7 +46,7 @@ def dequantize_head(outer: PreTrainedModel) -> None:
         return
     floats = _as_floats(head, hidden_dtype(outer))
     if isinstance(embedding, PackedEmbedding) and embedding.tied:
-        outer.set_input_embeddings(embedding := embedding.unpacked())
+        outer.set_input_embeddings(embedding := placed_like(embedding, embedding.unpacked()))
         embedding.weight = floats.weight
     outer.set_output_embeddings(floats)
 
@@ -55,4 +56,4 @@ def _as_floats(layer: Any, dtype: torch.dtype) -> nn.Module:
     weight = layer.dequantize() if isinstance(layer, PackedLinear) else dequantize_module_weight(layer)
     linear = as_linear(weight.to(dtype).contiguous(), None if layer.bias is None else layer.bias.to(dtype))
     linear.weight.requires_grad_(False)
-    return linear.train(layer.training)
+    return placed_like(layer, linear).train(layer.training)

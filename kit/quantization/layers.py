@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from kit.errors import KitError
+from kit.internals import bare_copy
 
 GROUP_SIZES = (32, 64, 128, 256)
 MOST_PACKED_ROWS = 16  # of a batch: past this, expanding is faster
@@ -252,7 +253,7 @@ class PackedEmbedding(nn.Embedding):
         self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2.0, False, False
         self.register_buffer("_like", table.scales.new_empty(0, dtype=original.weight.dtype), persistent=False)
         self.table = table  # a submodule even when tied, so that a DataParallel replica gets its own device's
-        self._emptied = [copy.copy(original)]  # in a list, so that it is no submodule
+        self._emptied = [bare_copy(original)]  # in a list, so that it is no submodule
         self._emptied[0]._parameters = {}
 
     @property

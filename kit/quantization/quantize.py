@@ -15,6 +15,7 @@ from kit.config.own_keys import packed_settings, scheme_in
 from kit.devices import DType, dtype_name
 from kit.display import Summarized, progress
 from kit.errors import KitError, KitWarning, as_list, check_choice
+from kit.internals import placed_like
 from kit.model.changes import all_or_nothing, edit_config, evaluating
 from kit.model.parts import find_decoder, find_outer, head_and_embedding, input_device
 from kit.model.state import model_state, update_state
@@ -262,7 +263,7 @@ def _replace(outer: nn.Module, name: str, new: Any) -> None:
     old: Any = outer.get_submodule(name)
     if getattr(new, "bias", None) is not None:
         new.bias.requires_grad_(old.bias.requires_grad)
-    outer.set_submodule(name, new.train(old.training))
+    outer.set_submodule(name, placed_like(old, new).train(old.training))
 
 
 def _check_it_runs(outer: PreTrainedModel, scheme: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -157,10 +158,12 @@ class RopeSpec(Summarized):
         return f"RoPE, {self.label}", rows | dict(self.params)
 
 
-def check_stretches(name: str, value: object) -> tuple[float, ...]:
+def check_stretches(name: str, value: Any) -> tuple[float, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Sequence) or isinstance(value, str):
         raise KitError(f"{name} must be a list with a number for each RoPE pair; got {value!r}.")
+    with suppress(ValueError):
+        value = [float(item) if isinstance(item, str) else item for item in value]
     return tuple(check_positive(f"{name}[{index}]", item) for index, item in enumerate(value))
 
 

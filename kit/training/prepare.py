@@ -14,14 +14,16 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 
 from kit.attention.interface import IMPLEMENTATION
-from kit.devices import DType, dtype_name
+from kit.devices import DType, choose_device, dtype_name
 from kit.display import Summarized
 from kit.errors import KitError, as_list, check_choice, check_number
 from kit.internals import forward_slot
 from kit.model.changes import all_or_nothing, edit_config, evaluating, replace_forward
+from kit.model.layers import needs_kit_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
 from kit.model.parts import final_states, find_decoder, find_outer, hidden_dtype, input_device, moe_modules, norms_of
 from kit.model.state import model_state, update_state
+from kit.patches.patch import Patch
 from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.dequantize import dequantize_head
 
@@ -75,6 +77,10 @@ def prepare_for_training(
     before = _settings(outer)
     if attn_implementation not in (None, old_config._attn_implementation):
         _set_attention(model, attn_implementation)
+    # A Trainer moves a model that is still on the CPU.
+    device = choose_device("auto") if input_device(model).type == "cpu" else input_device(model)
+    if attn_implementation is None and needs_kit_attention(model, device, compute):
+        Patch("attention in linear memory", model, kit_attention=True)._apply()
 
     switched = {key: getattr(old_config, key) for key in ("use_cache", ROUTER_LOGITS) if hasattr(old_config, key)}
     update_state(model, inference_settings=model_state(model).inference_settings or switched)

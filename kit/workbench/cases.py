@@ -103,8 +103,8 @@ class Case:
 
     def _tables(self, device: Device) -> list[Tensor]:
         rows, pairs = 1 if self.tables == "shared" else self.batch, int(self.head_dim * (self.rotated or 1)) // 2
-        angles = 3 * torch.randn(rows, self.queries, pairs, generator=torch.Generator().manual_seed(3)).to(device)
-        tables = [table.to(self.dtype) for table in (angles.cos(), angles.sin())]
+        angles = 3 * torch.randn(rows, self.queries, pairs, generator=torch.Generator().manual_seed(3))
+        tables = [table.to(device, self.dtype) for table in (angles.cos(), angles.sin())]
         # transformers' tables hold each angle twice, and the kernels get the first half.
         return [table.repeat(1, 1, 2)[..., :pairs] for table in tables] if self.tables == "strided" else tables
 

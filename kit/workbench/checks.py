@@ -16,10 +16,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kit import kernels
-from kit.devices import Device, choose_device
+from kit.devices import Device, choose_device, float64_device
 from kit.display import Summarized, progress
 from kit.errors import KitError
-from kit.kernels.launch import HAS_TRITON, SETTINGS, V_HEAD_SIZE, LacksOption, launch_settings, triton_internals
+from kit.kernels.launch import (
+    HAS_TRITON,
+    SETTINGS,
+    V_HEAD_SIZE,
+    LacksOption,
+    capability,
+    launch_settings,
+    triton_internals,
+)
 from kit.kernels.reference import allowed_error, errors
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of
@@ -83,7 +91,7 @@ class Check(Summarized):
             title = f"failed {failed} of {total} cases"
             rows = {"smallest failure": str(self.smallest.case), "problem": self.smallest.problem}
         if self.skipped:
-            names = {option: option if option == V_HEAD_SIZE else f"{option}=" for option in self.skipped}
+            names = {option: f"{option}=" if option.isidentifier() else option for option in self.skipped}
             rows["not tested"] = ", ".join(f"{names[option]} ({count})" for option, count in self.skipped.items())
         if self.unreached:
             rows["never reached"] = "\n".join(self.unreached)
@@ -131,9 +139,11 @@ def _sweep(
     check_targets(target or [])
 
     def run(case: Case) -> Outcome:
+        if case.dtype == torch.bfloat16 and device.type == "cuda" and capability(device) < 80:
+            return Outcome(case, lacks="bfloat16, which this GPU lacks")
         if lacking := _lacking(fn, reference, case, set(inputs_of(case, "cpu")[1])):
             return Outcome(case, lacks=lacking)
-        return _run_case(fn, reference, case, partial(inputs_of, case, device), differentiated)
+        return _run_case(fn, reference, case, partial(inputs_of, case), device, differentiated)
 
     interpreted = HAS_TRITON and device.type == "cpu"
     # A GPU keeps the table's tiles, which are the ones that it will run.
@@ -201,21 +211,22 @@ def _run_case(
     fn: Callable[..., object],
     reference: Callable[..., object],
     case: Case,
-    inputs: Callable[[], tuple[Any, Any]],
+    inputs: Callable[[torch.device], tuple[Any, Any]],
+    device: torch.device,
     differentiated: int,
 ) -> Outcome:
-    untouched, options = inputs()
+    untouched, options = inputs(float64_device(device))
     if case.sinks:
         options["sinks"] = options["sinks"].double()
     try:
-        plain = _results(reference, case, *inputs(), differentiated)
+        plain = _results(reference, case, *inputs(device), differentiated)
         exact = _results(reference, case, [x.double() for x in untouched], options, differentiated)
     except Exception as error:
         if _may_refuse(reference, case):
             return Outcome(case, lacks=case.extensions[0])
         raise KitError(f"The reference itself fails on {case}: {explain_run_error(error)}") from error
 
-    tensors, options = inputs()
+    tensors, options = inputs(device)
     try:
         with _EmptyIsNan():
             got = _results(fn, case, tensors, options, differentiated)
@@ -225,7 +236,7 @@ def _run_case(
         if _may_refuse(fn, case):
             return Outcome(case, lacks=case.extensions[0])
         return Outcome(case, f"raised {explain_run_error(error)}")
-    if not all(map(torch.equal, tensors, untouched)):
+    if not all(map(torch.equal, tensors, inputs(device)[0])):
         return Outcome(case, "changed its inputs")
     if got["output"].dtype != case.dtype:
         return Outcome(case, f"returned {got['output'].dtype} for {case.dtype} inputs")

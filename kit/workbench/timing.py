@@ -1,5 +1,6 @@
 """Timing a call, and random inputs of realistic shape to time or compile it on."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from kit.devices import Device, DType, choose_device, choose_dtype
 from kit.errors import check_integer
+from kit.kernels.launch import HAS_TRITON, lacks_c_compiler
 
 
 def random_heads(
@@ -42,22 +44,22 @@ def rotary_tables(tokens: int, pairs: int, *, dtype: torch.dtype, device: Device
 def median_milliseconds(
     call: Callable[[], object], device: torch.device, *, repeats: int = 3, graphed: bool = False
 ) -> float:
-    """After a warm-up. On a GPU, Triton's timer chooses the repeats and clears the L2 cache between them.
+    """After a warm-up. Where Triton can run, its timer chooses the repeats and clears the L2 cache between them.
 
     `graphed` replays a CUDA graph there, for calls so short that Python's time would hide the kernels'.
     """
-    if device.type == "cuda":
+    if device.type == "cuda" and HAS_TRITON and not lacks_c_compiler():
         from triton.testing import do_bench
 
         with torch.cuda.device(device):
             return do_bench(_as_graph(call) if graphed else call, return_mode="median")
-    call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
+    ends = []
+    for _ in range(1 + repeats):
         call()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        ends.append(time.perf_counter())
+    return 1000 * statistics.median(end - start for start, end in itertools.pairwise(ends))
 
 
 def _as_graph(call: Callable[[], object]) -> Callable[[], object]:

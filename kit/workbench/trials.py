@@ -91,8 +91,8 @@ def trial(
     table = pd.DataFrame({"error": _differences(outputs_after, outputs_before), "noise": noise}).rename_axis("layer")
     table["limit"] = 4 * table["noise"] + max(torch.finfo(find_decoder(model).dtype).eps, 1e-5)
 
-    before, after = (hidden[:, :-1][scored.to(hidden.device)] for hidden in (before, after))
-    kl = torch.cat([divergence(head(after[c]).double(), head(before[c]).double()) for c in chunks_of(before, head)])
+    before, after = (hidden[:, :-1][scored] for hidden in (before, after))
+    kl = torch.cat([divergence(*(head(x[c]).cpu().double() for x in (after, before))) for c in chunks_of(before, head)])
     targets = batch["input_ids"][:, 1:][scored][None]
     loss_before, loss_after = (token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after))
     times = (time_before, time_after) if time_before and time_after else None

@@ -93,3 +93,19 @@ def test_a_failure_to_compile_is_explained_unless_memory_ran_out(raised, seen):
     compiled = Mock(side_effect=[RuntimeError("fail_on_recompile"), raised("the cause")])
     with pytest.raises(seen, match="the cause"):
         compiled_module.call_or_compile(compiled, print)
+
+
+def test_calls_share_the_memory_of_their_caches_where_the_whole_step_is_one_graph(monkeypatch):
+    addresses = set()
+
+    def step(*arguments):
+        addresses.add(arguments[5][0][0].data_ptr())
+        return compiled_module._step(*arguments)
+
+    monkeypatch.setattr(compiled_module, "BY_LAYER", ())
+    monkeypatch.setattr(compiled_module, "_compiled", lambda _: step)
+    model, held = tiny_model(max_position_embeddings=2048), []
+    for prompts in (["long " * 60, "z"], ["x" * 125, "y" * 3], ["other", "words"]):
+        assert_compiles_right(model, prompts, 1e-4)
+        held.append(torch.empty(2**16))  # so that the allocator would not give the same address by chance
+    assert len(addresses) == 1

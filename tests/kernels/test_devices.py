@@ -1,24 +1,37 @@
 """What must hold on an accelerator, as far as a CPU can show it."""
 
+import inspect
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kit import kernels
+import kit
+from kit import kernels, workbench
 from kit.kernels import dispatch
 from kit.kernels.launch import launch_settings, triton_internals
+from kit.workbench import timing
 from tests.kernels.helpers import heads, randn, spans_of, tables
-from tests.tiny import DEVICE
+from tests.tiny import DEVICE, tiny_model
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the other tests already run on a second device")
-def test_no_cpu_tensor_is_mixed_in_on_a_second_device():
-    printed = subprocess.check_output([sys.executable, "-m", "tests.second_device"], text=True, timeout=300)
-    assert printed.splitlines() == ["aten.add.Tensor mixes devices", "all agree"]
+@pytest.mark.parametrize("placement", ["whole", "split"])
+def test_every_tool_works_on_a_device_without_float64_and_over_two_devices(placement):
+    command = [sys.executable, "-m", "tests.second_device", placement]
+    assert subprocess.check_output(command, text=True, timeout=600) == "aten.add.Tensor mixes devices\n"
+
+
+def test_every_tool_that_takes_a_model_is_tried_there():
+    source = Path(__file__).parents[1].joinpath("second_device.py").read_text()
+    functions = [one for one in map(kit.__getattr__, kit.__all__) if inspect.isfunction(one)]
+    tools = {one.__name__ for one in functions if "model" in inspect.signature(one).parameters}
+    only_read_records = {"active_patches", "load_report"}
+    assert {name for name in tools - only_read_records if f"kit.{name}" not in source} == set()
 
 
 class NoReadingBack(TorchDispatchMode):
@@ -65,3 +78,39 @@ def test_what_auto_takes_on_a_gpu(monkeypatch, capability, dtype, bound_by_memor
     monkeypatch.setattr(dispatch, "capability", lambda _: capability)
     x = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1), dtype=dtype, shape=(1, 8, 99, 64))
     assert dispatch.resolve_backend("auto", x, bound_by_memory=bound_by_memory) == chosen
+
+
+def test_without_a_c_compiler_auto_takes_pytorch_and_says_so_once(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(dispatch, "capability", lambda _: 90)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    x = SimpleNamespace(is_cuda=True, device=torch.device("cuda"), dtype=torch.float16, shape=(1, 8, 99, 64))
+    with pytest.warns(kit.KitWarning, match="C compiler") as caught:
+        assert [dispatch.resolve_backend("auto", x) for _ in range(3)] == ["torch"] * 3
+    assert len(caught) == 1
+    with pytest.raises(kit.KitError, match="C compiler"):
+        dispatch.resolve_backend("triton", x)
+
+
+@pytest.mark.parametrize("queries", [256, 1])
+def test_the_tiles_of_a_t4_fit_its_shared_memory(queries):
+    pytest.importorskip("triton")
+    tensors = heads(1, 4, 2, queries, 256, 128, dtype=torch.float16)
+    report = workbench.compile_report(kernels.attention, *tensors, backend="triton", targets="sm_75")
+    assert report.table["shared_kb"].max() <= 64
+
+
+def test_llm_int8_multiplies_by_tensors_on_the_device_that_it_was_moved_to(monkeypatch):
+    layers = pytest.importorskip("bitsandbytes.nn")
+    monkeypatch.setattr(layers.Int8Params, "detach", lambda self: self)  # so that it may move to meta, as to CUDA
+    kit.quantize(model := tiny_model(), "llm.int8")
+    state = torch.nn.Module.to(model, "meta").model.layers[0].mlp.up_proj.state
+    assert state.CB.is_meta and state.SCB.is_meta
+
+
+def test_a_call_is_timed_on_cuda_without_triton(monkeypatch):
+    waits = []
+    monkeypatch.setattr(timing, "HAS_TRITON", False)
+    monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
+    assert timing.median_milliseconds(lambda: None, torch.device("cuda")) >= 0 and len(waits) == 4

@@ -1,0 +1,115 @@
+"""What reaches SDPA on CUDA must suit one of its fused kernels, or its math kernel holds every score.
+
+The rules are those of PyTorch's `can_use_flash_attention` and `can_use_mem_efficient_attention`. They are applied on a
+CPU whose tensors claim to be on a GPU.
+"""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+import kit
+from kit.kernels import sdpa
+from kit.model import layers
+from tests.tiny import DEVICE, padded_batch, tiny_model, tiny_tokenizer, token_ids
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a CPU stands in for the GPU")
+LENGTH = 1100
+
+
+def efficient_kernel_takes(q, k, v, capability):
+    dtypes = (torch.float16, torch.float32) + (torch.bfloat16,) * (capability >= 80)
+    alignment = 16 // q.element_size() if capability >= 80 or q.element_size() == 2 else 1
+    aligned = all(x.shape[3] % alignment == 0 and x.stride(3) == 1 for x in (q, k, v))
+    return q.dtype in dtypes and q.shape[1] == k.shape[1] and aligned
+
+
+def flash_kernel_takes(q, k, v, mask, capability):
+    return capability >= 80 and q.element_size() == 2 and mask is None and q.shape[3] == v.shape[3] <= 256
+
+
+class Watching(TorchFunctionMode):
+    def __init__(self, capability):
+        super().__init__()
+        self.capability, self.most_scores, self.calls, self.waits = capability, 0, 0, 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.waits += function in (torch.Tensor.cpu, torch.Tensor.item, torch.Tensor.__bool__)
+        if function is scaled_dot_product_attention:
+            (q, k, v, mask, *_), self.calls = (*args, (kwargs or {}).get("attn_mask")), self.calls + 1
+            if not (
+                efficient_kernel_takes(q, k, v, self.capability) or flash_kernel_takes(q, k, v, mask, self.capability)
+            ):
+                self.most_scores = max(self.most_scores, q.shape[2] * k.shape[2])
+        return function(*args, **kwargs or {})
+
+    def efficient(self, q, k, v, mask, with_lse, *, is_causal, scale):
+        """CUDA's kernel: it checks its arguments, and pads the log-sum-exp to 32 queries."""
+        assert with_lse and efficient_kernel_takes(q, k, v, self.capability)
+        if mask is not None:
+            assert mask.dtype == q.dtype and mask.shape == (*q.shape[:3], k.shape[2])
+            assert mask.stride(3) == 1 and all(stride % 8 == 0 for stride in mask.stride()[:3])
+        self.calls += 1
+        out, lse = sdpa._cpu_flash(q, k, v, is_causal=is_causal, attn_mask=mask, scale=scale)
+        return out, torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.nan), None, None
+
+
+def on_pretend_gpu(monkeypatch, capability):
+    watching, has_fused_kernel = Watching(capability), sdpa.has_fused_kernel
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(sdpa, "_cuda_efficient", watching.efficient)
+    for module in (sdpa, layers):
+        monkeypatch.setattr(module, "has_fused_kernel", lambda _, dtype: has_fused_kernel(torch.device("cuda"), dtype))
+    return watching
+
+
+def train(model, ids):
+    kit.prepare_for_training(model)
+    model.train()(input_ids=ids, labels=ids).loss.backward()
+
+
+def remapped(model, ids):
+    with kit.remap_positions(model, "rerope", window=300):
+        return kit.perplexity(model, ids)
+
+
+def masked(model, ids):
+    with kit.edit_attention(model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 50 + head):
+        return kit.perplexity(model, ids)
+
+
+TOOLS = {
+    "perplexity": kit.perplexity,
+    "padding": lambda model, _: kit.perplexity(model, padded_batch(LENGTH)),
+    "trace": kit.trace,
+    "generate": lambda model, _: kit.generate(model, tiny_tokenizer(), "a" * LENGTH, max_new_tokens=2),
+    "training": train,
+    "remap_positions": remapped,
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("capability", [75, 80])
+def test_no_tool_sends_a_whole_text_to_the_math_kernel(monkeypatch, capability, dtype, tool):
+    model = tiny_model(num_hidden_layers=1, head_dim=12, max_position_embeddings=2048).to(dtype)
+    with on_pretend_gpu(monkeypatch, capability) as watching:
+        TOOLS[tool](model, token_ids(1, LENGTH))
+    has_no_fused_kernel = (capability, dtype) == (75, torch.bfloat16)
+    assert watching.most_scores <= (sdpa.BAND if has_no_fused_kernel else 3) * (LENGTH + 2)
+    assert watching.calls or has_no_fused_kernel
+
+
+def test_a_remapping_is_fused_on_a_gpu_and_waits_no_more_for_a_longer_text(monkeypatch):
+    model, waits = tiny_model(num_hidden_layers=1, max_position_embeddings=2048), []
+    expected = {length: remapped(model, token_ids(1, length)) for length in (1500, 3500)}
+    monkeypatch.setattr(sdpa, "_by_scores", None)
+    for length, perplexity in expected.items():
+        with on_pretend_gpu(monkeypatch, 75) as watching:
+            assert remapped(model, token_ids(1, length)) == pytest.approx(perplexity, rel=1e-5)
+        waits.append(watching.waits)
+    assert waits[0] == waits[1]
