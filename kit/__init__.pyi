@@ -25,8 +25,10 @@ from .patches.remap_positions import remap_positions as remap_positions
 from .patches.scale_rope import scale_rope as scale_rope
 from .patches.shift_attention import shift_attention as shift_attention
 from .patches.use_kernels import use_kernels as use_kernels
-from .probes.compare_rope import compare_rope as compare_rope
-from .probes.compare_rope import plot_losses as plot_losses
+from .probes.attribution import attribute as attribute
+from .probes.compare_methods import compare_methods as compare_methods
+from .probes.compare_methods import compare_rope as compare_rope
+from .probes.comparison import plot_losses as plot_losses
 from .probes.documents import documents as documents
 from .probes.documents import sample_text as sample_text
 from .probes.explain_rope import explain_rope as explain_rope
@@ -52,3 +54,5 @@ from .training.save import save as save
 from .training.save import save_adapter as save_adapter
 from .training.value_head import add_value_head as add_value_head
 from .training.wrapping import merge_adapter as merge_adapter
+
+__version__: str

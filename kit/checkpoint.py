@@ -46,6 +46,7 @@ class Checkpoint:
     token: str | bool | None = field(default=None, repr=False)
     config_name: str = "config.json"
     commit: str | None = None
+    denied: bool = False  # whether the Hub has refused access, so that the cache has to do
 
     @property
     def is_local(self) -> bool:
@@ -63,8 +64,8 @@ class Checkpoint:
         """
         if self.is_local:
             return path if (path := Path(self.name, filename)).is_file() else None
-        with suppress(*[Unreachable] * (absent_if_offline and constants.HF_HUB_OFFLINE)):
-            return self._download(filename)
+        with suppress(*[Unreachable] * (absent_if_offline and (constants.HF_HUB_OFFLINE or self.denied))):
+            return self._download(filename) or self._cached(filename)
         return None
 
     def find_any(self, filenames: Iterable[str]) -> Path | None:
@@ -207,23 +208,27 @@ class Checkpoint:
             yield
         except errors.RemoteEntryNotFoundError as error:
             self._pin(error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT))
-        except errors.GatedRepoError as error:
-            raise KitError(f"{self.name!r} is gated. Accept its terms on the Hub, and pass token=.") from error
         except errors.RevisionNotFoundError as error:
             raise KitError(f"{self.name!r} has no revision {self.revision!r}.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise KitError(
-                f"{self.name!r} is neither a folder nor a model on the Hub. "
-                "Check the spelling, or pass token= for a private model."
-            ) from error
+        except (errors.GatedRepoError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            cause = "is neither a folder nor a model on the Hub. Check the spelling, or pass token= for a private model"
+            if isinstance(error, errors.GatedRepoError):
+                cause = "is gated. Accept its terms on the Hub, and pass token="
+            self.denied = not isinstance(error, errors.HFValidationError) and bool(self._cached(self.config_name))
+            if not (self.denied and (self._cached(filename) or self._is_known_absent(filename))):
+                raise (Unreachable if self.denied else KitError)(f"{self.name!r} {cause}.") from error
         except Exception as error:  # the HTTP client, and so its errors, differ by version of the Hub library
-            cause = error.__cause__ or error
+            failure = error.__cause__ or error
             # A mirror may answer with a bare 404, without the Hub's header that says what was not found.
-            status = getattr(getattr(cause, "response", None), "status_code", None)
+            status = getattr(getattr(failure, "response", None), "status_code", None)
             if status != 404 and not self._is_known_absent(filename):
-                reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(cause).strip().partition("\n")[0]
+                reason = (
+                    "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(failure).strip().partition("\n")[0]
+                )
                 raise Unreachable(
-                    f"Could not get {filename} of {self.name!r} from the Hub, and it is not in the cache ({reason}). "
+                    f"There is no folder {self.name!r} in {Path.cwd()}. "
+                    * (not self._cached(self.config_name))
+                    + f"Could not get {filename} of {self.name!r} from the Hub, and it is not in the cache ({reason}). "
                     "Try again when the Hub can be reached, or give a folder."
                 ) from error
 
@@ -239,9 +244,10 @@ def open_checkpoint(source: Any, revision: str | None = None, token: str | bool 
         return Checkpoint(str(path))
     if url := re.match(r"(?:\w+://[^/]*|(?:www\.)?(?:huggingface|hf)\.co)/?([^/?#]*/?[^/?#]*)", str(source)):
         raise KitError(f"{str(source)!r} is a URL. Give the model's Hub id, such as {url[1] or 'owner/name'!r}.")
-    if not isinstance(source, str) or path.is_absolute() or source.startswith(".") or path.suffix in (".json", ".gguf"):
+    is_id = isinstance(source, str) and re.fullmatch(r"[^./\\~][^/\\]*(/[^/\\]+)?", source)
+    if not is_id or path.is_absolute() or path.suffix in (".json", ".gguf"):
         raise KitError(f"There is no file or folder {str(source)!r}.")
-    return Checkpoint(source, revision, token)
+    return Checkpoint(str(source), revision, token)
 
 
 def _inside(filename: str, named_in: object) -> str:

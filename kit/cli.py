@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "names",
         metavar="NAME",
         nargs="*",
-        help="kernels, attention, layer, rope, convert, generate, train or stream (default: all)",
+        help="kernels, attention, edits, attribute, layer, rope, convert, generate, train or stream (default: all)",
     )
     bench.add_argument("--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s")
     bench.add_argument("--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own")

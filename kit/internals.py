@@ -18,6 +18,7 @@ from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -28,6 +29,7 @@ from transformers.utils import logging
 ATTENTION_KEY = "_attn_implementation_internal"  # a config's public setter would also switch a vision tower's attention
 # Building a model changes process-wide state while it runs, torch's default dtype among it.
 BUILDING = threading.RLock()
+LIBRARIES = ("kit", "transformers", "peft", "accelerate", "deepspeed", "torch")
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 # From a module's attributes, this picks the dicts that hold its children, parameters, buffers and hooks.
 module_tables = operator.itemgetter(*(name for name, value in vars(nn.Module()).items() if isinstance(value, dict)))
@@ -52,6 +54,20 @@ def has_hooks(module: nn.Module) -> bool:
     """The hooks that transformers leaves behind after a pass with `output_hidden_states` do not count."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def own_hooks(module: nn.Module) -> dict[str, OrderedDict[int, object]]:
+    """The attributes that leave `module` with the forward hooks of the kit and its libraries, and none of a user's."""
+
+    def is_own(hook: object) -> bool:
+        return str(getattr(getattr(hook, "func", hook), "__module__", "")).split(".")[0] in LIBRARIES
+
+    tables = {name: vars(module)[name].items() for name in no_hooks()}
+    return {name: OrderedDict(item for item in table if is_own(item[1])) for name, table in tables.items() if table}
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def no_hooks() -> dict[str, OrderedDict[int, object]]:

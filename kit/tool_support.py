@@ -11,12 +11,13 @@ from torch import nn
 
 from kit.errors import KitError, KitWarning
 from kit.generation.arguments import checked_options
-from kit.model.changes import all_or_nothing, snapshot
+from kit.model.changes import all_or_nothing, snapshot, unobserved
 from kit.model.layers import attention_layers
 from kit.model.parts import find_outer, layer_stack
 from kit.patches.remap_positions import remap_patch
 from kit.patches.scale_rope import rope_patch
 from kit.patches.use_kernels import use_kernels
+from kit.probes.attribution import attribute
 from kit.probes.loss import loss_by_position
 from kit.probes.trace import trace
 from kit.quantization.quantize import quantize, scheme_of
@@ -39,6 +40,7 @@ _scaling = partial(rope_patch, kind="linear", factor=2)
 TRIALS: dict[str, list[Callable[[Any], Any]]] = {
     "generate": [lambda model: checked_options(model, False, {})],
     "trace": [lambda model: trace(model, TOKENS)],
+    "attribute": [lambda model: attribute(model, TOKENS)],
     "loss_by_position": [_loss],
     "perplexity": [_loss],
     "passkey": [_loss],
@@ -48,6 +50,7 @@ TRIALS: dict[str, list[Callable[[Any], Any]]] = {
     "shift_attention": [attention_layers],
     "scale_rope": [_scaling],
     "remap_positions": [lambda model: remap_patch(model, "rerope")],
+    "compare_methods": [_loss],
     "compare_rope": [_scaling, _loss],
     "fit_rope": [_scaling, _loss],
     "quantize": [_quantize_one_layer],
@@ -72,7 +75,11 @@ def supports(model: nn.Module) -> pd.DataFrame:
 def _refusal(model: nn.Module, trial: Callable[[object], object]) -> str:
     restore = snapshot(model)
     try:
-        with warnings.catch_warnings(action="ignore", category=KitWarning), torch.random.fork_rng([]):
+        with (
+            warnings.catch_warnings(action="ignore", category=KitWarning),
+            torch.random.fork_rng([]),
+            unobserved(model),
+        ):
             trial(model)
     except KitError as error:
         return str(error)

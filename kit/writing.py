@@ -20,7 +20,7 @@ def replacing_file(path: PathLike) -> Iterator[Path]:
     path = Path(os.path.expanduser(path))
     with _staging(path.parent) as staging:
         yield staging / path.name
-        _flush(staging / path.name)
+        _finish(staging / path.name)
         (staging / path.name).replace(path)
 
 
@@ -35,7 +35,7 @@ def replacing_files(folder: PathLike, outdated: Callable[[Path], Iterable[Path]]
         new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
         old = {*new, *(path.relative_to(folder) for path in outdated(staging))}
         for name in new:
-            _flush(staging / name)
+            _finish(staging / name)
         # Configs leave first and arrive last, so a killed process leaves no mix of two saves that would load.
         leaving = sorted((name for name in old if (folder / name).is_file()), key=_is_config, reverse=True)
         _exchange(folder, staging, leaving, sorted(new, key=_is_config))
@@ -87,8 +87,12 @@ def _exchange(folder: Path, staging: Path, leaving: list[Path], arriving: list[P
         raise
 
 
-def _flush(path: Path) -> None:
-    """Some file systems report a full disk only now."""
+def _finish(path: Path) -> None:
+    """Give the file the mode of any new one, since safetensors ignores the umask. A full disk may show only now."""
+    (ordinary := path.with_name(".mode")).touch()
+    with suppress(OSError):  # some file systems have no modes
+        shutil.copymode(ordinary, path)
+    ordinary.unlink()
     with path.open("r+b") as file:
         os.fsync(file)
 

@@ -32,7 +32,7 @@ class Hub:
         *_, revision, name = path.partition("?")[0].split("/")
         commit = revision if revision in self.commits else self.branch
         if status := self.failing.get(name):
-            return status, {}, b""
+            return status, {"X-Error-Code": "GatedRepo"} if status == 401 else {}, b""
         if not (file := self.commits[commit] / name).is_file():
             return 404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(file.read_bytes()).hexdigest()}, file.read_bytes()

@@ -137,6 +137,26 @@ def traced(model):
     return [trace.weights(1, 1), trace.pooled(1, 1, size=4), *tables]
 
 
+def edited(model):
+    return kit.edit_attention(
+        model,
+        qkv_mod=lambda q, k, v, at: (q, k * (at.kv_idx.mT % 2), v),
+        row_mod=lambda scores, at: scores - at.kv_idx,
+        output_mod=lambda out, at: out * (at.head + 1),
+        mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 5 + head,
+    )
+
+
+def attributed(model):
+    result = kit.attribute(model, TEXT, answer=2)
+    return [result.metric, result.effects(0, 1), result.heads(), result.tokens(), result.confirm(2)]
+
+
+def masked(model):
+    with kit.edit_attention(model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 5 + 60 * head):
+        return kit.loss_by_position(model, [token_ids(1, 300)[0], TEXT[0], TEXT[0]])
+
+
 def saved_trace(model):
     with tempfile.TemporaryDirectory() as folder:
         kit.trace(model, padded_batch()).save(f"{folder}/trace")
@@ -190,6 +210,7 @@ PATCHES = {
     "scale_rope": partial(kit.scale_rope, kind="dynamic", factor=2),
     "remap_positions": partial(kit.remap_positions, kind="rerope", window=4),
     "edit_attention": partial(kit.edit_attention, mask_mod=lambda b, h, i, j: i - j < 5),
+    "edit_attention, in every step": edited,
     "ablate_heads": partial(kit.ablate_heads, heads=[(0, 1), (1, 2)]),
     "shift_attention": partial(kit.shift_attention, group_ratio=0.5),
 }
@@ -197,10 +218,13 @@ PATCHES = {
 TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()} | {
     "perplexity": lambda model: kit.perplexity(model, padded_batch()),
     "loss_by_position": lambda model: kit.loss_by_position(model, padded_batch()),
+    "skipped tiles, on uneven texts": masked,
     "generate": generated,
     "trace": lambda model: kit.trace(model, TEXT).pair_scores(1, 0, 9, 7).table,
     "load_trace": saved_trace,
     "compare_rope": lambda model: kit.compare_rope(model, LONG, ["yarn", "rerope"]).table,
+    "compare_methods": lambda model: kit.compare_methods(model, LONG % 3, {"edit": edited}, recent=4).table,
+    "attribute": attributed,
     "fit_rope": lambda model: kit.fit_rope(model, LONG, length=32, steps=2).history,
     "passkey": lambda model: kit.passkey(model, TOKENIZER, lengths=240, depths=0.5, trials=1).table,
     "retrieval_heads": lambda model: kit.retrieval_heads(model, TOKENIZER, length=240, trials=1),

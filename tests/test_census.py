@@ -6,12 +6,12 @@ from tools import census
 
 EXPECTED_REFUSALS = {
     "apertus": set(),  # its layers read the config's dtype while they are built
-    "bloom": {"trace", "use_kernels", "scale_rope"},  # no attention interface
+    "bloom": {"trace", "attribute", "use_kernels", "scale_rope"},  # no attention interface
     "diffllama": set(),  # attends twice with one set of weights
     "gemma4": {"scale_rope"},  # a config inside another, with values that differ by layer
     "granite_swa": set(),  # a rotary module for each theta, and sinks that gate the output
     "nanochat": set(),  # rotates the other way
-    "recurrent_gemma": {"trace", "use_kernels", "scale_rope"},  # padding reaches its recurrent state
+    "recurrent_gemma": {"trace", "attribute", "use_kernels", "scale_rope"},  # padding reaches its recurrent state
 }
 
 

@@ -1,5 +1,6 @@
 """Loading from a Hub that moves, fails or cannot be reached."""
 
+import collections
 import json
 
 import pytest
@@ -76,3 +77,20 @@ def test_a_hub_id_gives_the_tokenizer_that_transformers_gives(hub, served, name)
 def test_a_path_in_an_unknown_users_home_is_a_missing_source():
     with pytest.raises(kit.KitError, match="nouser"):
         kit.load("~nouser/x")
+
+
+def test_a_gated_model_that_is_in_the_cache_loads_without_a_token(hub, folder):
+    hub.commits[hub.branch] = folder
+    expected = kit.load("some/model", token="made-up")[0].lm_head.weight
+    hub.failing = collections.UserDict()
+    hub.failing.get = lambda _: 401
+    assert kit.load("some/model")[0].lm_head.weight.equal(expected)
+    with pytest.raises(kit.KitError, match="is gated"):
+        kit.load("other/model")
+
+
+@pytest.mark.parametrize("source", ["runs/llama", "runs/llama/", "runs/a/b", "runs\\llama"])
+def test_a_mistyped_folder_is_called_that_when_the_hub_is_down(hub, source):
+    hub.failing = {"config.json": 500}
+    with pytest.raises(kit.KitError, match=r"^There is no (file or )?folder"):
+        kit.read_spec(source)

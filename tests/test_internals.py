@@ -154,3 +154,17 @@ def test_transformers_is_quiet_only_inside_the_block():
 def test_placed_like():
     old = add_hook_to_module(nn.Linear(2, 2), AlignDevicesHook("meta"))
     assert internals.placed_like(old, nn.Identity())(torch.ones(2)).is_meta
+
+
+def test_own_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: None)
+    module.register_forward_hook(internals.has_hooks)
+    assert [list(table.values()) for table in internals.own_hooks(module).values()] == [[internals.has_hooks]]
+
+
+def test_in_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(internals.in_backward_pass()))
+    x.backward()
+    assert seen == [True] and not internals.in_backward_pass()

@@ -14,7 +14,7 @@ class Result:
 
 
 PATCH = "name active undo"
-COMPARED = "short_ppl short_cost long_ppl vs_recent vs_recent_low vs_recent_high"
+COMPARED = "short_ppl short_cost long_ppl vs_recent vs_recent_low vs_recent_high far_ppl far_tokens"
 COMPILED = (
     "kernel target registers spill_bytes shared_kb limit_kb fits occupancy matrix async_copies loop_instructions "
     "per_mflop loop_spills waits"
@@ -45,7 +45,7 @@ RESULTS = {
         Result(
             "`load_report`",
             "loading.load:LoadReport",
-            "source licence repairs notes dtype device attention quantization",
+            "source licence repairs notes dtype device attention quantization revision adapter",
         ),
     ],
     "Generating": [
@@ -62,7 +62,8 @@ RESULTS = {
         ),
     ],
     "Patches": [
-        Result("`edit_attention`, `ablate_heads` and `remap_positions`", "patches.patch:Patch", PATCH),
+        Result("`ablate_heads` and `remap_positions`", "patches.patch:Patch", PATCH),
+        Result("`edit_attention`", "patches.edit_attention:EditPatch", f"{PATCH} tiles_skipped"),
         Result("`use_kernels`", "patches.use_kernels:KernelPatch", f"{PATCH} backend launches"),
         Result("`scale_rope`", "patches.scale_rope:RopePatch", f"{PATCH} rope"),
         Result("`shift_attention`", "patches.shift_attention:ShiftPatch", f"{PATCH} group_ratio mask plot"),
@@ -87,14 +88,28 @@ RESULTS = {
         Result(
             "`view.explore`, a widget",
             "views.explorer:Explorer",
-            "layer head query rows cols score mode log_scale side figure zoom close",
+            "layer head query key shade rows cols score mode log_scale side figure zoom close",
+        ),
+    ],
+    "Attribution": [
+        Result(
+            "`attribute`",
+            "probes.attribution:Attribution",
+            "metric effects edges heads tokens confirm view",
+            {
+                "edges()": "layer head query key weight effect",
+                "heads()": "layer head effect",
+                "tokens()": "position effect",
+                "confirm()": "layer head query key weight effect measured",
+            },
         ),
     ],
     "Long texts": [
         Result(
-            "`compare_rope`, whose table has its interval only with several documents, and ends in `ppl a-b` columns",
-            "probes.compare_rope:RopeComparison",
-            "table losses trained_length conclusion plot",
+            "`compare_rope` and `compare_methods`, whose table has its interval only with several documents, and ends "
+            "in `ppl a-b` columns",
+            "probes.comparison:RopeComparison",
+            "table losses far trained_length conclusion versus plot plot_far save",
             {"table": COMPARED},
         ),
         Result(

@@ -114,6 +114,18 @@ def trace(reference, model):
     return torch.stack(errors).max()
 
 
+def attribute(reference, model):
+    """The metric against transformers, and each token's effect against autograd on a bias on its scores."""
+    result, bias = kit.attribute(model, IDS[0]), torch.zeros(IDS.shape[1], requires_grad=True)
+    metric = from_transformers(lambda: reference(input_ids=IDS[:1], use_cache=False).logits)[0, -2].log_softmax(-1)
+    with kit.edit_attention(model, score_mod=lambda score, b, h, q, k: score + bias[k]), torch.enable_grad():
+        model(input_ids=IDS[:1], use_cache=False).logits[0, -2].log_softmax(-1)[IDS[0, -1]].backward()
+    error = (torch.tensor(result.tokens()["effect"].tolist()) - bias.grad).abs().max() / bias.grad.abs().max().clamp(
+        min=1
+    )
+    return error + abs(result.metric - metric[IDS[0, -1]])
+
+
 def use_kernels(reference, model):
     patch = kit.use_kernels(model, backend="torch")
     return logit_error(logits(model), logits(reference)) + (not patch.launches["torch attention"])
@@ -134,7 +146,7 @@ def scale_rope(reference, model):
     return logit_error(logits(model), from_transformers(built_scaled)) + logits(model).equal(logits(reference))
 
 
-CHECKS = (load_model, loss_by_position, generate, trace, use_kernels, scale_rope)
+CHECKS = (load_model, loss_by_position, generate, trace, attribute, use_kernels, scale_rope)
 
 
 def outcome(check, reference):
@@ -180,9 +192,10 @@ def report(rows, tried):
 
 
 def _general(message):
-    """The first clause of an error, without its folder or class name."""
-    clause = re.split(r"[.,:] |\.$", re.sub(r"^\S*/\S*: ", "", message))[0]
-    return re.sub(r"^(This )?\w+[A-Z]\w*", "It", clause) + "."
+    """The first sentence of an error, with plain words in place of its folder and its class's name."""
+    sentence = re.split(r"[.:] |\.$", re.sub(r"^\S*/\S*: ", "", message))[0]
+    sentence = re.sub(r"^(This )?\w+Attention\b", "The model's attention", sentence)
+    return re.sub(r"^(This )?\w+[A-Z]\w*", "The model", sentence) + "."
 
 
 def main(chosen):

@@ -26,11 +26,12 @@ SECTIONS = [
     ("Generating", "generation", "generate"),
     ("Patches", "patches", " ".join([*PATCHES, "supports"])),
     ("Attention", "attention", "trace load_trace"),
+    ("Attribution", "attribution", "attribute"),
     (
         "Long texts",
         "rope",
-        "documents sample_text loss_by_position perplexity plot_losses compare_rope fit_rope explain_rope rope_lab "
-        "passkey retrieval_heads",
+        "documents sample_text loss_by_position perplexity plot_losses compare_methods compare_rope fit_rope "
+        "explain_rope rope_lab passkey retrieval_heads",
     ),
     ("Quantization", "quantization", "quantize compare_quantization find_outliers"),
     (

@@ -4,24 +4,28 @@ B is the batch, H the query heads, Hkv the key and value heads, Tq the queries, 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout
-from torch.utils.checkpoint import checkpoint
 
-from kit.attention.kernel_choice import KernelChoice
 from kit.kernels.dispatch import without_autocast
 from kit.kernels.reference import visible
-from kit.kernels.sdpa import add_sinks, merge
 
 # A band of scores this size stays in a CPU's cache through the several passes over it.
 SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
 FEWEST_ROWS = 64
+FEWEST_READ = 8
+EDIT_CHANGED = (
+    "A function given to edit_attention no longer returns what it did in the forward pass. It draws random numbers, "
+    "or reads a variable or a tensor that has changed since. Bind the value when you make the function, as in "
+    "`lambda b, h, q, k, window=window: q - k < window`. For a tensor, bind `table=table.detach().clone()`, and draw "
+    "any noise beforehand into such a table."
+)
 ALL = slice(None)
 
 
@@ -35,6 +39,35 @@ class Part:
     window: int | None = None  # counts back from the last key, which in a static cache is an empty slot
     prefix: int = 0
     bias: Tensor | None = None  # [B or 1, H or 1, Tq]: added to all of a query's scores in this part
+
+
+@dataclass(frozen=True)
+class At:
+    """Where an edit is applied. The four index tensors broadcast against scores [B, H, rows, keys]."""
+
+    layer: int
+    batch: Tensor
+    head: Tensor
+    q_idx: Tensor
+    kv_idx: Tensor
+
+
+class Band(NamedTuple):
+    """A piece of a call's scores. `heads` is `ALL`, or heads that share their keys."""
+
+    batch: slice
+    heads: slice
+    queries: Tensor
+    keys: slice | Tensor  # ascending, and starting with any tuned prefix
+    past_keys: int = 0  # so many of the first keys are known to come before all of the queries
+
+
+class Source(NamedTuple):
+    """Where a call's sequences lie in the user's `input_ids`, if a probe has regrouped them."""
+
+    rows: Tensor  # [B]
+    starts: Tensor  # [B]
+    length: int
 
 
 @dataclass(frozen=True)
@@ -54,9 +87,13 @@ class AttentionCall:
     k_start: int | Tensor = 0  # and of the text's first key, which is above 0 once a sliding cache has dropped some
     origins: int | Tensor = 0  # and of each row's first real token, [B]
     position_ids: Tensor | None = None  # the queries' own, in the families that pass them to attention
-    score_mods: tuple[Callable[..., Tensor], ...] = ()
-    mask_mods: tuple[Callable[..., Tensor], ...] = ()
-    output_mods: tuple[Callable[[Tensor], Tensor], ...] = ()  # each takes and returns [B, H, Tq, Dv]
+    layer: int = 0  # set by an edit, whose functions are told it
+    source: Source | None = None
+    score_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()
+    mask_mods: tuple[Callable[[At], Tensor], ...] = ()
+    row_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()
+    output_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()  # each takes and returns [B, H, Tq, Dv]
+    tile_counters: tuple[Counter[str], ...] = ()
 
     @property
     def q(self) -> Tensor:
@@ -74,138 +111,161 @@ class AttentionCall:
         return replace(self, parts=tuple(replace(part, **changes) for part in self.parts))
 
     @property
+    def has_edited_weights(self) -> bool:
+        return bool(self.score_mods or self.mask_mods or self.row_mods)
+
+    @property
     def fallback_reason(self) -> str | None:
         """What keeps this call from the kernels, if anything does."""
         if self.dense_mask is not None:
             return "a mask with holes or a custom 4-D mask"
         if self.dropout:
             return "attention dropout"
-        return "edit_attention" if self.score_mods or self.mask_mods else None
+        return "edit_attention" if self.has_edited_weights else None
 
-    def run(self, kernels: KernelChoice, **rotation: object) -> Tensor:
-        """The output [B, H, Tq, Dv], before `output_mods`. `rotation` has the tables for a deferred rotation of Q."""
-        if reason := self.fallback_reason:
-            kernels.fall_back(reason)
-            return self._run_in_bands()
-        if len(self.parts) == 1:
-            return self._attend(kernels, self.parts[0], sinks=self.sinks, **rotation)
-        results = []
-        for part in self.parts:
-            out, lse = self._attend(kernels, part, return_lse=True)
-            results.append((out, lse if part.bias is None else lse + part.bias))
-        merged = functools.reduce(merge, results)
-        return (merged if self.sinks is None else add_sinks(merged, self.sinks))[0]
+    @property
+    def head_groups(self) -> list[slice]:
+        """The heads to score together. A `row_mod` always gets all of them."""
+        return [ALL] if self.row_mods else [slice(head, head + 1) for head in range(self.q.shape[1])]
 
     def edit_output(self, out: Tensor) -> Tensor:
         for output_mod in self.output_mods:
-            out = output_mod(out)
+            out = output_mod(out, self.at(self.band()))
         return out
 
-    def bands(self, queries: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """`queries` in runs small enough to score at once for one head, each with its offset."""
-        step = self._rows_at_once(1)
-        for start in range(0, len(queries), step):
-            yield start, queries[start : start + step]
-
-    def scores(self, batch: int, head: int, queries: Tensor) -> Tensor:
-        """The fp32 input of the softmax for one head's `queries`, with -inf where a key is hidden.
-
-        The last columns are the text's keys, up to the last of `queries`. A sink and a tuned prefix come before them.
-        """
-        rows = range(int(queries.min()), int(queries.max()) + 1)
-        return self._scores(slice(batch, batch + 1), slice(head, head + 1), queries, rows)[0, 0]
-
-    def weights(self, batch: int, head: int, queries: Tensor) -> Tensor:
-        """The softmax of `scores`, on the text's keys only. A query that sees no key gives zeros."""
-        keys = self._keys_reached(int(queries.max()) + 1) - self.prefix
-        return self.scores(batch, head, queries).softmax(dim=-1)[:, -keys:]
-
-    def _attend(self, kernels: KernelChoice, part: Part, **options: object) -> Any:
-        options |= {"scale": self.scale, "softcap": self.softcap, "causal": self.causal}
-        options |= {"spans": part.spans, "window": part.window, "prefix": part.prefix or None}
-        return kernels.attention(part.q, part.k, self.v, (self.q_start + self.prefix, self.k_start), **options)
-
-    def _rows_at_once(self, heads: int) -> int:
+    def rows_at_once(self, heads: int) -> int:
         return max(FEWEST_ROWS, SCORES_AT_ONCE.get(self.q.device.type, 2**22) // (heads * self.k.shape[2]))
+
+    @property
+    def rows_to_read(self) -> int:
+        """How many queries `scores` should be asked for at once."""
+        return self.rows_at_once(self.q.shape[0] * self.q.shape[1] if self.row_mods else 1)
+
+    def scores(self, batch: int, heads: slice, queries: Tensor) -> Tensor:
+        """The fp32 input of the softmax, [heads, queries, columns], with -inf where a key is hidden.
+
+        `heads` is one head, or one of `head_groups`. The last columns are the text's keys, up to the last of
+        `queries`. A sink and a tuned prefix come before them.
+        """
+        if len(queries) < FEWEST_READ:  # a product with fewer rows sums in another order, and so rounds otherwise
+            return AttentionCall.scores(self, batch, heads, queries.repeat(FEWEST_READ)[:FEWEST_READ])[
+                :, : len(queries)
+            ]
+        band = self.band(range(int(queries.min()), int(queries.max()) + 1))._replace(queries=queries)
+        if self.row_mods:
+            return self.with_sink(self.band_scores(band), ALL)[batch, heads]
+        return self.with_sink(self.band_scores(band._replace(batch=slice(batch, batch + 1), heads=heads)), heads)[0]
+
+    def band(self, rows: range | None = None) -> Band:
+        """`rows`, or all queries, in every sequence and head, with each key that causality lets one of them see."""
+        start, stop = (0, self.q.shape[2]) if rows is None else (rows.start, rows.stop)
+        queries = torch.arange(start, stop, device=self.q.device)
+        return Band(ALL, ALL, queries, slice(0, self._keys_reached(stop)), self._keys_reached(start))
+
+    def of_keys(self, x: Tensor, band: Band) -> Tensor:
+        """The band's part of K or V."""
+        kv_head = self.kv_head(band.heads.start or 0)
+        return x[band.batch, ALL if band.heads == ALL else slice(kv_head, kv_head + 1), band.keys]
+
+    def at(self, band: Band) -> At:
+        """The band's indices in the whole sequence. A tuned prefix, which has none, takes that of the first key."""
+        arange = functools.partial(torch.arange, device=self.q.device)
+        batch, head = (arange(size)[part] for size, part in zip(self.q.shape, band[:2], strict=False))
+        # A static cache's empty slots are hidden anyway, and their indices could overrun a user's table.
+        keys = (self._key_indices(band) - self.prefix).clamp(min=0) + self.k_start
+        keys = keys.clamp(max=self.q_start + self.q.shape[2] - 1)
+        batch, q_idx, kv_idx = (
+            batch.view(-1, 1, 1, 1),
+            (band.queries + self.q_start).view(1, 1, -1, 1),
+            keys.view(1, 1, 1, -1),
+        )
+        if (source := self.source) is not None:
+            q_idx, kv_idx = (
+                (x + source.starts.to(x.device)[batch]).clamp(max=source.length - 1) for x in (q_idx, kv_idx)
+            )
+            batch = source.rows.to(batch.device)[batch]
+        return At(self.layer, batch, head.view(1, -1, 1, 1), q_idx, kv_idx)
+
+    def seen_by_model(self, part: Part, band: Band, first: int = 0) -> Tensor:
+        """Which of the band's keys from `first` on the model lets each query see: [B or 1, H or 1, rows, keys]."""
+        spans = None if part.spans is None else _pick(part.spans, band)
+        positions, keys = band.queries + (part.k.shape[2] - part.q.shape[2]), self._key_indices(band)[first:]
+        return visible(positions, keys, causal=self.causal, window=part.window, spans=spans, prefix=part.prefix)
+
+    def seen_by_edits(self, band: Band) -> Tensor:
+        """Which of the band's keys no `mask_mod` hides: [B or 1, H or 1, rows or 1, keys]."""
+        at = self.at(band)
+        seen = functools.reduce(torch.logical_and, [mask_mod(at) for mask_mod in self.mask_mods])
+        seen = seen | (self._key_indices(band) < self.prefix) if self.prefix else seen
+        return seen.expand(torch.broadcast_shapes(seen.shape, (1, 1, 1, at.kv_idx.shape[3])))
+
+    def band_scores(self, band: Band) -> Tensor:
+        """fp32 [batch, heads, queries, keys] after every edit, with -inf where a key is hidden."""
+        with without_autocast(self.q):
+            scores = functools.reduce(torch.maximum, (self._part_scores(part, band) for part in self.parts))
+        if self.mask_mods:
+            scores = scores.masked_fill_(~self.seen_by_edits(band), -torch.inf)
+        if self.dense_mask is not None:
+            mask = _pick(self.dense_mask, band)[..., band.keys]
+            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        for row_mod in self.row_mods:
+            at, text = self.at(band), scores[..., self.prefix :]
+            hidden = text.isneginf()
+            text = row_mod(text, replace(at, kv_idx=at.kv_idx[..., self.prefix :])).masked_fill(hidden, -torch.inf)
+            scores = torch.cat([scores[..., : self.prefix], text], dim=-1) if self.prefix else text
+        return scores
+
+    def with_sink(self, scores: Tensor, heads: slice) -> Tensor:
+        """A sink is one more key. Without one, its column takes the weight of a query that sees no key."""
+        if self.sinks is None and self.fallback_reason is None and all(part.spans is None for part in self.parts):
+            return scores
+        lowest = scores.new_full((1,), torch.finfo(scores.dtype).min)
+        sink = lowest if self.sinks is None else self.sinks[heads].to(scores.dtype)
+        return torch.cat([sink[:, None, None].expand(*scores.shape[:3], 1), scores], dim=-1)
 
     def _keys_reached(self, queries: int) -> int:
         """How many keys the first so many `queries` can see between them."""
         return self.k.shape[2] - (self.q.shape[2] - queries if self.causal else 0)
 
-    def _run_in_bands(self) -> Tensor:
-        def attend(rows: range) -> Tensor:
-            queries, keys = torch.arange(rows.start, rows.stop, device=self.q.device), self._keys_reached(rows.stop)
-            weights = self._scores(ALL, ALL, queries, rows).softmax(dim=-1)[..., -keys:]
-            return _grouped_product(dropout(weights, self.dropout).to(self.v.dtype), self.v[:, :, :keys])
+    def _key_indices(self, band: Band) -> Tensor:
+        return torch.arange(self.k.shape[2], device=self.q.device)[band.keys]
 
-        batch, heads, length, _ = self.q.shape
-        if length == 1 or length <= (step := self._rows_at_once(batch * heads)):
-            return attend(range(length))
-        # Saved for the backward pass, the bands' weights would add up to [Tq, Tk].
-        run = functools.partial(checkpoint, attend, use_reentrant=False) if torch.is_grad_enabled() else attend
-        # The widest band goes first, so that the allocator can fit each later one into the memory that it freed.
-        bands = [run(range(length)[start : start + step]) for start in reversed(range(0, length, step))]
-        return torch.cat(bands[::-1], dim=2)
-
-    def _scores(self, batch: slice, heads: slice, queries: Tensor, rows: range) -> Tensor:
-        """[batch, heads, queries, columns], for all heads or for one. `queries` lie within `rows`."""
-        with without_autocast(self.q):
-            by_part = (self._part_scores(part, batch, heads, queries, rows) for part in self.parts)
-            scores = functools.reduce(torch.maximum, by_part)
-        if self.dense_mask is not None:
-            mask = _pick(self.dense_mask, batch, heads)[:, :, queries, : scores.shape[3]]
-            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        if self.sinks is None and self.fallback_reason is None and all(part.spans is None for part in self.parts):
-            return scores
-        # A sink is one more key. Without one, this column takes the weight of a query that sees no key.
-        lowest = scores.new_full((1,), torch.finfo(scores.dtype).min)
-        sink = lowest if self.sinks is None else self.sinks[heads].to(scores.dtype)
-        return torch.cat([sink[:, None, None].expand(*scores.shape[:3], 1), scores], dim=-1)
-
-    def _part_scores(self, part: Part, batch: slice, heads: slice, queries: Tensor, rows: range) -> Tensor:
-        kv_heads = ALL if heads == ALL else slice(self.kv_head(heads.start), self.kv_head(heads.start) + 1)
-        exact, stop = torch.promote_types(part.q.dtype, torch.float32), self._keys_reached(rows.stop)
-        q, k = part.q[batch, heads, queries].to(exact), part.k[batch, kv_heads, :stop].to(exact)
-        scores = _grouped_product(q, k.mT).mul_(self.scale)
+    def _part_scores(self, part: Part, band: Band) -> Tensor:
+        exact = torch.promote_types(part.q.dtype, torch.float32)
+        q, k = part.q[band.batch, band.heads, band.queries].to(exact), self.of_keys(part.k, band).to(exact)
+        scores = grouped_product(q * self.scale, k.mT)
         if self.softcap is not None:
             scores = (scores / self.softcap).tanh() * self.softcap
         if part.bias is not None:
-            scores = scores + _pick(part.bias, batch, heads)[:, :, queries, None]
-        if self.score_mods or self.mask_mods:
-            scores = self._edited(scores, batch, heads, queries)
-
+            scores = scores + _pick(part.bias, band)[..., None]
+        if self.score_mods:
+            scores = self._edited(scores, band)
         # Only keys that some query may not see need a mask: for plain causal attention, one small square.
-        past = part.k.shape[2] - part.q.shape[2]
-        start = past + rows.start if self.causal and part.spans is None and part.window is None else 0
-        spans = None if part.spans is None else _pick(part.spans, batch, heads)[:, :, queries]
-        keys = torch.arange(start, stop, device=q.device)
-        seen = visible(queries + past, keys, causal=self.causal, window=part.window, spans=spans, prefix=part.prefix)
-        scores[..., start:].masked_fill_(~seen, -torch.inf)
+        first = band.past_keys if part.spans is None and part.window is None else 0
+        scores[..., first:].masked_fill_(~self.seen_by_model(part, band, first), -torch.inf)
         return scores
 
-    def _edited(self, scores: Tensor, batch: slice, heads: slice, queries: Tensor) -> Tensor:
-        """`scores` after the user's modifiers, which a tuned prefix is exempt from."""
-        arange = functools.partial(torch.arange, device=scores.device)
-        keys = arange(scores.shape[3]) - self.prefix
-        # A static cache's empty slots are hidden anyway, and their indices could overrun a user's table.
-        key_indices = (keys.clamp(min=0) + self.k_start).clamp(max=self.q_start + self.q.shape[2] - 1)
-        indices = (
-            arange(self.q.shape[0])[batch].view(-1, 1, 1, 1),
-            arange(self.q.shape[1])[heads].view(1, -1, 1, 1),
-            (queries + self.q_start).view(1, 1, -1, 1),
-            key_indices.view(1, 1, 1, -1),
-        )
-        edited = scores.clone() if self.prefix else scores  # a modifier may work in place
+    def _edited(self, scores: Tensor, band: Band) -> Tensor:
+        """`scores` after each `score_mod`, which a tuned prefix is exempt from. The result may be written to."""
+        at, on_prefix = self.at(band), scores[..., : self.prefix].clone()  # a modifier may work in place
         for score_mod in self.score_mods:
-            edited = score_mod(edited, *indices).to(scores.dtype)
-        for mask_mod in self.mask_mods:
-            edited = torch.where(mask_mod(*indices), edited, -torch.inf)
-        return torch.where(keys < 0, scores, edited)
+            edited = score_mod(scores, at).to(scores.dtype).expand_as(scores)
+            scores = edited.clone() if edited.requires_grad else edited.contiguous()
+        return torch.cat([on_prefix, scores[..., self.prefix :]], dim=-1) if self.prefix else scores
+
+
+def digest(scores: Tensor) -> Tensor:
+    """A checksum of each [rows, keys] in a mask or in scores, to tell whether an edit still does what it did."""
+    if scores.dtype == torch.bool:
+        return (scores * torch.arange(1, scores.shape[-1] + 1, device=scores.device)).sum(dim=(-2, -1))
+    return scores.detach().view(torch.int32).sum(dim=(-2, -1))
 
 
 class Stage(IntEnum):
     """The order in which a layer's steps apply, whichever patch came first."""
 
+    SOURCE = -1
+    QKV = 0
     MASK = 1
     POSITIONS = 2
     PREFIX = 3
@@ -222,12 +282,12 @@ class Step(Protocol):
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall: ...
 
 
-def _pick(x: Tensor, batch: slice, heads: slice) -> Tensor:
-    """A part of `x` [B or 1, H or 1, ...]."""
-    return x[batch if x.shape[0] > 1 else ALL, heads if x.shape[1] > 1 else ALL]
+def _pick(x: Tensor, band: Band) -> Tensor:
+    """The band's part of `x` [B or 1, H or 1, Tq, ...]."""
+    return x[band.batch if x.shape[0] > 1 else ALL, band.heads if x.shape[1] > 1 else ALL, band.queries]
 
 
-def _grouped_product(x: Tensor, y: Tensor) -> Tensor:
+def grouped_product(x: Tensor, y: Tensor) -> Tensor:
     """`x` [B, H, rows, n] times `y` [B, Hkv, n, m], with no copy of `y` for each head of its group."""
     batch, heads, rows, size = x.shape
     return (x.reshape(batch, y.shape[1], -1, size) @ y).view(batch, heads, rows, -1)

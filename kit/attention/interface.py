@@ -9,7 +9,7 @@ transformers' masks reach it as the kernels' spans: two integers for each query,
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,18 @@ from transformers.masking_utils import causal_mask_function, prepare_padding_mas
 
 from kit.attention.call import AttentionCall, Part, Step
 from kit.attention.kernel_choice import KernelChoice
+from kit.attention.run import run
 from kit.errors import KitError
+from kit.internals import in_backward_pass
 
+if TYPE_CHECKING:
+    from kit.patches.patch import Patch
+
+NO_WEIGHTS = "A patched model does not build attention weights. Use kit.trace, or undo the patch."
+PATCHES_CHANGED = (
+    "The model's patches have changed since the forward pass, which activation checkpointing now runs again. "
+    "Call backward() under the same patches, inside the same `with` block."
+)
 ROWS_AT_ONCE = 512
 # The columns that a span mask has for each query. The last two are left out where the mask is plain causal.
 QUERY = 0  # the query's index in the whole sequence, which transformers tells no attention function
@@ -130,12 +140,15 @@ def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class AttentionState:
-    """What the kit keeps on one attention module. An `observer` gets each call, and a function that runs it."""
+    """What the kit keeps on one attention module.
+
+    An `observer` gets each call and a function that runs it, and returns the output after `call.edit_output`.
+    """
 
     kernels: KernelChoice = field(default_factory=KernelChoice)
     steps: tuple[Step, ...] = ()  # in the order of their stages
     own_steps: tuple[Step, ...] = ()  # those of `steps` that belong to the model, and to no patch
-    patched: bool = False
+    patches: tuple["Patch", ...] = ()  # those that act on this module
     observer: Callable[[AttentionCall, Callable[[], Tensor]], Tensor] | None = None
 
 
@@ -169,6 +182,8 @@ def attend(
     """Build the call, apply the layer's steps and run it. Like all such functions, it gives ([B, Tq, H, Dv], None)."""
     state = attention_state(module)
     kernels, steps, observer = state.kernels, state.steps, state.observer
+    if not torch.compiler.is_compiling() and in_backward_pass() and not all(patch._has_run for patch in state.patches):
+        raise KitError(PATCHES_CHANGED)
     q = query.unrotated if isinstance(query, PendingQuery) else query
     call, rotation = build_call(module, q, k, v, attention_mask, options), {}
     with kernels.counting():
@@ -179,9 +194,9 @@ def attend(
                 call = call.with_parts(q=kernels.rope(q, query.cos, query.sin).to(v.dtype))
         for step in steps:
             call = step(module, call)
-        run = partial(call.run, kernels, **rotation)
-        out = run() if observer is None else observer(call, run)
-    return call.edit_output(out).transpose(1, 2).contiguous(), None
+        attended = partial(run, call, kernels, **rotation)
+        out = call.edit_output(attended()) if observer is None else observer(call, attended)
+    return out.transpose(1, 2).contiguous(), None
 
 
 def build_call(
@@ -191,7 +206,7 @@ def build_call(
     if options.get("position_bias") is not None:
         raise KitError(f"{type(module).__name__} uses a position bias, which the kit's attention does not support.")
     if options.get("output_attentions"):
-        raise KitError("A patched model does not build attention weights. Use kit.trace, or undo the patch.")
+        raise KitError(NO_WEIGHTS)
     seen = read_mask(mask, q.shape[2], k.shape[2])
     if chooses_keys(options) and seen.dense is None:  # with one, the model has already hidden the other keys
         raise KitError(f"{type(module).__name__} chooses its keys in a way that the kit's attention cannot follow.")

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from kit import kernels
 from kit.errors import KitError
 from kit.kernels.launch import tally
-from kit.kernels.user_functions import accepted, call_foreign, name_of
+from kit.kernels.user_functions import accepted, call_foreign, name_of, parameters_of
 
 NO_HOLES = "Pad on the left to generate, and on the right to train behind a tuned prompt"
 WAYS_OUT = {"attention dropout": "Switch dropout off", "edit_attention": "Undo one of the two patches"}
@@ -34,8 +34,9 @@ class KernelChoice:
         self._attention_takes = accepted(self.own_attention or kernels.attention, KEYWORDS)
         self._rope_takes = accepted(self.own_rope or kernels.rope, KEYWORDS)
         needed = {"cos", "sin"} if self.pairing == "halves" else {"cos", "sin", "pairing"}
+        names_cos = "cos" in parameters_of(self.own_attention or kernels.attention)  # **kwargs may go unread
         # A user's rotation must reach Q as well as K, so it is never fused away.
-        self.fuses = self.own_rope is None and needed <= self._attention_takes
+        self.fuses = self.own_rope is None and needed <= self._attention_takes and names_cos
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if self.own_rope is None:

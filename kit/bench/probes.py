@@ -10,12 +10,14 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from kit.bench.models import PYTHIA, goal_length, is_available, pythia_on
 from kit.bench.results import Goal, Results, in_fresh_processes, peak_gb
 from kit.kernels.user_functions import name_of
+from kit.patches.edit_attention import edit_attention
+from kit.probes.attribution import attribute
 from kit.probes.trace import trace
 
 VIEW_ROUNDS = 3
@@ -39,6 +41,46 @@ def measure_trace(lengths: Sequence[int] | None, random_weights: bool) -> Result
         power = math.log(traced[-1]["added_gb"] / traced[-2]["added_gb"], lengths[-1] / lengths[-2])
         goals.append(Goal("power of the length in added memory (1 is linear, 2 quadratic)", power, 1.2))
     return Results(method, {"costs": pd.DataFrame([plain, *traced]), "views": pd.DataFrame(views["rows"])}, goals)
+
+
+def measure_edits(lengths: Sequence[int] | None, random_weights: bool) -> Results:
+    (random_weights, method), length = choose_weights(random_weights), goal_length(lengths or [8192])
+    costs = measure_each([(task, length) for task in (forward_pass, _sinks_and_window, _alibi)], random_weights)
+    goals = [
+        Goal(f"{cost['task']} / forward pass, {length:,} tokens", cost["seconds"] / costs[0]["seconds"], goal)
+        for cost, goal in zip(costs[1:], (0.9, 2.0), strict=True)
+    ]
+    return Results(method, {"costs": pd.DataFrame(costs)}, goals)
+
+
+def _sinks_and_window(model: PreTrainedModel, ids: torch.Tensor, _: object) -> None:
+    with edit_attention(model, mask_mod=lambda batch, head, q_idx, kv_idx: (kv_idx < 4) | (q_idx - kv_idx < 256)):
+        forward_pass(model, ids, None)
+
+
+def _alibi(model: PreTrainedModel, ids: torch.Tensor, _: object) -> None:
+    slopes = 0.5 ** torch.arange(1, model.config.num_attention_heads + 1)
+    with edit_attention(model, score_mod=lambda score, _, head, q_idx, kv_idx: score - slopes[head] * (q_idx - kv_idx)):
+        forward_pass(model, ids, None)
+
+
+def measure_attribution(lengths: Sequence[int] | None, random_weights: bool) -> Results:
+    (random_weights, method), lengths = choose_weights(random_weights), lengths or [4096, 8192]
+    costs = measure_each(
+        [(task, n) for n in lengths for task in (forward_pass, _attribution_and_edges)], random_weights
+    )
+    plain, first, last = costs[0], costs[1], costs[-1]
+    goals = [
+        Goal(f"attribution and edges / forward pass, {lengths[0]:,} tokens", first["seconds"] / plain["seconds"], 8),
+        Goal("their peak memory in GB", first["peak_gb"], 2.5),
+    ]
+    fits = (16 - last["peak_gb"] + last["added_gb"]) / max(last["added_gb"], 1e-3) * last["tokens"]
+    method += f" At the last length's memory for each token, about {round(fits, -3):,.0f} tokens would fit in 16 GB."
+    return Results(method, {"costs": pd.DataFrame(costs)}, goals)
+
+
+def _attribution_and_edges(model: nn.Module, ids: torch.Tensor, _: object) -> None:
+    attribute(model, ids).edges()
 
 
 def measure_one_layer(lengths: Sequence[int] | None, random_weights: bool) -> Results:

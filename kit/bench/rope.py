@@ -17,10 +17,11 @@ from kit.bench.results import Goal, Results, in_rounds
 from kit.loading.load import load
 from kit.model.changes import entered
 from kit.patches.remap_positions import remap_positions
-from kit.probes.compare_rope import Method, compare_rope, named_methods, patches_for
+from kit.probes.compare_methods import compare_rope
 from kit.probes.documents import documents, sample_text
 from kit.probes.fit_rope import fit_rope
 from kit.probes.loss import loss_by_position
+from kit.probes.methods import Method, named_methods, patches_for
 from kit.probes.passkey import passkey
 from kit.rope.remapping import REMAPPINGS
 

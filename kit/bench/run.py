@@ -23,6 +23,10 @@ FORMAT_VERSION = 1
 BENCHMARKS: dict[str, Callable[[Any, bool, int], Results]] = {
     "kernels": lambda lengths, _, rounds: kernels.measure(lengths, rounds),
     "attention": lambda lengths, random, rounds: in_rounds(partial(probes.measure_trace, lengths, random), rounds),
+    "edits": lambda lengths, random, rounds: in_rounds(partial(probes.measure_edits, lengths, random), rounds),
+    "attribute": lambda lengths, random, rounds: in_rounds(
+        partial(probes.measure_attribution, lengths, random), rounds
+    ),
     "layer": lambda lengths, random, _: probes.measure_one_layer(lengths, random),
     "rope": rope.measure,
     "convert": lambda _, __, rounds: in_rounds(loading.measure_convert, rounds),

@@ -33,8 +33,8 @@ from kit.loading.request import Request
 from kit.loading.selection import EVERYTHING, Selection, check_is_a_chain, select
 from kit.model.parts import cache_keyword, find_decoder, layer_stack
 from kit.model.state import update_state
-from kit.patches.patch import active_patches, suspended
-from kit.patches.scale_rope import SCALE_ROPE, RopePatch, active_changes, saved_rope_patch
+from kit.patches.patch import SCALE_ROPE, active_patches, suspended
+from kit.patches.scale_rope import RopePatch, active_changes, saved_rope_patch
 from kit.quantization.quantize import scheme_of
 from kit.writing import PathLike
 

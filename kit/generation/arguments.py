@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from kit.errors import KitError, as_list, check_integer, check_number
 from kit.model.parts import find_decoder, input_device
+from kit.model.tokens import encode_text
 
 SAMPLING = ("temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # The most that each may be. transformers refuses a whole number for some of these.
@@ -22,23 +23,32 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and len(prompt) > 0 and all(isinstance(m, Mapping) for m in prompt)
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, prompt: Any, chat: bool) -> list[int]:
+def encode(
+    tokenizer: PreTrainedTokenizerBase, prompt: Any, chat: bool, template: Mapping[str, object] | None
+) -> list[int]:
     if isinstance(prompt, str) and not chat:
-        if not (ids := tokenizer(prompt, verbose=False)["input_ids"]):
+        if template:
+            raise KitError("template has options for the chat template. Pass chat=True with it, or a list of messages.")
+        if not (ids := encode_text(tokenizer, prompt)):
             raise KitError("A prompt is empty. Give the model at least one token to continue.")
         return ids
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not is_conversation(messages) or not all("role" in message and "content" in message for message in messages):
         raise KitError(f"A prompt is a string, or a list of messages with a role and content; got {prompt!r:.200}.")
-    return tokenizer(render_chat(tokenizer, messages), add_special_tokens=False, verbose=False)["input_ids"]
+    return tokenizer(render_chat(tokenizer, messages, template), add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]]) -> str:
-    """The text of a conversation, up to where the assistant's reply starts."""
+def render_chat(
+    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]], template: Mapping[str, object] | None
+) -> str:
+    """The text of a conversation, up to where the assistant's reply starts. `template` has the template's options."""
     if tokenizer.chat_template is None:
         raise KitError("This tokenizer has no chat template. Pass plain text without chat=True, or use a chat model.")
+    if not isinstance(template, Mapping | None):
+        raise KitError(f'template must be a dict such as {{"enable_thinking": False}}; got {template!r:.200}.')
+    options = {"add_generation_prompt": not (template or {}).get("continue_final_message"), **(template or {})}
     try:
-        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+        return tokenizer.apply_chat_template(list(messages), **options | {"tokenize": False})
     except TemplateError as error:
         raise KitError(f"This tokenizer's chat template refuses the messages: {error}") from error
 

@@ -113,7 +113,8 @@ def bound_for_sinks(model: nn.Module, cache: Cache, attention_mask: Tensor) -> N
     padding = (attention_mask == 0).sum(dim=1)
     layers = attention_layers(model)
     # An edit goes by each key's index in the whole sequence, which this cache does not keep.
-    if any(step.stage == Stage.SCORES for layer in layers for step in attention_state(layer.attention).steps):
+    steps = (step for layer in layers for step in attention_state(layer.attention).steps)
+    if any(step.stage in (Stage.QKV, Stage.SCORES) for step in steps):
         return
     for index, layer in enumerate(cache.layers):
         if type(layer) is PreallocatedLayer:

@@ -23,6 +23,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from kit.attention.interface import attention_state
 from kit.display import passing_note
 from kit.errors import KitError
 from kit.generation.cache import PreallocatedLayer
@@ -35,8 +36,9 @@ MOST_GRAPHS = 256  # in a process: one for each kind of layer, set of patches an
 OPTIONS = {
     "emulate_precision_casts": True,  # casts to bf16 round as they do without compiling
     "size_asserts": False,  # these repeat the graph's guards
-    "assert_indirect_indexing": False,  # every index is in range, and torch 2.11 writes bad C++ for the check
+    "assert_indirect_indexing": False,  # torch 2.11 writes bad C++ for the check, so a CPU compiles no user's edit
 }
+GPU_OPTIONS = ("triton.cudagraphs", "assert_indirect_indexing")
 # Let a multiply and an add fuse, and keep a loop on one thread unless it is long enough to pay for starting more.
 CPU_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "cpp.min_chunk_size": 8192}
 # Each graph that runs appends (its compiled function, its inputs, its outputs).
@@ -115,14 +117,18 @@ def _step(
 
 @functools.cache
 def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
-    return torch.compile(_step, fullgraph=True, options=OPTIONS | {"triton.cudagraphs": on_gpu})
+    return torch.compile(_step, fullgraph=True, options=OPTIONS | dict.fromkeys(GPU_OPTIONS, on_gpu))
 
 
 def compiled_layers(outer: PreTrainedModel, on_compiled: Callable[[float], None]) -> list[Attribute]:
     """The attributes that compile each layer of `outer`, and its head, for steps over a cache of fixed buffers."""
     attributes: list[Attribute] = []
     for index, module in enumerate([*layer_stack(outer), outer.get_output_embeddings()]):
-        if "forward" not in vars(module) and not any(map(has_hooks, module.modules())):
+        steps = (step for part in module.modules() for step in attention_state(part).steps)
+        stays_eager = any(getattr(step, "stays_eager", False) for step in steps) or any(
+            map(has_hooks, module.modules())
+        )
+        if "forward" not in vars(module) and not stays_eager:
             attributes.append((module, "forward", _CompiledForward(module, index, on_compiled)))
             # Any hooks that remain are transformers' own, which have nothing to collect in a step.
             attributes += [(part, "_forward_hooks", {}) for part in module.modules() if part._forward_hooks]

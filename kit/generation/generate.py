@@ -51,6 +51,7 @@ def generate(
     stop: str | Sequence[str] | None = None,
     stream: bool | Callable[[str], None] = False,
     compile: bool = False,
+    template: Mapping[str, object] | None = None,
     **options: Any,
 ) -> Any:
     """Continue `prompt`, a string or a list of chat messages. A list of prompts gives a list of `Generation`.
@@ -58,6 +59,7 @@ def generate(
     `chat=True` sends a string as a user's message. `seed` fixes the sample and leaves torch's generator as it
     was. `stream=True` shows the text as it grows, and a function is called with the text so far.
     `compile=True` compiles the decode step, once for each model. On a CPU that needs a C++ compiler.
+    `template` has options for the chat template, such as {"enable_thinking": False}.
     Further `options` (`temperature`, `top_p`, `cache_implementation`, ...) are those of transformers' `generate`.
     A text ends at any of `stop`, and at the end tokens and stop strings of the tokenizer and the generation config.
     """
@@ -70,7 +72,7 @@ def generate(
         raise KitError("The list of prompts is empty.")
     if stream and len(prompts) > 1:
         raise KitError("stream can show only one text. Pass one prompt, or leave stream off.")
-    rows = [encode(tokenizer, item, chat) for item in prompts]
+    rows = [encode(tokenizer, item, chat, template) for item in prompts]
     count = _most_new_tokens(model, max(map(len, rows)), max_new_tokens, options.pop("max_length", None))
     filler = check_integer("pad_token_id", options.get("pad_token_id") or tokenizer.pad_token_id or 0, low=0)
     filler = filler if filler < find_decoder(model).config.vocab_size else 0  # masked, so any token serves

@@ -88,6 +88,12 @@ def add_sinks(attended: Attended, sinks: Tensor) -> Attended:
     return merge(attended, (out.new_zeros(()), sinks.to(lse.dtype)[:, None]))
 
 
+def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float) -> Tensor:
+    """Fused attention under the bool mask `seen` [B or 1, H or 1, Tq, Tk]. A query that sees no key gives zeros."""
+    blind = ~seen.any(dim=-1, keepdim=True)
+    return _sdpa(*_for_fused_kernels(q, k, v), scale, mask=seen | blind)[..., : v.shape[3]].masked_fill(blind, 0)
+
+
 def _for_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA falls back to a quadratic kernel unless all heads have one size, with channels adjacent in memory."""
     size = max(q.shape[3], v.shape[3])

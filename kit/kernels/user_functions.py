@@ -1,7 +1,7 @@
 """Calling a user's function in place of a kernel."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,11 +16,15 @@ def name_of(function: Callable[..., object]) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
+def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(function, "forward", function)).parameters
+
+
 def accepted(function: Callable[..., object], keywords: Iterable[str]) -> frozenset[str]:
     """Those of `keywords` that `function` takes."""
     if not callable(function):
         raise KitError(f"Expected a function with the signature of a kernel; got {function!r}.")
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters
+    parameters = parameters_of(function)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return frozenset(keywords)
     return frozenset(keywords) & parameters.keys()

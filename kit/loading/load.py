@@ -48,10 +48,13 @@ class LoadReport(Summarized):
     device: str = ""
     attention: str = ""
     quantization: str | None = None
+    revision: str | None = None  # the commit of a model from the Hub
+    adapter: str | None = None
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         rows = {
             "dtype": self.dtype + (f", with {self.quantization} weights" if self.quantization else ""),
+            **({"adapter": self.adapter} if self.adapter else {}),
             "device": self.device,
             "attention": self.attention,
             "licence": self.licence or "none named in a model card",
@@ -157,6 +160,7 @@ def load_tokenizer(
     return tokenizer
 
 
+@torch.inference_mode(False)
 def open_model(request: Request, selection: Selection | None = None) -> Any:
     """The whole model, or an ordinary model of `selection`."""
     check_loadable(opened := request.opened)
@@ -211,7 +215,8 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     keep_nf4_layout(model)
     chunk_half_head(model)
     report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(request.repairs), tuple(notes))
-    update_state(model, load_report=report)
+    adapter_name = request.adapter_checkpoint.name if request.adapter_checkpoint else None
+    update_state(model, load_report=replace(report, revision=checkpoint.commit, adapter=adapter_name))
     return model if adapter is None else attach_adapter(model, adapter)
 
 

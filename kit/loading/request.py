@@ -1,18 +1,20 @@
 """The arguments of a loader, and the repaired configs that follow from them before any weight is read."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from kit.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, read_json
+from kit.checkpoint import ADAPTER_CONFIG, WEIGHT_NAMES, Checkpoint, open_checkpoint, read_json
 from kit.config.empty_model import empty_model
 from kit.config.open_config import OpenedConfig, open_config
 from kit.config.registry import find_preset
 from kit.devices import choose_device, choose_dtype, dtype_name
-from kit.errors import KitError
+from kit.errors import KitError, KitWarning
 from kit.loading.tokenizer import CHATGLM3_STOPS
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -87,7 +89,21 @@ class Request:
                 f"{self.checkpoint.name!r} holds an adapter, and any weights beside it may have it merged in already. "
                 f"For what transformers loads, use kit.load({base!r}, adapter={self.checkpoint.name!r})."
             )
+        if self.has_own_adapter and self._may_be_merged():
+            message = (
+                f"{self.checkpoint.name!r} has an adapter beside its weights, and it is applied to them. If it was "
+                f"merged into them already, that is twice: move {ADAPTER_CONFIG} out of the folder and load again."
+            )
+            warnings.warn(message, KitWarning, stacklevel=5)
         return self.checkpoint if self.has_own_adapter else None
+
+    def _may_be_merged(self) -> bool:
+        """Whether a folder's weights may have been saved after its adapter. The kit would have removed the adapter."""
+        folder = Path(self.checkpoint.name)
+        base = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
+        adapter_time = (folder / ADAPTER_CONFIG).stat().st_mtime
+        newer = any((folder / name).stat().st_mtime > adapter_time for name in WEIGHT_NAMES if (folder / name).exists())
+        return newer or not (Path(base).resolve() == folder.resolve() or (folder / "kit_adapter.json").exists())
 
     def generation_config(self) -> GenerationConfig:
         """From generation_config.json or, for a checkpoint from before that file, the options in config.json."""

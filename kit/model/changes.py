@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from kit.internals import ATTENTION_KEY, REPLICATE, forward_slot, module_tables, own_attribute
+from kit.attention.interface import STATE, AttentionState
+from kit.internals import ATTENTION_KEY, REPLICATE, forward_slot, module_tables, own_attribute, own_hooks
 from kit.model.parts import decoder_path, find_decoder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -205,6 +206,14 @@ def entered(*contexts: AbstractContextManager[object]) -> ExitStack:
 def evaluating(model: nn.Module) -> ExitStack:
     """No dropout and no gradients inside the block. Each module then gets its own mode back."""
     return entered(temporarily([(one, "training", False) for one in model.modules() if one.training]), torch.no_grad())
+
+
+def unobserved(model: nn.Module) -> ExitStack:
+    """For a pass on made-up tokens, which a user's hooks and edits must not see. It is also `evaluating`."""
+    attributes: list[Attribute] = [(one, *item) for one in model.modules() for item in own_hooks(one).items()]
+    states = ((one, state) for one in model.modules() if isinstance(state := vars(one).get(STATE), AttentionState))
+    attributes += [(one, STATE, replace(state, steps=state.own_steps)) for one, state in states]
+    return entered(temporarily(attributes), evaluating(model))
 
 
 def pre_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:

@@ -81,7 +81,7 @@ def input_device(model: nn.Module) -> torch.device:
 def hidden_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of the hidden states, which no weight of a quantized model need have."""
     token = torch.zeros(1, dtype=torch.long, device=input_device(model))
-    return find_decoder(model).get_input_embeddings()(token).dtype
+    return find_decoder(model).get_input_embeddings().forward(token).dtype  # `forward`, which no hook sees
 
 
 def cache_keyword(module: nn.Module) -> str:

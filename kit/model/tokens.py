@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
@@ -88,6 +89,30 @@ def whole_pieces(ids: Tensor, length: int, opening: int) -> list[Tensor]:
 def real_tokens(batch: Mapping[str, Tensor]) -> Tensor:
     """Bool [B, T]: False at padding."""
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+
+def restarts(batch: Mapping[str, Tensor]) -> Tensor:
+    """Bool [B, T]: True where `position_ids` start another text in a row, as they do in packed texts.
+
+    Without a mask that is any jump, as in transformers. With one, all jumps must go back to 0.
+    """
+    real, positions = real_tokens(batch), token_positions(batch)
+    jumps = pad(real[:, :-1] & real[:, 1:] & (positions.diff() != 1), (1, 0))
+    is_packed = (~jumps | (positions == 0)).all() and (real & (positions > 0)).any()
+    return jumps & (is_packed or "attention_mask" not in batch)
+
+
+def texts_in(batch: Mapping[str, Tensor]) -> list[tuple[int, Tensor]]:
+    """Each text's row, and the indices there of its real tokens, on the CPU."""
+    real, numbers = real_tokens(batch).cpu(), restarts(batch).cumsum(dim=1).cpu()
+    counts = (row[kept].unique(return_counts=True)[1].tolist() for row, kept in zip(numbers, real, strict=True))
+    return [(row, text) for row, sizes in enumerate(counts) if sizes for text in real[row].nonzero()[:, 0].split(sizes)]
+
+
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The ids of `text`, opened once by BOS or the like. A rendered chat prompt already spells that out."""
+    ids, opening = tokenizer(text, verbose=False)["input_ids"], opening_tokens(tokenizer)
+    return ids[len(opening) :] if ids[: 2 * len(opening)] == 2 * opening else ids
 
 
 def positions_from_mask(mask: Tensor, args: tuple[Any, ...], given: dict[str, Any]) -> Tensor:

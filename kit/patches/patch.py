@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from kit.attention.call import Step
-from kit.attention.interface import IMPLEMENTATION, STATE, AttentionState, attention_state
+from kit.attention.interface import IMPLEMENTATION, NO_WEIGHTS, PATCHES_CHANGED, STATE, AttentionState, attention_state
 from kit.attention.kernel_choice import KernelChoice
 from kit.display import Summarized
 from kit.errors import KitError
@@ -35,6 +35,8 @@ from kit.model.changes import (
 from kit.model.parts import attention_modules, find_decoder, layer_stack, on_every_token
 from kit.model.rope import exact_rope_attributes
 from kit.model.state import model_state, update_state
+
+SCALE_ROPE, REMAP_POSITIONS = "scale_rope", "remap_positions"
 
 
 class Patch(Summarized):
@@ -70,7 +72,7 @@ class Patch(Summarized):
         self._made_for = set(attention_modules(model).values()) if inside.intersection(changed) else set()
         self._replaced: Patch | None = None
         self._to_bring_back: list[Patch | None] = []  # one for each `with` block that is open
-        self._undone = False
+        self._undone = self._has_run = False
 
     @property
     def active(self) -> bool:
@@ -125,7 +127,7 @@ class Applied:
 
     patches: Mapping[str, tuple[Patch, Undo]]
     undo_shared: Sequence[Attribute]
-    guard: RemovableHandle
+    guards: Sequence[RemovableHandle]
     own_implementation: str | None  # while the model is on the kit's attention, the implementation that it had before
 
 
@@ -133,6 +135,12 @@ def active_patches(model: nn.Module) -> list[Patch]:
     """List the patches on `model`, oldest first. A patch that replaced another takes its place in the list."""
     applied = model_state(model).patches
     return [] if applied is None else [patch for patch, _ in applied.patches.values()]
+
+
+def undo_named(model: nn.Module, name: str | None) -> None:
+    for patch in active_patches(model):
+        if patch.name == name:
+            patch.undo()
 
 
 def on_kit_attention(model: nn.Module) -> ExitStack:
@@ -151,7 +159,8 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     decoder, before = find_decoder(model), model_state(model).patches
     patches = dict(before.patches) if before else {}
     if before:
-        before.guard.remove()
+        for guard in before.guards:
+            guard.remove()
         set_attributes(before.undo_shared)
         _unpatch_copies(decoder)
     if name in patches:
@@ -169,8 +178,9 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     if not active:
         return update_state(model, patches=None)
     undo_shared = set_attributes([*_attention_states(active), *exact_rope_attributes(decoder)])
-    guard = decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True)
-    return update_state(model, patches=Applied(patches, undo_shared, guard, own))
+    guards = [decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True)]
+    guards += [decoder.register_forward_hook(_after_a_patched_pass)]
+    return update_state(model, patches=Applied(patches, undo_shared, guards, own))
 
 
 def _attention_states(patches: list[Patch]) -> list[Attribute]:
@@ -178,18 +188,19 @@ def _attention_states(patches: list[Patch]) -> list[Attribute]:
     states: dict[nn.Module, AttentionState] = {}
     for patch in patches:
         for module, kernels in patch._kernels:
-            states[module] = replace(states.get(module, attention_state(module)), kernels=kernels, patched=True)
+            state = states.get(module, attention_state(module))
+            states[module] = replace(state, kernels=kernels, patches=(*state.patches, patch))
         for module, step in patch._steps:
             state = states.get(module, attention_state(module))
             steps = sorted((*state.steps, step), key=lambda step: step.stage)
-            states[module] = replace(state, steps=tuple(steps), patched=True)
+            states[module] = replace(state, steps=tuple(steps), patches=(*state.patches, patch))
     return [(module, STATE, state) for module, state in states.items()]
 
 
 def _unpatch_copies(decoder: nn.Module) -> None:
     """A deep copy of a patched layer has the patch's changes too, and no patch knows how to undo them."""
     for module in attention_modules(decoder).values():
-        if (state := attention_state(module)).patched:
+        if (state := attention_state(module)).patches:
             own = state.own_steps
             assign(module, STATE, AttentionState(steps=own, own_steps=own) if own else ABSENT)
             if isinstance(vars(module).get(slot := forward_slot(module)), Bound):
@@ -213,6 +224,8 @@ def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[
     if torch.compiler.is_compiling():
         return on_every_token(decoder, args, kwargs)
     patches, current = active_patches(decoder), decoder.config._attn_implementation
+    for patch in patches:
+        patch._has_run = True
     if not is_replica(decoder):
         modules = attention_modules(decoder) if any(patch._made_for for patch in patches) else {}
         for patch in (patch for patch in patches if patch._made_for):
@@ -222,4 +235,19 @@ def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[
         return None
     if current != IMPLEMENTATION:
         raise KitError(f"The attention implementation was switched to {current!r} under {names}. Undo the patch first.")
+    if kwargs.get("output_attentions"):  # some families do not pass it on to their attention
+        raise KitError(NO_WEIGHTS)
     return on_every_token(decoder, args, kwargs)
+
+
+def _after_a_patched_pass(decoder: PreTrainedModel, _: object, output: Sequence[Tensor]) -> None:
+    """Refuse a backward pass that would run the layers again under other patches."""
+
+    def check(_: Tensor) -> None:
+        if active_patches(decoder) != patches:
+            raise KitError(PATCHES_CHANGED)
+
+    trains = not torch.compiler.is_compiling() and decoder.training and output[0].requires_grad
+    if trains and any(getattr(module, "gradient_checkpointing", False) for module in decoder.modules()):
+        patches = active_patches(decoder)
+        output[0].register_hook(check)

@@ -14,10 +14,8 @@ from kit.model.changes import all_or_nothing
 from kit.model.layers import Layer, attention_layers
 from kit.model.parts import find_decoder
 from kit.model.rope import follows_length, model_rope
-from kit.patches.patch import Patch, active_patches
+from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, Patch, active_patches, undo_named
 from kit.rope.remapping import Remapping, new_remapping
-
-REMAP_POSITIONS = "remap_positions"
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,10 @@ class Remap:
     windowed: bool
     chunked: bool
     stage = Stage.POSITIONS
+
+    @property
+    def stays_eager(self) -> bool:
+        return follows_length(self.layer.rope)
 
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
         remapping, (part,) = self.remapping, call.parts
@@ -89,6 +91,7 @@ def remap_positions(
     sinks: int | None = None,
     damping: float = 0.0,
     length: int | None = None,
+    alone: bool = False,
 ) -> RemapPatch:
     """Read past the trained length with no training, by mapping distances of `window` or more into the trained range.
 
@@ -98,8 +101,10 @@ def remap_positions(
 
     By default `window` is half of the trained length, or for "sinks" all that the sinks leave of it. `factor` and
     `group` are by default large enough for texts of `length` tokens, or of four times the trained length.
+    A remapping and a scaling stack, unless `alone=True` undoes the scaling.
     """
     options = {"factor": factor, "group": group, "sinks": sinks, "damping": damping}
+    undo_named(model, SCALE_ROPE if alone else None)
     return remap_patch(model, kind, window=window, length=length, **options)._apply()
 
 

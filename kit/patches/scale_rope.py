@@ -16,7 +16,7 @@ from kit.model.changes import Attribute, all_or_nothing, edited_config
 from kit.model.layers import inspect_attention
 from kit.model.parts import find_decoder, find_outer, input_device, layer_stack
 from kit.model.rope import find_rope, frequencies_of, model_rope, rope_modules
-from kit.patches.patch import Patch, active_patches, suspended
+from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, Patch, active_patches, suspended, undo_named
 from kit.rope.from_config import (
     FULL_ATTENTION,
     TRAINED_LENGTH,
@@ -27,7 +27,6 @@ from kit.rope.from_config import (
 )
 from kit.rope.spec import PARAMETERS, RopeSpec, scaled_rope
 
-SCALE_ROPE = "scale_rope"
 # The keys of one scaling, which another replaces. Any others in `rope_parameters` describe the model, and stay.
 SCALING_KEYS = {"type", "factor", "finetuned", TRAINED_LENGTH}.union(*PARAMETERS.values())
 
@@ -46,6 +45,7 @@ def scale_rope(
     factor: float | None = None,
     length: int | None = None,
     layers: str | None = None,
+    alone: bool = False,
     **params: object,
 ) -> RopePatch:
     """Scale the rotary embedding of `model` from its unscaled frequencies, to `factor` times its trained length.
@@ -54,6 +54,7 @@ def scale_rope(
     "stretch", with `stretch=`, a number for each pair or a dict for some. `length` may stand in for `factor`.
     `params` are named as in transformers. Where each layer type has its own rotary embedding, `layers` names the
     type to scale, by default "full_attention". The config follows, so saving the model saves the scaling.
+    A scaling and a remapping stack, unless `alone=True` undoes the remapping.
     """
     patch = rope_patch(model, kind, factor=factor, length=length, layers=layers, **params)
     with suspended(model, SCALE_ROPE):
@@ -66,6 +67,7 @@ def scale_rope(
             f"theta, so this scales its theta of {own.theta:,.0f} further. To start from another, pass rope_theta=."
         )
         warnings.warn(message, KitWarning, stacklevel=3)
+    undo_named(model, REMAP_POSITIONS if alone else None)
     return patch._apply()
 
 
@@ -134,6 +136,7 @@ def _layer_type_to_scale(model: nn.Module, asked: str | None) -> str | None:
     return layer_type
 
 
+@torch.inference_mode(False)
 def _as_patch(model: nn.Module, rope: RopeSpec, changes: Mapping[str, object], details: Mapping[str, str]) -> RopePatch:
     with quietly():  # a length is whole, so with a factor such as 1.3 transformers would warn that the two disagree
         attributes = list(_differences(find_decoder(model), changes))

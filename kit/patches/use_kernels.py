@@ -24,7 +24,7 @@ from kit.kernels import reference
 from kit.kernels.dispatch import resolve_backend
 from kit.kernels.reference import allowed_error, in_float64, largest_error
 from kit.kernels.user_functions import name_of
-from kit.model.changes import all_or_nothing, evaluating, forward_attributes
+from kit.model.changes import all_or_nothing, forward_attributes, unobserved
 from kit.model.layers import Layer, attention_layers
 from kit.model.parts import attention_modules, find_decoder, input_device
 from kit.model.rope import rope_tables, weight_pairing
@@ -143,7 +143,7 @@ def _rotation_that_works(model: nn.Module, layers: list[Layer]) -> tuple[str, in
     ids = torch.zeros(1, 2, dtype=torch.long, device=input_device(decoder))
     for defer in (True, False):
         trial = KernelPatch(model, KernelChoice("torch", pairing), layers, stride, defer=defer)
-        with trial, evaluating(decoder), suppress(TypeError, AttributeError):  # the model touches Q after RoPE
+        with trial, unobserved(decoder), suppress(TypeError, AttributeError):  # the model touches Q after RoPE
             decoder(input_ids=ids, use_cache=False)
             if trial.launches["torch rope"] == 2 * len(rotating):  # or it went through another function
                 return pairing, stride, defer

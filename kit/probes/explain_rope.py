@@ -14,7 +14,7 @@ from kit.config.read_spec import read_spec
 from kit.display import Tabulated
 from kit.errors import KitError, check_choice, check_integer
 from kit.patches.scale_rope import checkpoint_rope
-from kit.probes.compare_rope import named_methods
+from kit.probes.methods import named_methods
 from kit.rope.remapping import REMAPPINGS, Remapping, new_remapping
 from kit.rope.spec import RopeSpec, scaled_rope
 from kit.views import plots

@@ -32,8 +32,8 @@ from kit.model.rope import find_rope
 from kit.model.tokens import TokenIds, as_documents, opening_of, whole_pieces
 from kit.patches.patch import Patch, suspended
 from kit.patches.scale_rope import checkpoint_rope, rope_patch
-from kit.probes.compare_rope import as_loaded
 from kit.probes.loss import hidden_and_head
+from kit.probes.methods import as_loaded
 from kit.rope.spec import RopeSpec, scaled_rope
 from kit.views import plots
 from kit.views.figures import new_figure
@@ -94,6 +94,7 @@ class RopeFit(Tabulated):
 
 
 @all_or_nothing
+@torch.inference_mode(False)
 def fit_rope(
     model: nn.Module,
     documents: TokenIds,

@@ -25,19 +25,19 @@ COPIES_AT_ONCE = 128
 
 
 def score_heads(
-    layers: Mapping[int, AttentionCall], ids: Tensor, real: Tensor, norms: Mapping[int, Tensor]
+    layers: Mapping[int, AttentionCall], ids: Tensor, texts: list[tuple[int, Tensor]], norms: Mapping[int, Tensor]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row of `SCORES` for each head; and entropy by position and layer, as a mean over heads and texts.
 
-    Positions count from each text's first real token. Where a layer has `norms` [B, H, T], its weights are
-    multiplied by them, and each row is scaled to sum to 1.
+    `texts` has each text's row and the indices of its tokens. Positions count from each text's first real token.
+    Where a layer has `norms` [B, H, T], its weights are multiplied by them, and each row is scaled to sum to 1.
     """
-    lengths = real.sum(dim=1)
+    lengths = torch.tensor([len(indices) for _, indices in texts])
     sums = [torch.zeros(call.q.shape[1], len(SCORES), dtype=torch.float64) for call in layers.values()]
     entropy = torch.zeros(len(layers), int(lengths.max()))
-    work = list(itertools.product(lengths.nonzero()[:, 0].tolist(), enumerate(layers.items())))
-    for row, (index, (number, call)) in progress(work, desc="scoring heads", unit="layer"):
-        text, queries = ids[row].to(call.q.device), real[row].nonzero()[:, 0].to(call.q.device)
+    work = list(itertools.product(texts, enumerate(layers.items())))
+    for (row, indices), (index, (number, call)) in progress(work, desc="scoring heads", unit="layer"):
+        text, queries = ids[row].to(call.q.device), indices.to(call.q.device)
         if _is_plain(call) and number not in norms:
             values = _score_by_kernel(call, row, text).cpu()
         else:
@@ -45,13 +45,13 @@ def score_heads(
         sums[index] += values.sum(dim=-1, dtype=torch.float64)
         entropy[index, : len(queries)] += values[:, 0].mean(dim=0)
 
-    total, distinct = int(lengths.sum()), sum(len(text[kept].unique()) for text, kept in zip(ids, real, strict=True))
-    counts = torch.tensor([total] * 3 + [total - int((lengths > 0).sum())] + [total - distinct] * 2)
+    total, distinct = int(lengths.sum()), sum(len(ids[row, indices].unique()) for row, indices in texts)
+    counts = torch.tensor([total] * 3 + [total - len(texts)] + [total - distinct] * 2)
     rows = [(number, head, call.kv_head(head)) for number, call in layers.items() for head in range(call.q.shape[1])]
     table = pd.DataFrame(rows, columns=["layer", "head", "kv_head"])
     table[list(SCORES)] = (torch.cat(sums) / counts).numpy()
-    texts = (lengths[:, None] > torch.arange(entropy.shape[1])).sum(dim=0)
-    by_position = pd.DataFrame((entropy / texts).T.numpy(), columns=list(layers))
+    reaching = (lengths[:, None] > torch.arange(entropy.shape[1])).sum(dim=0)
+    by_position = pd.DataFrame((entropy / reaching).T.numpy(), columns=list(layers))
     return table, by_position.rename_axis(index="position", columns="layer")
 
 
@@ -104,12 +104,12 @@ def _weight(scores: Tensor, lse: Tensor) -> Tensor:
 
 def _score_in_bands(call: AttentionCall, row: int, ids: Tensor, real: Tensor, norms: Tensor | None) -> Iterator[Tensor]:
     """`real` holds the indices of the text's real tokens."""
-    for _, queries in call.bands(real):
+    for queries in real.split(call.rows_to_read):
         keys = torch.arange(int(queries[-1]) + 1, device=ids.device)
         copies = ((ids[queries, None] == ids[keys]) & (keys < queries[:, None]) & (keys >= real[0])).nonzero().T
         by_head = []
-        for head in range(call.q.shape[1]):
-            scores = call.scores(row, head, queries).float()
+        each_head = (scores for heads in call.head_groups for scores in call.scores(row, heads, queries).float())
+        for head, scores in enumerate(each_head):
             if norms is not None:  # the floor is for an ablated head, whose norms are all zero
                 scores = scores[:, -len(keys) :] + norms[row, head, : len(keys)].clamp(min=1e-30).log()
             by_head.append(_score_band(scores, queries, keys, real[0], copies))

@@ -16,9 +16,10 @@ from kit.model.layers import inspect_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
 from kit.model.parts import final_states, find_outer, layer_stack
 from kit.model.rope import exact_rope_attributes
-from kit.model.tokens import TokenIds, as_batch, position_limit, real_tokens, with_positions
+from kit.model.tokens import TokenIds, as_batch, position_limit, real_tokens, restarts, with_positions
 from kit.patches.patch import on_kit_attention
 from kit.probes.precision import watching_precision
+from kit.probes.regrouping import regrouped, source_attributes
 
 
 @all_or_nothing
@@ -26,21 +27,31 @@ from kit.probes.precision import watching_precision
 def loss_by_position(model: nn.Module, input_ids: TokenIds) -> Tensor:
     """Measure the loss of each token in nats, as fp32 [B, T - 1]. Entry t is the loss of predicting token t + 1.
 
-    It is NaN where either token is padding, so average it with `nanmean`.
+    It is NaN where either token is padding or they are of two packed texts, so average it with `nanmean`. A loss that
+    the model fails to compute is infinite.
     """
     batch = as_batch(model, input_ids)
     ids, real = batch["input_ids"], real_tokens(batch)
-    if not (scored := real[:, :-1] & real[:, 1:]).any():
+    if not (scored := real[:, :-1] & real[:, 1:] & ~restarts(batch)[:, 1:]).any():
         raise KitError("A loss needs at least two tokens in a row that are not padding.")
     if "position_ids" not in batch and not real[:, 0].all() and position_limit(model):
         message = (
             "This model has learned positions, which left padding can shift. Pad on the right, or pass position_ids."
         )
         warnings.warn(message, KitWarning, stacklevel=4)
+    losses = torch.full(scored.shape, torch.nan, device=ids.device)
     with watching_precision(model):
-        hidden, head = hidden_and_head(model, batch)
-    losses = token_losses(head, hidden[:, :-1], ids[:, 1:])
-    return losses.masked_fill(~scored, torch.nan)
+        for group, source in progress(regrouped(model, batch), unit="batch"):
+            with temporarily(source_attributes(model, source)):
+                hidden, head = hidden_and_head(model, group)
+            rows, columns = (real_tokens(group)[:, :-1] & real_tokens(group)[:, 1:]).nonzero().T
+            found = token_losses(head, hidden[rows, columns], group["input_ids"][rows, columns + 1])
+            place = (rows, columns) if source is None else (source.rows[rows], source.starts[rows] + columns)
+            losses[place] = found.nan_to_num(torch.inf, torch.inf)
+    if failed := int(losses.isinf().sum()):
+        message = f'The loss of {failed:,} tokens is not finite. If the model overflows, load it with dtype="float32".'
+        warnings.warn(message, KitWarning, stacklevel=4)
+    return losses
 
 
 def perplexity(model: nn.Module, input_ids: TokenIds) -> float:
@@ -64,7 +75,7 @@ def hidden_and_head(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tens
 
 @all_or_nothing
 def run_once(
-    model: nn.Module, batch: Mapping[str, Tensor], attributes: Sequence[Attribute] = ()
+    model: nn.Module, batch: Mapping[str, Tensor], attributes: Sequence[Attribute] = (), *, gradients: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The final hidden states [B, T, hidden], and the model's own logits for the last token if it has a head.
 
@@ -80,6 +91,7 @@ def run_once(
         temporarily([*exact_rope_attributes(model), *attributes]),
         nullcontext() if findings.refusal else on_kit_attention(model),
         evaluating(model),
+        torch.set_grad_enabled(gradients),
         progress(total=len(layer_stack(model)), unit="layer") as bar,
         post_hooks(layer_stack(model), lambda *_: bar.update() and None),
         final_states(model) as hidden,

@@ -5,8 +5,9 @@ Each prompt has an exact number of tokens, with special tokens only where they b
 
 import itertools
 import random
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +25,10 @@ from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
 from kit.model.parts import find_decoder
 from kit.model.tokens import as_batch, opening_tokens
-from kit.probes.compare_rope import as_loaded
-from kit.probes.documents import CHARACTERS_PER_TOKEN, read_texts
+from kit.probes.documents import CHARACTERS_PER_TOKEN
 from kit.probes.loss import hidden_and_head
+from kit.probes.methods import as_loaded
+from kit.probes.text_files import read_texts
 from kit.probes.trace import trace
 from kit.rope.from_config import lengths_of
 from kit.views.plots import plot_passkey
@@ -38,6 +40,8 @@ NEEDLE = " The {name} is {key}. Keep it in mind. {key} is the {name}."
 QUESTION = "\nWhat is the {name}?"
 REPLY = "The {name} is"
 NAMES = ("red", "blue", "green", "yellow", "black", "white", "purple", "orange", "brown", "pink", "silver", "golden")
+ANY_REPLY = "Here is my reply."
+OPEN_THINK_BLOCK = re.compile(r"([<\[][\w|:]*(?:think|thought|reason)[\w|]*[>\]])\s*\Z", re.IGNORECASE)
 LONGEST_SENTENCE = 64  # tokens. In a user's text, a key moves at most this far to stand at the end of a sentence.
 
 
@@ -74,6 +78,7 @@ def passkey(
     chat: bool = False,
     haystack: object = None,
     keys: int = 1,
+    template: Mapping[str, object] | None = None,
 ) -> PasskeyResult:
     """Test whether the model can repeat a five-digit key that is hidden in a long prompt.
 
@@ -82,9 +87,10 @@ def passkey(
     cell has the same keys. By default `lengths` are 1, 2 and 4 times the trained length, and `control_length` is
     the shortest of them or the trained length, whichever is less.
 
-    `chat=True` sends the prompt through the tokenizer's chat template. `haystack` is your own text to hide the key
-    in: whatever `kit.documents` takes or returns. It is repeated if it is too short. With `keys` above 1, that many
-    named keys are hidden, and the one at the chosen depth is asked for.
+    `chat=True` sends the prompt through the tokenizer's chat template, with the options in `template`. The answer is
+    scored after any think block. `haystack` is your own text to hide the key in: whatever `kit.documents` takes or
+    returns. It is repeated if it is too short. With `keys` above 1, that many named keys are hidden, and the one at
+    the chosen depth is asked for.
     """
     with as_loaded(model):
         trained, _ = lengths_of(find_decoder(model).config)
@@ -96,7 +102,11 @@ def passkey(
     depths = sorted({check_number("each depth", depth, low=0, high=1) for depth in _listed("depths", depths)})
     control_length = min(lengths[0], trained or lengths[0]) if control_length is None else control_length
     cells = [(True, check_integer("control_length", control_length, high=trained))] + [(False, n) for n in lengths]
-    builder = PromptBuilder(tokenizer, chat=chat, haystack=haystack, tokens=max(lengths[-1], control_length))
+    if template and not chat:
+        raise KitError("template has options for the chat template. Pass chat=True with it.")
+    builder = PromptBuilder(
+        tokenizer, chat=chat, template=template, haystack=haystack, tokens=max(lengths[-1], control_length)
+    )
     hidden_keys = random_keys(trials, seed, check_integer("keys", keys, high=len(NAMES)))
     builder.build(lengths[0], 0, hidden_keys[0])  # refuses a length that is too short, before the control has run
 
@@ -166,10 +176,16 @@ class PromptBuilder:
     """Builds prompts for one tokenizer. `tokens` is the most of `haystack` that any of them can need."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, *, chat: bool = False, haystack: object = None, tokens: int = 0
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        chat: bool = False,
+        template: Mapping[str, object] | None = None,
+        haystack: object = None,
+        tokens: int = 0,
     ) -> None:
         self._tokenizer, self._chat, self._opening = tokenizer, chat, opening_tokens(tokenizer)
-        self._is_filler = haystack is None
+        self._template, self._is_filler = template, haystack is None
         self._haystack = self._encode(FILLER) if haystack is None else self._read(haystack, tokens)
 
     def build(self, length: int, depth: float, keys: Sequence[int]) -> Prompt:
@@ -202,7 +218,17 @@ class PromptBuilder:
         if not self._chat:
             before = self._tokenizer(opening, add_special_tokens=False)["input_ids"]
             return self._opening + before, f"{question} {reply}"
-        text = render_chat(self._tokenizer, [{"role": "user", "content": opening + FILLER + question}])
+        messages = [{"role": "user", "content": opening + FILLER + question}]
+        text = render_chat(self._tokenizer, messages, self._template)
+        # A finished reply shows what the template puts before an answer, such as an empty think block.
+        with suppress(KitError):
+            finished = render_chat(
+                self._tokenizer, [*messages, {"role": "assistant", "content": ANY_REPLY}], self._template
+            )
+            if ANY_REPLY in finished and (finished.startswith(text) or OPEN_THINK_BLOCK.search(text)):
+                text = finished.partition(ANY_REPLY)[0]
+        if tag := OPEN_THINK_BLOCK.search(text):
+            text += f"{tag[1][0]}/{tag[1][1:]}\n\n"
         if text.count(FILLER) != 1:
             raise KitError("This tokenizer's chat template does not keep a user's message. Leave chat=True out.")
         before, after = text.split(FILLER)

@@ -43,7 +43,7 @@ def watching_precision(model: nn.Module) -> Iterator[None]:
 
     def observe(index: int, call: AttentionCall, run: Callable[[], Tensor]) -> Tensor:
         rounding[index] = rounding_of_scores(call)
-        return run()
+        return call.edit_output(run())
 
     modules = attention_modules(model) if dtype.itemsize == 2 else {}
     watched = [

@@ -10,17 +10,10 @@ from torch import Tensor, nn
 from kit.model.changes import all_or_nothing, entered
 from kit.model.tokens import TokenIds, as_documents, opening_of
 from kit.patches.patch import Patch
-from kit.probes.compare_rope import (
-    Losses,
-    as_loaded,
-    by_position,
-    measure,
-    measure_recent_text,
-    named_methods,
-    patches_for,
-    summary,
-)
+from kit.probes.compare_methods import measure, measure_recent_text
+from kit.probes.comparison import Losses, by_position, far_tokens, summary
 from kit.probes.explain_rope import explain_rope, rope_in
+from kit.probes.methods import as_loaded, named_methods, patches_for
 from kit.rope.remapping import REMAPPINGS
 from kit.views.plots import RECENT
 from kit.views.rope_lab import RopeLab
@@ -51,6 +44,7 @@ class _Runs:
 
     def __init__(self, model: nn.Module, documents: list[Tensor], trained_length: int) -> None:
         self.model, self.documents, self.trained_length = model, documents, trained_length
+        self._far = far_tokens(documents, trained_length)
         self.clear()
 
     def clear(self) -> None:
@@ -61,7 +55,7 @@ class _Runs:
     def table(self) -> pd.DataFrame:
         if not self._measured:
             return pd.DataFrame()
-        table = summary(self._measured, self.trained_length).rename_axis("run")
+        table = summary(self._measured, self.trained_length, self._far).rename_axis("run")
         return table.assign(code=[self._code.get(label, "") for label in self._measured])
 
     @property
@@ -90,4 +84,4 @@ class _Runs:
 def _as_code(kind: str, **options: object) -> str:
     function = "remap_positions" if kind in REMAPPINGS else "scale_rope"
     keywords = "".join(f", {name}={value!r}" for name, value in options.items())
-    return f'kit.{function}(model, "{kind}"{keywords})'
+    return f'kit.{function}(model, "{kind}"{keywords}, alone=True)'

@@ -1,11 +1,13 @@
 """`trace`: keep a model's rotated queries and keys, and compute again whatever attention is looked at."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
@@ -16,16 +18,17 @@ from transformers import PreTrainedTokenizerBase
 
 from kit.attention.call import AttentionCall
 from kit.display import Summarized, progress
-from kit.errors import KitError, check_choice, check_index, check_integer
+from kit.errors import KitError, KitWarning, check_choice, check_index, check_integer
 from kit.generation.result import Generation
 from kit.model.changes import all_or_nothing
 from kit.model.layers import attention_layers
 from kit.model.parts import find_decoder, layer_stack
-from kit.model.rope import RopeLayout
+from kit.model.rope import RopeLayout, rope_kinds
 from kit.model.token_text import token_texts
-from kit.model.tokens import as_batch, real_tokens, token_positions, with_positions
+from kit.model.tokens import as_batch, real_tokens, texts_in, token_positions, with_positions
 from kit.probes.head_scores import score_heads
 from kit.probes.pair_scores import PairScores, pair_usage, split_score
+from kit.probes.provenance import model_caption
 from kit.probes.recording import record
 from kit.probes.trace_file import read_fields, write_fields
 from kit.rope.from_config import lengths_of
@@ -34,6 +37,7 @@ from kit.views.plots import plot_entropy, plot_pair_usage
 from kit.writing import PathLike
 
 EVERYTHING = slice(None)
+TINY = 1e-35
 
 
 @all_or_nothing
@@ -47,19 +51,44 @@ def trace(
     function gives another output than those weights would, a warning names the layers. With `values=True`, each
     weight is multiplied by the norm of what its key adds to the layer's output. The model is left as it was.
     """
+    (batch, generations), wanted = as_traced_batch(model, input_ids), attention_layers(model, layers)
+    calls, norms = record(model, batch, wanted, values=values, stops_early=layers is not None)
+    return new_trace(model, batch, generations, calls, norms)
+
+
+def as_traced_batch(model: nn.Module, input_ids: Any) -> tuple[dict[str, Tensor], list[Generation]]:
+    """The model's inputs, and the generations that they come from, if they do."""
     items = input_ids if isinstance(input_ids, list | tuple) else [input_ids]
     generations = list(items) if all(isinstance(item, Generation) for item in items) else []
     batch = as_batch(model, [one.prompt_ids + one.token_ids for one in generations] or input_ids)
-    wanted, ropes = attention_layers(model, layers), {}
-    calls, norms = record(model, batch, wanted, values=values, stops_early=layers is not None)
+    kinds, (trained, _) = rope_kinds(model), lengths_of(find_decoder(model).config)
+    for one in generations:
+        is_long = len(one.prompt_ids) + len(one.token_ids) > (trained or math.inf)
+        if is_long and ("dynamic" in kinds or ("longrope" in kinds and len(one.prompt_ids) <= (trained or 0))):
+            message = (
+                "This model's RoPE frequencies changed while it generated, because they follow the length of the text. "
+                "One pass uses the last of them throughout, so its weights differ from those that chose each token."
+            )
+            warnings.warn(message, KitWarning, stacklevel=4)
+    return batch, generations
+
+
+def new_trace(
+    model: nn.Module,
+    batch: Mapping[str, Tensor],
+    generations: list[Generation],
+    calls: Mapping[int, AttentionCall],
+    norms: Mapping[int, Tensor],
+) -> "Trace":
+    ropes = {}
     positions = token_positions(with_positions(model, batch)).to("cpu", copy=True).expand_as(batch["input_ids"])
-    for layer in wanted:
+    for layer in attention_layers(model, calls):
         if layer.heads.layout is not None:  # under dynamic scaling, each text has frequencies of its own
             frequencies = [layer.frequencies(int(row.max()) + 1).cpu() for row in positions]
             ropes[layer.index] = layer.heads.layout, torch.stack(frequencies)
     ids, depth = batch["input_ids"].to("cpu", copy=True), len(layer_stack(model))
     marks = _find_marks(model, batch, generations)
-    return Trace(ids, real_tokens(batch).cpu(), positions, calls, depth, ropes, norms, marks)
+    return Trace(ids, real_tokens(batch).cpu(), positions, calls, depth, ropes, norms, marks, model_caption(model))
 
 
 def load_trace(path: PathLike) -> "Trace":
@@ -80,6 +109,8 @@ class Trace(Summarized):
     _ropes: Mapping[int, tuple[RopeLayout, Tensor]]  # with frequencies [B, pairs], where a layer's rotation is plain
     _norms: Mapping[int, Tensor] = field(default_factory=dict)  # with values=True: [B, H, T] for each layer
     _marks: tuple[Mapping[str, int], ...] = ()  # for each sequence
+    _made_by: str = ""  # the model and its patches
+    _shows_hidden: bool = False  # in a view: only a hidden key gives exactly 0
 
     @property
     def layers(self) -> list[int]:
@@ -161,24 +192,28 @@ class Trace(Summarized):
         """Entropy in nats, with a row for each position and a column for each layer: a mean over heads and batch."""
         return self._scored[1].copy()
 
-    def received(self, *, batch: int = 0, mean: bool = False) -> pd.DataFrame:
+    def received(self, *, batch: int = 0, mean: bool = False, rows: Any = EVERYTHING) -> pd.DataFrame:
         """The weight that each key (columns) receives from one sequence's real queries, in each (layer, head).
 
-        It is a sum, which favours early keys, since more queries come after them. `mean=True` divides by the
-        number of those queries.
+        `rows` picks the queries. The result is a sum, which favours early keys, since more queries come after them.
+        `mean=True` divides by the number of those queries.
         """
-        batch = check_index("batch", batch, len(self.input_ids))
-        if batch not in self._received:
-            queries, rows = self._real[batch].nonzero()[:, 0], {}
+        batch, counts = check_index("batch", batch, len(self.input_ids)), torch.zeros(self._length)
+        counts[self._indices("rows", rows)] = 1
+        queries = (counts * self._real[batch]).nonzero()[:, 0]
+        if (table := self._received.get(batch) if counts.all() else None) is None:
+            totals = {}
             heads = [(layer, head) for layer, call in self._layers.items() for head in range(call.q.shape[1])]
             for layer, head in progress(heads, unit="head"):
-                total = torch.zeros(self._length)
+                totals[layer, head] = total = np.zeros(self._length, np.float32)
                 for _, weights in self._bands(layer, head, batch, queries):
-                    total[: weights.shape[1]] += weights.sum(dim=0).cpu()
-                rows[layer, head] = total.numpy()
-            self._received[batch] = pd.DataFrame(rows).T.rename_axis(index=["layer", "head"], columns="key")
-        later = self._real[batch].flip(0).cumsum(dim=0).flip(0).clamp(min=1).float().numpy()
-        return self._received[batch] / later if mean else self._received[batch].copy()
+                    total[: weights.shape[1]] += weights.sum(dim=0).cpu().numpy()
+            table = pd.DataFrame(totals).T.rename_axis(index=["layer", "head"], columns="key")
+        if counts.all():
+            self._received[batch] = table
+        for text in (indices for row, indices in self._texts if row == batch):
+            counts[text] = counts[text].flip(0).cumsum(dim=0).flip(0)
+        return table / counts.clamp(min=1).numpy() if mean else table.copy()
 
     def without_values(self) -> "Trace":
         """The plain weights of a trace that was made with `values=True`. The two share their memory."""
@@ -186,7 +221,7 @@ class Trace(Summarized):
 
     def save(self, path: PathLike) -> None:
         """Write the trace as one safetensors file, which `kit.load_trace` reads."""
-        if edited := [index for index, call in self._layers.items() if call.score_mods or call.mask_mods]:
+        if edited := [index for index, call in self._layers.items() if call.has_edited_weights]:
             raise KitError(
                 f"The weights of layers {edited} depend on a function given to edit_attention, which a file cannot "
                 "store. Nothing was saved. Trace other layers, or export the weights with view().to_html(path)."
@@ -222,22 +257,34 @@ class Trace(Summarized):
         batch = check_index("batch", batch, len(self.input_ids))
         ids = self.input_ids[batch].tolist()
         tokens = [f"{i} " for i in ids] if tokenizer is None else token_texts(tokenizer, ids)
-        pooled = partial(self.pooled, batch=batch, before=before)
-        if before is None:
-            weights, received = partial(self.weights, batch=batch), partial(self.received, batch=batch)
-            view = AttentionView(tokens, self.head_scores, pooled, weights, self._depth, received=received)
-            marks = self._marks[batch] if self._marks else {}
-            return replace(view, marks=marks, quantity="norm-scaled weight" if self._norms else "weight")
-        old, new = self._comparable(before).view(tokenizer, batch=batch), self.view(tokenizer, batch=batch)
-        return old.change_to(new, pooled)
+        if before is not None:
+            old, new = self._comparable(before).view(tokenizer, batch=batch), self.view(tokenizer, batch=batch)
+            return old.change_to(new, partial(self.pooled, batch=batch, before=before))
+        shown = replace(self, _shows_hidden=True)
+        return AttentionView(
+            tokens,
+            self.head_scores,
+            partial(shown.pooled, batch=batch),
+            partial(shown.weights, batch=batch),
+            self._depth,
+            marks=self._marks[batch] if self._marks else {},
+            quantity="norm-scaled weight" if self._norms else "weight",
+            received=partial(self.received, batch=batch),
+            caption=self._made_by,
+            padding=(~self._real[batch]).nonzero()[:, 0].tolist(),
+        )
 
     @cached_property
     def _scored(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        return score_heads(self._layers, self.input_ids, self._real, self._norms)
+        return score_heads(self._layers, self.input_ids, self._texts, self._norms)
 
     @cached_property
     def _received(self) -> dict[int, pd.DataFrame]:
         return {}
+
+    @property
+    def _texts(self) -> list[tuple[int, Tensor]]:
+        return texts_in({"input_ids": self.input_ids, "attention_mask": self._real, "position_ids": self._positions})
 
     @property
     def _length(self) -> int:
@@ -250,14 +297,19 @@ class Trace(Summarized):
         return layer, check_index("head", head, heads), check_index("batch", batch, len(self.input_ids))
 
     def _bands(self, layer: int, head: int, batch: int, queries: Tensor) -> Iterator[tuple[int, Tensor]]:
-        for start, band in self._layers[layer].bands(queries):
-            yield start, self._band(layer, head, batch, band)
+        for start in range(0, len(queries), step := self._layers[layer].rows_to_read):
+            yield start, self._band(layer, head, batch, queries[start : start + step])
 
     def _band(self, layer: int, head: int, batch: int, queries: Tensor) -> Tensor:
         """The weights of `queries` on the keys up to the last of them, on the layer's device."""
-        call = self._layers[layer]
-        weights = call.weights(batch, head, queries.to(call.q.device))
-        return weights.mul_(self._norms[layer][batch, head, : weights.shape[1]]) if self._norms else weights
+        call, keys = self._layers[layer], int(queries.max()) + 1
+        scores = call.scores(batch, slice(head, head + 1), queries := queries.to(call.q.device))[0]
+        values = self._from_scores(layer, head, queries, scores)[:, -keys:]
+        values = values.mul_(self._norms[layer][batch, head, :keys]) if self._norms else values
+        return values.add_(TINY).masked_fill_(scores[:, -keys:].isneginf(), 0) if self._shows_hidden else values
+
+    def _from_scores(self, layer: int, head: int, queries: Tensor, scores: Tensor) -> Tensor:
+        return scores.softmax(dim=-1)
 
     def _indices(self, name: str, selection: Any) -> Tensor:
         try:
@@ -288,6 +340,7 @@ class Trace(Summarized):
     def _summary(self) -> tuple[str, dict[str, object]]:
         recorded = list(self._layers.values())
         return "Attention trace" + ", scaled by the norms of the values" * bool(self._norms), {
+            **({"model": self._made_by} if self._made_by else {}),
             "tokens": " x ".join(f"{size:,}" for size in self.input_ids.shape),
             "layers": f"{len(recorded)}, of {self.num_heads} heads",
             "q and k": f"{sum(layer.q.nbytes + layer.k.nbytes for layer in recorded) / 1e6:,.1f} MB",

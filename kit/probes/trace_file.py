@@ -69,7 +69,7 @@ def read_fields(path: PathLike) -> dict[str, Any]:
 
 def _encode(value: object, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
-        tensors[name] = value.to("cpu", copy=True).contiguous()  # safetensors refuses tensors that share memory
+        tensors[name] = value.cpu().clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory
         return {"tensor": name}
     if isinstance(value, Mapping):
         return {"mapping": [[key, _encode(item, f"{name}.{key}", tensors)] for key, item in value.items()]}

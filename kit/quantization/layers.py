@@ -238,7 +238,7 @@ def can_pack(embedding: nn.Embedding) -> bool:
     if not isinstance(embedding, nn.Embedding) or embedding.max_norm is not None:
         return False
     ids = torch.arange(min(8, len(embedding.weight)), device=embedding.weight.device)
-    return torch.equal(embedding(ids), _scaled(embedding.weight[ids], _scale_of(embedding)))
+    return torch.equal(embedding.forward(ids), _scaled(embedding.weight[ids], _scale_of(embedding)))
 
 
 class PackedEmbedding(nn.Embedding):

@@ -16,7 +16,7 @@ from kit.devices import DType, dtype_name
 from kit.display import Summarized, progress
 from kit.errors import KitError, KitWarning, as_list, check_choice
 from kit.internals import placed_like
-from kit.model.changes import all_or_nothing, edit_config, evaluating
+from kit.model.changes import all_or_nothing, edit_config, unobserved
 from kit.model.parts import find_decoder, find_outer, head_and_embedding, input_device
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
@@ -88,6 +88,7 @@ def bytes_held(model: nn.Module) -> int:
 
 
 @all_or_nothing
+@torch.inference_mode(False)
 def quantize(
     model: nn.Module,
     scheme: str,
@@ -270,7 +271,7 @@ def _check_it_runs(outer: PreTrainedModel, scheme: str) -> None:
     """A model's own code may read a layer's weight in place of calling the layer."""
     runs = outer if outer.get_output_embeddings() is not None else find_decoder(outer)
     try:
-        with evaluating(outer):
+        with unobserved(outer):
             runs(input_ids=torch.zeros(1, 2, dtype=torch.long, device=input_device(outer)), use_cache=False)
     except (KitError, RuntimeError, AttributeError, ValueError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from kit.errors import KitError
 from kit.model.changes import evaluating, pre_hooks
 from kit.model.parts import find_decoder, find_outer, layer_stack
-from kit.model.tokens import as_documents
+from kit.model.tokens import as_documents, encode_text
 from kit.quantization.layers import Int4Linear, Int8Linear, pack_groups
 
 CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)
@@ -101,8 +101,8 @@ def calibration_ids(model: nn.Module, calibration: Any, tokenizer: PreTrainedTok
     """A text, texts, documents or token ids, cut into windows [n, at most WINDOW]."""
     texts = [calibration] if isinstance(calibration, str) else calibration
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
-        calibration = (tokenizer or _own_tokenizer(model))(list(texts), verbose=False)["input_ids"]
-        calibration = [token for row in calibration for token in row]
+        tokenizer = tokenizer or _own_tokenizer(model)
+        calibration = [token for text in texts for token in encode_text(tokenizer, text)]
     try:
         ids, config = torch.cat(as_documents(model, calibration)), find_decoder(model).config
     except KitError as error:

@@ -23,6 +23,7 @@ from kit.training.wrapping import SLICES, with_adapter, without_adapter
 
 
 @all_or_nothing
+@torch.inference_mode(False)
 def add_lora(
     model: nn.Module,
     *,
@@ -109,6 +110,7 @@ def _last_parts(names: list[str]) -> list[str]:
 
 
 @all_or_nothing
+@torch.inference_mode(False)
 def add_prompt(model: nn.Module, *, length: int = 16, deep: bool = False) -> Any:
     """Freeze `model`, and return a peft model that puts `length` trainable vectors before each sequence.
 

@@ -18,6 +18,7 @@ MULTIPLE = 64
 
 
 @all_or_nothing
+@torch.inference_mode(False)
 def resize_vocab(model: nn.Module, tokenizer: PreTrainedTokenizerBase, *, seed: int = 0) -> int:
     """Grow the embedding and the head in place to cover every token of `tokenizer`, and return the new size.
 

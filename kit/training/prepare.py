@@ -18,7 +18,7 @@ from kit.devices import DType, choose_device, dtype_name
 from kit.display import Summarized
 from kit.errors import KitError, as_list, check_choice, check_number
 from kit.internals import forward_slot
-from kit.model.changes import all_or_nothing, edit_config, evaluating, replace_forward
+from kit.model.changes import all_or_nothing, edit_config, replace_forward, unobserved
 from kit.model.layers import needs_kit_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
 from kit.model.parts import final_states, find_decoder, find_outer, hidden_dtype, input_device, moe_modules, norms_of
@@ -47,6 +47,7 @@ class Preparation(Summarized):
 
 
 @all_or_nothing
+@torch.inference_mode(False)
 def prepare_for_training(
     model: nn.Module,
     *,
@@ -154,7 +155,7 @@ def _check_loss_can_be_chunked(outer: PreTrainedModel) -> None:
     if deepspeed.is_deepspeed_zero3_enabled():  # the weights are partitioned, and cannot run yet
         return
     ids = torch.arange(2, device=input_device(outer))[None]
-    with evaluating(outer), final_states(outer) as hidden:
+    with unobserved(outer), final_states(outer) as hidden:
         logits = outer(input_ids=ids, use_cache=False, logits_to_keep=1).logits
         check_plain_head(outer, logits_head(outer), hidden[0], logits)
 

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from kit.checkpoint import read_json
+from kit.checkpoint import read_json, tensors_in
 from kit.config.empty_model import empty_model
 from kit.errors import KitError, KitWarning, check_tokenizer
-from kit.internals import quietly
+from kit.internals import quietly, renamer
 from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.state import model_state
 from kit.patches.patch import active_patches
 from kit.patches.scale_rope import active_changes
 from kit.quantization.quantize import scheme_of, skipped_modules
-from kit.training.base_weights import changed_weights, plain_name
+from kit.training.base_weights import base_parameters, changed_weights, plain_name
 from kit.training.new_tokens import added_rows
 from kit.writing import PathLike, as_folder, replacing_files
 
@@ -49,8 +50,8 @@ TOKENIZER_FILES = re.compile(
 def save(model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
     """Save a model, the adapter of a peft model, or a value head with either. A failure leaves `folder` as it was.
 
-    The files of an older save in `folder` are removed, and all other files stay. Quantization, a RoPE scaling and new
-    tokens are saved. A patch that has no saved form is left out, with a warning that names it.
+    The files of an older save in `folder` are removed, and all other files stay, as does an adapter's own base.
+    Quantization, a RoPE scaling and new tokens are saved. A patch that has no saved form is left out, with a warning.
     """
     source, folder = find_outer(model).name_or_path, as_folder(folder)
     is_its_source = os.path.isdir(source) and (folder / "config.json").exists() and folder.samefile(source)
@@ -58,7 +59,7 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBa
         raise KitError(f"{folder} holds the model that this adapter needs. Save the adapter in a folder of its own.")
     if hasattr(model, "indices"):
         raise KitError("The result of load_blocks cannot be saved. To save the first layers, use kit.load(layers=n).")
-    _write(model, folder, tokenizer, keep_model=is_its_source)
+    _write(model, folder, tokenizer, keep_model=is_its_source or _holds_the_base(folder, model))
 
 
 def save_adapter(
@@ -173,6 +174,22 @@ def _write_adapter(tuned: peft.PeftModel, staging: Path, **options: Any) -> None
     for config in staging.glob("*/adapter_config.json"):  # an adapter that is not called "default" has a subfolder
         for path in shared:
             shutil.copy(path, config.parent)
+
+
+def _holds_the_base(folder: Path, model: nn.Module) -> bool:
+    """Whether `folder` has the weights under the adapter of `model`, which may be the only copy of a fine-tune."""
+    if find_adapter(model) is None:
+        return False
+    saved_apart = changed_weights(model)
+    own = {name: x for name, x in base_parameters(model).items() if x.is_floating_point() and name not in saved_apart}
+    rename, same = renamer(find_outer(model)), []
+    with suppress(KitError):  # a damaged older save is no base
+        for path in [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]:
+            for name, saved in tensors_in(path):
+                new_name, is_reshaped = rename(name)
+                if (weight := own.get(new_name)) is not None and not (is_reshaped or weight.is_meta):
+                    same.append(saved.to(weight).equal(weight[: len(saved)] if weight.ndim else weight))
+    return bool(same) and all(same)
 
 
 def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:

@@ -86,6 +86,7 @@ for _name in vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.
         setattr(ValueModel, _name, property(attrgetter(f"pretrained_model.{_name}")))
 
 
+@torch.inference_mode(False)
 def add_value_head(model: PreTrainedModel, source: PathLike | None = None, *, dropout: float = 0.1) -> ValueModel:
     """Wrap a plain or a peft model so that it also gives a value for each token, as a reward model does.
 

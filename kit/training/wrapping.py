@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any
 
 import peft
+import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -95,6 +96,7 @@ def _serve_fused_losses(tuned: PeftModel, _: object) -> None:
         dequantize_head(outer)
 
 
+@torch.inference_mode(False)
 def merge_adapter(model: nn.Module) -> PreTrainedModel:
     """Add the adapter into the weights, and return the transformers model. The peft model cannot be used afterwards.
 

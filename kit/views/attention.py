@@ -48,6 +48,11 @@ class AttentionView(Summarized):
     marks: Mapping[str, int] = field(default_factory=dict)
     quantity: str = "weight"
     received: Callable[..., pd.DataFrame] = field(kw_only=True)
+    labels: Mapping[str, str] = field(default_factory=SCORE_LABELS.copy)  # of the columns of `scores`
+    signed: bool = False
+    caption: str = ""  # the model and its patches
+    padding: Sequence[int] = ()
+    opening: Sequence[int] | None = None  # the layer, head, query and key at which the explorer opens
 
     def change_to(self, after: "AttentionView", pooled: Callable[..., object]) -> "AttentionView":
         """`after` minus this view. Pooling does not commute with that, so the caller pools the difference."""
@@ -63,7 +68,9 @@ class AttentionView(Summarized):
             return after.received(**options) - self.received(**options)
 
         sides = {"before": self, "after": after}
-        return replace(after, scores=scores, pooled=pooled, weights=weights, received=received, sides=sides)
+        change = replace(after, scores=scores, pooled=pooled, weights=weights, received=received, sides=sides)
+        caption = f"The change is after minus before. Before: {self.caption}. After: {after.caption}."
+        return replace(change, signed=True, caption=caption)
 
     def locate(self, layer: int, head: int) -> tuple[int, int]:
         """A layer and head of this view, checked. Negative numbers count from the model's last."""
@@ -72,29 +79,43 @@ class AttentionView(Summarized):
             raise KitError(f"This trace has layers {layers}, and not layer {layer}.")
         return layer, check_index("head", head, int((scores["layer"] == layer).sum()))
 
+    def checked_score(self, score: str, *others: str) -> str:
+        """The default, "entropy", stands for the first score in a view of effects, which has no entropy."""
+        return next(iter(self.labels)) if score == "entropy" else check_choice("score", score, [*self.labels, *others])
+
     def explore(self, layer: int | None = None, head: int = 0, *, score: str = "entropy") -> "Explorer":
         """A widget that links the grid of heads, one head's map and the shaded text."""
         from kit.views.explorer import Explorer
 
         return Explorer(self, layer, head, score)
 
-    def to_html(self, path: PathLike, heads: object = None) -> Path:
+    def to_html(self, path: PathLike, heads: object = None, *, title: str = "Attention explorer") -> Path:
         """Write the explorer as one file, with maps for `heads`: a list of (layer, head).
 
         By default it takes the heads with the highest scores, as many as fit in about 2 MB. For a text of over
-        384 tokens, each head keeps a pooled map and every query's largest weights. The page says what it lacks.
+        384 tokens, each head keeps a pooled map and every query's largest weights. The page names the model and its
+        patches, and says what it lacks.
         """
         from kit.views.export import write_html
 
-        return write_html(self, path, heads)
+        return write_html(self, path, heads, title)
 
-    def plot_heads(self, score: str = "entropy", *, ax: Axes | None = None, cax: Axes | None = None) -> Figure:
-        """Every head, coloured by a column of `head_scores`. `cax` takes the colour bar."""
-        label = SCORE_LABELS[check_choice("score", score, SCORE_LABELS)]
-        grid = self.scores().pivot(index="layer", columns="head", values=score)
-        _, ax = figure_and_axes(ax, 5.0, 4.0)
-        colours = self._colours(np.nan_to_num(grid.abs().to_numpy()).max(), log=False)
-        return layer_map(ax, grid, self._named(f"{score} score"), self._named(label), cax, **colours)
+    def plot_heads(
+        self, score: str | pd.DataFrame | pd.Series = "entropy", *, ax: Axes | None = None, cax: Axes | None = None
+    ) -> Figure:
+        """Every head, coloured by a column of `head_scores`, or by a table of your own. `cax` takes the colour bar.
+
+        Such a table has `layer` and `head`, as columns or as its index, and one column of numbers.
+        """
+        if isinstance(score, str):
+            score = self.checked_score(score)
+            grid = self.scores().pivot(index="layer", columns="head", values=score)
+            title, label, signed = self._named(f"{score} score"), self._named(self.labels[score]), self.signed
+        else:
+            title, grid = _as_grid(score)
+            label, signed = title, bool((grid < 0).any(axis=None))
+        colours = replace(self, signed=signed)._colours(np.nan_to_num(grid.abs().to_numpy()).max(), log=False)
+        return layer_map(figure_and_axes(ax, 5.0, 4.0)[1], grid, title, label, cax, **colours)
 
     def plot_map(
         self,
@@ -118,7 +139,7 @@ class AttentionView(Summarized):
         tall, wide = math.ceil(len(queries) / size), math.ceil(len(keys) / size)
         left, top = keys.start - 0.5, queries.start - 0.5
         image = ax.imshow(
-            np.maximum(blocks, LOG_FLOOR) if log and not self.sides else blocks,
+            np.maximum(blocks, LOG_FLOOR) if log and not self.signed else blocks,
             extent=(left, left + wide * blocks.shape[1], top + tall * blocks.shape[0], top),
             aspect="auto",
             interpolation="nearest",
@@ -167,7 +188,7 @@ class AttentionView(Summarized):
         blocks = np.where(high >= -low, high, low)
         peak = max(float(np.abs(blocks).max()), 1e-9)
         image = ax.imshow(
-            blocks if self.sides else np.maximum(blocks, peak / RECEIVED_RANGE),
+            blocks if self.signed else np.maximum(blocks, peak / RECEIVED_RANGE),
             extent=(-0.5, wide * blocks.shape[1] - 0.5, len(table) - 0.5, -0.5),
             aspect="auto",
             interpolation="nearest",
@@ -217,14 +238,33 @@ class AttentionView(Summarized):
 
     def _colours(self, peak: float, log: bool, floor: float = LOG_FLOOR) -> dict[str, Any]:
         peak = max(float(peak), 10 * floor if log else 1e-9)
-        if self.sides:
+        if self.signed:
             signed = SymLogNorm(floor, vmin=-peak, vmax=peak) if log else Normalize(-peak, peak)
             return {"cmap": "RdBu_r", "norm": signed}
         return {"cmap": "magma_r", "norm": LogNorm(floor, peak) if log else Normalize(0, peak)}
 
     def _summary(self) -> tuple[str, dict[str, object]]:
-        title = f"View of {self._named('attention')} on {len(self.tokens):,} tokens"
-        return title, {"methods": "explore, to_html, plot_heads, plot_map, plot_query, plot_received, shade"}
+        subject = self._named("effects" if self.quantity == "effect" else "attention")
+        title = f"View of {subject} on {len(self.tokens):,} tokens"
+        return title, {
+            "model": self.caption,
+            "methods": "explore, to_html, plot_heads, plot_map, plot_query, plot_received, shade",
+        }
+
+
+def _as_grid(table: Any) -> tuple[str, pd.DataFrame]:
+    """The name of a user's score, and its values by layer and head."""
+    try:
+        table = table.reset_index() if "layer" in table.index.names else table
+        (name,) = table.columns.difference(["layer", "head", "kv_head"], sort=False)
+        return "score" if name == 0 else str(name), table.pivot(index="layer", columns="head", values=name).astype(
+            float
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise KitError(
+            "score must be the name of a score, or a table with a row for each head and the columns layer, head and "
+            f"one of numbers; got {list(getattr(table, 'columns', [type(table).__name__]))}."
+        ) from error
 
 
 def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:

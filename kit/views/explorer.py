@@ -1,6 +1,6 @@
 """The attention explorer as a widget. The browser draws it, and the kernel sends it tiles of the map."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -11,20 +11,22 @@ from anywidget import AnyWidget
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from kit.errors import KitError, check_choice, check_number
-from kit.views.figures import SCORE_LABELS, as_png, colour, new_figure
+from kit.errors import KitError, check_number
+from kit.views.figures import as_png, colour, new_figure
 from kit.views.front_end import SCRIPT, STYLE
-from kit.views.packets import EXACT_TOKENS, about_packet, tile_packet
-from kit.views.widgets import close_parts, with_picture
+from kit.views.packets import EDGE_SCORE, EXACT_TOKENS, about_packet, edge_packet, opening_controls, tile_packet
+from kit.views.widgets import close_on_rerun, close_parts, with_picture
 
-CONTROLS = ("side", "score", "layer", "head", "mode", "log_scale", "query", "rows", "cols")
+CONTROLS = ("side", "score", "layer", "head", "mode", "log_scale", "query", "key", "shade", "rows", "cols")
 NARROWEST = 8
 
 
 class Explorer(AnyWidget):
     """Each of `CONTROLS` is an attribute, so `explorer.head.value = 3` does what a click does.
 
-    `rows` and `cols` hold the first and last query and key in view. `close()` frees the trace.
+    `rows` and `cols` hold the first and last query and key in view. `shade` is "row" to shade the text by what
+    the query looks at, or "column" by who looks at the key. `close()` frees the trace, and so does running the
+    explorer's cell again.
     """
 
     _esm, _css = SCRIPT, STYLE
@@ -35,26 +37,27 @@ class Explorer(AnyWidget):
     overview = traitlets.Bytes().tag(sync=True)
     detail = traitlets.Bytes().tag(sync=True)
     row = traitlets.Bytes().tag(sync=True)
+    column = traitlets.Bytes().tag(sync=True)
+    edge = traitlets.Bytes().tag(sync=True)
 
     def __init__(self, view: Any, layer: int | None, head: int, score: str) -> None:
-        score, scores, last = check_choice("score", score, SCORE_LABELS), view.scores(), len(view.tokens) - 1
-        layers, heads = scores["layer"].unique().tolist(), scores["head"].unique().tolist()
-        layer, head = view.locate(layers[0] if layer is None else layer, head)
+        first, scores, last = opening_controls(view, layer, head, score), view.scores(), len(view.tokens) - 1
         sides = {"change": view, **view.sides} if view.sides else {"": view}
-        super().__init__(about=about_packet(sides))
+        super().__init__(about=about_packet(sides), view=first)
         self._sides, self._changing = sides, False
         self._sent: dict[str, Any] = {}
+        close_on_rerun(self)
 
         # The front end draws controls of its own. These check the values, and are what Python code sets.
-        self.side = widgets.Dropdown(description="show", options=list(sides))
-        self.score = widgets.Dropdown(description="score", options=list(SCORE_LABELS), value=score)
-        self.layer = widgets.Dropdown(description="layer", options=layers, value=layer)
-        self.head = widgets.Dropdown(description="head", options=heads, value=head)
-        self.mode = widgets.Dropdown(description="pool", options=["max", "mean"])
+        def choice(name: str, options: Iterable[object]) -> Any:
+            return widgets.Dropdown(description=name, options=list(options), value=first[name])
+
+        self.side, self.score = choice("side", sides), choice("score", [*view.labels, EDGE_SCORE])
+        self.layer, self.head = (choice(name, scores[name].unique().tolist()) for name in ("layer", "head"))
+        self.mode, self.shade = choice("mode", ["max", "mean"]), choice("shade", ["row", "column"])
         self.log_scale = widgets.Checkbox(description="log colour")
-        self.query = widgets.BoundedIntText(description="query", value=last, max=last)
-        self.rows = widgets.IntRangeSlider(description="queries", value=(0, last), max=last)
-        self.cols = widgets.IntRangeSlider(description="keys", value=(0, last), max=last)
+        self.query, self.key = (widgets.BoundedIntText(first[name], max=last) for name in ("query", "key"))
+        self.rows, self.cols = (widgets.IntRangeSlider(value=first[name], max=last) for name in ("rows", "cols"))
         for name in CONTROLS:
             getattr(self, name).observe(self._update, "value")
         self._update()
@@ -66,7 +69,9 @@ class Explorer(AnyWidget):
         figure, layer, head = new_figure(9, 3.8), self.layer.value, self.head.value
         heads, heads_bar, weights, weights_bar = figure.subplots(1, 4, width_ratios=[12, 1, 24, 1])
         rows, cols = (slice(slider.lower, slider.upper + 1) for slider in (self.rows, self.cols))
-        self._shown.plot_heads(self.score.value, ax=heads, cax=heads_bar)
+        self._shown.plot_heads(
+            "entropy" if self.score.value == EDGE_SCORE else self.score.value, ax=heads, cax=heads_bar
+        )
         options: dict[str, Any] = {"mode": self.mode.value, "log": self.log_scale.value}
         self._shown.plot_map(layer, head, rows, cols, **options, ax=weights, cax=weights_bar)
         heads.add_patch(Rectangle((head - 0.5, self.layer.index - 0.5), 1, 1, fill=False, color=colour(2), lw=2.5))
@@ -143,14 +148,18 @@ class Explorer(AnyWidget):
             return
         view, query, whole = self._shown, self.query.value, (0, self.query.max)
         head, region = (self.side.value, self.layer.value, self.head.value), (self.rows.value, self.cols.value)
-        tiles = {"row": (*head, "max", (query, query), (0, query))}
+        tiles: dict[str, tuple[Any, ...]] = {"row": (*head, "max", (query, query), (0, query))}
+        if self.score.value == EDGE_SCORE:
+            tiles["edge"] = (self.side.value, query, self.key.value)
+        if self.shade.value == "column":
+            tiles["column"] = (*head, "max", (self.key.value, self.query.max), (self.key.value, self.key.value))
         if region != (whole, whole) and len(view.tokens) > EXACT_TOKENS:
             tiles["detail"] = (*head, self.mode.value, *region)
         tiles["overview"] = (*head, self.mode.value, whole, whole)  # last, since it takes the longest
         self.view, self.message = self._values(), ""
         for kind, tile in tiles.items():
             if self._sent.get(kind) != tile:
-                setattr(self, kind, tile_packet(view, kind, *tile))
+                setattr(self, kind, (edge_packet if kind == "edge" else tile_packet)(view, kind, *tile))
                 self._sent[kind] = tile
 
     def _repr_mimebundle_(self, **options: Any) -> Any:

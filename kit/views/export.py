@@ -2,6 +2,7 @@
 
 import base64
 import os
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,23 @@ import numpy as np
 from kit.display import progress
 from kit.errors import KitError, as_list
 from kit.views.front_end import saved_explorer
-from kit.views.packets import EXACT_TOKENS, about_packet, largest_packet, tile_packet
+from kit.views.packets import EXACT_TOKENS, about_packet, largest_packet, opening_controls, tile_packet
 from kit.writing import PathLike, replacing_file
 
 # With no heads named, the file holds as many as have this many cells in all, which is under 2 MB.
 DEFAULT_CELLS = 500_000
 LARGEST_IN_A_HEAD = 2**15
-STRIKING_SCORES = ["induction", "previous", "sink", "duplicate", "distance"]
+STRIKING_SCORES = ["induction", "previous", "sink", "duplicate", "distance", "effect"]
 PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Attention explorer</title><link rel="icon" href="data:,"><style>:root {{ color-scheme: light dark }}</style>
-</head><body>{}</body></html>
+<title>{title}</title><link rel="icon" href="data:,"><style>:root {{ color-scheme: light dark }}</style>
+</head><body><h1 style="font: bold 16px system-ui; margin: 0 0 4px">{title}</h1>
+<div id="explorer"></div><script>const element = document.getElementById("explorer");
+{script}</script></body></html>
 """
 
 
-def write_html(view: Any, path: PathLike, heads: object) -> Path:
+def write_html(view: Any, path: PathLike, heads: object, title: str) -> Path:
     length, side = len(view.tokens), "change" if view.sides else ""
     chosen = _default_heads(view) if heads is None else _named_heads(view, heads)
     whole, count = (0, length - 1), min(16, max(4, LARGEST_IN_A_HEAD // length))
@@ -34,10 +37,11 @@ def write_html(view: Any, path: PathLike, heads: object) -> Path:
             packets.append(tile_packet(view, "overview", side, layer, head, "max", whole, whole, EXACT_TOKENS))
             if length > EXACT_TOKENS:
                 packets.append(largest_packet(view, side, layer, head, count))
-        opening = {"side": side, "score": "entropy", "layer": chosen[0][0], "head": chosen[0][1], "mode": "max"}
-        opening |= {"log_scale": False, "query": length - 1, "rows": whole, "cols": whole}
+        has_opening = view.opening and tuple(view.opening[:2]) == chosen[0]
+        opening = opening_controls(view, None if has_opening else chosen[0][0], chosen[0][1])
         encoded = [base64.b64encode(packet).decode() for packet in packets]
-        staged.write_text(PAGE.format(saved_explorer(opening, encoded, _contents(view, len(chosen), count))), "utf-8")
+        script = saved_explorer(opening, encoded, _contents(view, len(chosen), count))
+        staged.write_text(PAGE.format(title=escape(str(title)), script=script), "utf-8")
     return Path(os.path.expanduser(path))
 
 
@@ -51,9 +55,12 @@ def _named_heads(view: Any, heads: object) -> list[tuple[int, int]]:
 
 
 def _default_heads(view: Any) -> list[tuple[int, int]]:
-    """The best head by each score, then the second best by each, and so on."""
-    scores = view.scores().set_index(["layer", "head"])[STRIKING_SCORES].abs()
-    ranks = scores.rank(ascending=False, method="first") * len(STRIKING_SCORES) + np.arange(len(STRIKING_SCORES))
+    """The best head by each score, then the second best by each, and so on. That of the opening edge comes first."""
+    names = [name for name in STRIKING_SCORES if name in view.labels]
+    ranks = view.scores().set_index(["layer", "head"])[names].abs().rank(ascending=False, method="first")
+    ranks = ranks * len(names) + np.arange(len(names))
+    if view.opening:
+        ranks.loc[tuple(view.opening[:2])] = 0
     length = len(view.tokens)
     cells = length**2 if length <= EXACT_TOKENS else DEFAULT_CELLS // 2
     return ranks.min(axis=1).sort_values().index[: DEFAULT_CELLS // cells].tolist()

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from typing import Any, cast
 
 import pandas as pd
@@ -10,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F3C8D", "#8C6D31")
+# Okabe and Ito's palette, which stays distinct under colour blindness, and four more.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F3C8D", "#8C6D31", "#999999", "#B2182B")
 GREY = "#555555"
 SCORE_LABELS = {
     "entropy": "entropy (nats)",
@@ -53,8 +54,23 @@ def colour(index: int) -> str:
 def legend(ax: Axes, **options: Any) -> None:
     """A legend, by default to the right. Its labels, which may be a user's, are not parsed as mathematics."""
     place: dict[str, Any] = {} if "loc" in options else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    for text in ax.legend(fontsize="small", **place, **options).get_texts():
+    for text in ax.legend(**{"fontsize": "small"} | place | options).get_texts():
         text.set_parse_math(False)
+
+
+def legend_on_top(ax: Axes) -> None:
+    """A legend inside the axes, in room that is made for it above the curves. No layout can then cut it off."""
+    handles, labels = ax.get_legend_handles_labels()
+    points = 72 * ax.bbox.width / ax.figure.dpi
+    size = 6 if points < 260 else 8
+    labels = [textwrap.fill(label, max(int(points / size / 0.65) - 6, 10)) for label in labels]
+    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
+    columns = max(1, int(points / (size * (0.58 * longest + 4))))
+    options = {"loc": "upper left", "ncols": columns, "fontsize": size, "columnspacing": 1, "handlelength": 1.6}
+    legend(ax, handles=handles, labels=labels, **options)
+    share = cast(Any, ax.get_legend()).get_window_extent().height / ax.bbox.height
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, low + (high - low) / (1 - min(share + 0.04, 0.6)))
 
 
 def finish(ax: Axes, *, legend_below: bool = False, **settings: object) -> Figure:
@@ -85,5 +101,5 @@ def layer_map(ax: Axes, table: pd.DataFrame, title: str, label: str, cax: Axes |
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel=table.columns.name, ylabel="layer")
     ax.set_title(title, parse_math=False)
-    ax.figure.colorbar(image, ax=ax, cax=cax, label=label)
+    ax.figure.colorbar(image, ax=ax, cax=cax).set_label(label, parse_math=False)
     return cast(Figure, ax.figure)

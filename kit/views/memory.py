@@ -50,8 +50,9 @@ class MemoryPanel(Panel):
         }
         self.picture = widgets.Image(format="png", layout={"width": "765px", "max_width": "100%"})
         self.follow(*self.controls.values())
-        self.children = [row(*self.controls.values()), self.picture, self.status]
+        self.show(row(*self.controls.values(), self.status), self.picture)
         self._redraw()
 
     def _redraw(self) -> None:
-        self.picture.value = as_png(self._plot(**{name: control.value for name, control in self.controls.items()}))
+        figure = self._plot(**{name: control.value for name, control in self.controls.items()})
+        self.picture.value = self.snapshot.value = as_png(figure)

@@ -13,6 +13,7 @@ from kit.display import as_plain_text
 from kit.errors import KitError
 from kit.views.figures import as_png
 from kit.views.plots import RECENT, plot_losses
+from kit.views.saved_picture import stacked, text_picture
 from kit.views.widgets import Panel, compact, row
 
 # Each kind's controls.
@@ -61,7 +62,7 @@ class RopeLab(Panel):
         self.follow(self.kind, *self.controls.values())
         buttons = [] if runs is None else [self.button("measure", self.measure), self.button("clear", self.clear)]
         controls = row(self.kind, *self.controls.values())
-        self.children = [controls, self.analytic, row(*buttons, self.status), self.listing, self.measured]
+        self.show(controls, row(*buttons, self.status), self.analytic, self.listing, self.measured)
         self._redraw()
 
     @property
@@ -101,6 +102,15 @@ class RopeLab(Panel):
         self._show_runs()
         if (options := self.options) != self._explained:
             self.analytic.value, self._explained = as_png(self._explain(options)), options
+        self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        pictures, text = [self.analytic.value], ""
+        if len(self.runs):
+            table = self.runs.filter(["short_ppl", "long_ppl", "vs_recent", "far_ppl", "far_tokens"]).rename_axis(None)
+            text = "\n".join([table.to_string(float_format="{:.2f}".format), "", *filter(None, self.runs["code"])])
+            pictures += [text_picture(text), self.measured.value]
+        self.snapshot.value, self.snapshot.tooltip = stacked(pictures), text
 
     def _show_runs(self) -> None:
         if self._runs is not None and not (table := self._runs.table).equals(self.runs):
@@ -145,9 +155,9 @@ def _new_controls(theta: float, pairs: int, trained_length: int) -> list[Any]:
 
 
 def _as_html(runs: pd.DataFrame) -> str:
-    """The best setting is bold. Each setting's code has a line of its own, which one click selects."""
+    """The best setting on far tokens is bold. Each setting's code has a line of its own, which one click selects."""
     figures = [name for name in runs if name != "code" and not name.startswith("ppl ")]
-    settings = runs["long_ppl"][runs["code"] != ""].dropna()
+    settings = runs["far_ppl" if runs["far_ppl"].notna().any() else "long_ppl"][runs["code"] != ""].dropna()
 
     def line(name: str, values: list[str]) -> str:
         cells = "".join(f'<td style="padding-left:16px;text-align:right">{value}</td>' for value in values)
@@ -156,7 +166,9 @@ def _as_html(runs: pd.DataFrame) -> str:
     lines = [line("run", figures)]
     for label, run in runs.iterrows():
         name = f"<b>{escape(label)}</b>" if len(settings) and label == settings.idxmin() else escape(label)
-        lines.append(line(name, ["" if math.isnan(value) else f"{value:,.3f}" for value in run[figures]]))
+        lines.append(
+            line(name, ["" if math.isnan(value) else f"{value:,.3f}".removesuffix(".000") for value in run[figures]])
+        )
         if code := escape(run["code"]):
             lines.append(f'<tr><td colspan="{len(figures) + 1}"><code style="user-select:all">{code}</code></td></tr>')
     return as_plain_text(f'<table style="border-collapse:collapse;line-height:1.6">{"".join(lines)}</table>')

@@ -1,64 +1,116 @@
 """Make a notebook's widgets outlive the kernel. `kit lab` loads this module, and applies it at every save.
 
 Saved widget state is not enough. JupyterLab reads it only once a kernel has started, and drops it at the next save.
-An HTML export fetches the widgets' code from the internet. So each explorer gets a second output, which draws the
-same view by itself and hides while the widget shows.
+An HTML export fetches the widgets' code from the internet. So each widget's output is followed by copies of its
+present state: a picture, and for an explorer a script that draws the same view. Styles show only the best that runs.
 """
 
+import base64
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from kit.views.front_end import saved_explorer
+from kit.views.saved_picture import PICTURE_WIDTH, saved_picture
+from kit.views.widgets import PANEL_CLASS
 
 VIEW = "application/vnd.jupyter.widget-view+json"
 STATE = "application/vnd.jupyter.widget-state+json"
 COPY_OF = "kit_copy_of"
 NOTE = "This view was saved with the notebook. Run the cell to see other heads, and exact weights anywhere."
 TQDM_BAR = re.compile(r"\[\d+:\d\d.*(/s|s/\w+)\]$")
+PACKETS = ("about", "overview", "detail", "row", "column", "edge")
+Output = dict[str, Any]
 
 
-def keep_widgets_visible(notebook: MutableMapping[str, Any], *, keep_state: bool = True) -> None:
-    """Change `notebook` in place. A widget with no saved state gives way to its picture, and progress bars go."""
+def keep_widgets_visible(
+    notebook: MutableMapping[str, Any], *, keep_state: bool = True, earlier: Mapping[str, Any] | None = None
+) -> None:
+    """Change `notebook` in place. Progress bars go, and so does the state of widgets that no output shows.
+
+    A widget whose state is gone keeps the copies that it has, here or in `earlier`, the file that is being replaced.
+    """
     metadata = notebook.get("metadata", {})
     models = (metadata.get("widgets") or {}).get(STATE, {}).get("state", {})
+    copies = _copies_in(earlier or {}) | _copies_in(notebook)
     for cell in notebook.get("cells", []):
         if cell.get("outputs"):
-            cell["outputs"] = list(_lasting_outputs(cell["outputs"], models, keep_state))
+            cell["outputs"] = list(_lasting_outputs(cell["outputs"], models, copies, keep_state))
+    shown = [output["data"][VIEW]["model_id"] for output in _outputs(notebook) if VIEW in output.get("data", {})]
+    for name in shown:  # the list grows as it is read
+        shown += sorted(
+            set(re.findall(r"IPY_MODEL_([\w-]+)", json.dumps(models.get(name, {}).get("state")))) - set(shown)
+        )
+    for name in models.keys() - shown:
+        del models[name]
     if not keep_state:
         metadata.pop("widgets", None)
 
 
-def _lasting_outputs(outputs: list[Any], models: Mapping[str, Any], keep_state: bool) -> Iterator[object]:
+def _outputs(notebook: Mapping[str, Any]) -> list[Output]:
+    return [output for cell in notebook.get("cells", []) for output in cell.get("outputs", [])]
+
+
+def _copies_in(notebook: Mapping[str, Any]) -> dict[str, list[Output]]:
+    copies = defaultdict[str, dict[str, Output]](dict)  # one of each kind, though a widget may be shown twice
+    for output in _outputs(notebook):
+        if name := output.get("metadata", {}).get(COPY_OF):
+            copies[name][min(output["data"])] = output
+    return {name: list(kinds.values()) for name, kinds in copies.items()}
+
+
+def _lasting_outputs(
+    outputs: list[Output], models: Mapping[str, Any], copies: Mapping[str, list[Output]], keep_state: bool
+) -> Iterator[Output]:
     copied = set()
     for output in outputs:
         data = output.get("data")
         if data == {} or output.get("metadata", {}).get(COPY_OF) in copied:
-            continue  # a progress bar of ours that has cleared itself, or a copy that a newer one has replaced
+            continue  # a progress bar of ours that has cleared itself, or a copy that has been written again
         if data is None or VIEW not in data:
             yield output
-            continue
-        if TQDM_BAR.search("".join(data.get("text/plain", ""))):
-            continue
-        model = models.get(model_id := data[VIEW].get("model_id"))
-        if model is None or not keep_state:
-            del data[VIEW]
-        yield output
-        if model is not None and model["state"].get("_anywidget_id") == "kit.views.explorer.Explorer":
-            copied.add(model_id)
-            yield {"output_type": "display_data", "data": _copy(model), "metadata": {COPY_OF: model_id}}
+        elif not TQDM_BAR.search("".join(data.get("text/plain", ""))):
+            copied.add(name := data[VIEW].get("model_id"))
+            fresh = _new_copies(name, models) or copies.get(name, [])
+            if name in models and keep_state:
+                yield {**output, "data": {kind: x for kind, x in data.items() if kind != "image/png" or not fresh}}
+            elif not fresh:
+                yield {**output, "data": {kind: x for kind, x in data.items() if kind != VIEW}}
+            yield from fresh
 
 
-def _copy(model: Mapping[str, Any]) -> dict[str, str]:
-    buffers = {buffer["path"][0]: buffer["data"] for buffer in model["buffers"]}
-    packets = [buffers[name] for name in ("about", "overview", "detail", "row") if buffers.get(name)]
-    return {"text/html": saved_explorer(model["state"]["view"], packets, NOTE)}
+def _new_copies(name: str, models: Mapping[str, Any]) -> list[Output]:
+    state, bundles = models.get(name, {}).get("state", {}), []
+    if state.get("_anywidget_id") == "kit.views.explorer.Explorer":
+        packets = [_buffers(models[name])[kind] for kind in PACKETS if _buffers(models[name]).get(kind)]
+        picture = saved_picture(state["view"], [base64.b64decode(packet) for packet in packets])
+        bundles = [
+            {"image/png": base64.b64encode(picture).decode(), "text/plain": "A saved view of the explorer."},
+            {"application/javascript": saved_explorer(state["view"], packets, NOTE), "text/plain": ""},
+        ]
+    elif PANEL_CLASS in state.get("_dom_classes", ()):
+        snapshot = models.get(state["children"][-1].removeprefix("IPY_MODEL_"), {})
+        if encoded := _buffers(snapshot).get("value"):
+            bundles = [{"image/png": encoded, "text/plain": snapshot["state"].get("tooltip") or ""}]
+    metadata = {COPY_OF: name, "image/png": {"width": PICTURE_WIDTH}}
+    return [{"output_type": "display_data", "data": data, "metadata": metadata} for data in bundles]
+
+
+def _buffers(model: Mapping[str, Any]) -> dict[str, Any]:
+    return {buffer["path"][0]: buffer["data"] for buffer in model.get("buffers", [])}
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
-    def before_saving(model: Mapping[str, Any], **_: object) -> None:
+    def before_saving(model: Mapping[str, Any], path: str, **_: object) -> None:
         if model.get("type") == "notebook":
-            keep_widgets_visible(model["content"])
+            earlier = None
+            with suppress(OSError, ValueError):
+                earlier = json.loads(Path(server.root_dir, path.lstrip("/")).read_bytes())
+            keep_widgets_visible(model["content"], earlier=earlier)
 
     server.contents_manager.register_pre_save_hook(before_saving)
 

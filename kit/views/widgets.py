@@ -1,15 +1,38 @@
 """What the widgets share."""
 
 import base64
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from html import escape
 from typing import Any
+from weakref import WeakSet
 
 import ipywidgets as widgets
 
-from kit.display import as_plain_text
+from kit.display import as_plain_text, in_notebook
 from kit.errors import KitError
+from kit.views.saved_picture import PICTURE_WIDTH
+
+PANEL_CLASS = "kit-panel"
+# While a panel shows, this hides the picture that follows it in a saved notebook.
+HIDE_PICTURE = (
+    f'<style>.jp-OutputArea-child:has(.{PANEL_CLASS}) + .jp-OutputArea-child:has(img[width="{PICTURE_WIDTH}"]) '
+    "{ display: none }</style>"
+)
+_MADE_IN_CELL: dict[str, tuple[str, WeakSet[Any]]] = {}  # by a cell's id: its latest run, and that run's widgets
+
+
+def close_on_rerun(widget: Any) -> None:
+    """Close the widgets that an earlier run of the running cell made. ipywidgets would keep them alive for ever."""
+    request = sys.modules["IPython"].get_ipython().get_parent() if in_notebook() else {}
+    if cell := request.get("metadata", {}).get("cellId"):
+        run, made = _MADE_IN_CELL.get(cell, ("", WeakSet()))
+        if run != request["header"]["msg_id"]:
+            for old in list(made):
+                old.close()
+            _MADE_IN_CELL[cell] = request["header"]["msg_id"], WeakSet()
+        _MADE_IN_CELL[cell][1].add(widget)
 
 
 class Panel(widgets.VBox):
@@ -18,8 +41,14 @@ class Panel(widgets.VBox):
     def __init__(self, refresh: Callable[[], None]) -> None:
         super().__init__()
         self.status = widgets.HTML()
+        self.snapshot = widgets.Image(format="png", layout={"display": "none"})  # what a saved notebook keeps
+        self.add_class(PANEL_CLASS)
+        close_on_rerun(self)
         self._inherited = {*vars(self), "_inherited"}
         self._refresh, self._held = refresh, False
+
+    def show(self, *parts: Any) -> None:
+        self.children = [*parts, widgets.HTML(HIDE_PICTURE, layout={"display": "none"}), self.snapshot]
 
     def follow(self, *controls: Any) -> None:
         for control in controls:
@@ -71,8 +100,7 @@ class Panel(widgets.VBox):
                 delattr(self, name)
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
-        images = (part.value for part in _parts(self) if isinstance(part, widgets.Image) and part.value)
-        return with_picture(super()._repr_mimebundle_(**options), next(images, None))
+        return with_picture(super()._repr_mimebundle_(**options), self.snapshot.value or None)
 
     def _on_change(self, _: object) -> None:
         with self.changing():

@@ -1,6 +1,5 @@
 """Testing a function that has a kernel's signature against a float64 reference."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -30,7 +29,7 @@ from kit.kernels.launch import (
 )
 from kit.kernels.reference import allowed_error, errors
 from kit.kernels.tile_sizes import Tiles
-from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of
+from kit.kernels.user_functions import accepted, call_foreign, interpreting_on_cpu, name_of, parameters_of
 from kit.views.plots import plot_errors, plot_margins
 from kit.workbench.cases import ATTENTION_CASES, EXTENSIONS, ROPE_CASES, Case
 from kit.workbench.compiler_report import DoesNotCompile, check_targets, compile_report
@@ -131,6 +130,7 @@ def check_rope(
     return _sweep(fn, reference, ROPE_CASES, Case.rope_inputs, 1 if gradients else 0, device, target)
 
 
+@torch.inference_mode(False)
 def _sweep(
     fn: Callable[..., object], reference: Callable[..., object], cases: Sequence[Case], inputs_of: Callable[..., Any],
     differentiated: int, device: Device, target: str | None,
@@ -181,8 +181,7 @@ def _lacking(fn: Callable[..., object], reference: Callable[..., object], case: 
 
 def _may_refuse(function: Callable[..., object], case: Case) -> bool:
     """A function that takes the extensions only through **options has not claimed to support them."""
-    named = inspect.signature(getattr(function, "forward", function)).parameters
-    return bool(case.extensions) and named.keys().isdisjoint(EXTENSIONS)
+    return bool(case.extensions) and parameters_of(function).keys().isdisjoint(EXTENSIONS)
 
 
 def _results(

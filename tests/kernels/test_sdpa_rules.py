@@ -89,6 +89,8 @@ TOOLS = {
     "generate": lambda model, _: kit.generate(model, tiny_tokenizer(), "a" * LENGTH, max_new_tokens=2),
     "training": train,
     "remap_positions": remapped,
+    "mask_mod": masked,
+    "attribute": kit.attribute,
 }
 
 
@@ -100,16 +102,17 @@ def test_no_tool_sends_a_whole_text_to_the_math_kernel(monkeypatch, capability, 
     with on_pretend_gpu(monkeypatch, capability) as watching:
         TOOLS[tool](model, token_ids(1, LENGTH))
     has_no_fused_kernel = (capability, dtype) == (75, torch.bfloat16)
-    assert watching.most_scores <= (sdpa.BAND if has_no_fused_kernel else 3) * (LENGTH + 2)
+    assert watching.most_scores <= (512 if has_no_fused_kernel else 3) * (LENGTH + 2)
     assert watching.calls or has_no_fused_kernel
 
 
-def test_a_remapping_is_fused_on_a_gpu_and_waits_no_more_for_a_longer_text(monkeypatch):
+@pytest.mark.parametrize("patched", [remapped, masked])
+def test_it_is_fused_on_a_gpu_and_waits_no_more_for_a_longer_text(monkeypatch, patched):
     model, waits = tiny_model(num_hidden_layers=1, max_position_embeddings=2048), []
-    expected = {length: remapped(model, token_ids(1, length)) for length in (1500, 3500)}
+    expected = {length: patched(model, token_ids(1, length)) for length in (1500, 3500)}
     monkeypatch.setattr(sdpa, "_by_scores", None)
     for length, perplexity in expected.items():
         with on_pretend_gpu(monkeypatch, 75) as watching:
-            assert remapped(model, token_ids(1, length)) == pytest.approx(perplexity, rel=1e-5)
+            assert patched(model, token_ids(1, length)) == pytest.approx(perplexity, rel=1e-5)
         waits.append(watching.waits)
     assert waits[0] == waits[1]

@@ -200,9 +200,7 @@ def test_ablation_equals_zeroing_the_heads_output_weights(family):
     assert_same_logits(logits(model), logits(edited))
 
 
-@pytest.mark.parametrize(
-    ("heads", "named"), [([], "empty"), ([(2, 0)], "layer"), ([(0, 4)], "head"), ((0, 1), "pairs")]
-)
+@pytest.mark.parametrize(("heads", "named"), [([(2, 0)], "layer"), ([(0, 4)], "head"), ((0, 1), "pairs")])
 def test_bad_heads_are_named(heads, named):
     model = tiny_model()
     with pytest.raises(kit.KitError, match=named):

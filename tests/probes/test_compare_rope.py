@@ -1,9 +1,7 @@
-import pandas as pd
 import pytest
 import torch
 
 import kit
-from kit.probes.compare_rope import RopeComparison
 from tests.probes.special_tokens import BOS, framing_tokenizer
 from tests.tiny import TRAINED, logits, padded_batch, tiny_model, token_ids
 
@@ -70,27 +68,6 @@ def test_the_interval_is_students_by_documents(count, quantile):
     assert result.table.loc["yarn", ["vs_recent_low", "vs_recent_high"]].tolist() == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("ratio", "interval", "said"),
-    [
-        (0.8, None, "yarn uses distant text"),
-        (1.01, None, "gains nothing"),
-        (1.5, None, "None of these works"),
-        (0.8, (0.7, 0.9), "yarn uses distant text"),
-        (0.8, (0.6, 1.05), "no clear difference between yarn"),
-        (1.0, (0.9, 1.1), "no clear difference"),
-        (1.0, (0.99, 1.01), "ties"),
-        (1.5, (0.9, 2.5), "no clear difference"),
-        (1.5, (1.2, 1.9), "None of these works"),
-    ],
-)
-def test_the_conclusion_claims_no_more_than_the_interval(ratio, interval, said):
-    table = pd.DataFrame({"vs_recent": [9, 2, ratio, 1]}, ["unscaled", "linear", "yarn", "recent text only"])
-    if interval:
-        table = table.assign(vs_recent_low=[8, 1.9, interval[0], 1], vs_recent_high=[10, 2.1, interval[1], 1])
-    assert said in repr(RopeComparison(table, {}, TRAINED))
-
-
 def test_functions_that_return_a_patch():
     def both(model):
         kit.ablate_heads(model, [(0, 1)])
@@ -113,7 +90,7 @@ def test_functions_that_return_a_patch():
     [
         (lambda model: kit.scale_rope(model, "yarn", factor=2) and None, "must return its patch"),
         (lambda _: kit.scale_rope(tiny_model(), "yarn", factor=2), "another model"),
-        (lambda: None, "only argument"),
+        (lambda: None, "must take the model"),
     ],
 )
 def test_a_function_that_gives_no_patch_is_named_and_leaves_none(function, named):
@@ -127,7 +104,7 @@ def test_a_checkpoint_with_its_own_scaling_is_a_row_and_no_warning():
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": TRAINED}
     model = tiny_model(rope_parameters=rope, max_position_embeddings=2 * TRAINED)
     table = kit.compare_rope(model, DOCUMENTS, [("yarn", 2)]).table
-    assert table.loc["own: yarn x2"].tolist() == pytest.approx(table.loc["yarn x2"].tolist())
+    assert table.loc["own: yarn x2"].tolist() == pytest.approx(table.loc["yarn x2"].tolist(), nan_ok=True)
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,26 @@ def test_strings_records_and_tables(tmp_path):
     records = [{"body": text} for text in TEXTS]
     for source in (TEXTS, iter(records), {"body": TEXTS}, pd.DataFrame(records), path):
         assert read(source, field="body") == TEXTS
-    assert read(str(path)) == [str(path)]
+    with pytest.warns(kit.KitWarning, match="pathlib.Path"):
+        assert read(str(path)) == [str(path)]
     assert read("\ufeffone\r\ntwo") == ["one\ntwo"]
+
+
+@pytest.mark.parametrize("compression", ["", ".gz", ".bz2", ".xz", ".zip"])
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".jl", ".JSONLINES", ".csv", ".tsv", ".parquet"])
+def test_tables_as_pandas_writes_them(tmp_path, suffix, compression):
+    texts = [*TEXTS, "NA", "007", 'a "b", c\td']
+    table, path = pd.DataFrame({"id": range(5), "text": texts}), tmp_path / f"a{suffix}{compression}"
+    if suffix == ".parquet":
+        table.to_parquet(path := tmp_path / "a.parquet")
+    elif suffix in (".csv", ".tsv"):
+        table.to_csv(path, sep="," if suffix == ".csv" else "\t", encoding="utf-8-sig", index=False)
+    else:
+        table.to_json(path, orient="records", lines=suffix != ".json", indent=2 * (suffix == ".json"))
+    assert read(path) == read(tmp_path) == texts
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.warns(kit.KitWarning, match="config.json"):
+        assert read(tmp_path) == texts
 
 
 def test_datasets():
@@ -73,11 +91,14 @@ def test_special_tokens_open_every_piece_and_end_only_a_whole_text():
         ("a.jsonl", b'\n{"body": "a"}', "line 2 has no 'text'. It has 'body'"),
         ("a.jsonl", b'{"text": null}', "line 1 must be a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1 has half of a surrogate pair"),
-        ("a.json", b'[{"text": "a"}]', "line 1 must be an object"),
+        ("a.json", b'[{"text": "a"}, 3]', r"a.json\[1\] must be"),
+        ("a.jsonl.gz", b"no gzip", "Cannot read"),
+        ("a.pdf", b"%PDF", "is a .pdf file"),
+        ("a.csv", b"id,text\n1,one, two", "Cannot read"),
         ("a.jsonl", b"\n", "no text in"),
         ("a.txt", "a\ncafé".encode("cp1252"), "line 2 is not UTF-8"),
         ("a.txt", b" \n", "1 of 1 texts are empty"),
-        ("a.csv", b"text\na", "neither text nor JSONL"),
+        ("a.csv", b"id;text\n1;a", "has no 'text'. It has 'id;text'"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, named):
@@ -87,7 +108,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, named):
 
 
 def test_bad_sources_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["kit.probes.documents"], "MOST_TEXTS", 10)
+    monkeypatch.setattr(sys.modules["kit.probes.text_files"], "MOST_TEXTS", 10)
     sources = {"Cannot read": tmp_path / "absent", "no text file": tmp_path, r"source\[1\]": ["a", 3], "bytes": b"a"}
     for named, source in (sources | {"more than 10 texts": itertools.repeat("a")}).items():
         with pytest.raises(kit.KitError, match=named):

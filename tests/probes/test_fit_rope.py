@@ -64,9 +64,8 @@ def test_the_gradient_is_that_of_the_scaled_models_loss():
 
 def test_sampled_keys_weigh_as_much_as_the_keys_that_they_stand_for():
     sample, zeros = Sample.draw(4096, 256, 1024, torch.Generator().manual_seed(0)), torch.zeros(1, 1, 256, 8)
-    weights = sample(None, AttentionCall((Part(zeros, zeros),), zeros, scale=0.3)).weights(
-        0, 0, torch.tensor([100, 255])
-    )
+    call = sample(None, AttentionCall((Part(zeros, zeros),), zeros, scale=0.3))
+    weights = call.scores(0, slice(0, 1), torch.tensor([100, 255]))[0].softmax(dim=-1)
     assert 1 / weights[1, -1].item() == pytest.approx(sample.positions[-1].item() + 1, rel=1e-4)
     assert weights[0, :101].tolist() == pytest.approx([1 / 101] * 101)
 

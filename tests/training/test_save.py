@@ -1,5 +1,6 @@
 """Whatever is saved loads with the same logits, and a save never costs an older one."""
 
+import os
 import signal
 import warnings
 from contextlib import contextmanager
@@ -222,3 +223,33 @@ def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
         with pytest.raises(kit.KitError, match=message):
             kit.save(model, where)
         assert not target.exists()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
+def test_an_adapter_saved_beside_its_trained_base_keeps_that_base(tmp_path, family):
+    kit.save(model := tiny_model(family), tmp_path)
+    tuned = kit.add_lora(model, train_norms=True).eval()
+    for weight in filter(lambda weight: weight.requires_grad, tuned.parameters()):
+        weight.data += 0.1
+    kit.save(tuned, tmp_path)
+    assert_same_logits(logits(kit.load_model(tmp_path)), logits(tuned))
+
+
+def test_weights_that_transformers_saved_after_an_adapter_may_have_it_merged(folder, tmp_path_factory):
+    tuned, other = kit.add_lora(kit.load_model(folder)), tmp_path_factory.mktemp("other")
+    tuned.save_pretrained(other)
+    kit.merge_adapter(tuned).save_pretrained(other)
+    with pytest.warns(kit.KitWarning, match="twice"):
+        kit.load_model(other)
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_saved_files_follow_the_umask(tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        kit.save(model := tiny_model(), tmp_path / "model")
+        kit.trace(model, [3, 4, 5]).save(tmp_path / "trace")
+        kit.save(kit.add_lora(model), tmp_path / "adapter")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {0o666 & ~umask}

@@ -91,13 +91,13 @@ def test_a_short_change_is_exact_in_every_head_and_markup_stays_text(page, tmp_p
 def test_an_explorer_follows_a_theme_that_changed_while_it_was_out_of_the_page(page, tmp_path):
     page.emulate_media(color_scheme="light")
     explorer = opened(page, kit.trace(tiny_model(), token_ids(1, 20)).view().to_html(tmp_path / "moved.html"))
-    assert min(explorer.colour_at(0.9, 0.1)) > 230
+    assert explorer.colour_at(0.9, 0.1) == [222] * 3
     root, parent = explorer.root.element_handle(), explorer.root.evaluate_handle("root => root.parentNode")
     root.evaluate("root => { root.remove(); root.ariaBusy = true; }")
     page.emulate_media(color_scheme="dark")
     wait_for(lambda: root.get_attribute("aria-busy") == "false", 30)
     parent.evaluate("(parent, root) => parent.append(root)", root)
-    wait_for(lambda: max(explorer.colour_at(0.9, 0.1)) < 30, 30)
+    wait_for(lambda: explorer.colour_at(0.9, 0.1) == [58] * 3, 30)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import kit
 from kit.views.saved_notebook import STATE, VIEW
 from tests.browser import ExplorerOnPage, running_in_lab, wait_for, wait_for_kernel, write_notebook
-from tests.tiny import tiny_model, token_ids
+from tests.tiny import tiny_model, tiny_tokenizer, token_ids
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.jupyter
@@ -18,6 +18,8 @@ CELLS = [
     f"kit.trace(model, tiny_tokenizer()({TEXT!r})).view(tiny_tokenizer()).explore()",
     "kit.rope_lab(model, ids[:, :400])",
     "kit.estimate_memory().explore()",
+    "with kit.edit_attention(model, mask_mod=lambda b, h, q, k: q - k < 99):\n"
+    "    result = kit.attribute(model, ids)\nresult.view(tiny_tokenizer()).explore()",
     "kit.workbench.edit('rope')",
 ]
 
@@ -93,10 +95,79 @@ def test_the_explorer(page, trace):
 
     other = ExplorerOnPage(page, 1)
     assert other.read("text") == TEXT and "layer 0, head 0" in other.read("map .kit-title")
-    assert min(other.colour_at(0.9, 0.1)) > 230
+    assert other.colour_at(0.9, 0.1) == [222] * 3
     run_command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
-    wait_for(lambda: max(other.colour_at(0.9, 0.1)) < 30)
+    wait_for(lambda: other.colour_at(0.9, 0.1) == [58] * 3)
     page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def test_keys_search_and_hidden_cells_in_a_view_of_effects(page):
+    model, ids = tiny_model(max_position_embeddings=100), token_ids(1, 1000)
+    with kit.edit_attention(model, mask_mod=lambda b, h, q, k: q - k < 99):
+        result = kit.attribute(model, ids)
+    layer, head, query, key = result.edges(1).iloc[:, :4].to_numpy()[0].tolist()
+    explorer = ExplorerOnPage(page, 2)
+    assert f"layer {layer}, head {head}" in explorer.read("map .kit-title") and "edit_attention" in explorer.read(
+        "caption"
+    )
+    assert "writes" in explorer.read("reader .kit-title")
+    explorer.point_at(query, key)
+    on_map = explorer.read("readout")
+    assert float(on_map.split()[-1]) == pytest.approx(result.effects(layer, head, query, key).item(), rel=1e-3)
+    explorer.root.locator(".kit-strongest > span").first.hover()
+    assert explorer.read("readout") == on_map
+
+    explorer.root.get_by_label("score").select_option("query on key")
+    explorer.settle()
+    explorer.root.locator('[data-layer="0"][data-head="1"]').hover()
+    assert float(explorer.read("readout").split()[-1]) == pytest.approx(
+        result.effects(0, 1, query, key).item(), rel=0.01
+    )
+    explorer.root.get_by_label("shade by").select_option("column")
+    explorer.settle()
+    strongest = explorer.root.locator(".kit-strongest > span").first.get_attribute("data-key")
+    assert int(strongest) == result.effects(layer, head, cols=key).abs().argmax()
+
+    explorer.root.get_by_label("query", exact=True).fill("500")
+    page.keyboard.press("Enter")
+    wait_for(lambda: explorer.in_view()[0] == [484, 515], 30)
+    text = tiny_tokenizer().decode(ids[0, :300])
+    word = re.search("[a-z]{2}", text)[0]
+    explorer.root.get_by_label("find text").fill(word)
+    page.keyboard.press("Enter")
+    wait_for(lambda: explorer.in_view()[1][1] < 330, 30)
+    explorer.settle()
+    explorer.point(0.5, 0.5)
+    assert explorer.read("readout").endswith("hidden from this query") and explorer.colour_at(0.5, 0.5) == [58] * 3
+
+
+def test_the_page_keeps_its_wheel_and_its_shortcuts_and_a_rerun_leaves_nothing(page, path):
+    explorer = ExplorerOnPage(page, 1)
+    explorer.point(0.5, 0.5)
+    top = explorer.root.bounding_box()["y"]
+    page.mouse.wheel(0, 60)
+    wait_for(lambda: explorer.root.bounding_box()["y"] < top - 30, 30)
+    sizes = []
+    for _ in range(3):
+        count = page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(2).executionCount")
+        page.mouse.click(*ExplorerOnPage(page, 1).point(0.5, 0.7))
+        page.keyboard.press("Shift+Enter")
+        page.wait_for_function(f"jupyterapp.shell.currentWidget.model.cells.get(2).executionCount > {count}")
+        wait_for(lambda: page.locator(".kit-explorer").count() == 3)
+        saved_at = path.stat().st_mtime
+        page.mouse.click(*ExplorerOnPage(page, 1).point(0.5, 0.7))
+        page.keyboard.press("Control+s")
+        wait_for(lambda saved_at=saved_at: page.title() and path.stat().st_mtime > saved_at, 60)  # the page must run
+        page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
+        sizes.append(path.stat().st_size)
+    assert sizes[-1] < 1.01 * sizes[0]
+    alive = """async () => {
+        const code = "import gc; open_ones = [x for x in gc.get_objects() if type(x).__name__ == 'Explorer' and x.comm]"
+            + "; assert len(open_ones) == 3";
+        const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+        return (await kernel.requestExecute({ code }).done).content.status;
+    }"""
+    assert page.evaluate(alive) == "ok"
 
 
 def test_the_other_widgets(page):
@@ -109,7 +180,7 @@ def test_the_other_widgets(page):
     page.get_by_role("button", name="measure").click()
     wait_for(lambda: measured.is_visible() and measured.evaluate("image => image.naturalWidth"), 30)
 
-    bars = page.locator("img.widget-image").nth(2)
+    bars = page.locator("img.widget-image:visible").nth(2)
     before = bars.screenshot()
     page.get_by_label("weights").select_option("int4")
     wait_for(lambda: bars.screenshot() != before, 30)
@@ -127,7 +198,7 @@ def test_the_saved_notebook_shows_the_same_view(page, path, trace):
         explorer = ExplorerOnPage(page)
         assert explorer.in_view() == region
         assert_shows_exact_weight(explorer, trace, 1, 2)
-        assert ExplorerOnPage(page, 1).read("text") == TEXT and page.locator(".kit-explorer:visible").count() == 2
+        assert ExplorerOnPage(page, 1).read("text") == TEXT and page.locator(".kit-explorer:visible").count() == 3
         assert not page.get_by_text("model not found").count()
 
     explorer = ExplorerOnPage(page)
@@ -154,6 +225,9 @@ def test_the_saved_notebook_shows_the_same_view(page, path, trace):
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
         page.reload()
         wait_for_kernel(page)
+        page.locator(".kit-explorer").nth(2 if save_again else 5).wait_for(state="attached")  # copies, then live ones
         page.locator("img:visible").last.wait_for()
         assert_shown(page)
+        assert page.locator('img[width="811"]:visible').count() == 2 * save_again  # those of the two panels
+        assert "kit.scale_rope(model" in path.read_text()
     assert VIEW not in path.read_text()

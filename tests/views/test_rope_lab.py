@@ -17,6 +17,7 @@ def curves_in_place_of_pixels(monkeypatch):
         return repr([line.get_xydata().tolist() for ax in figure.axes for line in ax.lines]).encode()
 
     monkeypatch.setattr("kit.views.rope_lab.as_png", curves)
+    monkeypatch.setattr("kit.views.rope_lab.stacked", b"".join)
 
 
 def test_the_plots_follow_every_control():

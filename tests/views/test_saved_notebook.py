@@ -1,5 +1,6 @@
 import base64
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -20,6 +21,8 @@ CELLS = [
     "kit.estimate_memory().explore()",
     "from tqdm.auto import tqdm\nfor _ in tqdm(range(3)): pass",
     "from kit.display import progress\nfor step in progress(range(3), delay=0):\n    if step: raise KeyboardInterrupt",
+    "(lab := kit.rope_lab(tiny_model(), token_ids(1, 40)))",
+    "lab.measure()",
 ]
 
 
@@ -41,14 +44,36 @@ def test_updating_one_buffer_saves_all_of_them(executed):
     np.testing.assert_allclose(unpack(saved["row"])[1], weights[7, :8], atol=1e-6)
 
 
+PICTURE, SCRIPT = ["image/png", "text/plain"], ["application/javascript", "text/plain"]
+
+
 def test_no_dead_widget_or_progress_bar_is_saved(executed):
     assert kinds(executed.cells[5]) == [[], ["error"]]  # our bar has cleared itself, wherever it is saved
     notebook = copy.deepcopy(executed)
     for _ in range(2):
         keep_widgets_visible(notebook)
-        assert kinds(notebook.cells[1]) == [[VIEW, "image/png", "text/plain"], ["text/html"]]
+        assert kinds(notebook.cells[1]) == [[VIEW, "text/plain"], PICTURE, SCRIPT]
+    assert len(notebook.metadata.widgets[STATE]["state"]) < len(executed.metadata.widgets[STATE]["state"])
     del notebook.metadata["widgets"]
     keep_widgets_visible(notebook)
-    picture = ["image/png", "text/plain"]
-    assert list(map(kinds, notebook.cells)) == [[], [picture, ["text/html"]], [], [picture], [], [["error"]]]
+    assert list(map(kinds, notebook.cells)) == [[], [PICTURE, SCRIPT], [], [PICTURE], [], [["error"]], [PICTURE], []]
     nbformat.validate(nbformat.from_dict(notebook))
+
+
+def test_results_last_through_a_save_from_a_page_whose_kernel_has_restarted(executed):
+    keep_widgets_visible(on_disk := copy.deepcopy(executed))
+    del (in_browser := copy.deepcopy(executed)).metadata["widgets"]
+    keep_widgets_visible(in_browser, earlier=on_disk)
+    (output,) = in_browser.cells[6].outputs
+    assert 'kit.scale_rope(model, "yarn"' in output["data"]["text/plain"]
+    assert output["data"]["image/png"] != executed.cells[6].outputs[0].data["image/png"]
+
+
+def test_an_export_that_sanitizes_shows_the_picture_and_no_script(executed):
+    keep_widgets_visible(notebook := copy.deepcopy(executed))
+    page = (
+        pytest.importorskip("nbconvert")
+        .HTMLExporter(sanitize_html=True)
+        .from_notebook_node(nbformat.from_dict(notebook))[0]
+    )
+    assert page.count('width="811"') == 3 and "WeightMap" not in re.sub(r"(?s)<script.*?</script>", "", page)

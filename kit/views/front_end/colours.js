@@ -1,4 +1,4 @@
-// Colour scales. In both themes, zero is close to the background.
+// Colour scales. In both themes, zero is close to the background, and a hidden key is grey.
 
 import { clamp, element, figures, styled } from "./elements.js";
 
@@ -20,6 +20,7 @@ export class Scale {
   constructor(peak, { log, signed, dark }) {
     this.peak = Math.max(peak, log ? 10 * LOG_FLOOR : 1e-9);
     Object.assign(this, { log, signed, stops: STOPS[(dark ? "dark" : "light") + (signed ? "Signed" : "")] });
+    this.hidden = dark ? [58, 58, 58] : [222, 222, 222];
     const stops = this.stops.map(channels);
     this.table = Array.from({ length: 255 }, (_, level) => {
       const at = (level / 254) * (stops.length - 1);

@@ -27,3 +27,16 @@ export function tokenLabel(tokens, index) {
   const shown = text.replace(/[\0- ]/g, (char) => visible[char] ?? String.fromCharCode(0x2400 + char.charCodeAt(0)));
   return element("bdi", "kit-token", shown);
 }
+
+export const SMALLEST = 1e-30; // a key that is visible has at least 1e-35, which stands for anything too small to hold
+
+// One cell of the map in words.
+export function describeCell(about, look, query, key, value) {
+  const named = (role, index) => [`${role} ${grouped(index)} `, tokenLabel(about.tokens, index)];
+  let said = `${look.quantity} ${figures(value, 6)}`;
+  if (isNaN(value)) said = `this ${look.quantity} is not known here`;
+  else if (about.isPadding.has(key)) said = "hidden, because it is padding";
+  else if (value === 0 && (look.showsHidden || key > query)) said = "hidden from this query";
+  else if (value && Math.abs(value) < SMALLEST) said = `visible, with ${look.quantity} below ${SMALLEST}`;
+  return [...named("query", query), " on ", ...named("key", key), `: ${said}`];
+}

@@ -2,12 +2,12 @@
 
 import { isDark } from "./colours.js";
 import { clamp, element } from "./elements.js";
-import { HeadGrid } from "./heads.js";
+import { EDGE_SCORE, HeadGrid } from "./heads.js";
 import { WeightMap } from "./map.js";
 import { Store, unpack } from "./store.js";
 import { ShadedText } from "./text.js";
 
-const HELP = "Scroll to zoom, drag to pan, click a row to pick a query. Arrow keys step through layers and heads.";
+const HELP = "Scroll up to zoom, and drag to pan. Click a word for the query, or shift-click for the key. Arrows change the head.";
 const WAITING = "Waiting for the kernel. If it has stopped or restarted, run this cell again to see more.";
 const SEND_AFTER_MS = 40;
 const PATIENCE_MS = 1500;
@@ -16,20 +16,27 @@ class Explorer {
   // `send` tells the kernel of a new view, and a saved page has none. `note` stays on show.
   constructor(parent, about, view, { send, note = "" }) {
     Object.assign(this, { about, view, send, note, store: new Store(), inputs: {} });
+    about.isPadding = new Set(about.padding);
     const actions = {
       change: (changes) => this.change(changes),
+      goTo: (changes, cell) => this.#goTo(changes, cell),
       tell: (...parts) => this.readout.replaceChildren(...(parts.length ? parts : [element("i", "", HELP)])),
       highlight: (key) => this.map.highlight(key),
     };
-    this.heads = new HeadGrid(about, actions);
+    this.heads = new HeadGrid(about, this.store, actions);
     this.map = new WeightMap(about, this.store, actions);
     this.text = new ShadedText(about, this.store, actions);
-    [this.readout, this.status] = [element("div", "kit-readout"), element("div", "kit-status")];
+    [this.readout, this.status, this.caption] = ["readout", "status", "caption"].map((name) => element("div", `kit-${name}`));
     const panes = element("div", "kit-panes", this.heads.node, this.map.node, this.text.node);
     const classes = "kit-explorer tex2jax_ignore mathjax_ignore";
-    this.root = element("div", classes, this.#controls(), panes, this.readout, this.status);
+    this.root = element("div", classes, this.#controls(), this.readout, panes, this.status, this.caption);
     this.root.tabIndex = 0;
-    this.root.dataset.lmSuppressShortcuts = true; // or JupyterLab takes the arrow keys
+    // JupyterLab would take the arrows and the letters. It keeps shortcuts such as Ctrl+S and Shift+Enter.
+    this.shareKeys = (event) => {
+      const isLabs = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
+      this.root.toggleAttribute("data-lm-suppress-shortcuts", !isLabs);
+    };
+    window.addEventListener("keydown", this.shareKeys, true);
     this.root.onkeydown = (event) => this.#onKey(event);
     parent.append(this.root);
     actions.tell();
@@ -45,6 +52,7 @@ class Explorer {
   close() {
     for (const observer of this.observers) observer.disconnect();
     this.systemTheme.onchange = null;
+    window.removeEventListener("keydown", this.shareKeys, true);
     cancelAnimationFrame(this.frame);
     clearTimeout(this.sending);
   }
@@ -67,6 +75,17 @@ class Explorer {
     }, SEND_AFTER_MS);
   }
 
+  // Choose a query or a key, and bring a zoomed map to it, or to all of `cell`.
+  #goTo(changes, cell) {
+    const places = { rows: cell?.[0] ?? changes.query, cols: cell?.[1] ?? changes.key };
+    for (const [axis, at] of Object.entries(places)) {
+      const [first, last] = this.view[axis];
+      const start = clamp(at - Math.ceil((last - first) / 2), 0, this.about.tokens.length - 1 - (last - first));
+      if (at < first || at > last) changes[axis] = [start, start + last - first];
+    }
+    this.change(changes);
+  }
+
   redraw() {
     this.root.ariaBusy = true;
     cancelAnimationFrame(this.frame);
@@ -75,10 +94,13 @@ class Explorer {
 
   #draw() {
     const { view, store } = this;
-    const signed = view.side === "change";
-    const quantity = (signed ? "change in " : "") + this.about.quantity;
+    if (!view.rows) return; // the kernel has not sent the controls yet
+    const isChange = view.side === "change";
+    const [signed, quantity] = [isChange || this.about.signed, (isChange ? "change in " : "") + this.about.quantity];
     const noMap = this.send ? "Computing…" : "This head was not saved. Those with a dot were.";
-    const look = { signed, quantity, noMap, log: view.log_scale, dark: isDark(this.root) };
+    const look = { signed, quantity, noMap, log: view.log_scale, dark: isDark(this.root), showsHidden: !isChange };
+    look.showsKey = view.key > 0 || view.shade === "column" || view.score === EDGE_SCORE;
+    this.caption.textContent = this.caption.title = this.about.captions?.[this.about.sides.indexOf(view.side)] ?? "";
     this.root.style.colorScheme = look.dark ? "dark" : "light";
     for (const [name, input] of Object.entries(this.inputs)) {
       if (input.type === "checkbox") input.checked = view[name];
@@ -88,7 +110,8 @@ class Explorer {
     this.map.draw(view, look);
     this.text.draw(view, look);
 
-    const waiting = Boolean(this.send) && (!store.isSharp(view) || this.text.weights.some(isNaN));
+    const lacksEdge = view.score === EDGE_SCORE && !store.find("edge", view);
+    const waiting = Boolean(this.send) && (!store.isSharp(view) || this.text.weights.some(isNaN) || lacksEdge);
     this.root.ariaBusy = waiting || Boolean(this.sending);
     this.status.textContent = this.note;
     clearTimeout(this.impatient);
@@ -99,7 +122,7 @@ class Explorer {
     const { about } = this;
     const last = about.tokens.length - 1;
     const labelled = (label, name, input, read) => {
-      this.inputs[name] = Object.assign(input, { ariaLabel: label, onchange: () => this.change({ [name]: read() }) });
+      this.inputs[name] = Object.assign(input, { ariaLabel: label, onchange: () => this.#goTo({ [name]: read() }) });
       return element("label", "", label, input);
     };
     const select = (label, name, options) => {
@@ -108,16 +131,21 @@ class Explorer {
     };
     const button = (label, onclick) => Object.assign(element("button", "", label), { onclick });
     const log = Object.assign(element("input"), { type: "checkbox" });
-    const query = Object.assign(element("input"), { type: "number", min: 0, max: last });
+    const position = (name) => {
+      const input = Object.assign(element("input"), { type: "number", min: 0, max: last });
+      input.onkeydown = (event) => event.key === "Enter" && input.onchange();
+      return labelled(name, name, input, () => (input.value = clamp(Math.round(input.value), 0, last)));
+    };
     return element(
       "div",
       "kit-controls",
       this.send && about.sides.length > 1 ? select("show", "side", about.sides) : "",
-      select("score", "score", Object.keys(about.scores)),
+      select("score", "score", [...Object.keys(about.scores), EDGE_SCORE]),
       select("layer", "layer", about.layers),
       select("head", "head", [...Array(about.heads).keys()]),
       this.send ? select("pool", "mode", ["max", "mean"]) : "",
-      labelled("query", "query", query, () => (query.value = clamp(Math.round(query.value), 0, last))),
+      position("query"),
+      position("key"),
       labelled("log colour", "log_scale", log, () => log.checked),
       button("reset", () => this.#reset()),
     );
@@ -130,7 +158,7 @@ class Explorer {
   }
 
   #onKey(event) {
-    if (event.target.matches("select, input[type=number]") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (event.target.matches("select, input:not([type=checkbox])") || event.ctrlKey || event.metaKey || event.altKey) return;
     const { view, about } = this;
     const stepped = (index, by, count) => clamp(index + by, 0, count - 1);
     const stepLayer = (by) => about.layers[stepped(about.layers.indexOf(view.layer), by, about.layers.length)];
@@ -139,8 +167,8 @@ class Explorer {
       ArrowDown: () => this.change({ layer: stepLayer(1) }),
       ArrowLeft: () => this.change({ head: stepped(view.head, -1, about.heads) }),
       ArrowRight: () => this.change({ head: stepped(view.head, 1, about.heads) }),
-      ",": () => this.change({ query: stepped(view.query, -1, about.tokens.length) }),
-      ".": () => this.change({ query: stepped(view.query, 1, about.tokens.length) }),
+      ",": () => this.#goTo({ query: stepped(view.query, -1, about.tokens.length) }),
+      ".": () => this.#goTo({ query: stepped(view.query, 1, about.tokens.length) }),
       "+": () => this.map.zoom(0.5),
       "-": () => this.map.zoom(2),
       0: () => this.#reset(),
@@ -153,7 +181,9 @@ class Explorer {
 }
 
 // Draw a page that has no kernel. Its packets are in base64, and the first is `about`.
-export async function renderSaved(parent, { view, note, packets }) {
+export async function renderSaved(parent, { view, note, packets, style }) {
+  document.head.append(element("style", "", style)); // JupyterLab would confine one that is inside an output
+  parent.classList.add("kit-saved");
   const decoded = packets.map((text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0)));
   const [about, ...weights] = await Promise.all(decoded.map(unpack));
   const explorer = new Explorer(parent, about, view, { note });
@@ -167,13 +197,15 @@ async function render({ model, el }) {
     model.set("view", view);
     model.save_changes();
   };
+  if (!model.get("about")?.byteLength) await new Promise((arrived) => model.on("change:about", arrived));
   const explorer = new Explorer(el, await unpack(model.get("about")), model.get("view"), { send });
   const follow = (name, action) => {
     model.on(`change:${name}`, () => action(model.get(name)));
     action(model.get(name));
   };
-  for (const name of ["overview", "detail", "row"]) follow(name, (bytes) => explorer.receive(bytes));
-  follow("view", (view) => Object.assign(explorer, { view }).redraw());
+  for (const name of ["overview", "detail", "row", "column", "edge"]) follow(name, (bytes) => explorer.receive(bytes));
+  // A late answer from the kernel must not take back what the user has done since.
+  follow("view", (view) => explorer.sending || Object.assign(explorer, { view }).redraw());
   follow("message", (note) => Object.assign(explorer, { note }).redraw());
   return () => explorer.close();
 }

@@ -1,11 +1,13 @@
-// The grid of heads, coloured by a score.
+// The grid of heads, coloured by a score, or by each head's value for the chosen query and key.
 
 import { Scale, peakOf } from "./colours.js";
-import { element, figures, styled } from "./elements.js";
+import { element, figures, grouped, styled } from "./elements.js";
+
+export const EDGE_SCORE = "query on key";
 
 export class HeadGrid {
-  constructor(about, { change, tell }) {
-    this.about = about;
+  constructor(about, store, { change, tell }) {
+    Object.assign(this, { about, store, values: [] });
     this.cells = [];
     const grid = styled(element("div", "kit-grid"), {
       gridTemplate: `repeat(${about.layers.length}, minmax(0, 28px)) 14px / 20px repeat(${about.heads}, minmax(0, 1fr))`,
@@ -19,7 +21,7 @@ export class HeadGrid {
         node.onclick = () => change({ layer, head });
         node.onpointerenter = () => {
           const value = this.values[index];
-          tell(`layer ${layer}, head ${head}: ${this.label} ${isNaN(value) ? "does not apply" : figures(value, 3)}`);
+          tell(`layer ${layer}, head ${head}: ${this.label} ${isNaN(value) ? "has no value here" : figures(value, 3)}`);
         };
         this.cells.push({ node, layer, head });
         grid.append(node);
@@ -29,7 +31,7 @@ export class HeadGrid {
     for (let head = 0; head < about.heads; head++) grid.append(tick(head, about.heads, 8, head));
     grid.onpointerleave = () => tell();
     this.legend = element("div", "kit-legend");
-    this.node = element("div", "kit-heads", element("div", "kit-title", "layers ↓ by heads →"), grid, this.legend);
+    this.node = element("div", "kit-heads", element("div", "kit-title", "layers ↓ heads →"), grid, this.legend);
   }
 
   // `isKept` says which heads a saved view has a map for.
@@ -38,7 +40,12 @@ export class HeadGrid {
     const [names, count] = [Object.keys(scores), this.cells.length];
     const start = (sides.indexOf(view.side) * names.length + names.indexOf(view.score)) * count;
     this.values = this.about.values.subarray(start, start + count);
-    this.label = (look.signed ? "change in " : "") + scores[view.score];
+    this.label = (view.side === "change" ? "change in " : "") + scores[view.score];
+    if (view.score === EDGE_SCORE) {
+      const fromTiles = ({ layer, head }) => this.store.reader({ ...view, layer, head })(view.query, view.key);
+      this.values = this.store.find("edge", view)?.values ?? this.cells.map(fromTiles);
+      this.label = `${look.quantity} of query ${grouped(view.query)} on key ${grouped(view.key)}`;
+    }
     const scale = new Scale(peakOf(this.values), { ...look, log: false });
     const kept = this.cells.map(({ layer, head }) => isKept({ ...view, layer, head }));
     const someLeftOut = kept.includes(false);

@@ -1,7 +1,7 @@
 // One head's map: queries run down and keys across. It zooms and pans on the tiles that are already here.
 
 import { Scale, peakOf } from "./colours.js";
-import { clamp, element, figures, grouped, percent, styled, tokenLabel } from "./elements.js";
+import { clamp, describeCell, element, figures, grouped, percent, styled, tokenLabel } from "./elements.js";
 import { blocksAcross } from "./store.js";
 
 const MOST_LABELS = 40;
@@ -25,6 +25,7 @@ export class WeightMap {
 
   // Multiply the extent by `by`, keeping the point at these shares of the height and width where it is.
   zoom(by, shares = { rows: 0.5, cols: 0.5 }) {
+    if (!this.view) return;
     this.#move((axis, [low, high]) => {
       const length = this.about.tokens.length;
       const extent = clamp((high - low) * by, Math.min(NARROWEST, high - low), length);
@@ -40,18 +41,20 @@ export class WeightMap {
     }
     const scale = this.#paint();
     this.title.replaceChildren(element("b", "", `layer ${view.layer}, head ${view.head}`), look.quantity, scale.bar());
+    if (look.showsHidden) this.title.append(styled(element("small", "kit-swatch", "hidden"), { background: `rgb(${scale.hidden})` }));
     const marks = Object.entries(this.about.marks).flatMap(([name, at], index) => [
       this.#line("kit-mark", "rows", at, 0, element("small", index % 2 ? "kit-below" : "", name)),
       this.#line("kit-mark", "cols", at, 0),
     ]);
     this.lines.replaceChildren(...marks, this.#line("kit-query", "rows", view.query, 1));
+    if (look.showsKey) this.lines.append(this.#line("kit-chosen-key", "cols", view.key, 1));
     if (!this.store.tiles(view).length) this.lines.append(element("p", "", look.noMap));
     if (this.pointer) this.#describe();
   }
 
   // Outline one key's column, or none.
   highlight(key) {
-    this.spot.replaceChildren(key === undefined ? "" : this.#line("kit-key", "cols", key, 1));
+    this.spot.replaceChildren(key === undefined || !this.view ? "" : this.#line("kit-key", "cols", key, 1));
   }
 
   #listen() {
@@ -62,11 +65,12 @@ export class WeightMap {
     };
     let press;
     canvas.onpointerdown = (event) => {
-      if (event.button) return;
+      if (event.button || !this.view) return;
       press = { event, shares: sharesOf(event), edges: { ...this.edges }, dragged: false };
       canvas.setPointerCapture(event.pointerId);
     };
     canvas.onpointermove = (event) => {
+      if (!this.view) return;
       this.pointer = sharesOf(event);
       if (press) press.dragged ||= Math.hypot(event.x - press.event.x, event.y - press.event.y) > DRAG_PIXELS;
       if (!press?.dragged) return this.#describe();
@@ -76,7 +80,8 @@ export class WeightMap {
       });
     };
     canvas.onpointerup = () => {
-      if (press && !press.dragged) this.change({ query: this.#tokenAt("rows", press.shares) });
+      const [query, key] = AXES.map((axis) => press && this.#tokenAt(axis, press.shares));
+      if (press && !press.dragged) this.change({ query, key });
     };
     canvas.onlostpointercapture = () => (press = undefined);
     canvas.onpointerleave = () => {
@@ -84,6 +89,8 @@ export class WeightMap {
       this.tell();
     };
     canvas.onwheel = (event) => {
+      const isWhole = (axis) => this.view[axis][1] - this.view[axis][0] + 1 === this.about.tokens.length;
+      if (!this.view || (event.deltaY >= 0 && AXES.every(isWhole))) return; // the page scrolls instead
       event.preventDefault();
       this.zoom(2 ** clamp(event.deltaY / (event.deltaMode ? 6 : 200), -2, 2), sharesOf(event));
     };
@@ -182,8 +189,9 @@ export class WeightMap {
 
     const [scale, image] = [new Scale(peakOf(pixels), this.look), new ImageData(size, size)];
     image.data.fill(255);
+    const marksHidden = this.look.showsHidden && !this.showsLargest && this.store.tiles(this.view).length;
     pixels.forEach((value, at) => {
-      const colour = scale.colour(value);
+      const colour = marksHidden && value === 0 ? scale.hidden : scale.colour(value);
       for (let channel = 0; channel < 3; channel++) image.data[4 * at + channel] = colour[channel];
     });
     this.canvas.getContext("2d").putImageData(image, 0, 0);
@@ -194,13 +202,11 @@ export class WeightMap {
     const { about, store, view } = this;
     const [query, key] = AXES.map((axis) => this.#tokenAt(axis, this.pointer));
     const block = store.block(view, query, key);
-    const kept = this.showsLargest ? store.largest(view, query).find(([other]) => other === key) : undefined;
-    const cell = [`query ${grouped(query)} `, tokenLabel(about.tokens, query)];
-    cell.push(` on key ${grouped(key)} `, tokenLabel(about.tokens, key));
-    if (!block) return this.tell(...cell);
-    if (kept || block.exact) return this.tell(...cell, `: ${this.look.quantity} ${figures(kept?.[1] ?? block.value, 6)}`);
+    const exact = store.reader(view)(query, key);
+    const cell = describeCell(about, this.look, query, key, exact);
+    if (!block || !isNaN(exact)) return this.tell(...cell);
     const [rows, cols] = AXES.map((axis) => block[axis].map(grouped).join(" to "));
     const pooled = `pooled block of queries ${rows} and keys ${cols}, ${view.mode} ${figures(block.value, 2)}`;
-    this.tell(...cell, `: ${this.showsLargest ? "not kept in this file; " : ""}${pooled}`);
+    this.tell(...cell.slice(0, -1), `: ${this.showsLargest ? "not kept in this file; " : ""}${pooled}`);
   }
 }

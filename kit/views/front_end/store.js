@@ -15,9 +15,9 @@ const holds = ([first, last], index) => first <= index && index <= last;
 export class Store {
   #packets = new Map();
 
-  // Every head keeps its overview, so going back to one is instant. Only the latest detail and row are kept.
+  // Every head keeps its overview, so going back to one is instant. Of the other kinds, the latest is kept.
   #slot(kind, { side, layer, head, mode }) {
-    return kind === "detail" || kind === "row" ? kind : [kind, side, layer, head, kind === "overview" && mode].join();
+    return ["overview", "largest"].includes(kind) ? [kind, side, layer, head, kind === "overview" && mode].join() : kind;
   }
 
   add(packet) {
@@ -26,7 +26,8 @@ export class Store {
 
   find(kind, view) {
     const packet = this.#packets.get(this.#slot(kind, view));
-    const names = kind === "detail" ? ["side", "layer", "head", "mode"] : ["side", "layer", "head"];
+    const head = ["side", "layer", "head"];
+    const names = { detail: [...head, "mode"], edge: ["side", "query", "key"] }[kind] ?? head;
     return packet && names.every((name) => packet[name] === view[name]) ? packet : undefined;
   }
 
@@ -52,7 +53,6 @@ export class Store {
       rows: ends(tile.rows, row, tile.tall),
       cols: ends(tile.cols, column, tile.wide),
       value: tile.values[row * blocksAcross(tile) + column],
-      exact: isExact(tile),
     };
   }
 
@@ -63,15 +63,16 @@ export class Store {
     return Array.from({ length: count }, (_, rank) => [values[at(rank)], values[values.length / 2 + at(rank)]]);
   }
 
-  // One query's exact weights on keys 0 to itself, with NaN for those that are not known.
-  row(view, query) {
-    const weights = new Float32Array(query + 1).fill(NaN);
-    for (const [key, weight] of this.largest(view, query)) weights[key] = weight;
-    for (const tile of [...this.tiles(view), this.find("row", view)]) {
-      if (!tile || !isExact(tile) || !holds(tile.rows, query) || tile.cols[0] > query) continue;
-      const start = (query - tile.rows[0]) * blocksAcross(tile);
-      weights.set(tile.values.subarray(start, start + Math.min(query, tile.cols[1]) + 1 - tile.cols[0]), tile.cols[0]);
-    }
-    return weights;
+  // A function from a query and a key to their exact value, or to NaN if that is not here. Every pane reads this one.
+  reader(view) {
+    const tiles = [...this.tiles(view), this.find("row", view), this.find("column", view)];
+    const exact = tiles.filter((tile) => tile && isExact(tile));
+    const hasLargest = this.find("largest", view);
+    return (query, key) => {
+      if (key > query) return 0;
+      const tile = exact.find((tile) => holds(tile.rows, query) && holds(tile.cols, key));
+      if (tile) return tile.values[(query - tile.rows[0]) * blocksAcross(tile) + key - tile.cols[0]];
+      return (hasLargest && this.largest(view, query).find(([other]) => other === key)?.[1]) ?? NaN;
+    };
   }
 }

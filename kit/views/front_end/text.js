@@ -1,7 +1,7 @@
-// The text, shaded by the square root of one query's weights.
+// The text, shaded by the square root of one query's weights, or of the weights on one key.
 
 import { peakOf } from "./colours.js";
-import { element, figures, grouped, tokenLabel } from "./elements.js";
+import { SMALLEST, describeCell, element, figures, grouped, tokenLabel } from "./elements.js";
 
 const SHOWN_WHOLE = 1500; // tokens; a longer text is cut down to the passages that matter
 const NEAR_QUERY = 200;
@@ -9,41 +9,82 @@ const NEAR_KEY = 24;
 const PASSAGES = 30;
 
 export class ShadedText {
-  constructor(about, store, { change, tell, highlight }) {
-    Object.assign(this, { about, store });
+  constructor(about, store, { change, goTo, tell, highlight }) {
+    Object.assign(this, { about, store, goTo, weights: [] });
     [this.title, this.keys, this.text] = ["kit-title", "kit-strongest", "kit-text"].map((name) => element("div", name));
-    this.node = element("div", "kit-reader", this.title, this.keys, this.text);
-    const keyOf = (event) => event.target.closest("[data-key]")?.dataset.key;
+    this.shade = element("select", "", new Option("query's row", "row"), new Option("key's column", "column"));
+    Object.assign(this.shade, { ariaLabel: "shade by", onchange: () => change({ shade: this.shade.value }) });
+    this.search = Object.assign(element("input"), { type: "search", placeholder: "find text", ariaLabel: "find text" });
+    this.search.onkeydown = (event) => event.key === "Enter" && tell(this.#findNext());
+    const controls = element("div", "kit-controls", this.shade, this.search);
+    this.node = element("div", "kit-reader", controls, this.title, this.keys, this.text);
+
+    const indexOf = (event) => Number(event.target.closest("[data-key]")?.dataset.key);
     this.node.onpointerover = this.node.onpointerleave = (event) => {
-      const key = keyOf(event) && Number(keyOf(event));
-      highlight(key);
-      tell(...(key === undefined ? [] : this.#describe(key)));
+      const [index, cell] = [indexOf(event), this.#cell(indexOf(event))];
+      highlight(isNaN(index) ? undefined : cell[1]);
+      tell(...(isNaN(index) ? [] : describeCell(about, this.look, ...cell, this.weights[index])));
     };
-    this.text.onclick = (event) => keyOf(event) && change({ query: Number(keyOf(event)) });
-    this.keys.onclick = (event) => this.#reveal(this.text.querySelector(`[data-key="${keyOf(event)}"]`));
+    // A click moves the token that the shading is about, and a shift-click or a click in the list picks the other end.
+    const pick = (event, otherEnd) => {
+      if (isNaN(indexOf(event))) return;
+      goTo({ [this.byKey === otherEnd ? "query" : "key"]: indexOf(event) }, otherEnd && this.#cell(indexOf(event)));
+      this.sought = indexOf(event);
+    };
+    this.text.onclick = (event) => pick(event, event.shiftKey);
+    this.keys.onclick = (event) => pick(event, true);
   }
 
-  draw({ query, ...view }, look) {
+  draw(view, look) {
     const { tokens } = this.about;
-    const weights = this.store.row(view, query);
-    const same = this.weights?.length === weights.length && weights.every((x, key) => Object.is(x, this.weights[key]));
-    if (same && this.quantity === look.quantity) return;
-    Object.assign(this, { weights, query, quantity: look.quantity });
+    const [{ query, key }, byKey, read] = [view, view.shade === "column", this.store.reader(view)];
+    Object.assign(this, { query, key, byKey, look });
+    this.shade.value = view.shade ?? "row";
+    const weights = Float32Array.from(tokens, (_, index) => read(...this.#cell(index)));
+    const state = [query, key, byKey, look.quantity, look.showsKey, this.sought].join();
+    if (state === this.state && weights.every((x, index) => Object.is(x, this.weights[index]))) return;
+    Object.assign(this, { weights, state });
 
-    const ranked = [...weights.keys()].filter((key) => Math.abs(weights[key]) > 0);
+    const ranked = [...weights.keys()].filter((index) => Math.abs(weights[index]) > SMALLEST);
     ranked.sort((a, b) => Math.abs(weights[b]) - Math.abs(weights[a]));
-    const known = weights.reduce((count, weight) => count + !isNaN(weight), 0);
-    const partly = known < weights.length ? `(${known ? `only ${grouped(known)}` : "no"} weights known)` : "";
-    this.title.replaceChildren(element("b", "", `query ${grouped(query)}`), tokenLabel(tokens, query), partly);
-    const chip = (key) => this.#keyed(key, `${figures(weights[key], 3)} on key ${grouped(key)} `, tokenLabel(tokens, key));
+    const unknown = weights.reduce((count, weight) => count + isNaN(weight), 0);
+    const known = (byKey ? tokens.length - key : query + 1) - unknown;
+    const [role, other, centre] = byKey ? ["key", "from query", key] : ["query", "on key", query];
+    this.title.replaceChildren(element("b", "", `${role} ${grouped(centre)}`), tokenLabel(tokens, centre));
+    if (!byKey && query + 1 < tokens.length) this.title.append("writes", tokenLabel(tokens, query + 1));
+    if (unknown) this.title.append(`(${known ? `only ${grouped(known)}` : "no"} weights known)`);
+    const chip = (at) => this.#keyed(at, `${figures(weights[at], 3)} ${other} ${grouped(at)} `, tokenLabel(tokens, at));
     this.keys.replaceChildren(...ranked.slice(0, 3).map(chip));
 
     const shown = new Uint8Array(tokens.length).fill(tokens.length <= SHOWN_WHOLE);
     const showNear = (at, reach) => shown.fill(1, Math.max(0, at - reach), at + reach + 1);
-    showNear(query, NEAR_QUERY);
-    for (const key of ranked.slice(0, PASSAGES)) showNear(key, NEAR_KEY);
+    showNear(centre, NEAR_QUERY);
+    for (const at of [query, key, ...ranked.slice(0, PASSAGES)]) showNear(at, NEAR_KEY);
     this.text.replaceChildren(...this.#passages(shown));
-    this.#reveal(this.text.querySelector(".kit-query"));
+    const sought = [query, key].includes(this.sought) ? this.sought : centre;
+    this.#reveal(this.text.querySelector(sought === query ? ".kit-query" : ".kit-chosen-key"));
+  }
+
+  // The query and the key that a token of the text stands for.
+  #cell(index) {
+    return this.byKey ? [index, this.key] : [this.query, index];
+  }
+
+  // Make the next match of the search box the key. Returns what to tell the user.
+  #findNext() {
+    const [wanted, matches] = [this.search.value.toLowerCase(), []];
+    const pieces = this.about.tokens.map((token) => token.toLowerCase());
+    const whole = pieces.join("");
+    let [index, end] = [0, pieces[0].length];
+    for (let at = whole.indexOf(wanted); wanted && at >= 0; at = whole.indexOf(wanted, end)) {
+      while (end <= at) end += pieces[++index].length;
+      matches.push(index);
+    }
+    if (!matches.length) return "The text does not have that.";
+    const next = Math.max(0, matches.findIndex((at) => at > (this.searched === wanted ? this.sought : -1)));
+    [this.sought, this.searched] = [matches[next], wanted];
+    this.goTo({ key: this.sought });
+    return `Match ${grouped(next + 1)} of ${grouped(matches.length)} is now the key, at ${grouped(this.sought)}.`;
   }
 
   *#passages(shown) {
@@ -63,11 +104,17 @@ export class ShadedText {
       skipped = 0;
       const span = this.#keyed(key, tokens[start]);
       const colour = this.weights[key] < 0 ? "0 114 178" : "230 110 0";
-      if (size(key)) span.style.background = `rgb(${colour} / ${(0.8 * Math.sqrt(size(key) / peak)).toFixed(2)})`;
-      span.classList.toggle("kit-query", start <= this.query && this.query < stop);
-      span.classList.toggle("kit-later", start > this.query);
+      if (size(key) > SMALLEST) span.style.background = `rgb(${colour} / ${(0.8 * Math.sqrt(size(key) / peak)).toFixed(2)})`;
+      const has = (index) => start <= index && index < stop;
+      const isOutside = this.byKey ? stop <= this.key : start > this.query;
+      span.classList.toggle("kit-query", has(this.query));
+      span.classList.toggle("kit-written", !this.byKey && has(this.query + 1));
+      span.classList.toggle("kit-chosen-key", this.look.showsKey && has(this.key));
+      span.classList.toggle("kit-later", isOutside);
+      span.classList.toggle("kit-padding", this.about.isPadding.has(start));
+      span.classList.toggle("kit-hidden", this.look.showsHidden && !isOutside && this.weights[key] === 0);
       span.classList.toggle("kit-break", tokens[start].startsWith("\n"));
-      const mark = Object.keys(marks).find((name) => start <= marks[name] && marks[name] < stop);
+      const mark = Object.keys(marks).find((name) => has(marks[name]));
       if (mark) span.dataset.mark = mark;
       yield span;
     }
@@ -85,13 +132,5 @@ export class ShadedText {
     const { scrollTop, clientHeight } = this.text;
     if (!span || (scrollTop <= span.offsetTop && span.offsetTop + span.offsetHeight <= scrollTop + clientHeight)) return;
     this.text.scrollTop = span.offsetTop - clientHeight / 2;
-  }
-
-  #describe(key) {
-    const { tokens } = this.about;
-    const weight = key > this.query ? 0 : this.weights[key];
-    const value = isNaN(weight) ? "this weight is not known here" : `${this.quantity} ${figures(weight, 6)}`;
-    const query = [`query ${grouped(this.query)} `, tokenLabel(tokens, this.query)];
-    return [...query, ` on key ${grouped(key)} `, tokenLabel(tokens, key), `: ${value}`];
   }
 }

@@ -1,0 +1,153 @@
+"""`compare_methods`: any patches on any documents, against a model that sees only recent text."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
+
+import kit
+from kit.display import progress
+from kit.errors import KitError, check_integer
+from kit.model.changes import all_or_nothing, entered
+from kit.model.lm_head import token_losses
+from kit.model.parts import find_decoder
+from kit.model.rope import BY_LENGTH, rope_kinds
+from kit.model.tokens import TokenIds, as_documents, opening_of
+from kit.patches.patch import active_patches
+from kit.patches.remap_positions import active_remapping
+from kit.patches.scale_rope import active_changes, checkpoint_rope
+from kit.probes.comparison import Losses, RopeComparison, far_tokens, summary
+from kit.probes.loss import hidden_and_head, loss_by_position
+from kit.probes.methods import Method, as_loaded, named_methods, patches_for, takes_document
+from kit.probes.provenance import model_facts, patch_facts
+from kit.rope.from_config import lengths_of
+from kit.views.plots import RECENT
+
+
+@all_or_nothing
+def compare_methods(
+    model: nn.Module,
+    documents: TokenIds,
+    methods: object,
+    *,
+    recent: int | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> RopeComparison:
+    """Compare methods with the unchanged model, and with reading only the last `recent` tokens.
+
+    `documents` is one or more texts: the result of `kit.documents`, a tensor, or a tokenizer's output. `methods` is a
+    list, or a dict that labels its entries. An entry is a function that takes the model and returns a patch, or
+    anything that `compare_rope` takes. A function with a parameter named `input_ids` is called once for each
+    document, with its ids [T]. `recent` is by default the trained length. Patches that are active apply to every row.
+    `tokenizer` is needed only if texts open with special tokens other than the config's BOS, as GLM's do.
+    The model is left as it was.
+    """
+    texts, own = as_documents(model, documents), checkpoint_rope(model) if rope_kinds(model) else None
+    if recent is None and (recent := own.trained_length if own else lengths_of(find_decoder(model).config)[0]) is None:
+        raise KitError("This model's config names no trained length. Pass recent=.")
+    if min(map(len, texts)) < 2:
+        raise KitError("One of the documents is a single token, which has no loss. Leave it out.")
+    openings, named = [opening_of(model, ids, tokenizer) for ids in texts], named_methods(methods, max(map(len, texts)))
+    recent = check_integer("recent", recent, low=2 * max(map(len, openings)) + 2)
+    first = "unchanged" if own is None else "unscaled" if own.kind == "default" else f"own: {own.label}"
+    first = "as patched" if active_changes(model) or active_remapping(model) else first
+    if taken := named.keys() & {first, RECENT}:
+        raise KitError(f"Every comparison has a row called {taken.pop()!r}. Give your method another label.")
+
+    patches = {label: patches_for(model, method) for label, method in named.items() if not takes_document(method)}
+    measured, options = {}, {}
+    for label in progress([first, *named], unit="method"):
+        if label != first and label not in patches:
+            measured[label], options[label] = _measure_each(model, texts, recent, named[label])
+            continue
+        with entered(*patches.get(label, [])):
+            measured[label] = measure(model, texts, recent, may_follow_length=callable(named.get(label)))
+        options[label] = patch_facts(patches.get(label, []))
+    measured[RECENT], far = (
+        measure_recent_text(model, texts, openings, recent, measured[first]),
+        far_tokens(texts, recent),
+    )
+    about = {
+        "model": model_facts(model) | {"patches": patch_facts(active_patches(model))},
+        "methods": options,
+        "versions": {"kit": kit.__version__, "torch": str(torch.__version__), "transformers": transformers.__version__},
+        "documents": [
+            {"tokens": len(ids), "sha256": hashlib.sha256(ids.cpu().numpy().tobytes()).hexdigest()} for ids in texts
+        ],
+    }
+    losses = {label: one.whole for label, one in measured.items()}
+    return RopeComparison(summary(measured, recent, far), losses, recent, far, about)
+
+
+@all_or_nothing
+def compare_rope(
+    model: nn.Module, input_ids: TokenIds, scalings: object, *, tokenizer: PreTrainedTokenizerBase | None = None
+) -> RopeComparison:
+    """Compare ways of reading past the trained length with the unchanged model, and with reading only recent text.
+
+    The model is left as it was.
+    `input_ids` is one or more documents: the result of `kit.documents`, a tensor, or a tokenizer's output.
+    `scalings` is a list, or a dict that labels its entries. An entry is a kind of scaling or remapping, a dict of
+    keywords for `scale_rope` or `remap_positions`, a fit, or a function that takes the model and returns a patch.
+    A scaling with no factor reaches the longest document. `tokenizer` is needed only if texts open with special
+    tokens other than the config's BOS, as GLM's do.
+    """
+    trained, longest = checkpoint_rope(model).trained_length, max(map(len, as_documents(model, input_ids)))
+    if longest <= trained:
+        raise KitError(
+            f"The longest document has {longest:,} tokens. It must pass the trained length, {trained:,}. "
+            "kit.compare_methods takes shorter ones."
+        )
+    with as_loaded(model):
+        return compare_methods(model, input_ids, scalings, tokenizer=tokenizer)
+
+
+def measure(model: nn.Module, documents: Sequence[Tensor], recent: int, *, may_follow_length: bool = False) -> Losses:
+    """One document at a time, since dynamic scaling and longrope depend on the length of the text."""
+    whole = _stack([loss_by_position(model, ids)[0] for ids in documents])
+    if whole.shape[1] >= recent and (may_follow_length or rope_kinds(model).intersection(BY_LENGTH)):
+        return Losses(whole, _stack([loss_by_position(model, ids[:recent])[0] for ids in documents]))
+    return Losses(whole, whole)
+
+
+def _measure_each(
+    model: nn.Module, documents: Sequence[Tensor], recent: int, method: Method
+) -> tuple[Losses, list[dict[str, object]]]:
+    """Measure a method that makes new patches for each document. The options are those of the last."""
+    results = []
+    for ids in documents:
+        with entered(*(patches := patches_for(model, method, input_ids=ids.clone()))):
+            results.append(measure(model, [ids], recent))
+    return Losses(_stack([one.whole[0] for one in results]), _stack([one.short[0] for one in results])), patch_facts(
+        patches
+    )
+
+
+@torch.no_grad()
+def measure_recent_text(
+    model: nn.Module, documents: Sequence[Tensor], openings: Sequence[Tensor], window: int, loaded: Losses
+) -> Losses:
+    """Score each document in overlapping windows, each token after at least three quarters of a window.
+
+    Every window starts with its document's special tokens, `openings`. `loaded` already has the first window.
+    """
+    rows = []
+    for ids, opening, known in zip(documents, openings, loaded.short, strict=True):
+        losses, step = [known[: min(window, len(ids)) - 1]], max(window // 4, 1)
+        for start in progress(range(window, len(ids), step), desc=RECENT, unit="window"):
+            stop = min(start + step, len(ids))
+            recent = torch.cat([opening, ids[stop - window + len(opening) : stop]])
+            hidden, head = hidden_and_head(model, {"input_ids": recent[None]})
+            losses.append(token_losses(head, hidden[0, start - stop - 1 : -1], ids[start:stop]).cpu())
+        rows.append(torch.cat(losses))
+    return Losses(_stack(rows), loaded.short)
+
+
+def _stack(rows: Sequence[Tensor]) -> Tensor:
+    """NaN marks the end of a document, so a loss that is NaN becomes infinite. It must not drop out of a mean."""
+    rows = [row.cpu().nan_to_num(torch.inf, torch.inf) for row in rows]
+    return pad_sequence(rows, batch_first=True, padding_value=torch.nan)
