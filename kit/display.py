@@ -38,11 +38,14 @@ class Tabulated:
     def _caption(self) -> str:
         return ""
 
+    def _tables(self) -> list[Any]:
+        return [self.table]
+
     def __repr__(self) -> str:
         return f"{self._caption()}\n{self.table.to_string(float_format=_short)}".lstrip("\n")
 
     def _repr_html_(self) -> str:
-        table = self.table.to_html(float_format=_short, max_rows=60, border=0, na_rep="")
+        table = "".join(x.to_html(float_format=_short, max_rows=60, border=0, na_rep="") for x in self._tables())
         return as_plain_text(f"<p>{escape(self._caption())}</p>{table}")
 
 

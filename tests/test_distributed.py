@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import kit
 from kit.distributed import split_model
+from tests.browser import wait_for
 from tests.tiny import padded_batch, tiny_model, tiny_tokenizer
 
 CPU = {"device": "cpu"}
@@ -101,6 +103,19 @@ def test_a_rank_that_dies_in_mid_generation_is_named_by_the_rest(checkpoint, sta
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_a_rank_ends_with_a_kernel_that_is_killed_while_it_starts(checkpoint, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    script = "import sys, kit; kit.load_split(sys.argv[1], ranks=2, device='cpu')"
+    with psutil.Popen(
+        [sys.executable, "-c", script, checkpoint], env=os.environ | {"TMPDIR": str(temporary)}
+    ) as kernel:
+        (rank,) = wait_for(lambda: [child for child in kernel.children() if "end_with_rank_0" in str(child.cmdline())])
+        wait_for(lambda: rank.num_threads() > 1)
+        kernel.kill()
+    wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 30)
+    assert not list(temporary.glob("tmp*"))
+
+
 def test_different_models_are_refused_on_every_rank(checkpoint, start):
     tiny_model("qwen2", num_hidden_layers=4, max_position_embeddings=32).save_pretrained(checkpoint / "other")
     for process in start([checkpoint, checkpoint / "other"]):

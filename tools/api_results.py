@@ -17,7 +17,7 @@ PATCH = "name active undo"
 COMPARED = "short_ppl short_cost long_ppl vs_recent vs_recent_low vs_recent_high far_ppl far_tokens"
 COMPILED = (
     "kernel target registers spill_bytes shared_kb limit_kb fits occupancy matrix async_copies loop_instructions "
-    "per_mflop loop_spills waits"
+    "per_mflop loop_spills waits loop_bytes"
 )
 # By the heading that they come under.
 RESULTS = {
@@ -37,8 +37,8 @@ RESULTS = {
         Result(
             "`estimate_memory`",
             "config.compare_specs:MemoryEstimate",
-            "table plot explore",
-            {"table": "weights_gb cache_gb total_gb fits"},
+            "table lengths plot explore",
+            {"table": "weights_gb cache_gb total_gb fits", "lengths": "longest max_length"},
         ),
     ],
     "Loading": [
@@ -159,21 +159,21 @@ RESULTS = {
     ],
     "Workbench": [
         Result(
-            "`check_attention` and `check_rope`",
+            "`check`, `check_attention` and `check_rope`",
             "workbench.checks:Check",
-            "passed table smallest skipped unreached launches plot",
+            "passed table smallest skipped unreached launches edits plot",
             {"table": "case error problem"},
         ),
         Result(
             "`compile_report` and `kernel_report`",
             "workbench.compiler_report:CompileReport",
-            "table ptx",
-            {"table": COMPILED},
+            "table ptx lines edits",
+            {"table": COMPILED, "lines": "kernel target function line source instructions in_loop"},
         ),
         Result(
             "`trial`",
             "workbench.trials:Trial",
-            "table first_diverging_layer kl loss_before loss_after loss_change launches milliseconds",
+            "table first_diverging_layer kl loss_before loss_after loss_change launches milliseconds edits",
             {"table": "error noise limit"},
         ),
     ],

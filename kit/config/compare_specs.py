@@ -1,7 +1,9 @@
 """Several specs at once: side by side, and against a device's memory."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -13,7 +15,7 @@ from kit.config.spec import ModelSpec
 from kit.devices import DType, bits_of, dtype_name
 from kit.display import Tabulated
 from kit.errors import KitError, check_integer, check_number
-from kit.views.memory import MemoryPanel, plot_memory
+from kit.views.memory import LONGEST, MemoryPanel, plot_memory
 
 
 def compare_specs(sources: object = None, *, differing: bool = False) -> pd.DataFrame:
@@ -38,16 +40,29 @@ class MemoryEstimate(Tabulated):
 
     @property
     def table(self) -> pd.DataFrame:
-        cache_dtype = self.dtype if bits_of(self.dtype) >= 16 else "bfloat16"
         sizes = {
-            label: (spec.weight_bytes(self.dtype), spec.cache_bytes(self.length, cache_dtype, batch=self.batch))
-            for label, spec in self.specs.items()
+            label: (self._weights_gb(spec), self._cache_gb(spec, self.length)) for label, spec in self.specs.items()
         }
-        table = pd.DataFrame(sizes, index=["weights_gb", "cache_gb"]).T / 1e9
+        table = pd.DataFrame(sizes, index=["weights_gb", "cache_gb"]).T
         return table.assign(total_gb=table.sum(axis=1), fits=table.sum(axis=1) <= self.memory_gb)
 
+    @property
+    def lengths(self) -> pd.DataFrame:
+        """The `longest` text whose cache fits beside each model's weights, up to 2^31, and the model's `max_length`."""
+        rows = {}
+        for label, spec in self.specs.items():
+            room = self.memory_gb - self._weights_gb(spec)
+            rows[label] = bisect_right(range(1, LONGEST + 1), room, key=partial(self._cache_gb, spec)), spec.max_length
+        return pd.DataFrame.from_dict(rows, "index", columns=["longest", "max_length"])
+
+    def _weights_gb(self, spec: ModelSpec) -> float:
+        return spec.weight_bytes(self.dtype) / 1e9
+
+    def _cache_gb(self, spec: ModelSpec, length: int) -> float:
+        return spec.cache_bytes(length, self.dtype if bits_of(self.dtype) >= 16 else "bfloat16", batch=self.batch) / 1e9
+
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        return plot_memory(self.table, self.memory_gb, self._caption(), ax=ax)
+        return plot_memory(self.table.join(self.lengths), self.length, self.memory_gb, self._caption(), ax=ax)
 
     def explore(self) -> MemoryPanel:
         """`plot`, with the length, dtype, batch and memory as controls."""
@@ -65,7 +80,7 @@ def estimate_memory(
 
     `sources` is as for `compare_specs`. With "int8" or "int4" weights, the cache is counted in bf16.
     """
-    length, batch = check_integer("length", length, high=2**31), check_integer("batch", batch, high=2**20)
+    length, batch = check_integer("length", length, high=LONGEST), check_integer("batch", batch, high=2**20)
     bits_of(dtype)
     memory_gb = check_number("memory_gb", memory_gb, above=0)
     return MemoryEstimate(_named_specs(sources), length, dtype_name(dtype), batch, memory_gb)

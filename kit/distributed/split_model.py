@@ -38,6 +38,19 @@ from kit.patches.scale_rope import RopePatch, active_changes, saved_rope_patch
 from kit.quantization.quantize import scheme_of
 from kit.writing import PathLike
 
+# A rank ends as soon as its input closes, which it does however rank 0 dies. That holds during the slow imports too.
+WORKER = f"""
+import json, os, shutil, sys, threading
+job = json.loads(sys.stdin.readline())
+def end_with_rank_0():
+    os.read(0, 1)
+    shutil.rmtree(os.path.dirname(job["meeting"]), ignore_errors=True)
+    os._exit(1)
+threading.Thread(target=end_with_rank_0, daemon=True).start()
+from {__name__} import _work
+_work(job)
+"""
+
 
 class Split(Summarized):
     """`model` is on rank 0, and None elsewhere. Closing it, as a `with` block does, ends the other ranks."""
@@ -266,23 +279,22 @@ def _dismiss(links: Links, error: str | None) -> None:
 
 def _start(job: Mapping[str, object]) -> subprocess.Popen[bytes]:
     """In its own session, so that interrupting a notebook's cell does not reach it. The job may hold a token."""
-    text, command = json.dumps(job, default=str).encode(), [sys.executable, "-c", f"import {__name__} as m; m._work()"]
+    text, command = json.dumps(job, default=str).encode(), [sys.executable, "-c", WORKER]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}, start_new_session=True
     )
     assert process.stdin is not None
-    with process.stdin:
-        process.stdin.write(text)
+    process.stdin.write(text + b"\n")
+    process.stdin.flush()
     return process
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     process.kill()
-    process.wait()
+    process.communicate()
 
 
-def _work() -> None:
-    job = json.load(sys.stdin)
+def _work(job: Mapping[str, Any]) -> None:
     with suppress(KitError):  # rank 0 reports it
         _join(job, dist.FileStore(job["meeting"]), job["rank"], job["size"], loopback=True)

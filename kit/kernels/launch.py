@@ -105,6 +105,7 @@ class Settings:
     target: str | None = None  # the GPU to choose tiles for, in place of the tensors' own
     edits: Edits = NO_EDITS
     counters: tuple[Counter[str], ...] = ()
+    edited: set[str] | None = None  # see `noting_edits`
 
 
 SETTINGS: ContextVar[Settings] = ContextVar("kit_launch_settings", default=Settings())  # noqa: B039 (frozen)
@@ -126,6 +127,13 @@ def count_launches(counter: Counter[str] | None = None) -> Iterator[Counter[str]
     counter = Counter() if counter is None else counter
     with launch_settings(counters=(*SETTINGS.get().counters, counter)):
         yield counter
+
+
+@contextmanager
+def noting_edits() -> Iterator[set[str]]:
+    """Collect the names of the edited functions behind whatever is launched inside the block."""
+    with launch_settings(edited=(names := set[str]())):
+        yield names
 
 
 def tally(name: str) -> None:
@@ -172,6 +180,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: object) -> 
     edits = SETTINGS.get().edits
     if name in edits.kernels:
         kernel, kwargs, name = edits.kernels[name], arguments_for(edits, name, kwargs), f"edited {name}"
+        if (edited := SETTINGS.get().edited) is not None:
+            edited.update(edits.functions)
     with torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting():
         kernel[grid](*args, **kwargs, enable_fp_fusion=True)
     tally(name)

@@ -5,10 +5,12 @@ the compiler off for the whole process. So the interpreter is switched in around
 """
 
 import ast
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +32,7 @@ from kit.errors import KitError
 _LOCK = threading.RLock()
 _BUILDER = interpreter.interpreter_builder
 _COMPILED_RUN, _INTERPRETED_RUN = JITFunction.run, interpreter.InterpretedFunction.run
+_TUNED_RUN = Autotuner.run
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,21 @@ class Launch:
     kernel: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    config: str = ""  # of an autotuned kernel
 
 
-@dataclass(frozen=True)
+@dataclass
 class Coverage:
     """The Python functions behind the Triton functions that were interpreted, and the branches that ran.
 
-    A branch is the file and line of its first statement.
+    A branch is the file and line of its first statement. An autotuned kernel runs its config number `choice`, or its
+    last, and adds to `tuned` that config's description and the number of configs that it has.
     """
 
     functions: set[Any] = field(default_factory=set)
     lines: set[tuple[str, int]] = field(default_factory=set)
+    choice: int = 0
+    tuned: dict[str, int] = field(default_factory=dict)
 
 
 _COVERAGES: list[Coverage] = []
@@ -82,7 +89,7 @@ def interpreting() -> Iterator[None]:
     """Inside the block, any `@triton.jit` kernel that is launched on CPU tensors is interpreted."""
     with _LOCK:
         rerouted = JITFunction.run is not _COMPILED_RUN  # by an outer block, which may be recording
-        with nullcontext() if rerouted else _launching_through(_interpret, _run_first_config):
+        with nullcontext() if rerouted else _launching_through(_interpret, _run_one_config):
             yield
 
 
@@ -95,8 +102,9 @@ def recording() -> Iterator[list[Launch]]:
         launches.append(Launch(kernel, args, kwargs))
 
     def record_each_config(tuner: Any, *args: object, **kwargs: object) -> None:
-        for config in tuner.configs:
-            tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        for config in _configs(tuner, args, kwargs):
+            _run_config(tuner, config, *args, **kwargs)
+            launches[-1] = replace(launches[-1], config=_describe(config))
 
     with _launching_through(record, record_each_config):
         yield launches
@@ -115,8 +123,12 @@ def compile_launch(launch: Launch, target: str) -> Any:
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     kwargs = {"enable_fp_fusion": True} | launch.kwargs  # the default, which Triton 3.9 warns about
     options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*launch.args, **kwargs))
+    source = ASTSource(kernel, signature, constants, hints)
+    # Triton's cache ignores file names, so its table of lines could point into a cell of an earlier session.
+    files = [function.fn.__code__.co_filename for function in functions_of(launch)]
+    source.hash = partial(str, [source.hash(), *files])
     with _LOCK:
-        return triton.compile(ASTSource(kernel, signature, constants, hints), target=gpu, options=vars(options))
+        return triton.compile(source, target=gpu, options=vars(options))
 
 
 def compiler_is_off() -> bool:
@@ -127,7 +139,7 @@ def is_jitted(function: Any) -> bool:
     return isinstance(function, JITFunction | interpreter.InterpretedFunction)
 
 
-def functions_of(launch: Launch) -> list[object]:
+def functions_of(launch: Launch) -> list[Any]:
     """The kernel of `launch`, the Triton functions among its arguments, and all those that these call by name."""
     found = [value for value in (launch.kernel, *launch.args, *launch.kwargs.values()) if is_jitted(value)]
     for function in found:  # the list grows as it is read
@@ -139,19 +151,27 @@ def functions_of(launch: Launch) -> list[object]:
 def with_globals(function: Any, changes: dict[str, object]) -> Any:
     """A copy of a `@triton.jit` function that sees its globals as they are now, with `changes`."""
     plain = function.fn
-    copy = FunctionType(plain.__code__, plain.__globals__ | changes, None, plain.__defaults__, plain.__closure__)
-    copy.__annotations__ = plain.__annotations__
-    return triton.jit(copy, do_not_specialize=getattr(function, "do_not_specialize", None))
+    twin = FunctionType(plain.__code__, plain.__globals__ | changes, None, plain.__defaults__, plain.__closure__)
+    twin.__annotations__ = plain.__annotations__
+    return triton.jit(twin, do_not_specialize=getattr(function, "do_not_specialize", None))
 
 
-def cuobjdump() -> str:
-    """The path of the disassembler that comes with Triton."""
-    return triton.knobs.nvidia.cuobjdump.path
+def disassemblers() -> tuple[str, str]:
+    """The paths of cuobjdump and nvdisasm, which come with Triton."""
+    return triton.knobs.nvidia.cuobjdump.path, triton.knobs.nvidia.nvdisasm.path
+
+
+def _is_on_gpu(*arguments: object) -> bool:
+    return any(x.is_cuda for x in _tensors_among(arguments))
+
+
+def _tensors_among(arguments: object) -> list[torch.Tensor]:
+    unwrapped = [getattr(x, "base", x) for x in tree_leaves(arguments)]  # a tensor descriptor holds its tensor
+    return [x for x in unwrapped if isinstance(x, torch.Tensor)]
 
 
 def _interpret(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs: object) -> Any:
-    on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in (*args, *kwargs.values()))
-    if on_gpu and isinstance(kernel, JITFunction):
+    if _is_on_gpu(args, kwargs) and isinstance(kernel, JITFunction):
         return _COMPILED_RUN(kernel, *args, grid=grid, warmup=warmup, **kwargs)
     with _LOCK, ExitStack() as stack:
         widen = stack.enter_context(_widening_bfloat16())
@@ -167,12 +187,36 @@ def _interpret(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs:
         stack.enter_context(patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
         stack.enter_context(np.errstate(all="ignore"))  # as on a GPU, masked lanes may overflow unseen
         args, kwargs = tree_map(widen, (args, kwargs))
-        stack.enter_context(_staying_inside(tree_leaves((args, kwargs))))
+        stack.enter_context(_staying_inside(_tensors_among((args, kwargs))))
         return _INTERPRETED_RUN(_interpreted(kernel), *args, grid=grid, warmup=warmup, **kwargs)
 
 
-def _run_first_config(tuner: Any, *args: object, **kwargs: object) -> Any:
-    return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+def _run_one_config(tuner: Any, *args: object, **kwargs: object) -> Any:
+    if _is_on_gpu(args, kwargs) and not compiler_is_off():
+        return _TUNED_RUN(tuner, *args, **kwargs)
+    configs, coverage = _configs(tuner, args, kwargs), _COVERAGES[-1] if _COVERAGES else Coverage()
+    tuner.best_config = configs[min(coverage.choice, len(configs) - 1)]
+    coverage.tuned[_describe(tuner.best_config)] = len(configs)
+    return _run_config(tuner, tuner.best_config, *args, **kwargs)
+
+
+def _configs(tuner: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> list[triton.Config]:
+    """Those that a GPU would time for these arguments."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    try:
+        return tuner.prune_configs(kwargs)
+    finally:
+        tuner.nargs = None
+
+
+def _run_config(tuner: Any, config: triton.Config, /, *args: object, **kwargs: object) -> Any:
+    (tuner := copy.copy(tuner)).configs = [config]  # with only one, it times nothing
+    return _TUNED_RUN(tuner, *args, **kwargs)
+
+
+def _describe(config: triton.Config) -> str:
+    settings = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def _keep_language(_: Any) -> Any:
@@ -223,23 +267,27 @@ def _checked_dot(a: Any, b: Any, *rest: object) -> Any:
 
 
 @contextmanager
-def _staying_inside(arguments: list[Any]) -> Iterator[None]:
+def _staying_inside(tensors: list[torch.Tensor]) -> Iterator[None]:
     """Refuse a load or store outside the launch's tensors. The interpreter would do it, and end the process."""
-    tensors = [getattr(x, "base", x) for x in arguments]  # a tensor descriptor holds its tensor
-    storages = [x.untyped_storage() for x in tensors if isinstance(x, torch.Tensor)]
+    storages = [x.untyped_storage() for x in tensors]
     extents = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
 
-    def guarded(method: str, mask_index: int, verb: str) -> Any:
-        def access(pointers: Any, *rest: Any) -> Any:
-            if (live := pointers.data[np.broadcast_to(rest[mask_index].data, pointers.data.shape) != 0]).size:
+    def guarded(method: str, verb: str, *, pointers: int, mask: int) -> Any:
+        def access(*args: Any) -> Any:
+            addresses = args[pointers].data
+            if (live := addresses[np.broadcast_to(args[mask].data, addresses.shape) != 0]).size:
                 low, high = int(live.min()), int(live.max())
                 if not any(start <= low and high < stop for start, stop in extents):
                     raise KitError(f"The kernel {verb} outside its tensors. Look for a missing mask or a wrong stride.")
-            return getattr(type(_BUILDER), method)(_BUILDER, pointers, *rest)
+            return getattr(type(_BUILDER), method)(_BUILDER, *args)
 
         return patch.object(_BUILDER, method, access)
 
-    with guarded("create_masked_load", 0, "reads"), guarded("create_masked_store", 1, "writes"):
+    with (
+        guarded("create_masked_load", "reads", pointers=0, mask=1),
+        guarded("create_masked_store", "writes", pointers=0, mask=2),
+        guarded("create_atomic_rmw", "writes", pointers=1, mask=3),
+    ):
         yield
 
 

@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kit.errors import KitError
 from kit.kernels.launch import HAS_TRITON, triton_internals
+
+Result = TypeVar("Result")
 
 
 def name_of(function: Callable[..., object]) -> str:
@@ -47,6 +49,24 @@ def call_foreign(function: Callable[..., Any], tensors: Sequence[Tensor], option
     message = f"{name_of(function)} has no backward pass, so it cannot train."
     outs = [out if out.requires_grad else without_backward(out, inputs, message) for out in outs]
     return tuple(outs) if len(outs) == 2 else outs[0]
+
+
+def run(fn: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
+    """Call `fn`, and interpret any Triton kernel that it launches on CPU tensors. On a GPU's, they run as usual.
+
+    `fn` is a function that launches kernels, or `kernel[grid]`. In the interpreter, an autotuned kernel takes its
+    first config, and an address outside the launch's tensors raises an error. For a backward pass that launches
+    kernels, use `workbench.run(loss.backward)`.
+    """
+    if is_kernel(fn):
+        raise KitError("A Triton kernel needs a grid. Pass kernel[grid], or a function that launches the kernel.")
+    with triton_internals().interpreting() if HAS_TRITON else nullcontext():
+        return fn(*args, **kwargs)
+
+
+def is_kernel(function: object) -> bool:
+    """Whether it is launched as `function[grid](...)`, with or without autotuning."""
+    return hasattr(function, "run") and hasattr(function, "__getitem__")
 
 
 def interpreting_on_cpu(x: Tensor) -> AbstractContextManager[None]:

@@ -58,6 +58,11 @@ def legend(ax: Axes, **options: Any) -> None:
         text.set_parse_math(False)
 
 
+def legend_under(ax: Axes, **options: object) -> None:
+    under = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
+    legend(ax, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under, frameon=False, **options)
+
+
 def legend_on_top(ax: Axes) -> None:
     """A legend inside the axes, in room that is made for it above the curves. No layout can then cut it off."""
     handles, labels = ax.get_legend_handles_labels()
@@ -80,9 +85,7 @@ def finish(ax: Axes, *, legend_below: bool = False, **settings: object) -> Figur
     if ax.get_xscale() == "linear":  # positions, pairs, layers and steps are whole numbers
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if legend_below:
-        under = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
-        columns = 1 if max(map(len, ax.get_legend_handles_labels()[1]), default=0) > 26 else 2
-        legend(ax, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under, ncols=columns, frameon=False)
+        legend_under(ax, ncols=1 if max(map(len, ax.get_legend_handles_labels()[1]), default=0) > 26 else 2)
     else:
         legend(ax)
     return cast(Figure, ax.figure)

@@ -243,8 +243,10 @@ def plot_outliers(ratios: pd.DataFrame, which: str, *, ax: Axes | None = None) -
 
 
 def plot_errors(errors: np.ndarray, quantity: str, case: str, *, ax: Axes | None = None) -> Figure:
-    """`errors` [B, H, T, D] is in units of the allowed error. Each head is a panel of tokens by channels."""
+    """`errors` [B, H, T, D] is in units of the allowed error. Each head is a panel. It may be [rows, columns] too."""
     figure, ax = figure_and_axes(ax, 7.0, 3.8)
+    across, down = ("column", "row") if errors.ndim == 2 else ("channel", "token")
+    errors = np.array(errors, ndmin=4)
     batch, heads, tokens, channels = errors.shape
     panels = errors.transpose(2, 0, 1, 3).reshape(tokens, -1)
     image = ax.imshow(
@@ -256,7 +258,7 @@ def plot_errors(errors: np.ndarray, quantity: str, case: str, *, ax: Axes | None
     )
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.set(xlabel="channel", ylabel="token", title=textwrap.fill(f"Error in the {quantity}: {case}", 60))
+    ax.set(xlabel=across, ylabel=down, title=textwrap.fill(f"Error in the {quantity}: {case}", 60))
     if batch * heads > 1:
         starts = np.arange(batch * heads) * channels - 0.5
         ax.vlines(starts[1:], -0.5, tokens - 0.5, color="black", linewidth=0.8)

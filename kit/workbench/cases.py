@@ -1,6 +1,6 @@
-"""The awkward inputs that the checks sweep, and the ways to make a failing one smaller."""
+"""The awkward inputs of `check_attention` and `check_rope`, and the ways to make a failing one smaller."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from kit.devices import Device
 from kit.kernels.launch import V_HEAD_SIZE
+from kit.kernels.user_functions import accepted, call_foreign, parameters_of
 
 
 @dataclass(frozen=True)
 class Case:
-    """One seeded call. Each default is the plainest choice, so what a case sets is what it tests."""
+    """One seeded call of attention. Each default is the plainest choice, so what a case sets is what it tests."""
 
     queries: int = 1
     cached: int = 0  # keys minus queries
@@ -53,7 +54,7 @@ class Case:
         """What this case asks for that many attention functions do not offer."""
         return [name for name in EXTENSIONS if getattr(self, name)] + [V_HEAD_SIZE] * bool(self.v_dim)
 
-    def attention_inputs(self, device: Device) -> tuple[list[Tensor], dict[str, object]]:
+    def inputs(self, device: Device) -> tuple[list[Any], dict[str, Any]]:
         """[q, k, v], and the keywords that differ from the defaults."""
         keys = self.queries + self.cached
         shapes = [(self.kv_heads * self.group, self.queries), (self.kv_heads, keys), (self.kv_heads, keys)]
@@ -67,10 +68,24 @@ class Case:
             options["cos"], options["sin"] = self._tables(device)
         return tensors, options
 
-    def rope_inputs(self, device: Device) -> tuple[list[Tensor], dict[str, object]]:
-        """[x, cos, sin], and the keywords that differ from the defaults."""
-        x = self._heads(self.kv_heads * self.group, self.queries, 0, device)
-        return [x, *self._tables(device)], {} if self.pairing == "halves" else {"pairing": self.pairing}
+    def differentiated(self, args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
+        return dict(zip("qkv", args, strict=True)) | ({"the sinks": options["sinks"]} if self.sinks else {})
+
+    def outputs(self, function: Callable[..., object], args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
+        outs = call_foreign(function, args, options)
+        return {"output": outs[0], "log-sum-exp": outs[1]} if self.return_lse else {"output": outs}
+
+    def lacking(self, *functions: Callable[..., object]) -> str:
+        """The first option of this case that the signature of one of `functions` rules out, or ""."""
+        keywords = set(self.inputs("cpu")[1])
+        if missing := {name for function in functions for name in keywords - accepted(function, keywords)}:
+            return min(missing)
+        # A signature cannot show whether V may have its own head size, so the other extensions stand for it.
+        return V_HEAD_SIZE if self.v_dim and not all(accepted(function, EXTENSIONS) for function in functions) else ""
+
+    def may_be_refused_by(self, function: Callable[..., object]) -> bool:
+        """A function that takes the extensions only through **options has not claimed to support them."""
+        return bool(self.extensions) and parameters_of(function).keys().isdisjoint(EXTENSIONS)
 
     def simpler(self) -> Iterator["Case"]:
         """Cases one step plainer than this, the boldest steps first."""
@@ -117,11 +132,28 @@ class Case:
         return torch.stack([end.expand(self.batch, 1, self.queries) for end in (first, stop)], dim=-1)
 
 
+class RopeCase(Case):
+    def inputs(self, device: Device) -> tuple[list[Any], dict[str, Any]]:
+        """[x, cos, sin], and the keywords that differ from the defaults."""
+        x = self._heads(self.kv_heads * self.group, self.queries, 0, device)
+        return [x, *self._tables(device)], {} if self.pairing == "halves" else {"pairing": self.pairing}
+
+    def differentiated(self, args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
+        return {"x": args[0]}
+
+
 SIZES = ("queries", "cached", "batch", "kv_heads", "group", "head_dim")
 KEYWORDS = ("causal", "window", "prefix", "scale", "pairing", "softcap", "return_lse")
 EXTENSIONS = ("softcap", "sinks", "return_lse")
 LAYOUTS = ("token major", "channel major", "sliced")
 HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def representatives(cases: list[Case]) -> list[Case]:
+    """The few that are worth compiling: those in bf16, and the prefill and the decode step with the most options."""
+    ordered = sorted(cases, key=lambda case: (len(case.extensions), len(case.unusual())))
+    richest = {case.queries == 1: case for case in ordered}
+    return [*(case for case in cases if case.dtype == torch.bfloat16), *richest.values()]
 
 
 def _prefill_and_decode(queries: int = 37, **settings: Any) -> list[Case]:
@@ -163,7 +195,7 @@ ATTENTION_CASES = [
 ]  # fmt: skip
 
 ROPE_CASES = [
-    replace(case, pairing=pairing)
+    RopeCase(**vars(replace(case, pairing=pairing)))
     for pairing in ("halves", "adjacent")
     for case in (
         *(Case(queries, group=2) for queries in (1, 2, 17, 64, 259)),

@@ -1,18 +1,11 @@
-"""What a kernel costs on a GPU, as far as the compiler can tell. None of it needs a GPU.
-
-The inner loop is counted in the machine code (SASS). The counts are static: both sides of a branch inside a loop are
-counted. They are a proxy for speed, not a time.
-"""
+"""What a kernel costs on a GPU, as far as the compiler can tell. None of it needs a GPU."""
 
 import math
-import os
 import re
-import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -23,10 +16,11 @@ from kit import kernels
 from kit.devices import DType
 from kit.display import Tabulated, progress
 from kit.errors import KitError, as_list
-from kit.kernels.launch import launch_settings, triton_internals
+from kit.kernels.launch import launch_settings, noting_edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
-from kit.kernels.user_functions import accepted, name_of
-from kit.workbench.source_lines import explain_compile_error
+from kit.kernels.user_functions import accepted, is_kernel, name_of
+from kit.workbench.machine_code import InnerLoop, MachineCode, disassemble, inner_loop
+from kit.workbench.source_lines import LINE_COLUMNS, count_by_line, explain_compile_error
 from kit.workbench.timing import median_milliseconds, random_heads, rotary_tables
 
 AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
@@ -34,20 +28,6 @@ REGISTERS_PER_MULTIPROCESSOR = 65_536
 TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 MATRIX_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma", "v_wmma")
 TARGETS = ("sm_80", "sm_90")
-MATRIX = re.compile(r"HMMA|HGMMA|UTC\w*MMA")
-SPILL = re.compile(r"LDL|STL")
-WGMMA_WAIT = re.compile(r"WARPGROUP\.DEPBAR")
-
-
-class InnerLoop(NamedTuple):
-    """One iteration of the leanest loop that has matrix products. In attention, that is the loop with no mask."""
-
-    loop_instructions: int  # for one warp
-    per_mflop: int  # for all warps, over the MFLOP that the source asks for, so that repeated products count as cost
-    loop_spills: int  # loads and stores of spilled registers
-    waits: int  # for wgmma results
-
-
 COUNTS = ("registers", "spill_bytes", "limit_kb", "async_copies", *InnerLoop._fields)
 
 
@@ -78,17 +58,30 @@ class DoesNotCompile(KitError):
 class CompileReport(Tabulated):
     """`table` has a row for each kernel and target, and `ptx[kernel, target]` is its assembly.
 
-    A second variant of one kernel is called "name (2)".
+    A second variant of one kernel is called "name (2)", and `config` names each config of an autotuned one.
 
     `registers` and `spill_bytes` are per thread. `occupancy` is the share of a multiprocessor's warp slots
     that registers and shared memory let the kernel fill. `async_copies` counts instructions that load into
-    shared memory in the background. The last four columns count one iteration of the inner loop's machine code, on
-    NVIDIA's GPUs: its `loop_instructions`, the instructions `per_mflop` of matrix work, its `loop_spills`, and its
-    `waits` for wgmma. They are a proxy for speed, and no measurement of it.
+    shared memory in the background. On NVIDIA's GPUs, the last five columns count one iteration of the inner loop:
+    its `loop_instructions`, the instructions `per_mflop` of matrix work, its `loop_spills`, its `waits` for wgmma, and
+    the `loop_bytes` that it loads. They are a proxy for speed, and no measurement of it.
+
+    `lines` splits the `instructions` of each kernel, and those `in_loop`, by the source line that they came from.
     """
 
     table: pd.DataFrame
     ptx: dict[tuple[str, str], str] = field(default_factory=dict)
+    lines: pd.DataFrame = field(default_factory=pd.DataFrame)
+    edits: Sequence[str] = ()
+
+    def _caption(self) -> str:
+        return f"With your edits of {', '.join(self.edits)}." if self.edits else ""
+
+    def _tables(self) -> list[pd.DataFrame]:
+        """One table would be too wide for a notebook."""
+        table = self.table.set_index(["kernel", "target"])
+        last = [name for name in ("config", *InnerLoop._fields) if name in table and table[name].notna().any()]
+        return [table.drop(columns=["config", *InnerLoop._fields], errors="ignore"), *([table[last]] if last else [])]
 
 
 def compile_report(
@@ -103,28 +96,43 @@ def compile_report(
     `fn` is a `@triton.jit` kernel or any function that launches some. CPU tensors stand in for a GPU's:
     only their dtypes, shapes and strides matter. `tiles` replaces the table's in the kit's attention launchers.
     """
-    internals = triton_internals()
-    rows, ptx = [], {}
-    for target in check_targets(targets):
-        with internals.recording() as launches, launch_settings(target=target, tiles=tiles):
-            _on_triton(fn)(*args, **kwargs)
-        if not launches:
-            raise KitError(f"{name_of(fn)} launched no Triton kernel, so there is nothing to compile.")
-        seen, variants = set(), Counter[str]()
-        for launch in launches:
-            name = launch.kernel.__name__.removesuffix("_kernel")
-            try:
-                compiled = internals.compile_launch(launch, target)
-            except Exception as error:
-                reason = explain_compile_error(error, launch)
-                raise DoesNotCompile(f"{name} does not compile for {target}: {reason}") from error
-            if compiled.hash not in seen:
-                seen.add(compiled.hash)
-                variants[name] += 1
-                name += f" ({variants[name]})" if variants[name] > 1 else ""
-                ptx[name, target] = compiled.asm["ptx" if target.startswith("sm_") else "amdgcn"]
-                rows.append({"kernel": name, "target": target} | _resources(compiled, target, ptx[name, target]))
-    return CompileReport(pd.DataFrame(rows).astype(dict.fromkeys(InnerLoop._fields, "Int64")), ptx)
+    call = partial(_on_triton(fn), *args, **kwargs)
+    rows, ptx, lines = [], {}, []
+    with noting_edits() as edits:
+        for target in check_targets(targets):
+            for name, (launch, compiled) in compile_launches(call, target, tiles, name_of(fn)).items():
+                ptx[name, target] = compiled.asm["ptx" if target in GPUS else "amdgcn"]
+                code = disassemble(compiled) if target in GPUS else None
+                loop, body = inner_loop(compiled, code) if code else (InnerLoop(), [])
+                row = {"kernel": name, "target": target}
+                rows.append(row | {"config": launch.config} | _resources(compiled, target, code) | loop._asdict())
+                lines += [row | line for line in count_by_line(launch, code.instructions, body)] if code else []
+    table = pd.DataFrame(rows).astype(dict.fromkeys(InnerLoop._fields, "Int64"))
+    table = table if table["config"].any() else table.drop(columns="config")
+    return CompileReport(table, ptx, pd.DataFrame(lines, columns=["kernel", "target", *LINE_COLUMNS]), sorted(edits))
+
+
+def compile_launches(
+    call: Callable[[], object], target: str, tiles: Tiles | None, caller: str = "It"
+) -> dict[str, tuple[Any, Any]]:
+    """Each distinct launch that `call` makes, with its compiled kernel, by the name that a report gives it."""
+    with triton_internals().recording() as launches, launch_settings(target=target, tiles=tiles):
+        call()
+    if not launches:
+        raise KitError(f"{caller} launched no Triton kernel, so there is nothing to compile.")
+    found: dict[str, tuple[Any, Any]] = {}
+    variants = Counter[str]()
+    for launch in launches:
+        name = launch.kernel.__name__.removesuffix("_kernel")
+        try:
+            compiled = triton_internals().compile_launch(launch, target)
+        except Exception as error:
+            which, reason = f" with {launch.config}" if launch.config else "", explain_compile_error(error, launch)
+            raise DoesNotCompile(f"{name} does not compile for {target}{which}: {reason}") from error
+        if all(compiled.hash != other.hash for _, other in found.values()):
+            variants[name] += 1
+            found[f"{name} ({variants[name]})" if variants[name] > 1 else name] = launch, compiled
+    return found
 
 
 def kernel_report(
@@ -210,20 +218,19 @@ def check_targets(targets: str | Sequence[str]) -> list[str]:
     return targets
 
 
-def _on_triton(function: Callable[..., object]) -> Callable[..., Any]:
+def _on_triton(function: Any) -> Callable[..., Any]:
     """`function` as a call that launches Triton kernels, even on CPU tensors."""
-    if hasattr(function, "run") and hasattr(function, "__getitem__"):
+    if is_kernel(function):
         return function[(1,)]
     if getattr(function, "func", function) in (kernels.attention, kernels.rope):
         return lambda *args, **kwargs: function(*args, **{"backend": "triton"} | kwargs)
     return function
 
 
-def _resources(compiled: Any, target: str, assembly: str) -> dict[str, object]:
-    shared, gpu, loop = compiled.metadata.shared, GPUS.get(target), None
-    if target.startswith("sm_"):
-        sass = disassemble(compiled)
-        registers, spills, loop = _number(r"REG:(\d+)", sass), _number(r"STACK:(\d+)", sass), inner_loop(compiled, sass)
+def _resources(compiled: Any, target: str, code: MachineCode | None) -> dict[str, object]:
+    shared, gpu, assembly = compiled.metadata.shared, GPUS.get(target), compiled.asm["ptx" if code else "amdgcn"]
+    if code:
+        registers, spills = _number(r"REG:(\d+)", code.usage), _number(r"STACK:(\d+)", code.usage)
     else:
         registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
         spills = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
@@ -239,7 +246,6 @@ def _resources(compiled: Any, target: str, assembly: str) -> dict[str, object]:
         "occupancy": gpu and occupancy(gpu, registers, shared, compiled.metadata.num_warps),
         "matrix": matrix.removesuffix(".mma_async"),
         "async_copies": len(re.findall(r"cp\.async\.(?:c[ag]|bulk\.tensor)", assembly)),
-        **(loop._asdict() if loop else dict.fromkeys(InnerLoop._fields)),
     }
 
 
@@ -254,54 +260,3 @@ def _number(pattern: str, text: str) -> int:
     if (match := re.search(pattern, text)) is None:
         raise KitError(f"The compiler's output has no {pattern!r}. This version of Triton is not supported.")
     return int(match[1])
-
-
-def disassemble(compiled: Any) -> str:
-    """The SASS, with the count of registers and stack bytes."""
-    tool = Path(triton_internals().cuobjdump())
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        beside = os.environ | {"PATH": str(tool.parent)}  # it calls nvdisasm
-        return subprocess.check_output(
-            [tool, "-sass", "-res-usage", cubin.name], text=True, env=beside, stderr=subprocess.DEVNULL
-        )
-
-
-def inner_loop(compiled: Any, sass: str) -> InnerLoop | None:
-    """None if no loop uses the matrix units, or if the compiler's loops cannot be matched with the source's."""
-    bodies, flops = matrix_loops(sass), _flops_of_loops(compiled.asm["ttir"])
-    if len(set(flops)) == 1:
-        flops = flops[:1] * len(bodies)
-    if not bodies or len(bodies) != len(flops):
-        return None
-    cost, body = min((len(body) / work, body) for body, work in zip(bodies, flops, strict=True))
-    spills, waits = (sum(map(bool, map(kind.match, body))) for kind in (SPILL, WGMMA_WAIT))
-    return InnerLoop(len(body), round(cost * compiled.metadata.num_warps * 1e6), spills, waits)
-
-
-def matrix_loops(sass: str) -> list[list[str]]:
-    """The instructions of each innermost loop that has a matrix instruction, in order."""
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", sass)
-    code = {int(address, 16): instruction for address, instruction in lines}
-    loops = {}
-    for end, instruction in code.items():
-        if (jump := re.match(r"BRA\b.*?0x([0-9a-f]+)", instruction)) and (start := int(jump[1], 16)) < end:
-            body = [one for address, one in code.items() if start <= address <= end]
-            # Waits on a barrier are placed after the kernel's exit, and jump back into it.
-            if any(map(MATRIX.match, body)) and "EXIT" not in body:
-                loops[start, end] = body
-    return [
-        body
-        for (start, end), body in loops.items()
-        if sum(start <= other_start and other_end <= end for other_start, other_end in loops) == 1
-    ]
-
-
-def _flops_of_loops(ttir: str) -> list[int]:
-    """The work of the `tl.dot` calls in each loop that has any, from the shapes in Triton's first IR."""
-    flops = []
-    for loop in ttir.split("scf.for")[1:]:
-        shapes = re.findall(r"tt\.dot .*? : tensor<([\dx]+)x\w+> \* tensor<[\dx]*?(\d+)x[a-z]\w*>", loop)
-        flops.append(sum(2 * math.prod(map(int, left.split("x"))) * int(columns) for left, columns in shapes))
-    return [work for work in flops if work]

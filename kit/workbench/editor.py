@@ -8,15 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from html import escape
 from typing import Any
 
 from kit import kernels
-from kit.display import in_notebook
+from kit.display import as_plain_text, in_notebook
 from kit.errors import KitError, check_choice
 from kit.kernels.launch import Edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
 
 MODULES = ("tiling", "rotary", "prefill", "decode", "backward")
+DIFF_COLOURS = {"+": "#2ea04340", "-": "#f8514940", "@": "#388bfd30"}  # translucent, for a light or a dark theme
 
 
 def kernel_source(name: str) -> str:
@@ -92,13 +94,17 @@ class Diff(str):
     def __repr__(self) -> str:
         return self or "There is no difference from the kit's own."
 
-    def _repr_markdown_(self) -> str:
-        return f"````diff\n{self}\n````" if self else repr(self)
+    def _repr_html_(self) -> str:
+        lines = "".join(
+            f'<div style="background-color:{DIFF_COLOURS.get(line[:1], "transparent")}">{escape(line)}</div>'
+            for line in repr(self).splitlines()
+        )
+        return as_plain_text(f'<pre style="margin:0;white-space:pre;overflow-x:auto;font-size:11px">{lines}</pre>')
 
 
 def diff(function: Callable[..., object]) -> Diff:
     """Show how an edited `@triton.jit` function, or each edit inside a `my_attention`, differs from the kit's."""
-    edits = getattr(function, "edits", None)
+    edits = getattr(getattr(function, "func", function), "edits", None)
     lines: list[str] = []
     for name, edited in (edits.functions if isinstance(edits, Edits) else _by_name([function])).items():
         ours, theirs = (textwrap.dedent(inspect.getsource(one.fn)).splitlines() for one in (_stock()[name], edited))

@@ -1,4 +1,4 @@
-"""The lines of a user's Triton code: the one behind an error, and the branches that a run never entered."""
+"""The lines of a user's Triton code: the one behind an error, those that never ran, and what each compiles to."""
 
 import ast
 import inspect
@@ -6,13 +6,16 @@ import linecache
 import sysconfig
 import textwrap
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import kit
 from kit.kernels.launch import triton_internals
+from kit.workbench.machine_code import Instruction
 
+LINE_COLUMNS = ("function", "line", "source", "instructions", "in_loop")
 KIT = str(Path(kit.__path__[0]))
 LIBRARIES = (KIT + "/", *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), "<frozen")
 
@@ -55,6 +58,24 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def count_by_line(launch: object, code: list[Instruction], loop: list[Instruction]) -> list[dict[str, object]]:
+    """A row for each source line. An instruction counts for the user's line that led to it, or else for the kit's."""
+    names: dict[tuple[str, int], str] = {}
+    for function in triton_internals().functions_of(launch):
+        source, start = inspect.getsourcelines(function.fn)
+        names |= {(function.fn.__code__.co_filename, start + i): function.__name__ for i in range(len(source))}
+
+    def line_of(instruction: Instruction) -> tuple[str, int]:
+        places = instruction.origin or [("", 0)]
+        return min(places, key=lambda place: (not is_users(place[0]), not place[0].startswith(KIT)))
+
+    rows, in_loop = [], Counter(map(line_of, loop))
+    for place, count in sorted(Counter(map(line_of, code)).items(), key=lambda x: (not is_users(x[0][0]), x[0])):
+        values = (names.get(place, ""), place[1], linecache.getline(*place).strip(), count, in_loop[place])
+        rows.append(dict(zip(LINE_COLUMNS, values, strict=True)))
+    return rows
 
 
 def unreached_branches(functions: set[Any], lines: set[tuple[str, int]]) -> list[str]:

@@ -1,7 +1,7 @@
 """What a user's kernel does to a real model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kit import kernels
 from kit.display import Summarized
 from kit.errors import KitError
+from kit.kernels.launch import noting_edits
 from kit.model.changes import all_or_nothing, post_hooks
 from kit.model.lm_head import chunks_of, divergence, token_losses
 from kit.model.parts import attention_modules, find_decoder
@@ -38,6 +39,7 @@ class Trial(Summarized):
     loss_after: float
     launches: Counter[str]
     milliseconds: tuple[float, float] | None
+    edits: Sequence[str] = ()
 
     @property
     def first_diverging_layer(self) -> int | None:
@@ -57,6 +59,7 @@ class Trial(Summarized):
             "logit KL": f"{self.kl:.2g} nats",
             "loss": f"{self.loss_before:.4f} to {self.loss_after:.4f} nats ({self.loss_change:+.2g})",
             "time": times,
+            **({"your edits": ", ".join(self.edits)} if self.edits else {}),
             "ran": ", ".join(f"{name} {count:,}" for name, count in self.launches.items()),
         }
 
@@ -80,7 +83,10 @@ def trial(
     if not (scored := real[:, :-1] & real[:, 1:]).any():
         raise KitError("A trial needs at least two tokens.")
 
-    with use_kernels(model, attention=attention, rope=rope, layers=layers, backend=backend) as patch:
+    with (
+        use_kernels(model, attention=attention, rope=rope, layers=layers, backend=backend) as patch,
+        noting_edits() as edits,
+    ):
         outputs_after, after, head = _run(model, batch)
         launches, time_after = patch.launches.copy(), _time(model, batch)
     with suspended(model, patch.name):
@@ -96,7 +102,7 @@ def trial(
     targets = batch["input_ids"][:, 1:][scored][None]
     loss_before, loss_after = (token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after))
     times = (time_before, time_after) if time_before and time_after else None
-    return Trial(table, kl.mean().item(), loss_before, loss_after, launches, times)
+    return Trial(table, kl.mean().item(), loss_before, loss_after, launches, times, sorted(edits))
 
 
 def _rounded_otherwise(q: Tensor, k: Tensor, v: Tensor, *, scale: float, **options: Any) -> Tensor:

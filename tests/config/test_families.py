@@ -196,6 +196,15 @@ def test_will_it_fit():
     assert bytes(panel.picture.value) == as_png(replace(estimate, batch=8).plot())
 
 
+def test_the_longest_text_that_fits_and_lengths_past_a_models_limit():
+    estimate = kit.estimate_memory(["llama-2-70b", "llama-2-7b", "mistral-7b"], length=5000)
+    longest = int((80e9 - kit.read_spec("llama-2-7b").weight_bytes("bfloat16")) // (2 * 32 * 4096 * 2))
+    assert estimate.lengths["longest"].tolist() == [0, longest, 2**31]
+    assert [bool(bar.get_hatch()) for bar in estimate.plot().axes[0].containers[1]] == [True, True, False]
+    (panel := estimate.explore()).controls["length"].value = 12_345
+    assert bytes(panel.picture.value) == as_png(replace(estimate, length=12_345).plot())
+
+
 @pytest.fixture
 def acme(monkeypatch):
     def translate(config):
