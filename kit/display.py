@@ -18,7 +18,10 @@ class Summarized:
     def __repr__(self) -> str:
         title, rows = self._summary()
         width = max(map(len, rows), default=0)
-        return "\n".join([title, *(f"  {label:<{width}}  {value}" for label, value in rows.items())])
+        lines = (
+            f"  {label:<{width}}  {value}".replace("\n", "\n" + " " * (width + 4)) for label, value in rows.items()
+        )
+        return "\n".join([title, *lines])
 
     def _repr_html_(self) -> str:
         title, rows = self._summary()

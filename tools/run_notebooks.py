@@ -32,7 +32,8 @@ def with_parameters(notebook: Any, parameters: Mapping[str, Any]) -> Any:
 
 def execute(path: Path, parameters: Mapping[str, Any] | None = None) -> Any:
     notebook = with_parameters(nbformat.read(path, as_version=4), parameters or {})
-    NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute()
+    with tempfile.TemporaryDirectory() as folder:  # for what the notebook saves
+        NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute(cwd=folder)
     keep_widgets_visible(notebook, keep_state=False)
     notebook = nbformat.from_dict(notebook)
     if _size(notebook) > MAX_BYTES:

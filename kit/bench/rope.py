@@ -24,6 +24,7 @@ from kit.probes.loss import loss_by_position
 from kit.probes.methods import Method, named_methods, patches_for
 from kit.probes.passkey import passkey
 from kit.rope.remapping import REMAPPINGS
+from kit.views.plots import RECENT
 
 CONTROL_LENGTH = 512
 
@@ -90,7 +91,8 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
     start = time.perf_counter()
     fit = fit_rope(model, pieces[study.texts :], length=study.length)
     seconds, methods = time.perf_counter() - start, study.methods | {"fitted": fit}
-    table = compare_rope(model, pieces[: study.texts], methods).table
+    comparison = compare_rope(model, pieces[: study.texts], methods)
+    table = comparison.table.join(comparison.versus(RECENT, tokens="far").add_prefix("far_"))
     named = {"unscaled": None, **named_methods(methods, study.passkey_length)}
     found = pd.DataFrame({label: find_passkeys(model, tokenizer, study, method) for label, method in named.items()})
     return table.loc[:, ~table.columns.str.startswith("ppl ")].join(found.T), seconds

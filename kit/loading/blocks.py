@@ -127,7 +127,8 @@ def load_blocks(
 ) -> Blocks:
     """Load a range of a model's layers, and fetch and open only the shards that hold them.
 
-    `parts` adds any of "embedding", "norm" and "head".
+    The result takes hidden states [B, T, hidden], and gives those after the layers numbered `blocks`.
+    `parts` adds any of "embedding", "norm" and "head". The options from `dtype` on are those of `load`.
     `ignore` has regular expressions for saved names to skip as well. Skipping a weight that the layers need is still
     an error.
     """

@@ -85,6 +85,9 @@ def load(
     """Load an ordinary transformers model, in eval mode, and its tokenizer from a Hub id or a folder.
 
     Common faults of checkpoints are repaired in memory: see `load_report`. A checkpoint's code is never run.
+    `dtype="auto"` is the checkpoint's half type on a GPU, and float32 elsewhere. `family` and `overrides` are as for
+    `read_spec`, and `attn_implementation`, `revision` and `token` are as in transformers.
+
     `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.
     `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
     `layers` keeps only that many of the first layers, and `stream` reads each layer when it is needed.

@@ -111,6 +111,7 @@ def fit_rope(
     `documents` and `validation` are texts of at least `length` tokens, as from `kit.documents`. They are cut into
     pieces of that length, and by default the last piece is held out for validation. The result has the step with
     the lowest validation loss past the trained length. An interrupt ends the fit and returns the best step so far.
+    Each of the `steps` of Adam reads `tokens_per_step` tokens, which `seed` picks from all over one piece.
     """
     own = checkpoint_rope(model)
     length = check_integer("length", length, low=own.trained_length + 1, high=2**24)

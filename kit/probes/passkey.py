@@ -138,7 +138,10 @@ def retrieval_heads(
     trials: int = 3,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Rank the heads by `key_weight`: their mean attention to a hidden passkey while the model writes the answer."""
+    """Rank the heads by `key_weight`: their mean attention to a hidden passkey while the model writes the answer.
+
+    Each of the `trials` is a prompt of `length` tokens with the key at `depth`, where 0 is the start and 1 the end.
+    """
     length, depth = check_integer("length", length, high=2**24), check_number("depth", depth, low=0, high=1)
     builder, rows = PromptBuilder(tokenizer), []
     for numbers in progress(random_keys(trials, seed), desc="retrieval heads", unit="trial"):

@@ -146,7 +146,8 @@ def kernel_report(
 ) -> CompileReport:
     """Run `compile_report` on a prefill and a decode step, with 32 query heads, 8 KV heads and fused RoPE.
 
-    `options`, such as `window`, go to `fn`, which has the signature of `kernels.attention`.
+    `options`, such as `window`, go to `fn`, which has the signature of `kernels.attention`. `backward=True` compiles
+    the backward kernels too.
     """
     q, k, v = random_heads(256, head_dim=head_dim, dtype=dtype, device="cpu")
     cos, sin = rotary_tables(256, head_dim // 2, dtype=q.dtype, device="cpu")

@@ -23,7 +23,10 @@ def random_heads(
     dtype: DType = torch.bfloat16,
     device: Device = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Make seeded random q, k and v for one sequence. The default sizes are those of Llama 3 8B."""
+    """Make seeded random q, k and v for one sequence. The default sizes are those of Llama 3 8B.
+
+    q is [1, heads, queries, head_dim], and k and v are [1, kv_heads, tokens, head_dim]. `queries` defaults to `tokens`.
+    """
     device = choose_device(device)
     dtype = choose_dtype(dtype, None, device)
     generator = torch.Generator(device).manual_seed(0)
