@@ -142,7 +142,8 @@ def attend_tile(
     if softcap is not None:
         scores, scale = tanh(scores * (scale / softcap)), softcap
     if SCORE_MOD is not None:
-        scores = call_modifier(SCORE_MOD, scores * scale, batch, heads, positions[:, None], keys[None, :], extra)
+        q_idx, kv_idx = positions[:, None], keys[None, :]
+        scores = call_modifier(SCORE_MOD, scores * scale, batch, heads, q_idx, kv_idx, extra)
         scale = 1.0
     to_base2 = scale * LOG2_E
     if visible is not None:

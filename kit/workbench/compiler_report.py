@@ -81,7 +81,10 @@ class CompileReport(Tabulated):
         """One table would be too wide for a notebook."""
         table = self.table.set_index(["kernel", "target"])
         last = [name for name in ("config", *InnerLoop._fields) if name in table and table[name].notna().any()]
-        return [table.drop(columns=["config", *InnerLoop._fields], errors="ignore"), *([table[last]] if last else [])]
+        return [
+            table.drop(columns=["config", *InnerLoop._fields], errors="ignore"),
+            *([table[last].astype("string").fillna("")] if last else []),
+        ]
 
 
 def compile_report(

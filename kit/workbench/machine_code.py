@@ -34,7 +34,7 @@ class MachineCode(NamedTuple):
 class InnerLoop(NamedTuple):
     """One iteration of the leanest loop that has matrix products. In attention, that is the loop with no mask.
 
-    In a kernel that has no such loop, it is the longest one that loads from memory.
+    In a kernel that has no such loop, it is the one that loads most.
     """
 
     loop_instructions: int | None = None  # for one warp
@@ -76,7 +76,7 @@ def inner_loop(compiled: Any, code: MachineCode) -> tuple[InnerLoop, list[Instru
         bodies, sources = _machine_loops(code.instructions, LOAD), _source_loops(compiled.asm["ttir"], SOURCE_LOAD)
         if not bodies or len(bodies) != len(sources):
             return InnerLoop(), []
-        body, source = max(zip(bodies, sources, strict=True), key=lambda loop: len(loop[0]))
+        body, source = max(zip(bodies, sources, strict=True), key=lambda loop: _bytes_loaded(loop[1]))
         per_mflop, loaded = None, _bytes_loaded(source)
     spills, waits = (sum(bool(kind.match(one.text)) for one in body) for kind in (SPILL, WGMMA_WAIT))
     return InnerLoop(len(body), per_mflop, spills, waits, loaded), body
