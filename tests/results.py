@@ -46,7 +46,7 @@ def every_result(folder):
         "add_value_head": kit.add_value_head(model),
         "plan_blocks": kit.plan_blocks(folder, 0),
         "load_blocks": kit.load_blocks(folder, 0),
-        "check": workbench.check_rope(kernels.reference.rope),
+        "check_attention": workbench.check_rope(kernels.reference.rope),
         "compile_report": workbench.compile_report(
             kernels.rope, torch.ones(1, 1, 8, 16), *torch.ones(2, 1, 8, 8), targets="sm_80"
         ),

@@ -159,7 +159,7 @@ RESULTS = {
     ],
     "Workbench": [
         Result(
-            "`check`, `check_attention` and `check_rope`",
+            "`check_attention`, `check_rope` and `check`",
             "workbench.checks:Check",
             "passed table smallest skipped unreached launches edits plot",
             {"table": "case error problem"},
