@@ -159,7 +159,9 @@ def test_the_report_counts_the_bytes_of_the_loop_and_splits_instructions_by_line
     (row,), lines = report.table.itertuples(), report.lines
     assert row.loop_bytes == 32 * (2 + 4) and lines["in_loop"].sum() == row.loop_instructions
     assert set(lines["function"]) <= {"norm_kernel", ""}
-    (reduction,) = lines[lines["source"].str.startswith("scale = ")].itertuples()  # tl.sum is Triton's own code
+    # tl.sum is Triton's own code, and version 3.6 does not record which line called it.
+    start = "return core.reduce" if triton.__version__.startswith("3.6") else "scale = "
+    (reduction,) = lines[lines["source"].str.startswith(start)].itertuples()
     assert reduction.instructions >= 5 and reduction.in_loop == 0  # it takes five shuffles to sum over a warp
 
     q, k, v = workbench.random_heads(256, device="cpu")
