@@ -27,8 +27,7 @@ class Effects(Trace):
     def scan(self, count: int) -> tuple[pd.DataFrame, Tensor]:
         """The `count` edges with the largest effects, and the sum of the score gradients at each key."""
         best, by_key = torch.zeros(0, len(EDGE), dtype=torch.float64), torch.zeros(self._length)
-        heads = [(layer, head) for layer, call in self._layers.items() for head in range(call.q.shape[1])]
-        for layer, head in progress(heads, desc="edges", unit="head"):
+        for layer, head in progress(self._every_head, desc="edges", unit="head"):
             call = self._layers[layer]
             # No gradient reaches most queries of the last layer, or any after the answer.
             reached = self._gradients[layer][head].any(dim=1).nonzero()[:, 0]

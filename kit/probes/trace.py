@@ -203,8 +203,7 @@ class Trace(Summarized):
         queries = (counts * self._real[batch]).nonzero()[:, 0]
         if (table := self._received.get(batch) if counts.all() else None) is None:
             totals = {}
-            heads = [(layer, head) for layer, call in self._layers.items() for head in range(call.q.shape[1])]
-            for layer, head in progress(heads, unit="head"):
+            for layer, head in progress(self._every_head, unit="head"):
                 totals[layer, head] = total = np.zeros(self._length, np.float32)
                 for _, weights in self._bands(layer, head, batch, queries):
                     total[: weights.shape[1]] += weights.sum(dim=0).cpu().numpy()
@@ -281,6 +280,10 @@ class Trace(Summarized):
     @cached_property
     def _received(self) -> dict[int, pd.DataFrame]:
         return {}
+
+    @property
+    def _every_head(self) -> list[tuple[int, int]]:
+        return [(layer, head) for layer, call in self._layers.items() for head in range(call.q.shape[1])]
 
     @property
     def _texts(self) -> list[tuple[int, Tensor]]:

@@ -83,9 +83,9 @@ class Case:
         # A signature cannot show whether V may have its own head size, so the other extensions stand for it.
         return V_HEAD_SIZE if self.v_dim and not all(accepted(function, EXTENSIONS) for function in functions) else ""
 
-    def may_be_refused_by(self, function: Callable[..., object]) -> bool:
-        """A function that takes the extensions only through **options has not claimed to support them."""
-        return bool(self.extensions) and parameters_of(function).keys().isdisjoint(EXTENSIONS)
+    def option_refusable_by(self, function: Callable[..., object]) -> str:
+        """An extension of this case that `function` takes only through **options, and so has not claimed, or ""."""
+        return self.extensions[0] if self.extensions and parameters_of(function).keys().isdisjoint(EXTENSIONS) else ""
 
     def simpler(self) -> Iterator["Case"]:
         """Cases one step plainer than this, the boldest steps first."""
@@ -195,15 +195,15 @@ ATTENTION_CASES = [
 ]  # fmt: skip
 
 ROPE_CASES = [
-    RopeCase(**vars(replace(case, pairing=pairing)))
+    replace(case, pairing=pairing)
     for pairing in ("halves", "adjacent")
     for case in (
-        *(Case(queries, group=2) for queries in (1, 2, 17, 64, 259)),
-        *(Case(17, head_dim=size) for size in (8, 80, 256)),
-        Case(131, group=3, head_dim=128),
-        *(Case(19, head_dim=size, rotated=share) for size, share in ((64, 0.25), (80, 0.3), (128, 0.5))),
-        *(Case(19, batch=3, group=2, tables=tables) for tables in ("shared", "per row", "strided")),
-        *(Case(19, batch=2, group=3, layout=layout) for layout in LAYOUTS),
-        *(Case(37, head_dim=64, dtype=dtype) for dtype in HALF_TYPES),
+        *(RopeCase(queries, group=2) for queries in (1, 2, 17, 64, 259)),
+        *(RopeCase(17, head_dim=size) for size in (8, 80, 256)),
+        RopeCase(131, group=3, head_dim=128),
+        *(RopeCase(19, head_dim=size, rotated=share) for size, share in ((64, 0.25), (80, 0.3), (128, 0.5))),
+        *(RopeCase(19, batch=3, group=2, tables=tables) for tables in ("shared", "per row", "strided")),
+        *(RopeCase(19, batch=2, group=3, layout=layout) for layout in LAYOUTS),
+        *(RopeCase(37, head_dim=64, dtype=dtype) for dtype in HALF_TYPES),
     )
 ]

@@ -19,6 +19,7 @@ from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, noting_edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import accepted, is_kernel, name_of
+from kit.workbench.editor import edits_of
 from kit.workbench.machine_code import InnerLoop, MachineCode, disassemble, inner_loop
 from kit.workbench.source_lines import LINE_COLUMNS, count_by_line, explain_compile_error
 from kit.workbench.timing import median_milliseconds, random_heads, rotary_tables
@@ -104,11 +105,12 @@ def compile_report(
     with noting_edits() as edits:
         for target in check_targets(targets):
             for name, (launch, compiled) in compile_launches(call, target, tiles, name_of(fn)).items():
-                ptx[name, target] = compiled.asm["ptx" if target in GPUS else "amdgcn"]
+                ptx[name, target] = assembly = compiled.asm["ptx" if target in GPUS else "amdgcn"]
                 code = disassemble(compiled) if target in GPUS else None
                 loop, body = inner_loop(compiled, code) if code else (InnerLoop(), [])
                 row = {"kernel": name, "target": target}
-                rows.append(row | {"config": launch.config} | _resources(compiled, target, code) | loop._asdict())
+                resources = _resources(compiled, target, assembly, code)
+                rows.append(row | {"config": launch.config} | resources | loop._asdict())
                 lines += [row | line for line in count_by_line(launch, code.instructions, body)] if code else []
     table = pd.DataFrame(rows).astype(dict.fromkeys(InnerLoop._fields, "Int64"))
     table = table if table["config"].any() else table.drop(columns="config")
@@ -180,7 +182,7 @@ def sweep_tiles(
     candidates = [tiles] if isinstance(tiles, Tiles) else list(tiles)
     if not all(isinstance(candidate, Tiles) for candidate in candidates):
         raise KitError(f"tiles must be a list of workbench.Tiles(queries, keys, warps, stages); got {candidates}.")
-    if getattr(getattr(getattr(fn, "func", fn), "edits", None), "tiles", None):
+    if (edits := edits_of(fn)) and edits.tiles:
         raise KitError(f"{name_of(fn)} has tiles of its own. To sweep them, make it without tiles=.")
     rows = [
         vars(candidate) | row
@@ -231,8 +233,8 @@ def _on_triton(function: Any) -> Callable[..., Any]:
     return function
 
 
-def _resources(compiled: Any, target: str, code: MachineCode | None) -> dict[str, object]:
-    shared, gpu, assembly = compiled.metadata.shared, GPUS.get(target), compiled.asm["ptx" if code else "amdgcn"]
+def _resources(compiled: Any, target: str, assembly: str, code: MachineCode | None) -> dict[str, object]:
+    shared, gpu = compiled.metadata.shared, GPUS.get(target)
     if code:
         registers, spills = _number(r"REG:(\d+)", code.usage), _number(r"STACK:(\d+)", code.usage)
     else:

@@ -104,12 +104,18 @@ class Diff(str):
 
 def diff(function: Callable[..., object]) -> Diff:
     """Show how an edited `@triton.jit` function, or each edit inside a `my_attention`, differs from the kit's."""
-    edits = getattr(getattr(function, "func", function), "edits", None)
+    edits = edits_of(function)
     lines: list[str] = []
-    for name, edited in (edits.functions if isinstance(edits, Edits) else _by_name([function])).items():
+    for name, edited in (edits.functions if edits else _by_name([function])).items():
         ours, theirs = (textwrap.dedent(inspect.getsource(one.fn)).splitlines() for one in (_stock()[name], edited))
         lines += difflib.unified_diff(ours, theirs, f"the kit's {name}", f"your {name}", lineterm="", n=2)
     return Diff("\n".join(lines))
+
+
+def edits_of(function: object) -> Edits | None:
+    """Those of a function from `attention_with` or `rope_with`, or of a `partial` of one."""
+    edits = getattr(getattr(function, "func", function), "edits", None)
+    return edits if isinstance(edits, Edits) else None
 
 
 def _through(public: Callable[..., object], edits: Edits) -> Callable[..., object]:

@@ -20,6 +20,7 @@ class GivenCase:
 
     number: int
     args: Sequence[object]
+    extensions: Sequence[str] = ()
 
     def __str__(self) -> str:
         return f"case {self.number}: {', '.join(map(_described, self.args))}"
@@ -28,6 +29,11 @@ class GivenCase:
     def dtype(self) -> torch.dtype:
         """The narrowest float type among the arguments."""
         return min((x.dtype for x in floats_in(self.args)), key=lambda dtype: dtype.itemsize, default=torch.float32)
+
+    def lacking(self, *functions: Callable[..., object]) -> str:
+        return ""
+
+    option_refusable_by = lacking
 
     def inputs(self, device: Device) -> tuple[list[Any], dict[str, Any]]:
         return tree_map_only(Tensor, partial(_copy, device=device), list(self.args)), {}

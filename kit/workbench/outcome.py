@@ -38,15 +38,15 @@ class Outcome:
 def outcome_of(fn: Function, reference: Function, case: AnyCase, device: torch.device, gradients: bool) -> Outcome:
     if case.dtype == torch.bfloat16 and device.type == "cuda" and capability(device) < 80:
         return Outcome(case, lacks="bfloat16, which this GPU lacks")
-    if isinstance(case, Case) and (lacking := case.lacking(fn, reference)):
+    if lacking := case.lacking(fn, reference):
         return Outcome(case, lacks=lacking)
     args, options = tree_map_only(Tensor, _widened, case.inputs(float64_device(device)))
     try:
         plain = results(reference, case, *case.inputs(device), gradients)
         exact = results(reference, case, args, options, gradients)
     except Exception as error:
-        if isinstance(case, Case) and case.may_be_refused_by(reference):
-            return Outcome(case, lacks=case.extensions[0])
+        if refused := case.option_refusable_by(reference):
+            return Outcome(case, lacks=refused)
         raise KitError(f"The reference itself fails on {case}: {explain_run_error(error)}") from error
     if any(x.isnan().any() for x in exact.values()):
         return Outcome(case, lacks="a reference that is free of NaN")
@@ -56,10 +56,10 @@ def outcome_of(fn: Function, reference: Function, case: AnyCase, device: torch.d
         with _EmptyIsNan():
             got = results(fn, case, args, options, gradients)
     except Exception as error:
-        if isinstance(case, Case) and isinstance(error, LacksOption) and error.option in case.extensions:
+        if isinstance(error, LacksOption) and error.option in case.extensions:
             return Outcome(case, lacks=error.option)
-        if isinstance(case, Case) and case.may_be_refused_by(fn):
-            return Outcome(case, lacks=case.extensions[0])
+        if refused := case.option_refusable_by(fn):
+            return Outcome(case, lacks=refused)
         return Outcome(case, f"raised {explain_run_error(error)}")
     pairs = zip(tree_leaves(args), tree_leaves(case.inputs(device)[0]), strict=True)
     if not all(x.allclose(y, 0, 0, equal_nan=True) for x, y in pairs if isinstance(x, Tensor)):
@@ -81,9 +81,8 @@ def results(
         d_outs = [torch.randn(out.shape, generator=generator).to(case.dtype).to(out) for out in outs]
         # Given tensors, `grad` would be a call that `_EmptyIsNan` handles, and so is switched off for.
         ends = [[get_gradient_edge(x) for x in tensors] for tensors in (outs, leaves.values())]
-        for (name, leaf), grad in zip(
-            leaves.items(), run(torch.autograd.grad, *ends, d_outs, allow_unused=True), strict=True
-        ):
+        grads = run(torch.autograd.grad, *ends, d_outs, allow_unused=True)
+        for (name, leaf), grad in zip(leaves.items(), grads, strict=True):
             found[f"gradient of {name}"] = torch.zeros_like(leaf) if grad is None else grad
     return {name: x.detach() for name, x in found.items()}
 
