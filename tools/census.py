@@ -212,7 +212,8 @@ def main(chosen):
             print(model_type, "could not be built" if row is None else notable or "right", flush=True)
             rows |= {model_type: row} if row else {}
     if not chosen:
-        PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + report(rows, len(types)))
+        before, _, rest = PAGE.read_text().partition(HEADING)
+        PAGE.write_text(before + report(rows, len(types)) + rest[rest.index("\n## ") :])
     return any(verdict in ("wrong", "crashed") for row in rows.values() for verdict, _ in row.values())
 
 
