@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,26 @@ settings.register_profile(
 settings.load_profile("quick")
 
 SHARED = Path(__file__).parents[2] / "shared"
+# `make test` installs all of these. A rented GPU often has PyTorch, Triton and transformers, and little more.
+EXTRAS = ("IPython", "anywidget", "bitsandbytes", "gguf", "ipywidgets", "nbformat", "playwright", "traitlets")
+MISSING = [name for name in EXTRAS if importlib.util.find_spec(name) is None]
+
+
+def skip_if_it_needs_a_missing_package(report):
+    for name in MISSING if report.failed else ():
+        if re.search(rf"ModuleNotFoundError: .*{name}|needs the {name} package", report.longreprtext):
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"{name} is not installed")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skip_if_it_needs_a_missing_package((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skip_if_it_needs_a_missing_package((yield))
 
 
 @pytest.fixture(params=["triton", "torch"])
