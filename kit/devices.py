@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -53,6 +54,12 @@ def float64_device(device: torch.device) -> torch.device:
         return torch.empty(0, dtype=torch.float64, device=device).device
     except TypeError:
         return torch.device("cpu")
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """Restore the CPU's generator after the block, and those of all devices of this kind if it is an accelerator."""
+    devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=device.type)
 
 
 def release_gaps(freed_bytes: int) -> None:

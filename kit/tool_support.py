@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import nn
 
+from kit.devices import keeping_random_state
 from kit.errors import KitError, KitWarning
 from kit.generation.arguments import checked_options
 from kit.model.changes import all_or_nothing, snapshot, unobserved
 from kit.model.layers import attention_layers
-from kit.model.parts import find_outer, layer_stack
+from kit.model.parts import find_outer, input_device, layer_stack
 from kit.patches.remap_positions import remap_patch
 from kit.patches.scale_rope import rope_patch
 from kit.patches.use_kernels import use_kernels
@@ -77,7 +77,7 @@ def _refusal(model: nn.Module, trial: Callable[[object], object]) -> str:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=KitWarning),
-            torch.random.fork_rng([]),
+            keeping_random_state(input_device(model)),
             unobserved(model),
         ):
             trial(model)

@@ -27,6 +27,8 @@ from tests.tiny import padded_batch, tiny_model, tiny_tokenizer, token_ids
 aten = torch.ops.aten
 _setup_privateuseone_for_python_backend("pretend")  # only a named backend can run a backward pass
 torch.pretend.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+torch.pretend.get_rng_state = lambda device: torch.get_rng_state()
+torch.pretend.set_rng_state = lambda state, device: torch.set_rng_state(state)
 DEVICE = torch.device("pretend", 0)
 MAY_MIX = {aten.copy_.default, aten._has_compatible_shallow_copy_type.default}
 TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}

@@ -18,6 +18,7 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from kit.devices import keeping_random_state
 from kit.display import LiveText, progress
 from kit.errors import KitError, KitWarning, check_integer, check_tokenizer
 from kit.generation.arguments import checked_options, encode, is_conversation, left_padded, take_endings
@@ -190,7 +191,6 @@ def _takes_our_cache(model: nn.Module, settings: Mapping[str, object]) -> bool:
 def _seed(stack: ExitStack, seed: int | None, device: torch.device) -> None:
     """Seed torch's generator until `stack` closes."""
     if seed is not None:
-        devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.enter_context(keeping_random_state(device))
         set_seed = torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed
         set_seed(check_integer("seed", seed, low=0, high=2**63))

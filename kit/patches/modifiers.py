@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kit.attention.call import At
+from kit.devices import keeping_random_state
 from kit.errors import KitError, KitWarning
 from kit.kernels.user_functions import name_of, parameters_of
 
@@ -88,7 +89,7 @@ def _check_elementwise(modifier: Modifier, layer: int, device: torch.device) -> 
             raise TypeError(f"it returned {_kind(result)}")
         return result.expand(1, 1, q_idx.numel(), kv_idx.numel()).flatten().float()
 
-    with torch.random.fork_rng([]):
+    with keeping_random_state(device):
         try:
             together, again = call(q_idx, kv_idx), call(q_idx, kv_idx)
             singly = torch.cat([call(first + q, first + k) for q, k in itertools.product(range(2), repeat=2)])

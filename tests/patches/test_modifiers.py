@@ -244,3 +244,12 @@ def test_a_backward_pass_is_refused_once_the_edit_has_changed():
     window[0] = 3
     with pytest.raises(kit.KitError, match="window=window"):
         losses[1].backward()
+
+
+def test_trying_a_noisy_modifier_leaves_the_random_numbers_as_they_were():
+    model = tiny_model()
+    torch.manual_seed(0)
+    expected = torch.rand(4, device=DEVICE)
+    torch.manual_seed(0)
+    with kit.edit_attention(model, score_mod=lambda score, b, h, i, j: score + torch.rand_like(score)):
+        assert torch.equal(torch.rand(4, device=DEVICE), expected)
