@@ -100,7 +100,7 @@ class LiveText:
 
     def show(self, text: str) -> None:
         if in_notebook():
-            html = as_plain_text(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>')
+            html = as_plain_text(f'<pre style="white-space:pre-wrap;word-break:normal">{escape(text)}</pre>')
             self._output.show({"text/html": html, "text/plain": text})
         elif text.startswith(self._shown):
             print(text[len(self._shown) :], end="", flush=True)

@@ -32,11 +32,10 @@ from kit.probes.provenance import model_caption
 from kit.probes.recording import record
 from kit.probes.trace_file import read_fields, write_fields
 from kit.rope.from_config import lengths_of
-from kit.views.attention import AttentionView
+from kit.views.attention import EVERYTHING, AttentionView
 from kit.views.plots import plot_entropy, plot_pair_usage
 from kit.writing import PathLike
 
-EVERYTHING = slice(None)
 TINY = 1e-35
 
 
