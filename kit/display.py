@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from html import escape
 from typing import Any
 
@@ -69,16 +70,12 @@ def in_notebook() -> bool:
 def progress(items: object = None, *, hidden: bool = False, delay: float = 2, **options: object) -> Any:
     """A bar that appears once the work has taken `delay` seconds, in a notebook or a terminal but not in a log."""
     if in_notebook():
-        options |= {"file": _Output(), "position": 0, "ncols": 80, "ascii": False, "mininterval": 0.25}
+        options |= {"file": _BarLine(), "position": 0, "ncols": 80, "ascii": False, "mininterval": 0.25}
     return tqdm(items, delay=delay, leave=False, disable=hidden or (False if in_notebook() else None), **options)
 
 
 class _Output:
-    """One output of a notebook cell, made when there is first something to show and then updated in place.
-
-    As a progress bar's file, it shows the last line written, and nothing once that line is blank. tqdm's own notebook
-    bar is a widget, which stays in a saved notebook: dead, or red after an interrupt.
-    """
+    """One output of a notebook cell, made when there is first something to show and then updated in place."""
 
     handle: Any = None
 
@@ -88,8 +85,28 @@ class _Output:
         elif data:
             self.handle = sys.modules["IPython"].display.display(data, raw=True, display_id=True)
 
+
+class _BarLine:
+    """A progress bar's file, which shows the last line written until that line is blank.
+
+    tqdm's own notebook bar is a widget, which stays in a saved notebook: dead, or red after an interrupt.
+    """
+
+    def __init__(self) -> None:
+        request = sys.modules["IPython"].get_ipython().display_pub.parent_header
+        self.output, self.lines = _bars_of(request.get("msg_id"))
+
     def write(self, text: str) -> None:
-        self.show({"text/plain": text.strip()} if text.strip() else {})
+        self.lines[self] = text.strip()
+        if not self.lines[self]:
+            del self.lines[self]
+        self.output.show({"text/plain": "\n".join(self.lines.values())} if self.lines else {})
+
+
+@lru_cache(maxsize=1)
+def _bars_of(request: str | None) -> tuple[_Output, dict[_BarLine, str]]:
+    """The bars of one run of a cell share an output. JupyterLab hides all after the 50th, even if those are empty."""
+    return _Output(), {}
 
 
 class LiveText:

@@ -77,3 +77,10 @@ def test_an_export_that_sanitizes_shows_the_picture_and_no_script(executed):
         .from_notebook_node(nbformat.from_dict(notebook))[0]
     )
     assert page.count('width="811"') == 3 and "WeightMap" not in re.sub(r"(?s)<script.*?</script>", "", page)
+
+
+def test_a_cell_s_progress_bars_share_one_output_so_that_its_result_stays_in_view(tmp_path):
+    nested = "for _ in progress(range(2), delay=0):\n    for _ in range(30): list(progress(range(2), delay=0))\n'done'"
+    notebook = write_notebook(tmp_path / "a.ipynb", ["from kit.display import progress", nested, nested])
+    executed = nbclient.NotebookClient(nbformat.read(notebook, as_version=4)).execute()
+    assert [kinds(cell) for cell in executed.cells[1:]] == [[[], ["text/plain"]]] * 2
