@@ -130,3 +130,11 @@ def assert_same_logits(got, expected, mask=None):
     if mask is not None:
         got, expected = got[mask.bool()], expected[mask.bool()]
     assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+def assert_identical(got, expected):
+    """Bit for bit on a CPU. With a GPU, the two come from different kernels or devices, and differ by rounding."""
+    if DEVICE == "cpu":
+        assert torch.equal(got, expected)
+    else:
+        assert_same_logits(got, expected)

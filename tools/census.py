@@ -80,7 +80,7 @@ def build(model_type):
 def load_model(reference, _):
     with tempfile.TemporaryDirectory() as folder:
         from_transformers(lambda: reference.save_pretrained(folder))
-        return logit_error(logits(kit.load_model(folder, dtype="float32")), logits(reference))
+        return logit_error(logits(kit.load_model(folder, dtype="float32", device="cpu")), logits(reference))
 
 
 def loss_by_position(reference, model):

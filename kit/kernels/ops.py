@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ _FUNCTIONS: dict[Callable[..., object], int] = {}
 
 def _handle_of(function: Any) -> int:
     """The handle of a `@triton.jit` function, or of None."""
-    return 0 if function is None else _handle_of_source(function.fn)
+    source = None if function is None else function.fn
+    # Where there is a GPU, the compiler cannot look into a Triton function, and breaks the graph at this test.
+    return _handle_of_source(source) if isinstance(source, FunctionType) else 0
 
 
 @torch.compiler.assume_constant_result

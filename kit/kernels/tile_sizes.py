@@ -34,7 +34,7 @@ HEAD_DIMS = (64, 128, 256)
 # fmt: off
 TABLE = {
     ("prefill", "sm_100"):    (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2)),
-    ("prefill", "sm_90"):     (Tiles(128, 128, 8, 3), Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 2)),
+    ("prefill", "sm_90"):     (Tiles(64, 64, 4, 3),   Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 2)),
     ("prefill", "sm_80"):     (Tiles(128, 64, 4, 3),  Tiles(128, 64, 8, 3),  Tiles(64, 32, 4, 2)),
     ("prefill", "small"):     (Tiles(128, 64, 4, 3),  Tiles(128, 64, 8, 2),  Tiles(64, 32, 4, 2)),
     ("prefill", "fp32"):      (Tiles(32, 32, 8, 2),   Tiles(32, 16, 8, 2),   Tiles(16, 16, 8, 2)),
@@ -44,12 +44,12 @@ TABLE = {
     ("decode", "small"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 2),   Tiles(16, 32, 4, 2)),
     ("decode", "fp32"):       (Tiles(16, 32, 4, 2),   Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2)),
     ("query_grad", "sm_100"): (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2),  Tiles(64, 32, 4, 2)),
-    ("query_grad", "sm_90"):  (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 3),  Tiles(64, 32, 4, 2)),
+    ("query_grad", "sm_90"):  (Tiles(64, 64, 4, 2),   Tiles(128, 64, 8, 3),  Tiles(128, 32, 8, 3)),
     ("query_grad", "sm_80"):  (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2),  Tiles(32, 16, 8, 2)),
     ("query_grad", "small"):  (Tiles(128, 64, 8, 3),  Tiles(128, 32, 8, 2),  Tiles(32, 16, 8, 2)),
     ("query_grad", "fp32"):   (Tiles(32, 16, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),
     ("key_grad", "sm_100"):   (Tiles(64, 128, 8, 2),  Tiles(64, 128, 8, 2),  Tiles(16, 32, 8, 2)),
-    ("key_grad", "sm_90"):    (Tiles(64, 128, 8, 3),  Tiles(32, 128, 8, 3),  Tiles(16, 32, 8, 2)),
+    ("key_grad", "sm_90"):    (Tiles(64, 64, 4, 2),   Tiles(64, 64, 4, 2),   Tiles(32, 64, 8, 2)),
     ("key_grad", "sm_80"):    (Tiles(64, 128, 8, 2),  Tiles(32, 128, 8, 2),  Tiles(16, 32, 8, 2)),
     ("key_grad", "small"):    (Tiles(64, 128, 8, 2),  Tiles(32, 128, 8, 2),  Tiles(16, 32, 8, 2)),
     ("key_grad", "fp32"):     (Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),

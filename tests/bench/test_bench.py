@@ -25,6 +25,7 @@ def in_this_process(calls):
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(bench_kernels, "HAS_TRITON", False)  # the compile reports have their own tests
+    monkeypatch.setattr(bench_kernels, "CANDIDATES", {"decode": []})  # and so do the tiles, which a GPU would time
 
     def run(*arguments):
         status = cli.main(["bench", *arguments, "--rounds=1", "--random-weights", "--json", str(tmp_path / "out.json")])

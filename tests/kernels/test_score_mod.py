@@ -63,14 +63,17 @@ def test_training_through_a_modifier_that_reads_tables(q_len, softcap):
         torch.testing.assert_close(*gradients, atol=5e-5, rtol=1e-5)
 
 
-def test_a_modifier_passes_through_torch_compile():
+@pytest.mark.parametrize("sees_triton", [True] if DEVICE == "cuda" else [True, False])
+def test_a_modifier_passes_through_torch_compile(monkeypatch, sees_triton):
+    """Where there is a GPU, the compiler lets a Triton function only be launched, so a modifier breaks the graph."""
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: sees_triton)
     torch.compiler.reset()
     tensors, extra = [x.requires_grad_() for x in heads(1, 1, 1, 20)], (randn(1), randn(129, 129))
 
     def layer(q, k, v):
         return kernels.attention(q, k, v, score_mod=biased, score_mod_grad=biased_grad, extra=extra)
 
-    outs = (one(*tensors) for one in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")))
+    outs = (one(*tensors) for one in (layer, torch.compile(layer, fullgraph=not sees_triton, backend="aot_eager")))
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), tensors) for out in outs))
 
 

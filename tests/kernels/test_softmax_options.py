@@ -129,5 +129,5 @@ def test_the_torch_backend_neither_builds_nor_saves_a_square(names, mask):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             outs = kernels.attention(*(x.requires_grad_() for x in tensors), backend="torch", **options, **mask)
         sum(out.sum() for out in tree_leaves(outs)).backward()
-    assert largest.size <= 16 * 256
+    assert largest.size <= (16 if DEVICE == "cpu" else 32) * 256  # one band, which is twice as tall on a GPU
     assert sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values()) < 256 * 256

@@ -9,7 +9,16 @@ from transformers.masking_utils import eager_mask
 
 import kit
 from kit.attention.call import At
-from tests.tiny import DEVICE, assert_same_logits, logits, padded_batch, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import (
+    DEVICE,
+    assert_identical,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    tiny_tokenizer,
+    token_ids,
+)
 
 
 def qkv_mod(q, k, v, at):
@@ -139,7 +148,7 @@ def test_qkv_and_output_mods_stay_on_the_kernels_and_their_traces_can_be_saved(b
     assert_same_logits(logits(model, ids), logits(dense_model("llama", mods), ids))
     assert patch.launches["prefill" if backend == "triton" else "torch attention"] == 2
     (traced := kit.trace(model, ids)).save(tmp_path / "trace")
-    assert kit.load_trace(tmp_path / "trace").weights(1, 1).equal(traced.weights(1, 1))
+    assert_identical(kit.load_trace(tmp_path / "trace").weights(1, 1), traced.weights(1, 1))
 
 
 def test_they_stack_with_a_remapping_and_an_ablation():

@@ -12,6 +12,7 @@ from tests.probes.special_tokens import BOS, framing_tokenizer
 from tests.tiny import (
     CURRENT_FAMILIES,
     DEVICE,
+    assert_identical,
     assert_same_logits,
     logits,
     padded_batch,
@@ -56,7 +57,7 @@ def test_a_trace_of_noise_is_refused():
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
 def test_one_text_with_a_window_or_padding_saves(family, tmp_path):
     (traced := kit.trace(tiny_model(family), padded_batch(12, (3,)))).save(tmp_path / "trace")
-    assert kit.load_trace(tmp_path / "trace").weights(0, 1).equal(traced.weights(0, 1))
+    assert_identical(kit.load_trace(tmp_path / "trace").weights(0, 1), traced.weights(0, 1))
 
 
 def test_received_from_chosen_rows():

@@ -7,7 +7,17 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 import kit
-from tests.tiny import FAMILIES, VOCAB, assert_same_logits, logits, padded_batch, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import (
+    FAMILIES,
+    VOCAB,
+    assert_identical,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    tiny_tokenizer,
+    token_ids,
+)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "qwen2_moe"])
@@ -23,7 +33,8 @@ def test_the_loss_and_gradients_are_transformers(monkeypatch, family):
     model.train()(**batch).loss.backward(), theirs.backward()
     for weight, expected in zip(model.parameters(), stock.parameters(), strict=True):
         assert_same_logits(weight.grad, expected.grad)
-    assert max(rows) == 5 and torch.equal(logits(model.eval()), logits(stock.eval()))
+    assert max(rows) == 5
+    assert_identical(logits(model.eval()), logits(stock.eval()))
     assert len(kit.generate(model, tiny_tokenizer(), ["a", "bc"], max_new_tokens=3)[0].token_ids) == 3
 
 

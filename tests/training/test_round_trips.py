@@ -12,6 +12,7 @@ from tests.tiny import (
     DEVICE,
     FAMILIES,
     FURTHER_FAMILIES,
+    assert_identical,
     assert_same_logits,
     logits,
     tiny_model,
@@ -147,7 +148,7 @@ def test_it_runs_under_trainer(folder, tmp_path_factory):
     assert before == pytest.approx(kit.loss_by_position(tuned, IDS).mean().item(), rel=1e-5)
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before - 0.1
-    assert torch.equal(logits(kit.load_model(folder, adapter=output / "checkpoint-6")), logits(tuned.eval()))
+    assert_identical(logits(kit.load_model(folder, adapter=output / "checkpoint-6")), logits(tuned.eval()))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
