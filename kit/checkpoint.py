@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import re
-import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +18,7 @@ import torch
 from huggingface_hub import constants, errors
 from safetensors import safe_open
 
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_INDEX_BYTES = 128 * 2**20
@@ -168,11 +167,9 @@ class Checkpoint:
     def _warn_of_an_index_beside(self, name: str) -> None:
         with suppress(Unreachable):
             if self.size(name + INDEX) is not None:
-                warnings.warn(
+                warn_user(
                     f"{self.name!r} has both {name} and {name}{INDEX}, probably from two saves. Like transformers, "
-                    f"the kit loads {name}. If the shards are the newer ones, delete it.",
-                    KitWarning,
-                    stacklevel=2,
+                    f"the kit loads {name}. If the shards are the newer ones, delete it."
                 )
 
     def _cached(self, filename: str) -> Path | None:

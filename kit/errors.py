@@ -1,9 +1,13 @@
 """What the kit raises, and the argument checks that every layer shares."""
 
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
+
+LIBRARIES = ("kit", "torch", "transformers", "peft", "contextlib", "functools")
 
 
 class KitError(Exception):
@@ -12,6 +16,14 @@ class KitError(Exception):
 
 class KitWarning(UserWarning):
     """The result is correct, but it may not be what you meant to ask for."""
+
+
+def warn_user(message: str) -> None:
+    """Issue a `KitWarning` at the user's own line, however many calls and decorators lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, KitWarning, stacklevel=level)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -36,3 +36,20 @@ def test_every_view_counts_a_negative_layer_from_the_end():
     assert view.explore(-1).layer.value == 1
     assert view.plot_map(-1, 0).axes[0].get_title().startswith("layer 1,")
     assert view.plot_query(-1, 0, 5).axes[0].get_title().startswith("layer 1,")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: kit.add_lora(kit.add_lora(model)),
+        lambda model: kit.add_prompt(kit.add_lora(model), length=2),
+        lambda model: kit.scale_rope(model, "yarn", factor=2),
+        lambda _: kit.documents(["short", "long enough"], tiny_tokenizer(), length=8),
+    ],
+)
+def test_a_warning_points_at_the_users_line(call):
+    model = tiny_model(rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0})
+    with pytest.warns(kit.KitWarning) as caught:
+        call(model)
+    places = {(one.filename, one.lineno) for one in caught if one.category is kit.KitWarning}
+    assert places == {(__file__, call.__code__.co_firstlineno)}

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from kit.config.native import ignored_keys, keys_of, may_change_the_maths, nativ
 from kit.config.overrides import FIELD_KEYS, as_config_keys, overridden
 from kit.config.own_keys import FORMAT_KEY, FORMAT_VERSION, with_alterations
 from kit.config.registry import PRESETS, Family, find_family, find_preset, preset_values, recognise
-from kit.errors import KitError, KitWarning, check_choice, check_flag
+from kit.errors import KitError, check_choice, check_flag, warn_user
 from kit.model.state import model_state
 from kit.rope.from_config import lengths_of, rope_parameters_by_type
 from kit.rope.spec import PARAMETERS
@@ -218,13 +217,13 @@ def _report_ignored(unused: Mapping[str, object], origin: str, family: Family, *
             "it. Ignoring it would give a different model."
         )
     message = f"{origin}: transformers' {family.name} class ignores {' and '.join(ignored)}, and so does the kit."
-    warnings.warn(f"{message} The results may differ from those that its authors get.", KitWarning, stacklevel=5)
+    warn_user(f"{message} The results may differ from those that its authors get.")
 
 
 def _warn_of_another_class(own_type: object, family: Family, origin: str) -> None:
     if isinstance(own_type, str) and own_type in CONFIG_MAPPING and own_type != family.native_type:
         message = f"{origin}: transformers has a class of its own for {own_type}, which may compute something else"
-        warnings.warn(f"{message} than the {family.name} family that was asked for.", KitWarning, stacklevel=5)
+        warn_user(f"{message} than the {family.name} family that was asked for.")
 
 
 def _sources(config: PreTrainedConfig, raw: dict[str, Any], read: Fields) -> dict[str, str]:

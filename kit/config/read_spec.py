@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,7 @@ from kit.config.open_config import OpenedConfig, open_config
 from kit.config.overrides import FIELD_KEYS, value_of
 from kit.config.own_keys import scheme_in
 from kit.config.spec import Experts, ModelSpec, Weights
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.internals import quietly
 from kit.model.parts import find_decoder, head_and_embedding, layer_stack, module_name, moe_modules
 from kit.model.rope import model_rope, rope_modules
@@ -148,7 +147,7 @@ def _ropes(model: PreTrainedModel, kinds: set[str]) -> dict[str, RopeSpec]:
             ropes[kind] = model_rope(model, kind if getattr(config, "layer_types", None) else None)
         except (KitError, AttributeError, TypeError) as error:
             message = f"The spec leaves out the rotary embedding of the {kind} layers: {error}"
-            warnings.warn(message, KitWarning, stacklevel=4)
+            warn_user(message)
     return ropes
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
@@ -20,7 +19,7 @@ from transformers import (
 
 from kit.devices import keeping_random_state
 from kit.display import LiveText, progress
-from kit.errors import KitError, KitWarning, check_integer, check_tokenizer
+from kit.errors import KitError, check_integer, check_tokenizer, warn_user
 from kit.generation.arguments import checked_options, encode, is_conversation, left_padded, take_endings
 from kit.generation.cache import bound_for_sinks, new_cache, own_cache_slots
 from kit.generation.compiled import compiled_steps
@@ -151,13 +150,13 @@ def _most_new_tokens(model: nn.Module, width: int, max_new_tokens: int, max_leng
     if (limit := position_limit(model)) and width + count > limit + 1:
         count = limit + 1 - width
         message = f"This model has learned positions for {limit:,} tokens, so it can add only {count:,} to this prompt."
-        warnings.warn(message, KitWarning, stacklevel=4)
+        warn_user(message)
     elif width + count > supported:
         message = (
             f"{width:,} prompt tokens and up to {count:,} new ones run past the {supported:,} that this model was "
             "trained or scaled for, where its output degrades. kit.remap_positions can extend that length."
         )
-        warnings.warn(message, KitWarning, stacklevel=4)
+        warn_user(message)
     return count
 
 

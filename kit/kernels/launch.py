@@ -4,7 +4,6 @@ import importlib.util
 import os
 import shutil
 import sysconfig
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.kernels.tile_sizes import Tiles, look_up_tiles
 
 NO_C_COMPILER = "Triton needs a C compiler (gcc, clang or the one named in CC) and Python's headers on this machine"
@@ -198,5 +197,5 @@ def _lacks_c_compiler(chosen: str | None, path: str | None, warn: bool) -> bool:
     found = any(shutil.which(name, path=path) for name in ([chosen] if chosen else ["gcc", "clang"]))
     lacks = not (found and Path(sysconfig.get_config_h_filename()).exists())
     if lacks and warn:
-        warnings.warn(f'backend="auto" uses PyTorch, because {NO_C_COMPILER}.', KitWarning, stacklevel=2)
+        warn_user(f'backend="auto" uses PyTorch, because {NO_C_COMPILER}.')
     return lacks

@@ -1,6 +1,5 @@
 """The arguments of a loader, and the repaired configs that follow from them before any weight is read."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +13,7 @@ from kit.config.empty_model import empty_model
 from kit.config.open_config import OpenedConfig, open_config
 from kit.config.registry import find_preset
 from kit.devices import choose_device, choose_dtype, dtype_name
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.loading.tokenizer import CHATGLM3_STOPS
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -94,7 +93,7 @@ class Request:
                 f"{self.checkpoint.name!r} has an adapter beside its weights, and it is applied to them. If it was "
                 f"merged into them already, that is twice: move {ADAPTER_CONFIG} out of the folder and load again."
             )
-            warnings.warn(message, KitWarning, stacklevel=5)
+            warn_user(message)
         return self.checkpoint if self.has_own_adapter else None
 
     def _may_be_merged(self) -> bool:

@@ -1,6 +1,5 @@
 """`edit_attention`: change any step of attention in plain PyTorch. Two of its functions are FlexAttention's."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Stage
 from kit.attention.kernel_choice import NO_HOLES
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.kernels.sdpa import is_capturing
 from kit.kernels.user_functions import name_of
 from kit.model.layers import attention_layers
@@ -126,5 +125,5 @@ def edit_attention(
     earlier = (step for one in active_patches(model) if one.name == name for _, step in one._steps)
     if lost := sorted({step.layer for step in earlier if isinstance(step, Edit)} - set(indices)):
         message = f"This replaces the edit called {name!r}, so layers {lost} lose it. To keep both, pass another name=."
-        warnings.warn(message, KitWarning, stacklevel=2)
+        warn_user(message)
     return patch._apply()

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from kit.attention.call import At
 from kit.devices import keeping_random_state
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.kernels.user_functions import name_of, parameters_of
 
 PARAMETERS = {
@@ -112,4 +111,4 @@ def _check_elementwise(modifier: Modifier, layer: int, device: torch.device) -> 
                 f"What {name} returns depends on the scores of hidden keys, so later tokens leak into earlier ones. "
                 "Use a row_mod, which gets whole rows with -inf where a key is hidden."
             )
-            warnings.warn(message, KitWarning, stacklevel=5)
+            warn_user(message)

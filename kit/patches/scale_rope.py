@@ -1,7 +1,6 @@
 """`scale_rope`: new rotary modules, and a config that saves them."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kit.config.empty_model import empty_model, run_on_meta
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.internals import ATTENTION_KEY, is_partitioned, quietly
 from kit.model.changes import Attribute, all_or_nothing, edited_config
 from kit.model.layers import inspect_attention
@@ -60,13 +59,13 @@ def scale_rope(
     with suspended(model, SCALE_ROPE):
         own, claimed = model_rope(model, layers), supported_length(find_decoder(model).config)
     if own.kind != "default":
-        warnings.warn(f"This replaces the checkpoint's own {own.label} scaling.", KitWarning, stacklevel=3)
+        warn_user(f"This replaces the checkpoint's own {own.label} scaling.")
     elif claimed > own.trained_length and "rope_theta" not in params:
         message = (
             f"This checkpoint was extended from {own.trained_length:,} to {claimed:,} tokens, probably by a larger "
             f"theta, so this scales its theta of {own.theta:,.0f} further. To start from another, pass rope_theta=."
         )
-        warnings.warn(message, KitWarning, stacklevel=3)
+        warn_user(message)
     undo_named(model, REMAP_POSITIONS if alone else None)
     return patch._apply()
 

@@ -2,14 +2,13 @@
 
 import importlib
 import re
-import warnings
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from kit.display import progress
-from kit.errors import KitError, KitWarning, check_choice, check_integer
+from kit.errors import KitError, check_choice, check_integer, warn_user
 from kit.model.tokens import encode_text, opening_tokens, whole_pieces
 from kit.probes.text_files import read_texts
 
@@ -58,9 +57,7 @@ def documents(
         hint = " A str is always read as text: for a file, pass a pathlib.Path." if isinstance(source, str) else ""
         raise KitError(f"{len(texts):,} of {len(texts):,} texts are {fault}, so none is left.{longest}{hint}")
     if too_short:
-        warnings.warn(
-            f"Left out {len(too_short):,} of {len(texts):,} texts that are {fault}.", KitWarning, stacklevel=2
-        )
+        warn_user(f"Left out {len(too_short):,} of {len(texts):,} texts that are {fault}.")
     return found
 
 

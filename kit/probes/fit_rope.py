@@ -9,7 +9,6 @@ Each step estimates the gradient from a sample of a long text's tokens. They kee
 import copy
 import inspect
 import math
-import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +22,7 @@ from torch.nn.functional import pad
 
 from kit.attention.call import AttentionCall, Stage
 from kit.display import Tabulated, progress
-from kit.errors import KitError, KitWarning, check_integer, check_number
+from kit.errors import KitError, check_integer, check_number, warn_user
 from kit.model.changes import all_or_nothing, entered, evaluating, snapshot
 from kit.model.layers import attention_layers
 from kit.model.lm_head import logits_head, token_losses
@@ -177,7 +176,7 @@ def _pieces(name: str, model: nn.Module, texts: object, length: int) -> list[Ten
         raise KitError(f"{name} needs a text of {length:,} tokens, and its longest has {max(map(len, given)):,}.")
     if short:
         message = f"Left out {short:,} of the {len(given):,} texts in {name}, which are shorter than {length:,} tokens."
-        warnings.warn(message, KitWarning, stacklevel=4)
+        warn_user(message)
     return [piece for ids in given for piece in whole_pieces(ids, length, len(opening_of(model, ids)))]
 
 

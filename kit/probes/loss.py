@@ -1,7 +1,6 @@
 """Loss at each position, from one forward pass that builds neither [T, T] nor [T, vocabulary]."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kit.display import progress
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.model.changes import Attribute, all_or_nothing, evaluating, post_hooks, temporarily
 from kit.model.layers import inspect_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
@@ -38,7 +37,7 @@ def loss_by_position(model: nn.Module, input_ids: TokenIds) -> Tensor:
         message = (
             "This model has learned positions, which left padding can shift. Pad on the right, or pass position_ids."
         )
-        warnings.warn(message, KitWarning, stacklevel=4)
+        warn_user(message)
     losses = torch.full(scored.shape, torch.nan, device=ids.device)
     with watching_precision(model):
         for group, source in progress(regrouped(model, batch), unit="batch"):
@@ -50,7 +49,7 @@ def loss_by_position(model: nn.Module, input_ids: TokenIds) -> Tensor:
             losses[place] = found.nan_to_num(torch.inf, torch.inf)
     if failed := int(losses.isinf().sum()):
         message = f'The loss of {failed:,} tokens is not finite. If the model overflows, load it with dtype="float32".'
-        warnings.warn(message, KitWarning, stacklevel=4)
+        warn_user(message)
     return losses
 
 

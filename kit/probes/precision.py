@@ -1,6 +1,5 @@
 """A warning for attention scores that are too large for the dtype of their queries and keys."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from kit.attention.call import AttentionCall
 from kit.attention.interface import PLAIN, STATE, attention_state
 from kit.devices import dtype_name
-from kit.errors import KitWarning
+from kit.errors import warn_user
 from kit.model.changes import temporarily
 from kit.model.parts import attention_modules, find_decoder
 
@@ -33,7 +32,7 @@ def warn_of_rounding(rounding: Mapping[int, Tensor], dtype: torch.dtype) -> None
             f"The attention scores of layers {layers} are too large for {dtype_name(dtype)}, so rounding changes their "
             'weights, and may change the loss. Load the model with dtype="float32".'
         )
-        warnings.warn(message, KitWarning, stacklevel=5)
+        warn_user(message)
 
 
 @contextmanager

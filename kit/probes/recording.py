@@ -1,6 +1,5 @@
 """Recording the attention calls of one forward pass, and the norms of their values."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall
 from kit.attention.interface import STATE, attention_state
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.model.changes import Attribute, entered, post_hooks
 from kit.model.layers import Layer
 from kit.model.parts import layer_stack
@@ -88,7 +87,7 @@ def record(
             f"In layers {differing}, your attention function gives another output than the traced weights would. The "
             "trace does not show what it does to the scores. kit.edit_attention makes edits that a trace follows."
         )
-        warnings.warn(message, KitWarning, stacklevel=4)
+        warn_user(message)
     return calls, {index: watcher.result() for index, watcher in watchers.items()}
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 from pandas.io.common import extension_to_compression, get_handle
 from torch import Tensor
 
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 
 TEXT = (".txt", ".text", ".md", ".rst")
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson")
@@ -53,7 +53,7 @@ def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
         case str():
             if re.search(r"[./\\]\w", source) and os.path.exists(os.path.expanduser(source)):
                 message = f"{source!r} is read as a text. To read the file or folder of that name, pass a pathlib.Path."
-                warnings.warn(message, KitWarning, stacklevel=4)
+                warn_user(message)
             yield _checked(source, where)
         case os.PathLike():
             path = Path(os.path.expanduser(source))
@@ -90,7 +90,7 @@ def _read_folder(folder: Path, field: str) -> Iterator[str]:
         raise KitError(f"There is no text file in {folder}. {advice}")
     if others:
         message = f"Left out {len(others):,} of the {len(files):,} files in {folder}, such as {others[0].name}."
-        warnings.warn(f"{message} {advice}", KitWarning, stacklevel=5)
+        warn_user(f"{message} {advice}")
 
 
 def _suffix(path: Path) -> str:

@@ -1,7 +1,6 @@
 """`trace`: keep a model's rotated queries and keys, and compute again whatever attention is looked at."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
@@ -18,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from kit.attention.call import AttentionCall
 from kit.display import Summarized, progress
-from kit.errors import KitError, KitWarning, check_choice, check_index, check_integer
+from kit.errors import KitError, check_choice, check_index, check_integer, warn_user
 from kit.generation.result import Generation
 from kit.model.changes import all_or_nothing
 from kit.model.layers import attention_layers
@@ -68,7 +67,7 @@ def as_traced_batch(model: nn.Module, input_ids: Any) -> tuple[dict[str, Tensor]
                 "This model's RoPE frequencies changed while it generated, because they follow the length of the text. "
                 "One pass uses the last of them throughout, so its weights differ from those that chose each token."
             )
-            warnings.warn(message, KitWarning, stacklevel=4)
+            warn_user(message)
     return batch, generations
 
 

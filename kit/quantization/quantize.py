@@ -1,6 +1,5 @@
 """`quantize`: choose the layers, replace them, record it in the config, and report how each weight is held."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kit.config.own_keys import packed_settings, scheme_in
 from kit.devices import DType, dtype_name
 from kit.display import Summarized, progress
-from kit.errors import KitError, KitWarning, as_list, check_choice
+from kit.errors import KitError, as_list, check_choice, warn_user
 from kit.internals import placed_like
 from kit.model.changes import all_or_nothing, edit_config, unobserved
 from kit.model.parts import find_decoder, find_outer, head_and_embedding, input_device
@@ -116,7 +115,7 @@ def quantize(
     if (current := scheme_of(model)) == scheme:
         if (skip or any(value is not None for value in given)) and request != model_state(model).quantized_with:
             message = f"This model is already quantized to {scheme}, so these options have no effect. Load it again."
-            warnings.warn(message, KitWarning, stacklevel=3)
+            warn_user(message)
         return describe(model)
     if current is not None:
         raise KitError(f"This model is already quantized to {current}. Load it again for {scheme}.")

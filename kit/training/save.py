@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import warnings
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from kit.checkpoint import read_json, tensors_in
 from kit.config.empty_model import empty_model
-from kit.errors import KitError, KitWarning, check_tokenizer
+from kit.errors import KitError, check_tokenizer, warn_user
 from kit.internals import quietly, renamer
 from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.state import model_state
@@ -118,7 +117,7 @@ def _write(
         check_tokenizer(tokenizer)
     for name in [patch.name for patch in active_patches(model) if patch._unsaved]:
         message = f"The patch {name!r} has no saved form, so it was not saved. Apply it again after loading."
-        warnings.warn(message, KitWarning, stacklevel=3)
+        warn_user(message)
 
     with replacing_files(folder, partial(_outdated, folder, keep_model and not whole)) as staging, quietly():
         if tokenizer is not None:

@@ -6,7 +6,6 @@ and slice i is added to those positions at the input of layer i, as in Petals (B
 """
 
 import copy
-import warnings
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from kit.errors import KitError, KitWarning
+from kit.errors import KitError, warn_user
 from kit.model.changes import Bound, all_or_nothing, replace_method
 from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.state import model_state, update_state
@@ -38,11 +37,11 @@ def without_adapter(model: nn.Module) -> Any:
     """The transformers model with any adapter removed, so that a cell that adds one can run again."""
     outer = find_outer(model)
     if "peft_config" in vars(outer) or model_state(outer).prompt_hooks:
-        warnings.warn("This replaces the adapter that the model had.", KitWarning, stacklevel=4)
+        warn_user("This replaces the adapter that the model had.")
     elif (last := model_state(outer).peft_model) is not None:  # peft's own `merge_and_unload` took the last one off
         mark_changed(outer, [f"{name}.weight" for name in vars(last.base_model)["targeted_module_names"]])
     if problem := quantized_changes(remove_adapter(outer)):
-        warnings.warn(problem, KitWarning, stacklevel=4)
+        warn_user(problem)
     return outer
 
 
