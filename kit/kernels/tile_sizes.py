@@ -30,7 +30,8 @@ HEAD_DIMS = (64, 128, 256)
 # (kernel, GPU) -> tiles for each of HEAD_DIMS. "small" is any GPU with under 163 KB of shared memory for a block.
 # fp32 products run outside the matrix units, so one row serves every GPU. Before sm_80 all of Triton's do, so a T4
 # takes that row too, which fits its 64 KB. Decode takes fewer queries where it can.
-# The tiles were chosen by `kernel_report`: few instructions per MFLOP, and no spill inside the inner loop.
+# The sm_90 rows were timed on an H200 by `kit bench kernels`. The others were chosen by `kernel_report`: few
+# instructions per MFLOP, and no spill inside the inner loop.
 # fmt: off
 TABLE = {
     ("prefill", "sm_100"):    (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2)),

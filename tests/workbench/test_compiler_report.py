@@ -24,6 +24,8 @@ GOALS = {
     ("sm_90", 256): {"prefill": 600},
     ("sm_80", 128): {"prefill": 1100, "query_grad": 1100, "key_grad": 1250},
 }
+# On an H200, these tiles were faster than every candidate that spills nothing in its inner loop.
+KEY_GRAD_SPILLS = {("sm_90", 128): 8, ("sm_90", 256): 4}
 MATRIX = {"sm_80": "mma.sync", "sm_86": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma"}
 # The tiles were chosen with this release of Triton. Others must compile them, but allocate registers differently.
 TUNED_FOR = triton.__version__.startswith("3.9")
@@ -45,7 +47,8 @@ def test_inner_loops_are_lean_and_use_matrix_units_and_async_loads(target, head_
     assert (products["matrix"] != "none").all() and (products["async_copies"] > 0).all(), table
     assert products.loc["prefill", "matrix"] == MATRIX[target]
     if TUNED_FOR:
-        assert (products["loop_spills"] == 0).all() and (products["waits"] <= [1, 1, 2, 2]).all(), table
+        spills = [0, 0, 0, KEY_GRAD_SPILLS.get((target, head_dim), 0)]
+        assert (products["loop_spills"] <= spills).all() and (products["waits"] <= [1, 1, 2, 2]).all(), table
         assert all(products.loc[name, "per_mflop"] <= most for name, most in GOALS.get((target, head_dim), {}).items())
 
 
