@@ -3,7 +3,8 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0
 # One worker to a core: more threads than that only fight.
-PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python -m pytest -q -n 2
+# The slow tests come in runs, so a worker that has finished takes some from the other.
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python -m pytest -q -n 2 --dist worksteal
 # Otherwise pip would download PyTorch first, and only then refuse the kit.
 CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
 	"The kit needs Python 3.11 or later, and $(PYTHON) is %d.%d. Run, for example: make lab PYTHON=python3.12" \
