@@ -18,7 +18,7 @@ import torch
 from huggingface_hub import constants, errors
 from safetensors import safe_open
 
-from kit.errors import KitError, warn_user
+from kit.errors import KitError
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_INDEX_BYTES = 128 * 2**20
@@ -120,7 +120,7 @@ class Checkpoint:
             hint = "".join(f" It has {path.name}, which transformers does not read either." for path in list(files)[:1])
             raise KitError(f"{self.name!r} has no weights: no {named or ', '.join(WEIGHT_NAMES)}.{hint}")
         if not name.endswith(INDEX):
-            self._warn_of_an_index_beside(name)
+            self._refuse_shards_beside(name)
             return {name: None}
         names = defaultdict[str, Any](list)
         for tensor, shard in read_index(self._needed(name)).items():
@@ -164,12 +164,17 @@ class Checkpoint:
                 return cached
             raise
 
-    def _warn_of_an_index_beside(self, name: str) -> None:
+    def _refuse_shards_beside(self, name: str) -> None:
+        """An index whose shards are gone is harmless. transformers leaves one when it saves over them."""
         with suppress(Unreachable):
-            if self.size(name + INDEX) is not None:
-                warn_user(
-                    f"{self.name!r} has both {name} and {name}{INDEX}, probably from two saves. Like transformers, "
-                    f"the kit loads {name}. If the shards are the newer ones, delete it."
+            if self.size(name + INDEX) is None:
+                return
+            shards = set(read_index(self._needed(name + INDEX)).values()) - {name}
+            if shards and all(self.size(shard) is not None for shard in shards):
+                remedy = "Delete" if self.is_local else "Download it to a folder, and delete"
+                raise KitError(
+                    f"{self.name!r} has both {name} and {name}{INDEX} with its shards, so it holds "
+                    f"two saves. {remedy} the one of these two files that you do not want."
                 )
 
     def _cached(self, filename: str) -> Path | None:
@@ -273,26 +278,33 @@ def names_in(path: Path) -> list[str]:
 
 
 def tensors_in(path: Path, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Any]]:
-    """Each `wanted` tensor of a file, valid until the next. It is mapped anew for each, or all of it would
-    come to count as this process's memory."""
-    names = names_in(path)
-    whole = None if path.suffix == ".safetensors" or zipfile.is_zipfile(path) else _unpickle(path)
-    for name in filter(wanted, names):
+    """Each `wanted` tensor of a file, valid until the next.
+
+    A safetensors file is mapped anew for each, or all of it would come to count as this process's
+    memory. Any other is opened once, because opening it unpickles every tensor.
+    """
+    if path.suffix != ".safetensors":
         with _reading(path):
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    tensor = file.get_tensor(name)
-            else:
-                tensor = (whole or _unpickle(path)).pop(name)
+            tensors = _unpickle(path)
+        for name in filter(wanted, list(tensors)):
+            yield name, tensors.pop(name)
+        return
+    for name in filter(wanted, names_in(path)):
+        with _reading(path), safe_open(path, "pt") as file:
+            tensor = file.get_tensor(name)
         yield name, tensor
 
 
 def _unpickle(path: Path) -> dict[str, object]:
     # A bare pickle, from before torch wrote archives, cannot be mapped.
     content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
+    if not isinstance(content, dict):
         raise ValueError("it holds something other than named tensors")
-    return content
+    # Transformer Engine gives each of its layers an extra state of None.
+    tensors = {name: value for name, value in content.items() if value is not None}
+    if not all(isinstance(value, torch.Tensor) for value in tensors.values()):
+        raise ValueError("it holds something other than named tensors")
+    return tensors
 
 
 @contextmanager

@@ -19,10 +19,14 @@ from tests.kernels.helpers import heads, tables
 from tests.results import columns_of
 from tests.tiny import DEVICE, assert_same_logits, logits
 
-FIRST, SECOND = RELEASES = [Path(__file__).parent / "data" / commit for commit in ("22352e2", "ba4148a")]
+RELEASES = [Path(__file__).parent / "data" / commit for commit in ("22352e2", "ba4148a", "e1cd3f9")]
+FIRST, SECOND, THIRD = RELEASES
 MODELS = [FIRST / name for name in ("int8", "int4", "stretched", "kit-glm", "kit-gpt-neox")]
-MODELS += [SECOND / name for name in ("int8", "int4", "int4-experts", "stretched")]
+MODELS += [one / name for one in (SECOND, THIRD) for name in ("int8", "int4", "int4-experts", "stretched")]
 ADAPTERS = [FIRST / "lora-scaled-new-tokens", FIRST / "deep-prompt", SECOND / "lora-after-merge"]
+ADAPTERS += [THIRD / "lora-after-merge"]
+TRACES = [one / "traces" / name for one in (SECOND, THIRD) for name in ("rerope", "values")]
+TRACES += [THIRD / "traces" / "padded"]
 VALUE_HEADS = [release / "value-head" for release in RELEASES]
 CELLS = [cell for release in RELEASES for cell in sorted(release.glob("cells/*.py"))]
 # The first release's list of results goes by the classes of its day. This is the function that gave each.
@@ -89,10 +93,11 @@ def test_a_saved_value_head_gives_the_same_values(folder):
     assert_same_logits(model(ids).values, expected)
 
 
-@pytest.mark.parametrize("name", ["rerope", "values"])
-def test_a_saved_trace_gives_the_same_weights(name):
-    trace = kit.load_trace(SECOND / "traces" / f"{name}.safetensors")
-    torch.testing.assert_close(trace.weights(1, 2), load_file(SECOND / "traces" / "weights.safetensors")[name])
+@pytest.mark.parametrize("path", TRACES, ids=label)
+def test_a_saved_trace_gives_the_same_weights(path):
+    trace = kit.load_trace(path.with_suffix(".safetensors"))
+    expected = load_file(path.with_name("weights.safetensors"))[path.name]
+    torch.testing.assert_close(trace.weights(1, 2), expected)
     assert trace.pair_usage().shape == (2, 8)
 
 
@@ -137,7 +142,7 @@ def assert_takes_every_old_call(now, released):
     assert all("=" in one or one.startswith("VAR_") for one in set(now) - set(released))
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=label)
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=label)
 def test_functions_keep_their_parameters_and_defaults(release):
     for name, released in pinned(release, "functions").items():
         function = operator.attrgetter(name)(kit)
@@ -145,7 +150,7 @@ def test_functions_keep_their_parameters_and_defaults(release):
             assert_takes_every_old_call(parameters(function), released)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=label)
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=label)
 def test_results_keep_their_attributes_and_methods(release, results):
     for source, members in pinned(release, "results").items():
         result = results[SOURCE_OF_CLASS.get(source, source)]

@@ -1,5 +1,6 @@
-"""The config keys that the kit adds to transformers': those of its two altered models, and of its packed layers."""
+"""The config keys that the kit adds to transformers': for its altered models, saved patches and packed layers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,8 +10,12 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from kit.errors import KitError
 
-# In the config of a saved model whose layers the kit has changed.
-FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 1
+# A saved config has the lowest version that can read it, so that an older release refuses only what
+# it would get wrong. Version 1 has changed layers, and version 2 a remapping or an ablation.
+FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 2
+ALTERED_VERSION = 1
+REMAPPING_KEY = "kit_remapping"
+ABLATIONS_KEY = "kit_ablations"
 
 
 # Such a model saves under a type that transformers does not know. Under its class's own type, stock transformers
@@ -47,7 +52,17 @@ def with_alterations(config: PreTrainedConfig, **changes: object) -> PreTrainedC
             delattr(config, key)
         return config
     del values["model_type"]
-    return ALTERED[model_type](**usual | values | {FORMAT_KEY: FORMAT_VERSION})
+    return ALTERED[model_type](**usual | values | {FORMAT_KEY: ALTERED_VERSION})
+
+
+def set_patch_keys(config: PreTrainedConfig, patches: Mapping[str, object]) -> None:
+    """Make `config` name these remapping and ablation keys and no others, with the version for that."""
+    for part in (config, config.get_text_config()):
+        for key in (REMAPPING_KEY, ABLATIONS_KEY, FORMAT_KEY):
+            vars(part).pop(key, None)
+    config.get_text_config().update(dict(patches))
+    if patches or is_altered(config):
+        setattr(config, FORMAT_KEY, FORMAT_VERSION if patches else ALTERED_VERSION)
 
 
 def alter_layers(model: PreTrainedModel) -> None:

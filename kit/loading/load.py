@@ -1,26 +1,28 @@
 """`load`, `load_model` and `load_tokenizer`: the steps from a request to a model, and the report of what they did."""
 
+import gc
 import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from kit.attention.interface import IMPLEMENTATION
 from kit.checkpoint import open_checkpoint
 from kit.config.empty_model import empty_model
-from kit.config.open_config import OpenedConfig, preset_for
-from kit.config.own_keys import is_altered, is_packed, packed_settings, scheme_in, with_alterations
+from kit.config.open_config import preset_for
+from kit.config.own_keys import is_altered, packed_settings, scheme_in, with_alterations
 from kit.devices import Device, DType, choose_device, dtype_name
 from kit.display import Summarized, in_notebook, progress
-from kit.errors import KitError, check_choice, check_integer
+from kit.errors import KitError, check_integer
 from kit.loading.convert import with_native_names
+from kit.loading.half_precision import overflows
+from kit.loading.quantization_plan import plan_quantization, restores_quantization
 from kit.loading.request import Request, check_loadable
 from kit.loading.selection import EVERYTHING, Selection, check_first_layers, select
 from kit.loading.stream import streamed
@@ -32,9 +34,12 @@ from kit.model.lm_head import chunk_half_head
 from kit.model.parts import find_outer, head_and_embedding, layer_stack
 from kit.model.rope import exact_rope_attributes
 from kit.model.state import model_state, update_state
-from kit.quantization.bnb import keep_nf4_layout
-from kit.quantization.quantize import SCHEMES, quantize, record, scheme_of
-from kit.training.load_adapter import attach_adapter, fit_base, open_adapter
+from kit.patches.patch import active_patches
+from kit.patches.remap_positions import active_remapping
+from kit.quantization.bnb import BNB_SCHEMES, forget_unpacking, keep_nf4_layout
+from kit.quantization.quantize import describe, quantize, record_loaded, scheme_of
+from kit.training.load_adapter import SavedAdapter, attach_adapter, fit_base, open_adapter, quantize_base
+from kit.training.saved_patches import SavedPatches, read_patches, restore_patches
 from kit.writing import PathLike
 
 
@@ -68,7 +73,7 @@ def load(
     *,
     dtype: DType = "auto",
     device: Device = "auto",
-    quantize: str | None = None,
+    quantize: str | Literal[False] | None = None,
     adapter: PathLike | None = None,
     attn_implementation: str | None = None,
     family: str | None = None,
@@ -85,10 +90,12 @@ def load(
     """Load an ordinary transformers model, in eval mode, and its tokenizer from a Hub id or a folder.
 
     Common faults of checkpoints are repaired in memory: see `load_report`. A checkpoint's code is never run.
-    `dtype="auto"` is the checkpoint's half type on a GPU, and float32 elsewhere. `family` and `overrides` are as for
-    `read_spec`, and `attn_implementation`, `revision` and `token` are as in transformers.
+    `dtype="auto"` is the checkpoint's half type on a GPU, unless the model overflows in it, and
+    otherwise float32. `family` and `overrides` are as for `read_spec`, and
+    `attn_implementation`, `revision` and `token` are as in transformers.
 
     `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.
+    Its base is quantized as it was in training, unless `quantize` is another scheme, or False for floats.
     `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
     `layers` keeps only that many of the first layers, and `stream` reads each layer when it is needed.
     `device_map`, `max_memory` and `offload_folder` go to accelerate.
@@ -112,7 +119,8 @@ def load(
     if outer.generation_config.eos_token_id is None and tokenizer.eos_token_id is not None:
         outer.generation_config.eos_token_id = tokenizer.eos_token_id
         notes.append(f"the checkpoint names no end token: generation stops at the tokenizer's, {tokenizer.eos_token}")
-    report, repairs = load_report(model), repair_tokenizer_length(tokenizer, outer.config.get_text_config())
+    report = load_report(model)
+    repairs = repair_tokenizer_length(tokenizer, outer.config.get_text_config(), active_remapping(model))
     update_state(model, load_report=replace(report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes)))
     announce(load_report(model))
     return model, tokenizer
@@ -123,7 +131,7 @@ def load_model(
     *,
     dtype: DType = "auto",
     device: Device = "auto",
-    quantize: str | None = None,
+    quantize: str | Literal[False] | None = None,
     adapter: PathLike | None = None,
     attn_implementation: str | None = None,
     family: str | None = None,
@@ -159,26 +167,82 @@ def load_tokenizer(
     if checkpoint.find(checkpoint.config_name) is None and not (checkpoint.is_local and preset_for(family)):
         return open_tokenizer(checkpoint, None, [])
     tokenizer = open_tokenizer(checkpoint, request.opened, [])
-    repair_tokenizer_length(tokenizer, request.opened.config.get_text_config())
+    repair_tokenizer_length(tokenizer, request.opened.config.get_text_config(), request.patches.remapping)
     return tokenizer
 
 
 @torch.inference_mode(False)
 def open_model(request: Request, selection: Selection | None = None) -> Any:
-    """The whole model, or an ordinary model of `selection`."""
-    check_loadable(opened := request.opened)
+    """The whole model, or an ordinary model of `selection`, with its adapter and saved patches."""
+    check_loadable(request.opened)
+    adapter = None if request.adapter_checkpoint is None else open_adapter(request.adapter_checkpoint)
+    patches = _patches_for(request, adapter)
+    model = _open_with_adapter(request, selection, adapter)
+    if selection is None and _may_choose_float32(request) and overflows(model):
+        del model
+        gc.collect()  # hooks and patches refer to their model, which would stay on the device
+        model = _open_in_float32(request, adapter)
+    if patches.as_json:
+        if request.layers is not None:
+            selection = _first_layers(request)
+        restore_patches(model, patches, selection.layers if selection else None)
+        names = ", ".join(patch.name for patch in active_patches(model))
+        _add_note(model, f"the saved patches are applied: {names or 'none is for these layers'}")
+    update_state(model, checkpoint_has_patches=bool(request.patches.as_json))
+    return model
+
+
+def _patches_for(request: Request, adapter: SavedAdapter | None) -> SavedPatches:
+    """Those that an adapter was trained under take the place of the checkpoint's."""
+    if adapter is None or adapter.settings.get("patches") is None:
+        return request.patches
+    config = request.opened.config.get_text_config()
+    return read_patches(adapter.settings["patches"], config, adapter.name)
+
+
+def _may_choose_float32(request: Request) -> bool:
+    """ZeRO-3's weights cannot run yet, and the layers of other packages keep to their own dtype."""
+    settings = getattr(request.opened.config, "quantization_config", None)
+    is_foreign = scheme_in(settings) not in (None, "int8", "int4", *BNB_SCHEMES)
+    chose_half = dtype_name(request.dtype) == "auto" and request.torch_dtype.itemsize == 2
+    return chose_half and not is_foreign and not is_deepspeed_zero3_enabled()
+
+
+def _open_in_float32(request: Request, adapter: SavedAdapter | None) -> nn.Module:
+    half = dtype_name(request.torch_dtype)
+    in_float32 = replace(request, dtype="float32", repairs=[])
+    vars(in_float32)["checkpoint"] = request.checkpoint  # which stays at its commit
+    try:
+        model = _open_with_adapter(in_float32, None, adapter)
+    except torch.OutOfMemoryError as error:
+        raise KitError(
+            f"This model's numbers are too large for {half}, and in float32 it does not fit the device. "
+            f'Pass quantize= or device_map=, or accept the rounding with dtype="{half}".'
+        ) from error
+    update_state(model, load_report=replace(load_report(model), repairs=tuple(request.repairs)))
+    _add_note(model, f"the dtype is float32, because the model's numbers are too large for {half}")
+    return model
+
+
+def _add_note(model: nn.Module, note: str) -> None:
+    report = load_report(model)
+    update_state(model, load_report=replace(report, notes=(*report.notes, note)))
+
+
+def _open_with_adapter(request: Request, selection: Selection | None, adapter: SavedAdapter | None) -> Any:
+    opened = request.opened
     checkpoint, device = request.checkpoint, choose_device(request.device)
     packed, scheme = plan_quantization(opened, request.quantize)
     _check_combination(request, packed, is_part=selection is not None or request.layers is not None)
+    restores = adapter is not None and restores_quantization(request, adapter)
     if request.layers is not None or request.stream:
         selection = _first_layers(request)
-    adapter = None if request.adapter_checkpoint is None else open_adapter(request.adapter_checkpoint)
     prefix = {} if request.prefix is None else _read_prefix(request)
     config = with_alterations(opened.config, prefix_length=len(prefix[PREFIX_TABLE])) if prefix else opened.config
     generation, notes = request.generation_config(), _notes_on(request)
 
     # Neither placeholders nor floats that are about to be quantized need fit the accelerator. ZeRO-3 places its own.
-    moved_later = scheme or packed or (selection is not None and selection.parts != set(EVERYTHING))
+    moved_later = scheme or restores or packed or (selection is not None and selection.parts != set(EVERYTHING))
     first = torch.device("cpu") if moved_later or request.placement or is_deepspeed_zero3_enabled() else device
     has_prefix, attention = is_altered(config) and vars(config).get("prefix_length"), request.attn_implementation
     if has_prefix and attention not in (None, IMPLEMENTATION):
@@ -203,7 +267,7 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     if packed:
         if unfilled := [name for name, weight in model.named_parameters() if weight.ndim and not any(weight.stride())]:
             raise KitError(f"{checkpoint.name!r} lacks the packed tensors of {unfilled[0]}.")
-        record(model, packed_settings(packed), {})
+        record_loaded(model, getattr(config, "quantization_config", None) or packed_settings(packed))
     elif not request.stream and (selection is None or "head" in selection.parts):
         _untie_if_the_head_differs(model, request)
     if request.attn_implementation is None:
@@ -211,11 +275,18 @@ def open_model(request: Request, selection: Selection | None = None) -> Any:
     set_attributes(exact_rope_attributes(model))
     adapter = adapter and with_native_names(adapter, model, opened.translation)
     floats = [] if adapter is None else fit_base(model, adapter)
-    if scheme:
-        notes += _quantize(model, scheme, floats)
+    if adapter is not None and restores:
+        quantize_base(model, adapter, floats)
+    elif scheme:
+        quantize(model, scheme, skip=floats)
+    if scheme or restores:
+        notes += _specially_held(model)
+    if adapter is not None and adapter.quantization:
+        notes.append(f"the adapter was trained on {adapter.quantization['scheme']} weights")
     if moved_later:
         nn.Module.to(model, device)  # transformers' own `to` is wary of bitsandbytes
     keep_nf4_layout(model)
+    forget_unpacking(model)
     chunk_half_head(model)
     report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(request.repairs), tuple(notes))
     adapter_name = request.adapter_checkpoint.name if request.adapter_checkpoint else None
@@ -276,9 +347,9 @@ def _untie_if_the_head_differs(model: PreTrainedModel, request: Request) -> None
         )
 
 
-def _quantize(model: nn.Module, scheme: str, floats: list[str]) -> list[str]:
-    """Quantize all but `floats`, and return notes on any matrix that is treated specially."""
-    groups = quantize(model, scheme, skip=floats).groups
+def _specially_held(model: nn.Module) -> list[str]:
+    """Notes on any matrix that quantization treated specially."""
+    groups = describe(model).groups
     return [f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held]
 
 
@@ -298,19 +369,6 @@ def _read_prefix(request: Request) -> dict[str, Tensor]:
     if request.opened.config.model_type not in ("glm", "kit_glm"):
         raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {request.opened.family} model.")
     return read_prefix(request.prefix, request.token)
-
-
-def plan_quantization(opened: OpenedConfig, wanted: str | None) -> tuple[str | None, str | None]:
-    """The scheme of the checkpoint, if it goes on the kit's packed layers; and the scheme still to apply."""
-    settings = getattr(opened.config, "quantization_config", None)
-    packed = is_packed(settings)
-    saved = scheme_in(settings) or opened.translation.quantization
-    if wanted is not None and check_choice("quantize", wanted, SCHEMES) != saved and saved:
-        raise KitError(f"This checkpoint is already quantized to {saved}. Load it without quantize=.")
-    known = saved in ("nf4", "fp4", "llm.int8") or saved in AUTO_QUANTIZATION_CONFIG_MAPPING
-    if settings and not (packed or known):  # transformers would only warn, and take the weights for floats
-        raise KitError(f"quantization_config names the method {saved!r}, which transformers cannot read.")
-    return (saved if packed or not settings else None), (None if saved else wanted)
 
 
 def load_report(model: nn.Module) -> LoadReport:

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from kit.checkpoint import ADAPTER_CONFIG, WEIGHT_NAMES, Checkpoint, open_checkpoint, read_json
 from kit.config.empty_model import empty_model
 from kit.config.open_config import OpenedConfig, open_config
+from kit.config.own_keys import set_patch_keys
 from kit.config.registry import find_preset
 from kit.devices import choose_device, choose_dtype, dtype_name
-from kit.errors import KitError, warn_user
+from kit.errors import KitError
 from kit.loading.tokenizer import CHATGLM3_STOPS
+from kit.training.save_folder import ADAPTER_SETTINGS, fingerprint, settings_in
+from kit.training.saved_patches import SavedPatches, read_patches
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -24,7 +27,7 @@ class Request:
     source: Any
     dtype: Any = "auto"
     device: Any = "auto"
-    quantize: str | None = None
+    quantize: str | Literal[False] | None = None
     adapter: Any = None
     attn_implementation: str | None = None
     family: str | None = None
@@ -59,7 +62,17 @@ class Request:
         opened.config.name_or_path = self.checkpoint.name  # by which transformers chooses some tokenizers
         self.repairs.extend(opened.repairs)
         repair_config(opened.config.get_text_config(), self.repairs)
+        set_patch_keys(opened.config, {})  # they become patches, which can be undone
         return opened
+
+    @cached_property
+    def patches(self) -> SavedPatches:
+        """The remapping and the ablations that the checkpoint was saved with."""
+        if self.checkpoint.find(self.checkpoint.config_name) is None:
+            return SavedPatches()
+        saved: dict[str, Any] = self.checkpoint.config()
+        values = saved | (saved.get("text_config") or {})
+        return read_patches(values, self.opened.config.get_text_config(), self.opened.origin)
 
     @cached_property
     def empty(self) -> PreTrainedModel:
@@ -89,20 +102,27 @@ class Request:
                 f"For what transformers loads, use kit.load({base!r}, adapter={self.checkpoint.name!r})."
             )
         if self.has_own_adapter and self._may_be_merged():
-            message = (
-                f"{self.checkpoint.name!r} has an adapter beside its weights, and it is applied to them. If it was "
-                f"merged into them already, that is twice: move {ADAPTER_CONFIG} out of the folder and load again."
+            name = self.checkpoint.name
+            raise KitError(
+                f"{name!r} has an adapter beside weights that may have it merged in, so it could be "
+                f"applied twice. If it is merged, move {ADAPTER_CONFIG} out of the folder. "
+                f"If it is not, use kit.load({name!r}, adapter={name!r})."
             )
-            warn_user(message)
         return self.checkpoint if self.has_own_adapter else None
 
     def _may_be_merged(self) -> bool:
-        """Whether a folder's weights may have been saved after its adapter. The kit would have removed the adapter."""
+        """False only if a folder's weights are known to be the base of the adapter beside them."""
         folder = Path(self.checkpoint.name)
+        settings = settings_in(folder / ADAPTER_SETTINGS)
+        if settings.get("beside"):
+            return settings["beside"] != fingerprint(folder)
         base = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
+        names_this_folder = Path(base).resolve() == folder.resolve()
+        predates_fingerprints = bool(settings) and "beside" not in settings
+        weights = [folder / name for name in WEIGHT_NAMES if (folder / name).exists()]
         adapter_time = (folder / ADAPTER_CONFIG).stat().st_mtime
-        newer = any((folder / name).stat().st_mtime > adapter_time for name in WEIGHT_NAMES if (folder / name).exists())
-        return newer or not (Path(base).resolve() == folder.resolve() or (folder / "kit_adapter.json").exists())
+        weights_are_newer = any(path.stat().st_mtime > adapter_time for path in weights)
+        return weights_are_newer or not (names_this_folder or predates_fingerprints)
 
     def generation_config(self) -> GenerationConfig:
         """From generation_config.json or, for a checkpoint from before that file, the options in config.json."""

@@ -15,12 +15,14 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from kit.checkpoint import Checkpoint, read_json
 from kit.config.open_config import OpenedConfig
 from kit.errors import KitError
 from kit.loading.convert import is_chatglm
-from kit.rope.from_config import lengths_of, supported_length
+from kit.rope.remapping import Remapping
+from kit.training.saved_patches import extended_length
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -109,13 +111,17 @@ def repair_tokenizer(tokenizer: PreTrainedTokenizerBase, *, vocab_size: int | No
     return repairs
 
 
-def repair_tokenizer_length(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[str]:
-    """A tokenizer that was saved before its model was scaled would go on truncating at the trained length."""
-    (trained, _), before, reach = lengths_of(config), tokenizer.model_max_length, supported_length(config)
-    if trained is None or not before <= trained < reach:
+def repair_tokenizer_length(
+    tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, remapping: Remapping | None
+) -> list[str]:
+    """A tokenizer from before its model was scaled or remapped would still cut at the old length."""
+    before = tokenizer.model_max_length
+    reach = min(extended_length(config, remapping), VERY_LARGE_INTEGER)
+    if before >= reach:
         return []
     tokenizer.model_max_length = reach
-    return [f"the tokenizer's model_max_length was {before:,}: set to the scaled length, {reach:,}"]
+    change = "removed" if reach == VERY_LARGE_INTEGER else f"set to the extended length, {reach:,}"
+    return [f"the tokenizer's model_max_length was {before:,}: {change}"]
 
 
 def glm_tokenizer(path: Path, generation: str, checkpoint: Checkpoint) -> PreTrainedTokenizerBase:

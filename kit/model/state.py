@@ -26,11 +26,15 @@ class ModelState:
     tokenizer: PreTrainedTokenizerBase | None = None  # saved with the model, since it has tokens that the base lacks
     whole_config: Mapping[str, object] | None = None  # on the first rank of a split model: the values for all layers
     inference_settings: Mapping[str, object] | None = None  # the config values that training has switched
+    checkpoint_has_patches: bool = False  # whether its config names a remapping or an ablation
 
-    quantized_with: object = None  # the arguments of `quantize`
+    # `skip`, and a digest of `calibration`, if `quantize` ran on this very model
+    quantized_with: Mapping[str, object] = field(default_factory=dict)
+    loaded_as_floats: tuple[str, ...] = ()  # the matrices that a packed checkpoint had not packed
     quantization_notes: Mapping[str, str] = field(default_factory=dict)
 
     peft_model: "PeftModel | None" = None  # the wrapper that the kit last put around the model
+    adapter_is_loaded: bool = False  # whether the adapter inside it came from a file
     prompt_hooks: tuple[RemovableHandle, ...] = ()
     prompt_slices: tuple[Tensor, ...] = ()  # a deep prompt's, on their way from peft to the decoder
     changed_weights: frozenset[str] = frozenset()  # the base's weights that no longer match its checkpoint

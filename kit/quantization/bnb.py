@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoHfQuantizer
 
 from kit.errors import KitError
 from kit.model.changes import replace_method
 
+BNB_SCHEMES = ("nf4", "fp4", "llm.int8")
 OUTLIER_THRESHOLD = 6.0
 
 # LLM.int8 computes in fp16, and says so for every layer of every token.
@@ -22,9 +24,13 @@ logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda record: "
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
-def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> BitsAndBytesConfig:
+def check_installed(scheme: str) -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise KitError(f'"{scheme}" needs the bitsandbytes package. "int8" and "int4" do not.')
+
+
+def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> BitsAndBytesConfig:
+    check_installed(scheme)
     if scheme == "llm.int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=OUTLIER_THRESHOLD, llm_int8_skip_modules=kept)
     return BitsAndBytesConfig(
@@ -36,15 +42,23 @@ def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept
     )
 
 
-def to_bnb(linear: nn.Linear, config: BitsAndBytesConfig) -> nn.Module:
+def to_bnb(linear: nn.Linear | Conv1D, config: BitsAndBytesConfig) -> nn.Module:
     layers: Any = importlib.import_module("bitsandbytes.nn")
-    sizes, weight = (linear.in_features, linear.out_features, linear.bias is not None), linear.weight.detach().cpu()
+    weight = linear.weight.detach().cpu()
+    if isinstance(linear, Conv1D):
+        weight = weight.T.contiguous()
+    sizes = (weight.shape[1], weight.shape[0], linear.bias is not None)
     if config.load_in_8bit:
-        new = layers.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=OUTLIER_THRESHOLD, device="meta")
-        new.weight = layers.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+        options: dict[str, object] = {"has_fp16_weights": config.llm_int8_has_fp16_weight}
+        new = layers.Linear8bitLt(*sizes, threshold=config.llm_int8_threshold, device="meta", **options)
+        new.weight = layers.Int8Params(weight, requires_grad=False, **options)
         replace_method(new, "_apply", _move_int8)
     else:
-        options = {"compress_statistics": config.bnb_4bit_use_double_quant, "quant_type": "nf4"}
+        options = {
+            "compress_statistics": config.bnb_4bit_use_double_quant,
+            "quant_type": config.bnb_4bit_quant_type,
+            "quant_storage": config.bnb_4bit_quant_storage,
+        }
         new = layers.Linear4bit(*sizes, compute_dtype=config.bnb_4bit_compute_dtype, device="meta", **options)
         new.weight = layers.Params4bit(weight, requires_grad=False, module=new, **options)
         keep_nf4_layout(new)
@@ -75,6 +89,19 @@ def keep_nf4_layout(model: nn.Module) -> None:
         )
     for layer in layers:
         layer.support_avx512bf16_for_cpu = False
+
+
+def forget_unpacking(model: PreTrainedModel) -> None:
+    """Saving reverses each step of loading, and that which read bitsandbytes' tensors has no reverse.
+
+    It needs none, because the layers write their own tensors.
+    """
+
+    def unpacks(conversion: object) -> bool:
+        return any(type(step).__name__.startswith("Bnb") for step in getattr(conversion, "operations", ()))
+
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [one for one in conversions if not unpacks(one)]
 
 
 def mark_as_bnb(model: PreTrainedModel, config: BitsAndBytesConfig) -> None:

@@ -29,7 +29,7 @@ def dequantize(outer: PreTrainedModel) -> None:
             outer.set_submodule(name, module.fused())
     for mark in (*MARKS, "_weight_conversions"):
         vars(outer).pop(mark, None)
-    update_state(outer, quantization_notes={})
+    update_state(outer, quantization_notes={}, quantized_with={}, loaded_as_floats=())
     edit_config(outer, {"quantization_config": ABSENT}, outer=True)
 
 

@@ -1,6 +1,7 @@
 """`quantize`: choose the layers, replace them, record it in the config, and report how each weight is held."""
 
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,14 +14,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kit.config.own_keys import packed_settings, scheme_in
 from kit.devices import DType, dtype_name
 from kit.display import Summarized, progress
-from kit.errors import KitError, as_list, check_choice, warn_user
+from kit.errors import KitError, as_list, check_choice
 from kit.internals import placed_like
 from kit.model.changes import all_or_nothing, edit_config, unobserved
 from kit.model.parts import find_decoder, find_outer, head_and_embedding, input_device
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
 from kit.quantization.experts import SeparateExperts, is_fused_experts
-from kit.quantization.layers import GROUP_SIZES, PackedEmbedding, can_pack
+from kit.quantization.layers import GROUP_SIZES, Int4Linear, PackedEmbedding, can_pack
 from kit.quantization.rounding import calibrate, calibration_ids, to_int4, to_int8
 
 HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}
@@ -104,6 +105,7 @@ def quantize(
     "int8" and "int4" are the kit's, and hold the embedding and the head in int8. "int4" takes a `group_size`, and
     `calibration`, text or token ids, for GPTQ. "nf4" and "llm.int8" are bitsandbytes'; "nf4" takes a
     `compute_dtype`, and `double_quant`, which is on by default. `skip` has patterns of module names to leave alone.
+    A second call changes nothing, and is refused if it names another scheme or other options.
     """
     outer, scheme = find_outer(model), check_choice("scheme", scheme, SCHEMES)
     given = (group_size, calibration, compute_dtype, double_quant)
@@ -111,11 +113,15 @@ def quantize(
         if value is not None and scheme != owner:
             raise KitError(f'{name} is an option of "{owner}", and not of "{scheme}".')
     skip = as_list(skip)
-    request = (skip, group_size or DEFAULT_GROUP_SIZE, calibration is None, compute_dtype, double_quant)
+    ids = None if calibration is None else calibration_ids(model, calibration, tokenizer)
+    request = {"skip": sorted(set(map(str, skip))) or None, "calibration": _digest(ids)}
     if (current := scheme_of(model)) == scheme:
-        if (skip or any(value is not None for value in given)) and request != model_state(model).quantized_with:
-            message = f"This model is already quantized to {scheme}, so these options have no effect. Load it again."
-            warn_user(message)
+        asked = {
+            "group_size": group_size,
+            "double_quant": double_quant,
+            "compute_dtype": compute_dtype and dtype_name(compute_dtype),
+        }
+        _check_held_as_asked(model, request | asked)
         return describe(model)
     if current is not None:
         raise KitError(f"This model is already quantized to {current}. Load it again for {scheme}.")
@@ -123,7 +129,6 @@ def quantize(
         raise KitError(f"group_size must be one of {GROUP_SIZES}; got {group_size!r}.")
     if any(parameter.is_meta for parameter in outer.parameters()):
         raise KitError("Some of this model's weights are offloaded. Quantize it before offloading.")
-    ids = None if calibration is None else calibration_ids(model, calibration, tokenizer)
 
     notes: dict[str, str] = {}
     with torch.no_grad():
@@ -137,6 +142,33 @@ def quantize(
     return describe(model)
 
 
+def held_options(model: nn.Module) -> dict[str, object]:
+    """The options of `quantize` that a quantized model is known to have."""
+    options = dict(model_state(model).quantized_with)
+    for module in model.modules():
+        if isinstance(module, Int4Linear):
+            return options | {"group_size": module.group_size}
+    settings = find_outer(model).config.quantization_config
+    if getattr(settings, "load_in_4bit", False):
+        options["compute_dtype"] = dtype_name(settings.bnb_4bit_compute_dtype)
+        options["double_quant"] = settings.bnb_4bit_use_double_quant
+    return options
+
+
+def _check_held_as_asked(model: nn.Module, asked: Mapping[str, object]) -> None:
+    held = held_options(model)
+    for name, value in asked.items():
+        if value is not None and value != held.get(name):
+            raise KitError(
+                f"This model is already quantized to {scheme_of(model)}, and not with this {name}. "
+                "Load its floats again, and quantize those."
+            )
+
+
+def _digest(ids: Tensor | None) -> str | None:
+    return None if ids is None else hashlib.sha256(ids.cpu().numpy().tobytes()).hexdigest()
+
+
 def record(model: nn.Module, settings: object, notes: dict[str, str]) -> None:
     """Make a quantized model say so, and save as it is held."""
     outer = find_outer(model)
@@ -148,10 +180,24 @@ def record(model: nn.Module, settings: object, notes: dict[str, str]) -> None:
         mark_as_bnb(outer, settings)
 
 
+def record_loaded(model: PreTrainedModel, settings: dict[str, object]) -> None:
+    """`record`, for a model whose packed layers came from a checkpoint."""
+    record(model, settings, {})
+    in_text = {*find_decoder(model).modules(), *head_and_embedding(model)}
+    floats = [
+        name
+        for name, module in model.named_modules()
+        if module in in_text and (type(module) is nn.Linear or can_pack(module) or is_fused_experts(module))
+    ]
+    update_state(model, loaded_as_floats=tuple(floats))
+
+
 def skipped_modules(model: nn.Module) -> list[str]:
-    """What `quantize` left as floats because of `skip`, or because an adapter held its own copy of the module."""
-    notes = model_state(model).quantization_notes
-    return [name for name, note in notes.items() if note == SKIPPED or name.endswith(".original_module")]
+    """What stayed floats because of `skip`, or because an adapter held its own copy of the module."""
+    state = model_state(model)
+    notes = state.quantization_notes
+    skipped = [name for name, note in notes.items() if note == SKIPPED or name.endswith(".original_module")]
+    return [*skipped, *state.loaded_as_floats]
 
 
 def _pack(
@@ -181,7 +227,7 @@ def _pack(
             calibrate(outer, ids, linears, pack_one)
         for name in [name for name, linear in linears.items() if outer.get_submodule(name) is linear]:
             pack_one(name)
-    return packed_settings(scheme)
+    return packed_settings(scheme) | ({} if ids is None else {"calibrated": True})
 
 
 def _pack_vocabulary(outer: PreTrainedModel, patterns: list[str], notes: dict[str, str]) -> None:

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from kit.checkpoint import Checkpoint, read_json, tensors_in
 from kit.errors import KitError
 from kit.model.parts import find_decoder
+from kit.model.state import update_state
 from kit.patches.scale_rope import saved_rope_patch
 from kit.quantization.dequantize import dequantize, dequantize_vocabulary
 from kit.quantization.quantize import scheme_of
+from kit.training.base_quantization import restore_quantization
 from kit.training.base_weights import (
     base_parameters,
     float_names,
@@ -26,7 +28,8 @@ from kit.training.base_weights import (
     vocabulary_names,
 )
 from kit.training.new_tokens import append_rows, new_rows
-from kit.training.save import ADAPTER_SETTINGS, ADAPTER_VERSION, EXTRA_FILES
+from kit.training.save import ADAPTER_VERSIONS, EXTRA_FILES
+from kit.training.save_folder import ADAPTER_SETTINGS
 from kit.training.wrapping import with_adapter
 
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -46,6 +49,12 @@ class SavedAdapter:
     tensors: Mapping[str, Tensor]
     new_rows: Mapping[str, Tensor]
     base_weights: Mapping[str, Tensor]
+    calibrated_weights: Mapping[str, Tensor]
+
+    @property
+    def quantization(self) -> Mapping[str, Any]:
+        """The record of its base's quantization. It is empty for floats, and if there is none."""
+        return self.settings.get("quantization") or {}
 
 
 def open_adapter(checkpoint: Checkpoint) -> SavedAdapter:
@@ -55,9 +64,12 @@ def open_adapter(checkpoint: Checkpoint) -> SavedAdapter:
         raise KitError(f"{checkpoint.name!r} is not an adapter: it needs adapter_config.json and {WEIGHTS[0]}.")
     with _naming(checkpoint.name):
         config = peft.PeftConfig.from_peft_type(**read_json(path))
-    settings = read_json(found) if (found := checkpoint.find(ADAPTER_SETTINGS)) else {"version": ADAPTER_VERSION}
-    if settings.get("version") != ADAPTER_VERSION:
+    settings = read_json(found) if (found := checkpoint.find(ADAPTER_SETTINGS)) else {"version": 1}
+    if settings.get("version") not in ADAPTER_VERSIONS:
         raise KitError(f"{found} comes from a later version of the kit. Upgrade it.")
+    quantization = settings.get("quantization")
+    if quantization and not (isinstance(quantization, dict) and "scheme" in quantization):
+        raise KitError(f"{found} is damaged: its quantization names no scheme.")
     extras: dict[str, dict[str, Tensor]] = {key: {} for key in EXTRA_FILES}
     for key in filter(settings.get, EXTRA_FILES):
         if (extra := checkpoint.find(EXTRA_FILES[key])) is None:
@@ -96,6 +108,12 @@ def fit_base(model: nn.Module, saved: SavedAdapter) -> list[str]:
     return floats + [_owner(name) for name in own if _ends_with(name, experts)]
 
 
+def quantize_base(model: nn.Module, saved: SavedAdapter, floats: list[str]) -> None:
+    """Quantize `model` as the adapter's base was. `floats` come from `fit_base`."""
+    with _naming(saved.name):
+        restore_quantization(model, saved.quantization, floats, saved.calibrated_weights)
+
+
 def attach_adapter(model: nn.Module, saved: SavedAdapter) -> PeftModel:
     """A peft model in eval mode, whose adapter can be trained further. `fit_base` comes first."""
     with _naming(saved.name):
@@ -112,6 +130,7 @@ def attach_adapter(model: nn.Module, saved: SavedAdapter) -> PeftModel:
     stray = [name for name in outcome.unexpected_keys if _name_in_model(name) not in own]
     if stray := [name for name in stray if not (is_prompt and name == "prompt_embeddings")]:
         raise KitError(f"The adapter {saved.name!r} has {stray[0]}, which matches no weight of this model.")
+    update_state(model, adapter_is_loaded=True)
     return tuned.eval()
 
 

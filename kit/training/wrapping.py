@@ -37,6 +37,11 @@ def without_adapter(model: nn.Module) -> Any:
     """The transformers model with any adapter removed, so that a cell that adds one can run again."""
     outer = find_outer(model)
     if "peft_config" in vars(outer) or model_state(outer).prompt_hooks:
+        if model_state(outer).adapter_is_loaded:
+            raise KitError(
+                "This model was loaded with an adapter, which a new one would discard. Train that one "
+                "further, keep a LoRA with kit.merge_adapter(model), or load the model without it."
+            )
         warn_user("This replaces the adapter that the model had.")
     elif (last := model_state(outer).peft_model) is not None:  # peft's own `merge_and_unload` took the last one off
         mark_changed(outer, [f"{name}.weight" for name in vars(last.base_model)["targeted_module_names"]])
@@ -77,6 +82,7 @@ def remove_adapter(model: nn.Module) -> PreTrainedModel:
         update_state(outer, peft_model=None)
         del outer.save_pretrained
     disconnect_prompt(outer)
+    update_state(outer, adapter_is_loaded=False)
     return outer
 
 

@@ -66,12 +66,14 @@ def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, wrapper, text):
 
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
-def test_one_weight_file_wins_over_shards_with_a_warning(folder, options):
+def test_two_saves_in_one_folder_are_refused_but_an_index_alone_is_not(folder, options):
     tiny_model(hidden_act="relu", initializer_range=0.3).save_pretrained(folder / "new", max_shard_size="100KB")
     for path in (folder / "new").glob("model*"):
         path.rename(folder / path.name)
-    with pytest.warns(kit.KitWarning, match=r"both model\.safetensors and model\.safetensors\.index\.json"):
-        assert_same_logits(logits(kit.load_model(folder, **options)), logits(tiny_model()))
+    with pytest.raises(kit.KitError, match=r"both model\.safetensors and model\.safetensors\.index\.json"):
+        kit.load_model(folder, **options)
+    tiny_model().save_pretrained(folder)  # which removes the shards, and leaves their index
+    assert_same_logits(logits(kit.load_model(folder, **options)), logits(tiny_model()))
 
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}], ids=str)
@@ -146,6 +148,17 @@ def test_a_pickled_checkpoint(folder):
     (folder / "pytorch_model.bin").write_bytes((folder / "pytorch_model.bin").read_bytes()[:9000])
     with pytest.raises(kit.KitError, match=r"pytorch_model\.bin is cut short"):
         kit.load_model(folder)
+
+
+def test_a_pickled_checkpoint_is_opened_once_and_may_hold_an_empty_extra_state(folder, monkeypatch):
+    extra = {"model.layers.0.mlp._extra_state": None}
+    torch.save(tiny_model().state_dict() | extra, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert torch.equal(logits(kit.load_model(folder)), logits(tiny_model()))
+    opened, real = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda *args, **kw: opened.append(args) or real(*args, **kw))
+    assert torch.equal(logits(kit.load_model(folder, layers=2)), logits(tiny_model()))
+    assert len(opened) == 1
 
 
 def test_the_report_shows_what_is_in_use(folder):

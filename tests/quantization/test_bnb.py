@@ -49,6 +49,16 @@ def test_training_and_merging_are_the_same_on_every_cpu(folder, monkeypatch, bui
     assert all(gradient.any() for gradient in results[1][0])
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize("scheme", ["nf4", "llm.int8"])
+def test_a_loaded_checkpoint_saves_again(tmp_path, family, scheme):
+    kit.quantize(model := tiny_model(family), scheme)
+    kit.save(model, tmp_path / "first")
+    kit.load_model(tmp_path / "first").save_pretrained(tmp_path / "second")
+    kit.save(AutoModelForCausalLM.from_pretrained(tmp_path / "second"), tmp_path / "third")
+    assert torch.equal(logits(kit.load_model(tmp_path / "third")), logits(model))
+
+
 def test_a_model_that_is_repacked_already_is_refused_for_training(tmp_path, monkeypatch):
     pose(monkeypatch, True)
     tiny_model(intermediate_size=128).save_pretrained(tmp_path)

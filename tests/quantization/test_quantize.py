@@ -191,10 +191,10 @@ def test_a_missing_packed_tensor_is_named(tmp_path, part):
         kit.load_model(tmp_path)
 
 
-@pytest.mark.parametrize("other", [{"group_size": 64}, {"skip": "layers.1"}])
-def test_quantizing_again_is_silent_only_with_the_same_options(other):
-    model = tiny_model()
-    for _ in range(2):
-        kit.quantize(model, "int4", skip="layers.0")
-    with pytest.warns(kit.KitWarning, match="have no effect"):
-        kit.quantize(model, "int4", **{"skip": "layers.0"} | other)
+@pytest.mark.parametrize("other", [{"group_size": 64}, {"skip": "layers.1"}, {"calibration": [5, 6, 8]}])
+def test_quantizing_again_with_other_options_is_refused(other):
+    model, options = tiny_model(), {"skip": "layers.0", "calibration": [5, 6, 7]}
+    for again in ({}, {"group_size": 32}):
+        kit.quantize(model, "int4", **options | again)
+    with pytest.raises(kit.KitError, match=f"not with this {next(iter(other))}"):
+        kit.quantize(model, "int4", **options | other)

@@ -80,7 +80,7 @@ def test_it_comes_back_with_its_scaling_and_tokens(folder, tmp_path_factory, pat
     kit.resize_vocab(model, tokenizer, seed=7), kit.scale_rope(model, "yarn", factor=4)
     train(tuned := add(model), steps=2)
     tuned.save_pretrained(saved)
-    again, new_tokenizer = kit.load(folder, adapter=saved, quantize=scheme)
+    again, new_tokenizer = kit.load(folder, adapter=saved)
     ids = torch.tensor([new_tokenizer("x<c>yz").input_ids], device=DEVICE)
     assert ids[0, 1] == 260 and torch.equal(logits(again, ids), logits(tuned, ids))
     assert kit.read_spec(again).rope.kind == "yarn" and again.get_nb_trainable_parameters()[0] > 0
@@ -89,7 +89,7 @@ def test_it_comes_back_with_its_scaling_and_tokens(folder, tmp_path_factory, pat
         == kit.generate(tuned, tokenizer, "ab", max_new_tokens=4).token_ids
     )
     again.save_pretrained(saved)
-    assert torch.equal(logits(kit.load_model(folder, adapter=saved, quantize=scheme), ids), logits(tuned, ids))
+    assert torch.equal(logits(kit.load_model(folder, adapter=saved), ids), logits(tuned, ids))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *FURTHER_FAMILIES])
@@ -179,6 +179,18 @@ def test_adding_again_starts_from_the_base(add):
         assert torch.equal(logits(kit.add_lora(model)), logits(tiny_model()))
 
 
+@pytest.mark.parametrize("add", [kit.add_lora, kit.add_prompt])
+def test_a_loaded_adapter_is_not_discarded_for_a_new_one(folder, add):
+    train(tuned := add(kit.load_model(folder)), steps=1)
+    kit.save(tuned, folder / "adapter")
+    loaded = kit.load_model(folder, adapter=folder / "adapter")
+    with pytest.raises(kit.KitError, match="loaded with an adapter"):
+        kit.add_lora(loaded)
+    assert torch.equal(logits(loaded), logits(tuned))
+    if add is kit.add_lora:
+        assert_same_logits(logits(kit.add_lora(kit.merge_adapter(loaded))), logits(tuned))
+
+
 @pytest.mark.parametrize("with_lora", [False, True])
 def test_a_value_head_saves_and_reloads(folder, tmp_path_factory, with_lora):
     model, saved = kit.load_model(folder), tmp_path_factory.mktemp("values")
@@ -210,7 +222,7 @@ def test_bad_adapters_are_named_and_a_failed_save_loses_nothing(folder, tmp_path
             kit.load_model(other, adapter=saved)
     with pytest.raises(kit.KitError, match="not an adapter"):
         kit.load(folder, adapter=other)
-    (saved / "kit_adapter.json").write_text(json.dumps({"version": 2}))
+    (saved / "kit_adapter.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(kit.KitError, match="later version"):
         kit.load(folder, adapter=saved)
     with pytest.raises(kit.KitError, match="qproj"):

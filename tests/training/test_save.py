@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import kit
-from kit.quantization.quantize import scheme_of
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
 from tests.training.helpers import contents, pretend_training
 
@@ -62,10 +61,11 @@ def bases(tmp_path_factory):
 @example("moe", ["lora", "merge", "int8", "lora"])
 def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases, tmp_path_factory, base, steps):
     model, tokenizer = kit.load(bases[base])
-    folder = tmp_path_factory.mktemp("saved")
-    (folder / "notes.txt").write_text("mine")
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("model", "adapter")}
+    for folder in folders.values():
+        (folder / "notes.txt").write_text("mine")
     for step in steps:
-        before, files = logits(model), contents(folder)
+        before = logits(model)
         try:
             result = STEPS[step](model, tokenizer)
         except kit.KitError:
@@ -74,13 +74,15 @@ def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases,
         model = result if isinstance(result, torch.nn.Module) else model
         if step == "merge":
             assert_same_logits(logits(model), before)
+        folder = folders["adapter" if isinstance(model, peft.PeftModel) else "model"]
+        files = contents(folder)
         try:
             kit.save(model, folder, tokenizer=tokenizer)
         except kit.KitError as error:
             assert "and then quantized" in str(error) and contents(folder) == files
             continue
         if isinstance(model, peft.PeftModel):
-            loaded, its_tokenizer = kit.load(bases[base], adapter=folder, quantize=scheme_of(model))
+            loaded, its_tokenizer = kit.load(bases[base], adapter=folder)
         else:
             loaded, its_tokenizer = kit.load(folder)
         ids = torch.cat(
@@ -103,8 +105,9 @@ def full_disk():
 
 @pytest.mark.parametrize("wrap", [lambda model: model, kit.add_lora, kit.add_value_head])
 def test_a_full_disk_leaves_the_older_save(tmp_path, wrap):
-    tiny_model().save_pretrained(tmp_path, max_shard_size="100KB")
-    files, model = contents(tmp_path), wrap(tiny_model())
+    model = wrap(tiny_model())
+    kit.save(model, tmp_path)
+    files = contents(tmp_path)
     for folder in (tmp_path, tmp_path / "new"):
         with pytest.raises(kit.KitError, match="as they were"), full_disk():
             kit.save(model, folder)
@@ -113,18 +116,15 @@ def test_a_full_disk_leaves_the_older_save(tmp_path, wrap):
 
 def test_an_older_models_files_go_and_the_users_stay(folder):
     tiny_model().save_pretrained(folder, max_shard_size="100KB")
-    mine = {"README.md": b"card", "model_notes.json": b"{}", "optimizer.bin": b"state"}
+    mine = {"README.md": b"card", "model_notes.json": b"{}", "optimizer.bin": b"state", "model.bin": b"other"}
     for name, data in (mine | {"pytorch_model.bin": b"stale"}).items():
         (folder / name).write_bytes(data)
     tokenizer_files = {"tokenizer.json", "tokenizer_config.json"}
     model_files = {"config.json", "generation_config.json", "model.safetensors"}
-    adapter_files = {"adapter_config.json", "adapter_model.safetensors", "kit_adapter.json"}
     for model, expected in [
         (tiny_model(), model_files | tokenizer_files),  # the tokenizer still fits
         (tiny_model(vocab_size=300), model_files),
-        (kit.add_value_head(kit.add_lora(tiny_model())), adapter_files | {"value_head.safetensors"}),
-        (kit.add_lora(tiny_model()), adapter_files),
-        (tiny_model(), model_files),
+        (kit.add_value_head(tiny_model()), model_files | {"value_head.safetensors"}),
     ]:
         kit.save(model, folder)
         assert contents(folder).keys() == expected | mine.keys() and mine.items() <= contents(folder).items()
@@ -189,15 +189,15 @@ def test_weights_that_the_user_unfroze_are_saved_with_the_adapter(folder, tmp_pa
         kit.load_model(folder, adapter=saved)
 
 
-def test_each_patch_with_no_saved_form_is_named_and_left_out(tmp_path):
+def test_each_patch_of_a_users_own_is_named_and_left_out(tmp_path):
     for model in (tiny_model(), kit.add_lora(tiny_model())):
         kit.scale_rope(model, "linear", factor=2), kit.use_kernels(model), kit.shift_attention(model)
+        kit.ablate_heads(model, [(0, 1)])
         expected = logits(model)
-        kit.ablate_heads(model, [(0, 1)]), kit.ablate_heads(model, [(1, 0)], name="second")
         kit.edit_attention(model, mask_mod=lambda batch, head, query, key: query - key < 4, name="window")
         with pytest.warns(kit.KitWarning) as caught:
             kit.save(model, tmp_path / type(model).__name__)
-        assert [str(one.message).split("'")[1] for one in caught] == ["ablate_heads", "second", "window"]
+        assert [str(one.message).split("'")[1] for one in caught] == ["window"]
         assert {one.filename for one in caught} == {__file__}
     assert_same_logits(logits(kit.load_model(tmp_path / "LlamaForCausalLM")), expected)
 
@@ -233,14 +233,6 @@ def test_an_adapter_saved_beside_its_trained_base_keeps_that_base(tmp_path, fami
         weight.data += 0.1
     kit.save(tuned, tmp_path)
     assert_same_logits(logits(kit.load_model(tmp_path)), logits(tuned))
-
-
-def test_weights_that_transformers_saved_after_an_adapter_may_have_it_merged(folder, tmp_path_factory):
-    tuned, other = kit.add_lora(kit.load_model(folder)), tmp_path_factory.mktemp("other")
-    tuned.save_pretrained(other)
-    kit.merge_adapter(tuned).save_pretrained(other)
-    with pytest.warns(kit.KitWarning, match="twice"):
-        kit.load_model(other)
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])

@@ -1,0 +1,32 @@
+"""Whether a model's numbers fit the half type that it was loaded in. Only a forward pass tells."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+
+from kit.model.changes import all_or_nothing, unobserved
+from kit.model.layers import inspect_attention
+from kit.model.parts import find_decoder, input_device
+from kit.model.score_rounding import coarse_layers, recording_rounding
+from kit.model.tokens import position_limit
+from kit.patches.patch import on_kit_attention
+
+TOKENS = 64
+
+
+@all_or_nothing
+def overflows(model: nn.Module) -> bool:
+    """Whether random tokens give states that are not finite, or scores too large for the dtype."""
+    length = min(TOKENS, position_limit(model) or TOKENS)
+    generator = torch.Generator().manual_seed(0)
+    vocab_size = find_decoder(model).config.vocab_size
+    ids = torch.randint(vocab_size, (1, length), generator=generator, device="cpu")
+    has_own_attention = inspect_attention(model).refusal is not None
+    with (
+        nullcontext() if has_own_attention else on_kit_attention(model),
+        unobserved(model),
+        recording_rounding(model) as rounding,
+    ):
+        hidden = find_decoder(model)(input_ids=ids.to(input_device(model)), use_cache=False)[0]
+    return bool(coarse_layers(rounding)) or not hidden.isfinite().all()

@@ -1,0 +1,87 @@
+"""Remappings and ablations as JSON, for a model's config and for an adapter's settings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from kit.config.own_keys import ABLATIONS_KEY, REMAPPING_KEY
+from kit.errors import KitError
+from kit.model.layers import attention_layers
+from kit.model.parts import attention_modules
+from kit.patches.ablate_heads import Ablation, ablate_heads
+from kit.patches.patch import active_patches
+from kit.patches.remap_positions import active_remapping, remap_patch
+from kit.rope.from_config import lengths_of, supported_length
+from kit.rope.remapping import Remapping, new_remapping
+
+
+@dataclass(frozen=True)
+class SavedPatches:
+    """`ablations` has the (layer, head) pairs of each `ablate_heads` patch, by its name."""
+
+    remapping: Remapping | None = None
+    ablations: Mapping[str, list[tuple[int, int]]] = field(default_factory=dict)
+
+    @property
+    def as_json(self) -> dict[str, object]:
+        """It has no key for a kind of patch that is absent."""
+        values = {REMAPPING_KEY: self.remapping and self.remapping.options, ABLATIONS_KEY: self.ablations}
+        return {key: value for key, value in values.items() if value}
+
+
+def patches_to_save(model: nn.Module) -> SavedPatches:
+    layers = {module: index for index, module in attention_modules(model).items()}
+    ablations: dict[str, list[tuple[int, int]]] = {}
+    for patch in active_patches(model):
+        for module, step in patch._steps:
+            if isinstance(step, Ablation) and module in layers:
+                pairs = [(layers[module], head) for head in step.heads]
+                ablations.setdefault(patch.name, []).extend(pairs)
+    return SavedPatches(active_remapping(model), ablations)
+
+
+def unsaved_patches(model: nn.Module) -> list[str]:
+    """The names of the active patches that are made of a user's own functions."""
+    ablations = patches_to_save(model).ablations
+    unsaved = [patch.name for patch in active_patches(model) if patch._unsaved]
+    return [name for name in unsaved if name not in ablations]
+
+
+def read_patches(values: Mapping[str, object], config: PreTrainedConfig, origin: str) -> SavedPatches:
+    """The patches in `values`, which hold an `as_json`. `config` is the model's text config."""
+    options = values.get(REMAPPING_KEY) or {}
+    named = values.get(ABLATIONS_KEY) or {}
+    try:
+        if not (isinstance(options, Mapping) and isinstance(named, Mapping)):
+            raise TypeError("each must be an object")
+        remapping = new_remapping(lengths_of(config)[0] or 0, **options) if options else None
+        ablations = {name: [(int(a), int(b)) for a, b in pairs] for name, pairs in named.items()}
+    except (KitError, TypeError, ValueError) as error:
+        raise KitError(f"{origin}: {REMAPPING_KEY} or {ABLATIONS_KEY} is damaged: {error}") from error
+    return SavedPatches(remapping, ablations)
+
+
+def restore_patches(model: nn.Module, saved: SavedPatches, layers: range | None = None) -> None:
+    """Apply `saved`. If `model` is a part of the saved model, `layers` are those that it has."""
+    if layers is not None and not (layers and attention_modules(model)):
+        return
+    if saved.remapping and (layers is None or _sees_past(model, saved.remapping.window)):
+        remap_patch(model, **saved.remapping.options)._apply()
+    for name, pairs in saved.ablations.items():
+        if layers is not None:
+            pairs = [(layer - layers.start, head) for layer, head in pairs if layer in layers]
+        ablate_heads(model, pairs, name=name)
+
+
+def _sees_past(model: nn.Module, window: int) -> bool:
+    return any((layer.window or math.inf) > window for layer in attention_layers(model))
+
+
+def extended_length(config: PreTrainedConfig, remapping: Remapping | None) -> float:
+    """How far a scaling or a remapping reaches past the trained length, or 0 if neither does."""
+    trained = lengths_of(config)[0]
+    reach = max(supported_length(config), remapping.reach if remapping else 0)
+    return reach if trained is not None and reach > trained else 0
