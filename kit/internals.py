@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -68,6 +68,41 @@ def own_hooks(module: nn.Module) -> dict[str, OrderedDict[int, object]]:
 
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def saving_finite_tensors(needed: bool = True) -> AbstractContextManager[object]:
+    """For a `with` block, inside which autograd saves a huge number in place of each infinity.
+
+    A hidden key has a score of -inf and a gradient of 0, and their product would be NaN.
+    """
+    if not (needed and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return nullcontext()
+    # Only the innermost hooks apply, so those of activation checkpointing are called from here.
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True) or (Tensor.detach,) * 2
+
+    def pack_finite(x: Tensor) -> object:
+        if not x.is_floating_point():
+            return pack(x)
+        huge = torch.finfo(x.dtype).max ** 0.5 / 2  # so that its square is finite too
+        return pack(x.detach().nan_to_num(0, huge, -huge))
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_finite, unpack)
+
+
+def calling_peft_model() -> nn.Module | None:
+    """The peft model whose `forward` or `generate` is running. peft tells the model inside it nothing."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "peft.peft_model" and frame.f_code.co_name in ("forward", "generate"):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def tuned_tokens(model: nn.Module | None) -> int:
+    """How many tokens a peft model's tuned prompt or prefix puts ahead of each text."""
+    count = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None)
+    return count if count and not getattr(model, "_adapters_disabled", False) else 0
 
 
 def no_hooks() -> dict[str, OrderedDict[int, object]]:

@@ -1,5 +1,6 @@
 """Each assumption that the kit makes about the inside of transformers, torch and accelerate."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,6 +10,30 @@ from transformers.models.llama import modeling_llama
 
 from kit import internals
 from tests.tiny import logits, tiny_config, tiny_model, tiny_multimodal, token_ids
+
+
+def test_saved_infinities_become_finite_inside_and_outside_a_checkpoint():
+    def scaled(factor):
+        with internals.saving_finite_tensors():
+            scores = torch.tensor([-torch.inf, 1.0, 2.0]) * factor
+        return scores.logsumexp(0)
+
+    factor = torch.tensor(1.0, requires_grad=True)
+    for value in (scaled(factor), torch.utils.checkpoint.checkpoint(scaled, factor, use_reentrant=False)):
+        assert torch.autograd.grad(value, factor)[0] == pytest.approx(1 + torch.tensor(1.0).sigmoid())
+
+
+def test_a_model_can_find_the_peft_model_that_calls_it():
+    base, seen = tiny_model(), []
+    base.register_forward_pre_hook(lambda *_: seen.append(internals.tuned_tokens(internals.calling_peft_model())))
+    tuned = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5))
+    ids = token_ids(1, 3)
+    tuned(ids)
+    tuned.generate(input_ids=ids, max_new_tokens=1)
+    base(ids)
+    with tuned.disable_adapter():
+        tuned.generate(input_ids=ids, max_new_tokens=1)
+    assert seen == [5, 5, 0, 0]
 
 
 def test_the_attention_key_switches_one_config_and_not_those_inside_it():

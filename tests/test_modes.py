@@ -36,6 +36,19 @@ def test_a_tool_gives_the_same_in_every_mode(tool, mode):
         torch.testing.assert_close(TOOLS[tool](model, token_ids(2, 40)), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("tool", sorted(TOOLS.keys() - {"supports", "check_rope"}))
+def test_a_model_that_was_built_in_inference_mode_takes_every_tool_that_needs_no_gradient(tool):
+    with torch.inference_mode():
+        model = tiny_model()
+    if tool in ("attribute", "fit_rope"):
+        with pytest.raises(kit.KitError, match="inference_mode"):
+            TOOLS[tool](model, token_ids(2, 40))
+    else:
+        torch.testing.assert_close(
+            *(TOOLS[tool](one, token_ids(2, 40)) for one in (model, tiny_model())), equal_nan=True
+        )
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_model_that_was_loaded_and_changed_in_inference_mode_can_train(folder, change):
     with torch.inference_mode():

@@ -4,6 +4,7 @@
     python -m tools.census gemma2 phi   only these; prints their rows
 
 The reference is the same weights on transformers' eager attention, for two sequences, one of them left-padded.
+A loss or a trace must be that of each sequence alone.
 """
 
 import collections
@@ -83,9 +84,19 @@ def load_model(reference, _):
         return logit_error(logits(kit.load_model(folder, dtype="float32", device="cpu")), logits(reference))
 
 
+def alone(reference, row, **options):
+    """The reference's output for one text without its padding."""
+    return from_transformers(lambda: reference(input_ids=IDS[row, REAL[row]][None], use_cache=False, **options))
+
+
 def loss_by_position(reference, model):
-    expected = cross_entropy(logits(reference)[:, :-1].mT, IDS[:, 1:], reduction="none")
-    return (kit.loss_by_position(model, BATCH) - expected)[REAL[:, :-1]].abs().max()
+    errors = []
+    for row, losses in enumerate(kit.loss_by_position(model, BATCH)):
+        expected = cross_entropy(
+            alone(reference, row).logits[0, :-1].float(), IDS[row, REAL[row]][1:], reduction="none"
+        )
+        errors.append((losses[REAL[row, :-1]] - expected).abs().max())
+    return torch.stack(errors).max()
 
 
 def generate(reference, model):
@@ -102,15 +113,16 @@ def generate(reference, model):
 
 def trace(reference, model):
     traced = kit.trace(model, BATCH)
-    output = from_transformers(lambda: reference(**BATCH, use_cache=False, output_attentions=True))
-    if len(expected := [one for one in output.attentions or () if one is not None]) != len(traced.layers):
-        raise NoReference
-    errors = [
-        (traced.weights(layer, head, batch=row) - weights[row, head])[REAL[row]].abs().max()
-        for layer, weights in zip(traced.layers, expected, strict=True)
-        for row in range(len(IDS))
-        for head in range(weights.shape[1])
-    ]
+    errors = []
+    # A model that picks its own top keys breaks ties by their columns, which padding moves.
+    picks_keys = hasattr(reference.config.get_text_config(), "index_topk")
+    for row, real in enumerate(REAL[:1] if picks_keys else REAL):
+        expected = [one for one in alone(reference, row, output_attentions=True).attentions or () if one is not None]
+        if len(expected) != len(traced.layers):
+            raise NoReference
+        for layer, weights in zip(traced.layers, expected, strict=True):
+            for head in range(weights.shape[1]):
+                errors.append((traced.weights(layer, head, real, real, batch=row) - weights[0, head]).abs().max())
     return torch.stack(errors).max()
 
 

@@ -20,6 +20,7 @@ from kit.kernels.reference import visible
 SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
 FEWEST_ROWS = 64
 FEWEST_READ = 8
+SCRAMBLER = 2_654_435_761  # the prime nearest to 2**32 over the golden ratio
 EDIT_CHANGED = (
     "A function given to edit_attention no longer returns what it did in the forward pass. It draws random numbers, "
     "or reads a variable or a tensor that has changed since. Bind the value when you make the function, as in "
@@ -43,13 +44,18 @@ class Part:
 
 @dataclass(frozen=True)
 class At:
-    """Where an edit is applied. The four index tensors broadcast against scores [B, H, rows, keys]."""
+    """Where an edit is applied. The index tensors broadcast against scores [B, H, rows, keys].
+
+    `q_idx` and `kv_idx` count from each text's first real token. `kv_head` is each query head's
+    KV head, except in a `qkv_mod`, where it is [1, Hkv, 1, 1] for k and v.
+    """
 
     layer: int
     batch: Tensor
     head: Tensor
     q_idx: Tensor
     kv_idx: Tensor
+    kv_head: Tensor
 
 
 class Band(NamedTuple):
@@ -62,12 +68,20 @@ class Band(NamedTuple):
     past_keys: int = 0  # so many of the first keys are known to come before all of the queries
 
 
-class Source(NamedTuple):
-    """Where a call's sequences lie in the user's `input_ids`, if a probe has regrouped them."""
+class TextIndices(NamedTuple):
+    """Each token's index in its own text, and how many of the first tokens are peft's tuned ones."""
 
-    rows: Tensor  # [B]
-    starts: Tensor  # [B]
-    length: int
+    queries: Tensor  # [B or 1, Tq]
+    keys: Tensor  # [B or 1, Tk], leaving out the call's `prefix`
+    tuned_queries: int
+    tuned_keys: int
+
+
+class RowMod(Protocol):
+    def __call__(self, scores: Tensor, at: At) -> Tensor: ...
+
+    def unchecked(self) -> "RowMod":
+        """The same edit, without the check for leaks that it has passed."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +101,16 @@ class AttentionCall:
     k_start: int | Tensor = 0  # and of the text's first key, which is above 0 once a sliding cache has dropped some
     origins: int | Tensor = 0  # and of each row's first real token, [B]
     position_ids: Tensor | None = None  # the queries' own, in the families that pass them to attention
+    model_spans: Tensor | None = None  # the spans as the model gave them, before any step
+    chunked: bool = False  # whether the model's mask starts afresh every so many tokens
     layer: int = 0  # set by an edit, whose functions are told it
-    source: Source | None = None
+    indices: TextIndices | None = None  # and these
     score_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()
     mask_mods: tuple[Callable[[At], Tensor], ...] = ()
-    row_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()
-    output_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()  # each takes and returns [B, H, Tq, Dv]
+    row_mods: tuple[RowMod, ...] = ()
+    output_mods: tuple[Callable[[Tensor], Tensor], ...] = ()  # each takes and returns [B, H, Tq, Dv]
     tile_counters: tuple[Counter[str], ...] = ()
+    witnesses: tuple[Callable[[Tensor], None], ...] = ()  # each is shown the final output
 
     @property
     def q(self) -> Tensor:
@@ -102,6 +119,17 @@ class AttentionCall:
     @property
     def k(self) -> Tensor:
         return self.parts[0].k
+
+    @property
+    def text(self) -> TextIndices:
+        """`indices`, which only a call with a user's edit has."""
+        assert self.indices is not None
+        return self.indices
+
+    @property
+    def tuned_keys(self) -> int:
+        """How many of the first keys belong to a tuned prefix or prompt. No edit touches them."""
+        return self.prefix + self.text.tuned_keys
 
     def kv_head(self, head: int) -> int:
         return head // (self.q.shape[1] // self.k.shape[1])
@@ -130,7 +158,9 @@ class AttentionCall:
 
     def edit_output(self, out: Tensor) -> Tensor:
         for output_mod in self.output_mods:
-            out = output_mod(out, self.at(self.band()))
+            out = output_mod(out)
+        for witness in self.witnesses:
+            witness(out)
         return out
 
     def rows_at_once(self, heads: int) -> int:
@@ -147,10 +177,10 @@ class AttentionCall:
         `heads` is one head, or one of `head_groups`. The last columns are the text's keys, up to the last of
         `queries`. A sink and a tuned prefix come before them.
         """
-        if len(queries) < FEWEST_READ:  # a product with fewer rows sums in another order, and so rounds otherwise
-            return AttentionCall.scores(self, batch, heads, queries.repeat(FEWEST_READ)[:FEWEST_READ])[
-                :, : len(queries)
-            ]
+        # A product with fewer rows sums in another order, and so rounds otherwise.
+        if len(queries) < FEWEST_READ and not self.row_mods:
+            repeated = queries.repeat(FEWEST_READ)[:FEWEST_READ]
+            return AttentionCall.scores(self, batch, heads, repeated)[:, : len(queries)]
         band = self.band(range(int(queries.min()), int(queries.max()) + 1))._replace(queries=queries)
         if self.row_mods:
             return self.with_sink(self.band_scores(band), ALL)[batch, heads]
@@ -168,23 +198,15 @@ class AttentionCall:
         return x[band.batch, ALL if band.heads == ALL else slice(kv_head, kv_head + 1), band.keys]
 
     def at(self, band: Band) -> At:
-        """The band's indices in the whole sequence. A tuned prefix, which has none, takes that of the first key."""
+        """The band's indices. A tuned prefix, which has none, takes that of the first key."""
         arange = functools.partial(torch.arange, device=self.q.device)
-        batch, head = (arange(size)[part] for size, part in zip(self.q.shape, band[:2], strict=False))
-        # A static cache's empty slots are hidden anyway, and their indices could overrun a user's table.
-        keys = (self._key_indices(band) - self.prefix).clamp(min=0) + self.k_start
-        keys = keys.clamp(max=self.q_start + self.q.shape[2] - 1)
-        batch, q_idx, kv_idx = (
-            batch.view(-1, 1, 1, 1),
-            (band.queries + self.q_start).view(1, 1, -1, 1),
-            keys.view(1, 1, 1, -1),
-        )
-        if (source := self.source) is not None:
-            q_idx, kv_idx = (
-                (x + source.starts.to(x.device)[batch]).clamp(max=source.length - 1) for x in (q_idx, kv_idx)
-            )
-            batch = source.rows.to(batch.device)[batch]
-        return At(self.layer, batch, head.view(1, -1, 1, 1), q_idx, kv_idx)
+        batch = arange(self.q.shape[0])[band.batch].view(-1, 1, 1, 1)
+        head = arange(self.q.shape[1])[band.heads].view(1, -1, 1, 1)
+        rows = band.batch if len(self.text.queries) > 1 else ALL
+        keys = (self._key_indices(band) - self.prefix).clamp(min=0)
+        q_idx = self.text.queries[rows, None, band.queries, None]
+        kv_idx = self.text.keys[rows, None, None, keys]
+        return At(self.layer, batch, head, q_idx, kv_idx, head // (self.q.shape[1] // self.k.shape[1]))
 
     def seen_by_model(self, part: Part, band: Band, first: int = 0) -> Tensor:
         """Which of the band's keys from `first` on the model lets each query see: [B or 1, H or 1, rows, keys]."""
@@ -196,7 +218,7 @@ class AttentionCall:
         """Which of the band's keys no `mask_mod` hides: [B or 1, H or 1, rows or 1, keys]."""
         at = self.at(band)
         seen = functools.reduce(torch.logical_and, [mask_mod(at) for mask_mod in self.mask_mods])
-        seen = seen | (self._key_indices(band) < self.prefix) if self.prefix else seen
+        seen = seen | (self._key_indices(band) < self.tuned_keys) if self.tuned_keys else seen
         return seen.expand(torch.broadcast_shapes(seen.shape, (1, 1, 1, at.kv_idx.shape[3])))
 
     def band_scores(self, band: Band) -> Tensor:
@@ -208,12 +230,7 @@ class AttentionCall:
         if self.dense_mask is not None:
             mask = _pick(self.dense_mask, band)[..., band.keys]
             scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        for row_mod in self.row_mods:
-            at, text = self.at(band), scores[..., self.prefix :]
-            hidden = text.isneginf()
-            text = row_mod(text, replace(at, kv_idx=at.kv_idx[..., self.prefix :])).masked_fill(hidden, -torch.inf)
-            scores = torch.cat([scores[..., : self.prefix], text], dim=-1) if self.prefix else text
-        return scores
+        return self._with_edited_rows(scores, band) if self.row_mods else scores
 
     def with_sink(self, scores: Tensor, heads: slice) -> Tensor:
         """A sink is one more key. Without one, its column takes the weight of a query that sees no key."""
@@ -246,25 +263,53 @@ class AttentionCall:
         return scores
 
     def _edited(self, scores: Tensor, band: Band) -> Tensor:
-        """`scores` after each `score_mod`, which a tuned prefix is exempt from. The result may be written to."""
-        at, on_prefix = self.at(band), scores[..., : self.prefix].clone()  # a modifier may work in place
+        """`scores` after each `score_mod`. The result may be written to."""
+        at = self.at(band)
+        tuned = self._tuned_keys_in(band)
+        on_tuned = scores[..., :tuned].clone()  # a function may work in place
         for score_mod in self.score_mods:
             edited = score_mod(scores, at).to(scores.dtype).expand_as(scores)
             scores = edited.clone() if edited.requires_grad else edited.contiguous()
-        return torch.cat([on_prefix, scores[..., self.prefix :]], dim=-1) if self.prefix else scores
+        return torch.cat([on_tuned, scores[..., tuned:]], dim=-1) if tuned else scores
+
+    def _with_edited_rows(self, scores: Tensor, band: Band) -> Tensor:
+        tuned = self._tuned_keys_in(band)
+        if tuned == scores.shape[-1]:
+            return scores
+        text = scores[..., tuned:]
+        for row_mod in self.row_mods:
+            at = self.at(band)
+            edited = row_mod(text, replace(at, kv_idx=at.kv_idx[..., tuned:]))
+            text = edited.masked_fill(text.isneginf(), -torch.inf)
+        return torch.cat([scores[..., :tuned], text], dim=-1) if tuned else text
+
+    def _tuned_keys_in(self, band: Band) -> int:
+        if not self.text.tuned_keys:
+            return self.prefix  # every query sees these, so no band leaves them out
+        return int((self._key_indices(band) < self.tuned_keys).sum())
 
 
 def digest(scores: Tensor) -> Tensor:
-    """A checksum of each [rows, keys] in a mask or in scores, to tell whether an edit still does what it did."""
-    if scores.dtype == torch.bool:
-        return (scores * torch.arange(1, scores.shape[-1] + 1, device=scores.device)).sum(dim=(-2, -1))
-    return scores.detach().view(torch.int32).sum(dim=(-2, -1))
+    """A checksum of each [rows, keys] in a mask or in scores, to tell whether an edit has changed.
+
+    Each row and column has a scrambled weight, so that entries which trade places change it too.
+    """
+    bits = scores if scores.dtype == torch.bool else scores.detach().view(torch.int32)
+    by_row = (bits * _scrambled(bits.shape[-1], bits.device)).sum(dim=-1)
+    return (by_row * _scrambled(bits.shape[-2], bits.device)).sum(dim=-1)
+
+
+def _scrambled(count: int, device: torch.device) -> Tensor:
+    """`count` odd numbers below 2**31, with no linear relation among them."""
+    numbers = torch.arange(1, count + 1, device=device)
+    for _ in range(3):
+        numbers = (numbers ^ (numbers >> 13)) * SCRAMBLER % 2**31
+    return numbers | 1
 
 
 class Stage(IntEnum):
     """The order in which a layer's steps apply, whichever patch came first."""
 
-    SOURCE = -1
     QKV = 0
     MASK = 1
     POSITIONS = 2

@@ -224,7 +224,17 @@ def build_call(
         k_start=seen.k_start,
         origins=seen.origins,
         position_ids=options.get("position_ids"),
+        model_spans=seen.spans,
+        chunked=_is_chunked(module),
     )
+
+
+def _is_chunked(module: nn.Module) -> bool:
+    config = getattr(module, "config", None)
+    if not getattr(config, "attention_chunk_size", None):
+        return False
+    types = getattr(config, "layer_types", None)
+    return not types or types[module.layer_idx] == "chunked_attention"
 
 
 def chooses_keys(options: dict[str, object]) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,8 +45,19 @@ class KernelChoice:
         needed = {"pairing"} if self.pairing != "halves" else set()
         return self._call(self.own_rope, self._rope_takes, needed, (x, cos, sin), {"pairing": self.pairing})
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[object, object], **options: Any) -> Any:
-        """`starts` has the indices of the first query and the first key in the whole sequence."""
+    @property
+    def goes_by_indices(self) -> bool:
+        """Whether the user's function has an option bound that counts from the start of a text."""
+        bound = getattr(self.own_attention, "keywords", {})
+        return any(bound.get(name) for name in ("score_mod", "prefix"))
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[object, object], origins: Tensor | None, **options: Any
+    ) -> Any:
+        """`starts` has the indices of the first query and the first key in the whole sequence.
+
+        `origins` [B or 1, Tq] has that of the first token of each query's text, where that matters.
+        """
         options = {name: value for name, value in options.items() if value is not None}
         if self.own_attention is None:
             return kernels.attention(q, k, v, backend=self.backend, **options)
@@ -55,7 +67,10 @@ class KernelChoice:
             k, v, options = self._as_whole_sequence(q, k, v, starts, options)
         usual_scale = abs(options["scale"] * q.shape[-1] ** 0.5 - 1) < 1e-9
         needed = options.keys() & (ESSENTIAL if usual_scale else ESSENTIAL | {"scale"})
-        return self._call(self.own_attention, self._attention_takes, needed, (q, k, v), options)
+        call = partial(self._call, self.own_attention, self._attention_takes, needed)
+        if origins is not None and origins.any():
+            return _text_by_text(call, q, k, v, origins, options)
+        return call((q, k, v), options)
 
     def fall_back(self, reason: str) -> None:
         """Note that plain PyTorch takes a call that no kernel can, or refuse if a kernel was asked for by name."""
@@ -78,7 +93,7 @@ class KernelChoice:
         Keys that a sliding cache has dropped come back as hidden zeros, and a static cache's empty slots are cut off.
         """
         if torch.compiler.is_compiling():
-            if indexed := getattr(self.own_attention, "keywords", {}).keys() & {"score_mod", "window"}:
+            if indexed := getattr(self.own_attention, "keywords", {}).keys() & {"score_mod", "window", "prefix"}:
                 raise KitError(f"{indexed.pop()}= would get wrong indices from a compiled step. Leave compile off.")
             return k, v, options
         stop, dropped = int(starts[0]) + q.shape[2], int(starts[1])
@@ -105,3 +120,27 @@ class KernelChoice:
             options = options | {"backend": self.backend}
         tally(f"own {name_of(function)}")
         return call_foreign(function, tensors, {name: value for name, value in options.items() if name in takes})
+
+
+def _text_by_text(
+    call: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, origins: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """One call for each place at which a text starts, with that place as key 0.
+
+    Every call has all rows, so that `batch` keeps its meaning. The other texts get empty spans.
+    """
+    out = v.new_zeros(*q.shape[:3], v.shape[3])
+    cached = k.shape[2] - q.shape[2]
+    for origin in origins.unique().tolist():
+        is_here = (origins == origin)[:, None, :, None]
+        columns = is_here.any(dim=0).flatten().nonzero()
+        queries = slice(max(int(columns[0]), origin - cached), int(columns[-1]) + 1)
+        keys = slice(origin, queries.stop + cached)
+        if queries.start >= queries.stop:  # these are all padding
+            continue
+        spans = (options["spans"] - origin).clamp(min=0) * is_here
+        tables = {name: options[name][..., queries, :] for name in ("cos", "sin") if name in options}
+        own = options | tables | {"spans": spans[:, :, queries].contiguous()}
+        attended = call((q[:, :, queries], k[:, :, keys], v[:, :, keys]), own)
+        out[:, :, queries] += attended.where(is_here[:, :, queries], 0)
+    return out

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from kit.attention.call import ALL, EDIT_CHANGED, AttentionCall, Band, Part, digest, grouped_product
 from kit.attention.kernel_choice import KernelChoice
+from kit.attention.texts import text_starts
 from kit.errors import KitError
 from kit.kernels.arguments import DECODE_QUERIES
 from kit.kernels.sdpa import add_sinks, is_capturing, masked_sdpa, merge
@@ -30,7 +31,8 @@ def run(call: AttentionCall, kernels: KernelChoice, **rotation: object) -> Tenso
     def attend(part: Part, **options: object) -> Any:
         options |= {"scale": call.scale, "softcap": call.softcap, "causal": call.causal}
         options |= {"spans": part.spans, "window": part.window, "prefix": part.prefix or None}
-        return kernels.attention(part.q, part.k, call.v, (call.q_start + call.prefix, call.k_start), **options)
+        starts = call.q_start + call.prefix, call.k_start
+        return kernels.attention(part.q, part.k, call.v, starts, _origins_for(kernels, call), **options)
 
     if reason := call.fallback_reason:
         kernels.fall_back(reason)
@@ -43,6 +45,14 @@ def run(call: AttentionCall, kernels: KernelChoice, **rotation: object) -> Tenso
         results.append((out, lse if part.bias is None else lse + part.bias))
     merged = functools.reduce(merge, results)
     return (merged if call.sinks is None else add_sinks(merged, call.sinks))[0]
+
+
+def _origins_for(kernels: KernelChoice, call: AttentionCall) -> Tensor | None:
+    """Where each query's text starts in the whole sequence, if the user's own function needs that."""
+    has_mask = isinstance(call.origins, Tensor)
+    if not (kernels.goes_by_indices and has_mask) or call.prefix or torch.compiler.is_compiling():
+        return None
+    return text_starts(call) + call.k_start
 
 
 def _in_bands(call: AttentionCall) -> Tensor:

@@ -44,7 +44,7 @@ def generate(
     tokenizer: PreTrainedTokenizerBase,
     prompt: Any,
     *,
-    max_new_tokens: int = NEW_TOKENS,
+    max_new_tokens: int | None = None,
     do_sample: bool = False,
     chat: bool = False,
     seed: int | None = None,
@@ -56,6 +56,7 @@ def generate(
 ) -> Any:
     """Continue `prompt`, a string or a list of chat messages. A list of prompts gives a list of `Generation`.
 
+    It adds up to `max_new_tokens`, by default 64 or as many as `max_length` leaves room for.
     `chat=True` sends a string as a user's message. `seed` fixes the sample and leaves torch's generator as it
     was. `stream=True` shows the text as it grows, and a function is called with the text so far.
     `compile=True` compiles the decode step, once for each model. On a CPU that needs a C++ compiler.
@@ -140,11 +141,11 @@ def _decode(
             raise KitError(f"transformers cannot generate with this model and these options: {error}") from error
 
 
-def _most_new_tokens(model: nn.Module, width: int, max_new_tokens: int, max_length: int | None) -> int:
-    count = check_integer("max_new_tokens", max_new_tokens)
+def _most_new_tokens(model: nn.Module, width: int, max_new_tokens: int | None, max_length: int | None) -> int:
+    count = NEW_TOKENS if max_new_tokens is None else check_integer("max_new_tokens", max_new_tokens)
     if max_length is not None:
         room = check_integer("max_length, which includes the prompt,", max_length, low=width + 1) - width
-        count = room if count == NEW_TOKENS else min(count, room)
+        count = room if max_new_tokens is None else min(count, room)
     check_length(model, width)
     supported = max(supported_length(find_decoder(model).config), getattr(active_remapping(model), "reach", 0))
     if (limit := position_limit(model)) and width + count > limit + 1:

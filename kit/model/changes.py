@@ -74,7 +74,9 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
         for weight, (data, requires_grad) in zip(weights, states, strict=True):
             if weight.dtype != data.dtype:  # `module.float()` swaps the data inside a parameter
                 weight.data = data
-            weight.requires_grad = requires_grad
+            if weight.requires_grad != requires_grad:
+                with torch.inference_mode(weight.is_inference()):  # only there can such a weight take it
+                    weight.requires_grad = requires_grad
         torch.set_grad_enabled(grad_enabled)
 
     return restore

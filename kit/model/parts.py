@@ -84,6 +84,14 @@ def hidden_dtype(model: nn.Module) -> torch.dtype:
     return find_decoder(model).get_input_embeddings().forward(token).dtype  # `forward`, which no hook sees
 
 
+def check_differentiable(model: nn.Module) -> None:
+    if any(weight.is_inference() for weight in model.parameters()):
+        raise KitError(
+            "This needs a backward pass, and the model's weights were made under torch.inference_mode(), "
+            "which allows none. Build or load the model outside that block, or with kit.load."
+        )
+
+
 def cache_keyword(module: nn.Module) -> str:
     """transformers renamed it."""
     return "cache" if "cache" in inspect.signature(type(module).forward).parameters else "past_key_values"

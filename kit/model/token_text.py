@@ -4,14 +4,28 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from weakref import WeakKeyDictionary
 
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kit.errors import check_tokenizer
+from kit.model.parts import find_decoder
 
 SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_TOKENIZERS: WeakKeyDictionary[nn.Module, PreTrainedTokenizerBase] = WeakKeyDictionary()
+
+
+def remember_tokenizer(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> None:
+    """So that a result can name a token in words. It is no part of the model, and is not saved with it."""
+    _TOKENIZERS[find_decoder(model)] = tokenizer
+
+
+def tokenizer_of(model: nn.Module) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that `kit.load` returned with `model`, if it did."""
+    return _TOKENIZERS.get(find_decoder(model))
 
 
 def token_texts(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> list[str]:

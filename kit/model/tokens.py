@@ -217,12 +217,12 @@ def token_positions(batch: Mapping[str, Tensor]) -> Tensor:
 
 
 def with_positions(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`batch`, checked against the model's limit, with positions that skip padding where a scaling needs them.
-
-    An unscaled rotation depends only on distances, so padding changes nothing there.
-    """
+    """`batch`, checked against the model's limit, with positions that skip its padding."""
+    batch = dict(batch)
+    real = real_tokens(batch)
+    follows_padding = (real[:, 1:] & ~real[:, :-1]).any()
+    # Right padding matters only to a scaling that goes by the highest position.
+    if "position_ids" not in batch and not real.all() and (follows_padding or rope_kinds(model)):
+        batch["position_ids"] = skipping_padding(real)
     check_length(model, int(token_positions(batch).max()) + 1)
-    mask = batch.get("attention_mask")
-    if "position_ids" in batch or mask is None or mask.all() or rope_kinds(model) <= {"default"}:
-        return dict(batch)
-    return {**batch, "position_ids": skipping_padding(mask)}
+    return batch

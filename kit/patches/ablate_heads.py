@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from kit.attention.call import At, AttentionCall, Stage
+from kit.attention.call import AttentionCall, Stage
 from kit.errors import KitError, check_index
 from kit.model.layers import attention_layers
 from kit.model.parts import layer_stack
@@ -22,7 +22,7 @@ class Ablation:
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
         return replace(call, output_mods=(*call.output_mods, self.zero_heads))
 
-    def zero_heads(self, out: Tensor, _: At) -> Tensor:
+    def zero_heads(self, out: Tensor) -> Tensor:
         return out.index_fill(1, torch.tensor(self.heads, device=out.device), 0)
 
 

@@ -4,8 +4,9 @@ A patch is data: attributes to set, config values to change and steps for attent
 copy of a patched model is an independent patched model. What is applied is recorded on the model's decoder alone.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, DynamicLayer
 
 from kit.attention.call import Step
 from kit.attention.interface import IMPLEMENTATION, NO_WEIGHTS, PATCHES_CHANGED, STATE, AttentionState, attention_state
@@ -36,7 +38,12 @@ from kit.model.parts import attention_modules, find_decoder, layer_stack, on_eve
 from kit.model.rope import exact_rope_attributes
 from kit.model.state import model_state, update_state
 
-SCALE_ROPE, REMAP_POSITIONS = "scale_rope", "remap_positions"
+SCALE_ROPE = "scale_rope"
+REMAP_POSITIONS = "remap_positions"
+USE_KERNELS = "use_kernels"
+SHIFT_ATTENTION = "shift_attention"
+ONE_OF_A_KIND = (SCALE_ROPE, REMAP_POSITIONS, USE_KERNELS, SHIFT_ATTENTION)
+_PINNED: ContextVar[Sequence["Patch"]] = ContextVar("kit_pinned_patches", default=())
 
 
 class Patch(Summarized):
@@ -80,6 +87,8 @@ class Patch(Summarized):
 
     def undo(self) -> None:
         """Take the patch off. That does nothing if it is off already, or has been replaced."""
+        if self in _PINNED.get():
+            raise KitError(f"The active {self.name} applies to every row of a comparison, so a method cannot undo it.")
         if self.active:
             _swap(self._model, self.name, None)
         self._undone = True
@@ -94,8 +103,21 @@ class Patch(Summarized):
         earlier = self._to_bring_back.pop()
         _swap(self._model, self.name, None if earlier is None or earlier._undone else earlier)
 
-    def _apply(self) -> Self:
+    def _to_replace(self) -> "Patch | None":
+        """The active patch of this name. If that is pinned, this one takes another name to stack on it."""
         earlier = _current(self._decoder, self.name)
+        if earlier not in _PINNED.get() or isinstance(self, suspended):
+            return earlier
+        if self.name in ONE_OF_A_KIND:
+            raise KitError(
+                f"The model's active {self.name} applies to every row of a comparison, and a method "
+                "cannot put a second one on top. Undo it first, and pass it as one of the methods."
+            )
+        self.name += " of the method"
+        return self._to_replace()
+
+    def _apply(self) -> Self:
+        earlier = self._to_replace()
         if earlier is not None and len({type(earlier), type(self)} - {suspended}) > 1:
             raise KitError(f"Another kind of patch on this model is called {self.name!r}. Give yours another name.")
         _swap(self._model, self.name, self)
@@ -103,6 +125,18 @@ class Patch(Summarized):
         if earlier is not None:
             earlier._replaced = None  # or re-running a cell would build a chain of every patch so far
         return self
+
+    def _before_pass(self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool) -> None:
+        """Called before each forward pass, with its attention mask and its positions if they are [B, T]."""
+
+    def _before_backward(self) -> Callable[[], None]:
+        """What to call before activation checkpointing runs the pass that has just ended again."""
+        return lambda: None
+
+    @property
+    def _changes_results(self) -> bool:
+        """The kit's own kernels do not."""
+        return self.name != USE_KERNELS or self._unsaved
 
     def _summary(self) -> tuple[str, Mapping[str, object]]:
         return f"{self.name} ({'active' if self.active else 'not active'})", self._details
@@ -113,6 +147,10 @@ class suspended(Patch):
 
     def __init__(self, model: nn.Module, name: str) -> None:
         super().__init__(name, model)
+
+    @property
+    def _changes_results(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -141,6 +179,34 @@ def undo_named(model: nn.Module, name: str | None) -> None:
     for patch in active_patches(model):
         if patch.name == name:
             patch.undo()
+
+
+@contextmanager
+def pinning(model: nn.Module) -> Iterator[None]:
+    """Inside the block, no new patch replaces one that is active now: it stacks, or it is refused."""
+    token = _PINNED.set([patch for patch in active_patches(model) if patch._changes_results])
+    try:
+        yield
+    finally:
+        _PINNED.reset(token)
+
+
+@contextmanager
+def only(model: nn.Module, patches: Sequence[Patch]) -> Iterator[None]:
+    """Inside the block, `model` has just these patches, in this order. Use it inside `all_or_nothing`."""
+    before = active_patches(model)
+    _swap_all(model, patches)
+    try:
+        yield
+    finally:
+        _swap_all(model, before)
+
+
+def _swap_all(model: nn.Module, patches: Sequence[Patch]) -> None:
+    for patch in active_patches(model):
+        _swap(model, patch.name, None)
+    for patch in patches:
+        _swap(model, patch.name, patch)
 
 
 def on_kit_attention(model: nn.Module) -> ExitStack:
@@ -224,8 +290,14 @@ def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[
     if torch.compiler.is_compiling():
         return on_every_token(decoder, args, kwargs)
     patches, current = active_patches(decoder), decoder.config._attn_implementation
+    checkpointed = _is_checkpointed(decoder) and not is_replica(decoder)
+    mask, positions = (_if_2d(kwargs.get(name)) for name in ("attention_mask", "position_ids"))
+    cache = next((value for value in kwargs.values() if isinstance(value, Cache)), None)
     for patch in patches:
         patch._has_run = True
+        patch._before_pass(mask, positions, checkpointed=checkpointed)
+        if cache is not None and any(getattr(step, "needs_whole_cache", False) for _, step in patch._steps):
+            _check_cache_is_whole(patch.name, cache, mask, positions)
     if not is_replica(decoder):
         modules = attention_modules(decoder) if any(patch._made_for for patch in patches) else {}
         for patch in (patch for patch in patches if patch._made_for):
@@ -240,14 +312,45 @@ def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[
     return on_every_token(decoder, args, kwargs)
 
 
+def _if_2d(x: object) -> Tensor | None:
+    return x if isinstance(x, Tensor) and x.ndim == 2 else None
+
+
+def _check_cache_is_whole(name: str, cache: Cache, mask: Tensor | None, positions: Tensor | None) -> None:
+    """Refuse a cache that keys were evicted from, since the indices of the others are lost."""
+    layers = [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, DynamicLayer)]
+    lengths = {layer.get_seq_length() for layer in layers} - {0}
+    if not lengths:
+        return
+    runs_ahead = False
+    if positions is not None:
+        last_slot = min(lengths) + positions.shape[1] - 1
+        padding = 0 if mask is None else (mask == 0).sum(dim=1)
+        # Positions either count the padding or skip it.
+        runs_ahead = bool(((positions[:, -1] > last_slot - padding) & (positions[:, -1] != last_slot)).any())
+    if runs_ahead or len(lengths) > 1:
+        raise KitError(
+            "The KV cache holds fewer tokens than the text so far, as it does after keys are evicted "
+            f"from it, so {name} cannot know where its keys stand. Keep the whole cache, and hide "
+            "keys with a mask_mod."
+        )
+
+
+def _is_checkpointed(decoder: nn.Module) -> bool:
+    return decoder.training and any(getattr(one, "gradient_checkpointing", False) for one in decoder.modules())
+
+
 def _after_a_patched_pass(decoder: PreTrainedModel, _: object, output: Sequence[Tensor]) -> None:
     """Refuse a backward pass that would run the layers again under other patches."""
+    if torch.compiler.is_compiling() or not (_is_checkpointed(decoder) and output[0].requires_grad):
+        return
+    patches = active_patches(decoder)
+    preparations = [patch._before_backward() for patch in patches]
 
-    def check(_: Tensor) -> None:
+    def before_backward(_: Tensor) -> None:
         if active_patches(decoder) != patches:
             raise KitError(PATCHES_CHANGED)
+        for prepare in preparations:
+            prepare()
 
-    trains = not torch.compiler.is_compiling() and decoder.training and output[0].requires_grad
-    if trains and any(getattr(module, "gradient_checkpointing", False) for module in decoder.modules()):
-        patches = active_patches(decoder)
-        output[0].register_hook(check)
+    output[0].register_hook(before_backward)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Part, Stage
+from kit.attention.interface import attention_state
 from kit.attention.kernel_choice import NO_HOLES
+from kit.attention.texts import own_slots, position_jumps, text_starts
 from kit.errors import KitError
 from kit.model.changes import all_or_nothing
 from kit.model.layers import Layer, attention_layers
@@ -29,8 +31,8 @@ class Remap:
     remapping: Remapping
     layer: Layer
     windowed: bool
-    chunked: bool
     stage = Stage.POSITIONS
+    needs_whole_cache = True
 
     @property
     def stays_eager(self) -> bool:
@@ -40,10 +42,16 @@ class Remap:
         remapping, (part,) = self.remapping, call.parts
         if call.dense_mask is not None:
             raise KitError(f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}.")
+        if attention_state(module).kernels.own_rope is not None:
+            raise KitError(
+                "remap_positions rotates queries and keys further in the model's own way, so it cannot "
+                "follow the rope= that was given to use_kernels. Undo one of the two patches."
+            )
         # Each query's own place among the keys, and the keys that the model lets it see: [B or 1, H or 1, Tq].
-        own = (torch.arange(call.q.shape[2], device=call.q.device) + (call.q_start - call.k_start))[None, None]
+        own = own_slots(call)[None, None]
         first, stop = (own * 0, own + 1) if part.spans is None else part.spans.unbind(dim=-1)
-        origins = _text_origins(call, own, first, stop, chunked=self.chunked)
+        _check_positions(call, own, first, stop)
+        origins = text_starts(call)
         if call.k.shape[2] <= remapping.window:
             return call
 
@@ -120,15 +128,14 @@ def remap_patch(model: nn.Module, kind: str, **options: Any) -> RemapPatch:
             continue
         if layer.rope is not None and layer.heads.layout is None:
             raise KitError(f"{name} changes its queries after it rotates them, so their positions cannot be remapped.")
-        chunked = window is not None and window == getattr(layer.decoder.config, "attention_chunk_size", None)
-        steps.append((layer.attention, Remap(remapping, layer, window is not None, chunked)))
+        steps.append((layer.attention, Remap(remapping, layer, window is not None)))
     if not steps:
         raise KitError(
             f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} tokens, because of "
             "the model's own sliding window. So there is nothing to remap, unless you choose a smaller window."
         )
     details = remapping.options | {"reach": f"{remapping.reach:,} tokens".replace("inf tokens", "any length")}
-    patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, unsaved=True, details=details)
+    patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, details=details)
     patch.remapping = remapping
     return patch
 
@@ -137,19 +144,12 @@ def active_remapping(model: nn.Module) -> Remapping | None:
     return next((patch.remapping for patch in active_patches(model) if isinstance(patch, RemapPatch)), None)
 
 
-def _text_origins(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor, *, chunked: bool) -> Tensor:
-    """[B or 1, Tq]: where among the keys each query's text starts. It is negative once a cache has dropped that key."""
-    origins = torch.as_tensor(call.origins - call.k_start, device=own.device).view(-1, 1)
-    if call.q.shape[2] == 1 or (chunked and call.position_ids is None):
-        return origins
-    starts = (first == own).all(dim=1)  # the first token of a packed text sees only itself, as does that of a chunk
-    if (positions := call.position_ids) is not None and positions.ndim == 2:
-        jumps = positions.diff(prepend=positions[:, :1] - 1) != 1
-        sees_earlier = ((first < own) & (own < stop)).any(dim=1)
-        if not torch.compiler.is_compiling() and (jumps & sees_earlier).any():
-            raise KitError("remap_positions needs position_ids that rise by 1 within each text. Leave them out.")
-        starts = starts & jumps
-    return torch.where(starts, own[0], origins).cummax(dim=1).values
+def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor) -> None:
+    if call.q.shape[2] == 1 or torch.compiler.is_compiling():
+        return
+    sees_earlier = ((first < own) & (own < stop)).any(dim=1)
+    if (position_jumps(call) & sees_earlier).any():
+        raise KitError("remap_positions needs position_ids that rise by 1 within each text. Leave them out.")
 
 
 def _frequencies(layer: Layer, call: AttentionCall) -> Tensor:

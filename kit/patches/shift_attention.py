@@ -13,7 +13,7 @@ from kit.attention.kernel_choice import NO_HOLES
 from kit.errors import KitError, check_integer, check_number
 from kit.kernels.reference import visible
 from kit.model.layers import attention_layers
-from kit.patches.patch import Patch
+from kit.patches.patch import SHIFT_ATTENTION, Patch
 from kit.views.attention import plot_shifted_mask
 
 
@@ -56,7 +56,7 @@ def shift_attention(model: nn.Module, *, group_ratio: float = 0.25) -> ShiftPatc
     ratio = check_number("group_ratio", group_ratio, above=0, high=1)
     steps = [(layer.attention, Shift(ratio)) for layer in attention_layers(model)]
     details = {"groups": f"{ratio:g} of each sequence, in train mode"}
-    patch = ShiftPatch("shift_attention", model, steps=steps, details=details)
+    patch = ShiftPatch(SHIFT_ATTENTION, model, steps=steps, details=details)
     patch.group_ratio = ratio
     return patch._apply()
 

@@ -28,7 +28,7 @@ from kit.model.changes import all_or_nothing, forward_attributes, unobserved
 from kit.model.layers import Layer, attention_layers
 from kit.model.parts import attention_modules, find_decoder, input_device
 from kit.model.rope import rope_tables, weight_pairing
-from kit.patches.patch import Patch
+from kit.patches.patch import USE_KERNELS, Patch
 
 ROTATE = "apply_rotary_pos_emb"
 
@@ -68,7 +68,7 @@ class KernelPatch(Patch):
             "rotation": "the model's own" if stride is None else "fused" if defer else "a kernel of its own",
         }
         super().__init__(
-            "use_kernels",
+            USE_KERNELS,
             model,
             attributes=attributes,
             steps=[(layer.attention, BoundOptions(bound)) for layer in layers if bound],

@@ -17,13 +17,14 @@ from kit.attention.interface import attention_state
 from kit.display import Summarized, progress
 from kit.errors import KitError, check_integer
 from kit.generation.result import Generation
-from kit.model.changes import all_or_nothing, entered, evaluating, snapshot
+from kit.model.changes import all_or_nothing, evaluating, snapshot
 from kit.model.layers import Layer, attention_layers
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
-from kit.model.parts import find_decoder, find_outer, hidden_dtype
-from kit.model.tokens import TokenIds, texts_in
+from kit.model.parts import check_differentiable, find_decoder, find_outer, hidden_dtype
+from kit.model.token_text import lone_token_text, tokenizer_of
+from kit.model.tokens import TokenIds, real_tokens, texts_in
 from kit.patches.edit_attention import edit_attention
-from kit.patches.patch import Patch, active_patches, suspended
+from kit.patches.patch import Patch, active_patches, only
 from kit.probes.effects import EDGE, Effects
 from kit.probes.kept_call import kept
 from kit.probes.loss import run_once
@@ -35,6 +36,7 @@ from kit.views.attention import AttentionView
 
 EDGES_KEPT = 100  # by the first scan, so that most later calls need none
 MOST_EDGES = 1_000_000
+TOKENS_NAMED = 12
 Metric = Callable[[nn.Module, Tensor], Tensor]  # of a model and its final hidden states [1, T, hidden]
 
 
@@ -55,6 +57,7 @@ def attribute(
     logit less the rival's. A positive effect helps the answer. Effects are estimates until `confirm` has measured
     them. The model's patches apply. It is left as it was, with no gradient.
     """
+    check_differentiable(model)
     batch, generations = as_traced_batch(model, input_ids)
     batch, wanted = {name: x.clone() for name, x in batch.items()}, attention_layers(model, layers)
     if len(texts := texts_in(batch)) > 1 or len(batch["input_ids"]) > 1:
@@ -73,7 +76,9 @@ def attribute(
     metric = partial(_metric, places, batch["input_ids"][0, places], rival)
     value, calls, gradients, heads = _differentiate(model, batch, wanted, metric)
     effects = Effects(**vars(new_trace(model, batch, generations, calls, {})), _gradients=gradients)
-    return Attribution(value, effects, heads, int(places[0]), Knockouts(model, batch, metric, active_patches(model)))
+    explained = Answer(int(places[0]), tuple(batch["input_ids"][0, places].tolist()), rival)
+    knockouts = Knockouts(model, batch, metric, active_patches(model))
+    return Attribution(value, effects, heads, explained, explained.describe(tokenizer_of(model)), knockouts)
 
 
 def _metric(places: Tensor, targets: Tensor, rival: int | None, model: nn.Module, hidden: Tensor) -> Tensor:
@@ -139,6 +144,29 @@ def _tracked(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """The tokens that are explained, and the column of `input_ids` at which they start."""
+
+    start: int
+    ids: tuple[int, ...]
+    rival: int | None
+
+    def describe(self, tokenizer: PreTrainedTokenizerBase | None) -> str:
+        answer = _name_tokens(self.ids, tokenizer)
+        return answer if self.rival is None else f"{answer} against {_name_tokens([self.rival], tokenizer)}"
+
+
+def _name_tokens(ids: Sequence[int], tokenizer: PreTrainedTokenizerBase | None) -> str:
+    """Such as "' green' (token 4759)"."""
+    shown, more = ids[:TOKENS_NAMED], " ..." * (len(ids) > TOKENS_NAMED)
+    numbers = f"{'token' if len(ids) == 1 else 'tokens'} {' '.join(map(str, shown))}{more}"
+    if tokenizer is None:
+        return numbers
+    text = "".join(lone_token_text(tokenizer, token) for token in shown)
+    return f"{text!r}{more} ({numbers})"
+
+
+@dataclass(frozen=True)
 class Knockouts:
     """Measures the metric again with single edges hidden, under the patches that the model had at first."""
 
@@ -148,19 +176,19 @@ class Knockouts:
     patches: Sequence[Patch]
 
     def falls(self, model: nn.Module, edges: pd.DataFrame, expected: float) -> list[float]:
-        # The kit's own kernels change no result, and Triton's cannot run under a mask_mod.
-        patches = [patch for patch in self.patches if patch.name != "use_kernels" or patch._unsaved]
-        with entered(*(suspended(model, patch.name) for patch in active_patches(model))), entered(*patches):
+        # Triton's kernels cannot run under a mask_mod.
+        patches = [patch for patch in self.patches if patch._changes_results]
+        first = int(real_tokens(self.batch)[0].byte().argmax())  # a mask_mod counts from here
+        with only(model, patches):
             base, rounding = self._measure(), max(8 * torch.finfo(hidden_dtype(model)).eps, 1e-3)
             if not math.isclose(base, expected, rel_tol=rounding, abs_tol=rounding):
                 raise KitError(
                     f"The model has changed: the metric was {expected:.4g}, and is {base:.4g}. Attribute again."
                 )
             falls = []
-            for layer, *edge in progress(edges[EDGE[:4]].to_numpy().tolist(), desc="knockouts", unit="edge"):
-                with edit_attention(
-                    model, mask_mod=partial(_all_but, *edge), layers=layer, name="a knockout by confirm"
-                ):
+            for layer, head, query, key in progress(edges[EDGE[:4]].to_numpy().tolist(), desc="knockouts", unit="edge"):
+                mask_mod = partial(_all_but, head, query - first, key - first)
+                with edit_attention(model, mask_mod=mask_mod, layers=layer, name="a knockout by confirm"):
                     falls.append(base - self._measure())
         return falls
 
@@ -180,7 +208,8 @@ class Attribution(Summarized):
     metric: float
     _effects: Effects
     _heads: pd.DataFrame
-    _answer_start: int
+    _answer: Answer
+    _answer_in_words: str
     _knockouts: Knockouts
     _scans: dict[int, tuple[pd.DataFrame, Tensor]] = field(default_factory=dict)
 
@@ -213,10 +242,10 @@ class Attribution(Summarized):
     def view(self, tokenizer: PreTrainedTokenizerBase | None = None) -> AttentionView:
         """Make a trace's figures and its explorer, with effects in place of weights. It opens on the strongest edge."""
         view, strongest = self._effects.view(tokenizer), self.edges(1)[EDGE[:4]].to_numpy().tolist()
-        marks = {name: at for name, at in view.marks.items() if at != self._answer_start} | {
-            "answer": self._answer_start
-        }
-        caption = f"Estimated effects on a metric of {self.metric:.3g} nats. {view.caption}"
+        marks = {name: at for name, at in view.marks.items() if at != self._answer.start}
+        marks["answer"] = self._answer.start
+        answer = self._answer_in_words if tokenizer is None else self._answer.describe(tokenizer)
+        caption = f"Estimated effects on {answer}, a metric of {self.metric:.3g} nats. {view.caption}"
         labels = {"effect": "effect of the head (nats)"}
         view = replace(view, scores=self.heads, labels=labels, quantity="effect", signed=True)
         return replace(view, marks=marks, caption=caption, opening=next(iter(strongest), None))
@@ -230,7 +259,8 @@ class Attribution(Summarized):
         strongest = self._heads.loc[self._heads["effect"].abs().nlargest(3).index].itertuples(index=False)
         return f"Attribution of a metric of {self.metric:.3g} nats", {
             "model": self._effects._made_by,
-            "text": f"{self._effects._length:,} tokens, with the answer from position {self._answer_start:,}",
+            "text": f"{self._effects._length:,} tokens, with the answer from position {self._answer.start:,}",
+            "answer": self._answer_in_words,
             "strongest heads": ", ".join(f"{layer}.{head} ({effect:+.2g})" for layer, head, effect in strongest),
             "methods": "edges, heads, tokens, effects, confirm, view",
         }

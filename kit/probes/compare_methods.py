@@ -1,7 +1,7 @@
 """`compare_methods`: any patches on any documents, against a model that sees only recent text."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import transformers
@@ -11,15 +11,15 @@ from transformers import PreTrainedTokenizerBase
 
 import kit
 from kit.display import progress
-from kit.errors import KitError, check_integer
+from kit.errors import KitError, check_integer, warn_user
 from kit.model.changes import all_or_nothing, entered
 from kit.model.lm_head import token_losses
 from kit.model.parts import find_decoder
 from kit.model.rope import BY_LENGTH, rope_kinds
 from kit.model.tokens import TokenIds, as_documents, opening_of
-from kit.patches.patch import active_patches
-from kit.patches.remap_positions import active_remapping
-from kit.patches.scale_rope import active_changes, checkpoint_rope
+from kit.patches.edit_attention import numbering_texts
+from kit.patches.patch import active_patches, pinning
+from kit.patches.scale_rope import checkpoint_rope
 from kit.probes.comparison import Losses, RopeComparison, far_tokens, summary
 from kit.probes.loss import hidden_and_head, loss_by_position
 from kit.probes.methods import Method, as_loaded, named_methods, patches_for, takes_document
@@ -54,23 +54,16 @@ def compare_methods(
     openings, named = [opening_of(model, ids, tokenizer) for ids in texts], named_methods(methods, max(map(len, texts)))
     recent = check_integer("recent", recent, low=2 * max(map(len, openings)) + 2)
     first = "unchanged" if own is None else "unscaled" if own.kind == "default" else f"own: {own.label}"
-    first = "as patched" if active_changes(model) or active_remapping(model) else first
+    if any(patch._changes_results for patch in active_patches(model)):
+        first = "as patched"
     if taken := named.keys() & {first, RECENT}:
         raise KitError(f"Every comparison has a row called {taken.pop()!r}. Give your method another label.")
+    counted = first_copies(texts)
 
-    patches = {label: patches_for(model, method) for label, method in named.items() if not takes_document(method)}
-    measured, options = {}, {}
-    for label in progress([first, *named], unit="method"):
-        if label != first and label not in patches:
-            measured[label], options[label] = _measure_each(model, texts, recent, named[label])
-            continue
-        with entered(*patches.get(label, [])):
-            measured[label] = measure(model, texts, recent, may_follow_length=callable(named.get(label)))
-        options[label] = patch_facts(patches.get(label, []))
-    measured[RECENT], far = (
-        measure_recent_text(model, texts, openings, recent, measured[first]),
-        far_tokens(texts, recent),
-    )
+    with pinning(model):
+        measured, options = _measure_methods(model, texts, recent, first, named)
+    measured[RECENT] = measure_recent_text(model, texts, openings, recent, measured[first])
+    far = far_tokens(texts, recent) & counted[:, None]
     about = {
         "model": model_facts(model) | {"patches": patch_facts(active_patches(model))},
         "methods": options,
@@ -80,7 +73,7 @@ def compare_methods(
         ],
     }
     losses = {label: one.whole for label, one in measured.items()}
-    return RopeComparison(summary(measured, recent, far), losses, recent, far, about)
+    return RopeComparison(summary(measured, recent, far, counted), losses, recent, far, about, counted)
 
 
 @all_or_nothing
@@ -106,11 +99,47 @@ def compare_rope(
         return compare_methods(model, input_ids, scalings, tokenizer=tokenizer)
 
 
+def first_copies(documents: Sequence[Tensor]) -> Tensor:
+    """Bool [documents]: False for a copy of an earlier document, which is no further evidence."""
+    first_of: dict[tuple[int, ...], int] = {}
+    firsts = [first_of.setdefault(tuple(ids.tolist()), number) for number, ids in enumerate(documents)]
+    counted = torch.tensor(firsts) == torch.arange(len(documents))
+    if not counted.all():
+        copy = int(counted.byte().argmin())
+        warn_user(f"Document {copy} is a copy of document {firsts[copy]}. Each text is counted once.")
+    return counted
+
+
+def _measure_methods(
+    model: nn.Module, documents: Sequence[Tensor], recent: int, first: str, methods: Mapping[str, Method]
+) -> tuple[dict[str, Losses], dict[str, list[dict[str, object]]]]:
+    """The losses and the options of the model as it is, under the label `first`, and of each method."""
+    patches = {label: patches_for(model, one) for label, one in methods.items() if not takes_document(one)}
+    patches[first] = []
+    measured, options = {}, {}
+    for label in progress([first, *methods], unit="method"):
+        if label in patches:
+            with entered(*patches[label]):
+                measured[label] = measure(model, documents, recent, may_follow_length=callable(methods.get(label)))
+            options[label] = patch_facts(patches[label])
+        else:
+            measured[label], options[label] = _measure_each(model, documents, recent, methods[label])
+    return measured, options
+
+
 def measure(model: nn.Module, documents: Sequence[Tensor], recent: int, *, may_follow_length: bool = False) -> Losses:
     """One document at a time, since dynamic scaling and longrope depend on the length of the text."""
-    whole = _stack([loss_by_position(model, ids)[0] for ids in documents])
+
+    def losses(length: int | None) -> Tensor:
+        rows = []
+        for number, ids in enumerate(documents):
+            with numbering_texts(model, [number]):
+                rows.append(loss_by_position(model, ids[:length])[0])
+        return _stack(rows)
+
+    whole = losses(None)
     if whole.shape[1] >= recent and (may_follow_length or rope_kinds(model).intersection(BY_LENGTH)):
-        return Losses(whole, _stack([loss_by_position(model, ids[:recent])[0] for ids in documents]))
+        return Losses(whole, losses(recent))
     return Losses(whole, whole)
 
 
@@ -119,12 +148,14 @@ def _measure_each(
 ) -> tuple[Losses, list[dict[str, object]]]:
     """Measure a method that makes new patches for each document. The options are those of the last."""
     results = []
-    for ids in documents:
-        with entered(*(patches := patches_for(model, method, input_ids=ids.clone()))):
-            results.append(measure(model, [ids], recent))
-    return Losses(_stack([one.whole[0] for one in results]), _stack([one.short[0] for one in results])), patch_facts(
-        patches
-    )
+    for number, ids in enumerate(documents):
+        with numbering_texts(model, [number]):  # the method's own edits come later, so they get 0
+            patches = patches_for(model, method, input_ids=ids.clone())
+            with entered(*patches):
+                results.append(measure(model, [ids], recent))
+    whole = _stack([one.whole[0] for one in results])
+    short = _stack([one.short[0] for one in results])
+    return Losses(whole, short), patch_facts(patches)
 
 
 @torch.no_grad()
@@ -136,12 +167,13 @@ def measure_recent_text(
     Every window starts with its document's special tokens, `openings`. `loaded` already has the first window.
     """
     rows = []
-    for ids, opening, known in zip(documents, openings, loaded.short, strict=True):
+    for number, (ids, opening, known) in enumerate(zip(documents, openings, loaded.short, strict=True)):
         losses, step = [known[: min(window, len(ids)) - 1]], max(window // 4, 1)
         for start in progress(range(window, len(ids), step), desc=RECENT, unit="window"):
             stop = min(start + step, len(ids))
             recent = torch.cat([opening, ids[stop - window + len(opening) : stop]])
-            hidden, head = hidden_and_head(model, {"input_ids": recent[None]})
+            with numbering_texts(model, [number]):
+                hidden, head = hidden_and_head(model, {"input_ids": recent[None]})
             losses.append(token_losses(head, hidden[0, start - stop - 1 : -1], ids[start:stop]).cpu())
         rows.append(torch.cat(losses))
     return Losses(_stack(rows), loaded.short)

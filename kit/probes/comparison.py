@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,8 @@ class RopeComparison(Tabulated):
     losses: Mapping[str, Tensor]
     trained_length: int
     far: Tensor
-    about: Mapping[str, Any] = field(default_factory=dict)  # the model, the methods and the documents
+    about: Mapping[str, Any]  # the model, the methods and the documents
+    _counted: Tensor  # bool [documents]: False for a copy of an earlier document
 
     def versus(self, label: str, *, tokens: str | None = None) -> pd.DataFrame:
         """Each method's perplexity as a `ratio` to that of `label`, with a 95% interval paired by document.
@@ -112,7 +113,7 @@ class RopeComparison(Tabulated):
             staged.write_text(json.dumps(content, indent=2, default=str), "utf-8")
 
     def _kinds_of_token(self) -> dict[str, Tensor]:
-        real = ~self.losses[RECENT].isnan()
+        real = ~self.losses[RECENT].isnan() & self._counted[:, None]
         return {"all": real, "long": real & (torch.arange(real.shape[1]) >= self.trained_length - 1), "far": self.far}
 
     def _caption(self) -> str:
@@ -175,8 +176,10 @@ def paired_ratios(losses: Mapping[str, Tensor], label: str, counted: Tensor) -> 
     return pd.DataFrame.from_dict(rows, "index", columns=["ratio", "low", "high"]).rename_axis("scaling")
 
 
-def summary(measured: Mapping[str, Losses], recent: int, far: Tensor) -> pd.DataFrame:
-    """The table of a `RopeComparison`. `measured` starts with the unchanged model."""
+def summary(measured: Mapping[str, Losses], recent: int, far: Tensor, counted: Tensor) -> pd.DataFrame:
+    """The table of a `RopeComparison`, on the documents that are `counted`. The unchanged model comes first."""
+    measured = {label: Losses(one.whole[counted], one.short[counted]) for label, one in measured.items()}
+    far = far[counted]
 
     def perplexities(*tokens: slice | Tensor, part: str = "whole") -> pd.Series:
         return pd.Series({label: getattr(one, part)[tokens].nanmean().exp().item() for label, one in measured.items()})

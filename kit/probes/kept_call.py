@@ -43,7 +43,9 @@ def kept(call: AttentionCall, *, with_values: bool = False) -> AttentionCall:
 
     parts = tuple(replace(part, q=own(part.q), k=own(part.k)) for part in call.parts)
     v, sinks = own(call.v if with_values else call.v[..., :0]), None if call.sinks is None else own(call.sinks)
-    call = replace(call, parts=parts, v=v, sinks=sinks, q_start=0, k_start=0, output_mods=(), tile_counters=())
+    call = replace(call, parts=parts, v=v, sinks=sinks, q_start=0, k_start=0)
+    row_mods = tuple(row_mod.unchecked() for row_mod in call.row_mods)
+    call = replace(call, row_mods=row_mods, output_mods=(), tile_counters=(), witnesses=())
     if not call.has_edited_weights:
         return call
     edited = KeptCall(**vars(call), band_rows=call.rows_to_read)

@@ -15,10 +15,11 @@ from kit.model.layers import inspect_attention
 from kit.model.lm_head import check_plain_head, logits_head, token_losses
 from kit.model.parts import final_states, find_outer, layer_stack
 from kit.model.rope import exact_rope_attributes
-from kit.model.tokens import TokenIds, as_batch, position_limit, real_tokens, restarts, with_positions
+from kit.model.tokens import TokenIds, as_batch, real_tokens, restarts, with_positions
+from kit.patches.edit_attention import numbering_texts
 from kit.patches.patch import on_kit_attention
 from kit.probes.precision import watching_precision
-from kit.probes.regrouping import regrouped, source_attributes
+from kit.probes.regrouping import regrouped
 
 
 @all_or_nothing
@@ -33,20 +34,16 @@ def loss_by_position(model: nn.Module, input_ids: TokenIds) -> Tensor:
     ids, real = batch["input_ids"], real_tokens(batch)
     if not (scored := real[:, :-1] & real[:, 1:] & ~restarts(batch)[:, 1:]).any():
         raise KitError("A loss needs at least two tokens in a row that are not padding.")
-    if "position_ids" not in batch and not real[:, 0].all() and position_limit(model):
-        message = (
-            "This model has learned positions, which left padding can shift. Pad on the right, or pass position_ids."
-        )
-        warn_user(message)
     losses = torch.full(scored.shape, torch.nan, device=ids.device)
+    may_pad = inspect_attention(model).refusal is None  # other models are not known to ignore padding
     with watching_precision(model):
-        for group, source in progress(regrouped(model, batch), unit="batch"):
-            with temporarily(source_attributes(model, source)):
-                hidden, head = hidden_and_head(model, group)
-            rows, columns = (real_tokens(group)[:, :-1] & real_tokens(group)[:, 1:]).nonzero().T
-            found = token_losses(head, hidden[rows, columns], group["input_ids"][rows, columns + 1])
-            place = (rows, columns) if source is None else (source.rows[rows], source.starts[rows] + columns)
-            losses[place] = found.nan_to_num(torch.inf, torch.inf)
+        for group in progress(regrouped(batch, may_pad=may_pad), unit="batch"):
+            with numbering_texts(model, group.rows):
+                hidden, head = hidden_and_head(model, group.batch)
+            real = real_tokens(group.batch)
+            rows, columns = (real[:, :-1] & real[:, 1:]).nonzero().T
+            found = token_losses(head, hidden[rows, columns], group.batch["input_ids"][rows, columns + 1])
+            losses[group.rows[rows], group.starts[rows] + columns] = found.nan_to_num(torch.inf, torch.inf)
     if failed := int(losses.isinf().sum()):
         message = f'The loss of {failed:,} tokens is not finite. If the model overflows, load it with dtype="float32".'
         warn_user(message)

@@ -79,7 +79,9 @@ def takes_document(method: Method) -> bool:
 def patches_for(model: nn.Module, method: Method, **document: Tensor) -> list[Patch]:
     """The patches of `method`, checked but not left on the model. A `with` block puts them on."""
     if isinstance(method, dict):
-        return [(remap_patch if method["kind"] in REMAPPINGS else rope_patch)(model, **method)]
+        built_in = (remap_patch if method["kind"] in REMAPPINGS else rope_patch)(model, **method)
+        built_in._to_replace()  # refuses a second remapping now, before anything is measured
+        return [built_in]
     try:
         inspect.signature(method).bind(model, **document)
     except TypeError as error:
@@ -95,7 +97,7 @@ def patches_for(model: nn.Module, method: Method, **document: Tensor) -> list[Pa
             raise KitError(f"A function must return its patch, as {EXAMPLE} does; got {type(patch).__name__}.")
         if patch._decoder is not find_decoder(model):
             raise KitError("A function must patch the model that it is given. This one patched another model.")
-        if patch not in made:
+        if patch not in (*before, *made):
             made.append(patch)
     return made
 

@@ -40,6 +40,8 @@ def split_score(call: AttentionCall, layout: RopeLayout, angles: Tensor, at: tup
     """`at` is the batch, head, query and key. `angles` [pairs] is the query's rotation minus the key's."""
     if len(call.parts) > 1:
         raise KitError("pair_scores cannot split the scores of a model whose positions are remapped.")
+    if call.score_mods or call.row_mods:
+        raise KitError("pair_scores cannot split a score that a score_mod or a row_mod has changed.")
     (batch, head, query, key), pairs = at, len(angles)
     q, k = call.q[batch, head, query].float(), call.k[batch, call.kv_head(head), call.prefix + key].float()
     product = _as_complex(q, layout, pairs) * _as_complex(k, layout, pairs).conj() * call.scale

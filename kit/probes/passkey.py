@@ -25,6 +25,7 @@ from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
 from kit.model.parts import find_decoder
 from kit.model.tokens import as_batch, opening_tokens
+from kit.patches.patch import USE_KERNELS, active_patches, only
 from kit.probes.documents import CHARACTERS_PER_TOKEN
 from kit.probes.loss import hidden_and_head
 from kit.probes.methods import as_loaded
@@ -49,7 +50,7 @@ LONGEST_SENTENCE = 64  # tokens. In a user's text, a key moves at most this far 
 class PasskeyResult(Tabulated):
     """`table` has a row for each length and depth. `loss` is the nats spent on the whole key.
 
-    Rows with `control` set ran within the trained length, without `scale_rope` or `remap_positions`. They show what
+    Rows with `control` set ran within the trained length, without any patch but `use_kernels`. They show what
     the model can do before length is a problem.
     """
 
@@ -111,11 +112,12 @@ def passkey(
     builder.build(lengths[0], 0, hidden_keys[0])  # refuses a length that is too short, before the control has run
 
     rows = []
+    kernels = [patch for patch in active_patches(model) if patch.name == USE_KERNELS]
     work = list(itertools.product(cells, depths, hidden_keys))
     for (control, length), depth, numbers in progress(work, desc="passkey", unit="trial"):
         prompt = builder.build(length, depth, numbers)
         batch, count = as_batch(model, prompt.ids), prompt.answer_length
-        with as_loaded(model) if control else nullcontext():
+        with only(model, kernels) if control else nullcontext():
             hidden, head = hidden_and_head(model, batch)
         before, answer = hidden[:, -count - 1 : -1], batch["input_ids"][:, -count:]
         correct = head(before).argmax(dim=-1).tolist() == answer.tolist()

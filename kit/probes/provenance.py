@@ -1,6 +1,9 @@
 """What a result records of the model that made it."""
 
+import os
+import re
 from collections.abc import Iterable
+from pathlib import PureWindowsPath
 
 from torch import nn
 
@@ -10,16 +13,26 @@ from kit.model.state import model_state
 from kit.patches.patch import Patch, active_patches
 from kit.quantization.quantize import scheme_of
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
 
 def model_facts(model: nn.Module) -> dict[str, str | None]:
     outer, report = find_outer(model), model_state(model).load_report
+    adapter = (report and report.adapter) or ("yes" if getattr(outer, "peft_config", None) else None)
     return {
-        "name": outer.name_or_path or type(outer).__name__,
+        "name": without_folders(outer.name_or_path) or type(outer).__name__,
         "revision": (report and report.revision) or getattr(outer.config, "_commit_hash", None),
         "dtype": dtype_name(outer.dtype),
         "quantization": scheme_of(model),
-        "adapter": (report and report.adapter) or ("yes" if getattr(outer, "peft_config", None) else None),
+        "adapter": adapter and without_folders(adapter),
     }
+
+
+def without_folders(name: str) -> str:
+    """A Hub id as it is, and of a path only its last part, since results are sent to other people."""
+    if HUB_ID.fullmatch(name) and not os.path.exists(name):
+        return name
+    return PureWindowsPath(name).name  # which splits at either kind of slash
 
 
 def patch_facts(patches: Iterable[Patch]) -> list[dict[str, object]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall
 from kit.attention.interface import STATE, attention_state
-from kit.errors import KitError, warn_user
+from kit.errors import KitError
 from kit.model.changes import Attribute, entered, post_hooks
 from kit.model.layers import Layer
 from kit.model.parts import layer_stack
@@ -54,7 +54,7 @@ def record(
     model: nn.Module, batch: Mapping[str, Tensor], wanted: list[Layer], *, values: bool, stops_early: bool
 ) -> tuple[dict[int, AttentionCall], dict[int, Tensor]]:
     """The call that each of `wanted` ran, and with `values` their `ValueNorms`."""
-    calls, differing = {}, []
+    calls = {}
     watchers = {layer.index: ValueNorms(layer.attention) for layer in wanted if values}
     if packed := bool(restarts(batch).any()):  # transformers keeps packed texts apart only where it is given no mask
         batch = {name: value for name, value in batch.items() if name != "attention_mask"}
@@ -65,13 +65,17 @@ def record(
             raise KitError(f"{type(layer.decoder).__name__} attends across packed texts. Pass them as a list.")
         # The weights of a gated family's eager attention ignore its sinks.
         shown = replace(call, sinks=None) if layer.heads.gated else call
-        if layer is wanted[-1] and stops_early and not (has_own or values or call.output_mods):
+        if layer is wanted[-1] and stops_early and not (has_own or values or call.row_mods or call.output_mods):
             calls[layer.index] = kept(shown)
             raise _Recorded
         out = run()
         calls[layer.index] = kept(shown)
         if has_own and not explains(call, out):
-            differing.append(layer.index)
+            raise KitError(
+                f"In layer {layer.index}, your attention function gives another output than the traced "
+                "weights would, so a trace cannot show what it does. Trace other layers with layers=, "
+                "or make the change with kit.edit_attention, which a trace follows."
+            )
         edited = call.edit_output(out)
         if values and not layer.heads.gated:
             watchers[layer.index].after_attention(call, out, edited)
@@ -82,12 +86,6 @@ def record(
     with suppress(_Recorded), post_hooks(last, _stop), entered(*watching):
         run_once(model, batch, observing(wanted, observe))
     warn_of_rounding({index: rounding_of_scores(call) for index, call in calls.items()}, calls[wanted[0].index].q.dtype)
-    if differing:
-        message = (
-            f"In layers {differing}, your attention function gives another output than the traced weights would. The "
-            "trace does not show what it does to the scores. kit.edit_attention makes edits that a trace follows."
-        )
-        warn_user(message)
     return calls, {index: watcher.result() for index, watcher in watchers.items()}
 
 

@@ -1,57 +1,54 @@
 """Running packed texts apart, and texts of very different lengths in batches that hold little padding."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from kit.attention.call import AttentionCall, Source, Stage
-from kit.attention.interface import STATE, attention_state
-from kit.model.changes import Attribute
-from kit.model.parts import attention_modules
-from kit.model.tokens import position_limit, real_tokens, restarts, texts_in, token_positions, with_positions
+from kit.model.tokens import real_tokens, restarts, texts_in
 
 MOST_PADDING = 2  # a batch may have up to this many times its real tokens
-Group = tuple[dict[str, Tensor], Source | None]
 
 
-def regrouped(model: nn.Module, batch: Mapping[str, Tensor]) -> list[Group]:
-    """The batches to run in place of `batch`, each with where its sequences come from. Often that is `batch` alone."""
+class Span(NamedTuple):
+    row: int
+    start: int
+    stop: int
+
+
+class Group(NamedTuple):
+    """A batch to run, with the row and the column of the user's batch at which each of its rows starts."""
+
+    batch: dict[str, Tensor]
+    rows: Tensor
+    starts: Tensor
+
+
+def regrouped(batch: Mapping[str, Tensor], *, may_pad: bool) -> list[Group]:
+    """The batches to run in place of `batch`, each with one text to a row and any padding on the right."""
     real = real_tokens(batch)
-    if not restarts(batch).any() and real.numel() <= MOST_PADDING * real.sum():
-        return [(dict(batch), None)]
-    whole = with_positions(model, batch) | {"attention_mask": real.long()}
-    if "position_ids" in whole or position_limit(model):
-        whole["position_ids"] = token_positions(whole).expand_as(real)
-    spans = [(row, int(text[0]), int(text[-1]) + 1) for row, text in texts_in(batch) if len(text) > 1]
-    groups: list[Group] = []
-    # Lengths of one bit length differ by less than a factor of 2.
-    for bits in {(stop - start).bit_length() for _, start, stop in spans}:
-        alike = [(row, start, stop) for row, start, stop in spans if (stop - start).bit_length() == bits]
-        group = {
-            name: pad_sequence([x[row, a:b] for row, a, b in alike], batch_first=True) for name, x in whole.items()
-        }
-        rows, starts, _ = torch.tensor(alike, device=real.device).T
-        groups.append((group, Source(rows, starts, real.shape[1])))
-    return groups
+    whole = {name: x.expand_as(real) for name, x in batch.items()}
+    spans = [Span(row, int(text[0]), int(text[-1]) + 1) for row, text in texts_in(batch)]
+    is_compact = real.numel() <= MOST_PADDING * real.sum() if may_pad else real.all()
+    if is_compact and not restarts(batch).any():
+        return [_group(whole, spans)]
+    alike = defaultdict(list)
+    for span in spans:
+        length = span.stop - span.start
+        if length > 1:  # a single token has no loss
+            # Lengths of one bit length differ by less than a factor of 2.
+            alike[length.bit_length() if may_pad else length].append(span)
+    whole["attention_mask"] = real.long()
+    return [_group(whole, spans) for spans in alike.values()]
 
 
-@dataclass(frozen=True)
-class FromSource:
-    source: Source
-    stage = Stage.SOURCE
-
-    def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
-        return replace(call, source=self.source)
-
-
-def source_attributes(model: nn.Module, source: Source | None) -> list[Attribute]:
-    """The attributes by which a user's edits still get the indices of the user's own batch."""
-    states = {one: attention_state(one) for one in attention_modules(model).values()}
-    return [
-        (module, STATE, replace(state, steps=(FromSource(source), *state.steps)))
-        for module, state in states.items()
-        if state.steps and source is not None
-    ]
+def _group(whole: Mapping[str, Tensor], spans: list[Span]) -> Group:
+    batch = {
+        name: pad_sequence([x[row, start:stop] for row, start, stop in spans], batch_first=True)
+        for name, x in whole.items()
+    }
+    rows, starts, _ = torch.tensor(spans, device=whole["input_ids"].device).T
+    return Group(batch, rows, starts)

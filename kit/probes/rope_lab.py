@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kit.model.changes import all_or_nothing, entered
 from kit.model.tokens import TokenIds, as_documents, opening_of
 from kit.patches.patch import Patch
-from kit.probes.compare_methods import measure, measure_recent_text
+from kit.probes.compare_methods import first_copies, measure, measure_recent_text
 from kit.probes.comparison import Losses, by_position, far_tokens, summary
 from kit.probes.explain_rope import explain_rope, rope_in
 from kit.probes.methods import as_loaded, named_methods, patches_for
@@ -45,6 +45,7 @@ class _Runs:
     def __init__(self, model: nn.Module, documents: list[Tensor], trained_length: int) -> None:
         self.model, self.documents, self.trained_length = model, documents, trained_length
         self._far = far_tokens(documents, trained_length)
+        self._counted = first_copies(documents)
         self.clear()
 
     def clear(self) -> None:
@@ -55,7 +56,7 @@ class _Runs:
     def table(self) -> pd.DataFrame:
         if not self._measured:
             return pd.DataFrame()
-        table = summary(self._measured, self.trained_length, self._far).rename_axis("run")
+        table = summary(self._measured, self.trained_length, self._far, self._counted).rename_axis("run")
         return table.assign(code=[self._code.get(label, "") for label in self._measured])
 
     @property

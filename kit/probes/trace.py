@@ -16,10 +16,11 @@ from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
 from kit.attention.call import AttentionCall
+from kit.attention.interface import attention_state
 from kit.display import Summarized, progress
-from kit.errors import KitError, check_choice, check_index, check_integer, warn_user
+from kit.errors import KitError, check_choice, check_index, check_integer
 from kit.generation.result import Generation
-from kit.model.changes import all_or_nothing
+from kit.model.changes import all_or_nothing, unobserved
 from kit.model.layers import attention_layers
 from kit.model.parts import find_decoder, layer_stack
 from kit.model.rope import RopeLayout, rope_kinds
@@ -45,11 +46,12 @@ def trace(
     """Run `model` once, with its patches, and keep what is needed to look at its attention.
 
     `input_ids` is token ids, a tokenizer's output, or a `Generation`, which is traced together with its prompt.
-    The trace keeps the attention calls that ran, so its weights follow every patch. Where a user's own attention
-    function gives another output than those weights would, a warning names the layers. With `values=True`, each
+    The trace keeps the attention calls that ran, so its weights follow every patch. A user's own attention
+    function is refused if it gives another output than those weights would. With `values=True`, each
     weight is multiplied by the norm of what its key adds to the layer's output. The model is left as it was.
     """
-    (batch, generations), wanted = as_traced_batch(model, input_ids), attention_layers(model, layers)
+    wanted = attention_layers(model, layers)
+    batch, generations = as_traced_batch(model, input_ids)
     calls, norms = record(model, batch, wanted, values=values, stops_early=layers is not None)
     return new_trace(model, batch, generations, calls, norms)
 
@@ -59,16 +61,31 @@ def as_traced_batch(model: nn.Module, input_ids: Any) -> tuple[dict[str, Tensor]
     items = input_ids if isinstance(input_ids, list | tuple) else [input_ids]
     generations = list(items) if all(isinstance(item, Generation) for item in items) else []
     batch = as_batch(model, [one.prompt_ids + one.token_ids for one in generations] or input_ids)
+    _check_left_padding(model, batch)
     kinds, (trained, _) = rope_kinds(model), lengths_of(find_decoder(model).config)
     for one in generations:
         is_long = len(one.prompt_ids) + len(one.token_ids) > (trained or math.inf)
         if is_long and ("dynamic" in kinds or ("longrope" in kinds and len(one.prompt_ids) <= (trained or 0))):
-            message = (
-                "This model's RoPE frequencies changed while it generated, because they follow the length of the text. "
-                "One pass uses the last of them throughout, so its weights differ from those that chose each token."
+            raise KitError(
+                "This model's RoPE frequencies changed while it generated, because they follow the "
+                "length of the text, so no single pass has the weights that chose each token. For one "
+                "pass with the last frequencies, pass generation.prompt_ids + generation.token_ids."
             )
-            warn_user(message)
     return batch, generations
+
+
+def _check_left_padding(model: nn.Module, batch: Mapping[str, Tensor]) -> None:
+    """Refuse it in a model whose learned positions cannot be made to skip it, as BART's cannot."""
+    if real_tokens(batch)[:, 0].all() or "position_ids" in batch or rope_kinds(model):
+        return
+    decoder = find_decoder(model)
+    ids = batch["input_ids"][real_tokens(batch)][None, :2].repeat(1, 2)
+    padded = {"input_ids": pad(ids, (3, 0)), "attention_mask": pad(torch.ones_like(ids), (3, 0))}
+    with unobserved(decoder):
+        alone = decoder(input_ids=ids, use_cache=False)[0][0, -1].float()
+        shifted = decoder(**with_positions(model, padded), use_cache=False)[0][0, -1].float()
+    if (shifted - alone).norm() > max(1e-2, 16 * torch.finfo(decoder.dtype).eps) * alone.norm():
+        raise KitError(f"Left padding shifts the positions of {type(decoder).__name__}. Pad on the right.")
 
 
 def new_trace(
@@ -81,7 +98,9 @@ def new_trace(
     ropes = {}
     positions = token_positions(with_positions(model, batch)).to("cpu", copy=True).expand_as(batch["input_ids"])
     for layer in attention_layers(model, calls):
-        if layer.heads.layout is not None:  # under dynamic scaling, each text has frequencies of its own
+        has_own_rope = attention_state(layer.attention).kernels.own_rope is not None
+        if layer.heads.layout is not None and not has_own_rope:
+            # Under dynamic scaling, each text has frequencies of its own.
             frequencies = [layer.frequencies(int(row.max()) + 1).cpu() for row in positions]
             ropes[layer.index] = layer.heads.layout, torch.stack(frequencies)
     ids, depth = batch["input_ids"].to("cpu", copy=True), len(layer_stack(model))
@@ -335,7 +354,9 @@ class Trace(Summarized):
 
     def _rope(self, layer: int) -> tuple[RopeLayout, Tensor]:
         if layer not in self._ropes:
-            raise KitError(f"Layer {layer} has no rotary embedding that the kit can split into pairs.")
+            raise KitError(
+                f"Layer {layer} has no rotary embedding that the kit can split into pairs, or has a rope= of yours."
+            )
         return self._ropes[layer]
 
     def _summary(self) -> tuple[str, dict[str, object]]:

@@ -37,6 +37,8 @@ def with_dense_mask(batch, window=16):
         *(torch.arange(n, device=DEVICE) for n in (len(real), 4, *[real.shape[1]] * 2)), indexing="ij"
     )
     distance = indices[2] - indices[3]
+    padding = real.byte().argmax(dim=1).view(-1, 1, 1, 1)
+    indices = (*indices[:2], *((x - padding).clamp(min=0) for x in indices[2:]))
     seen = sinks_and_window(*indices) & (distance >= 0) & (distance < window) & real[:, None, None]
     return {"input_ids": batch["input_ids"], "attention_mask": alibi(0.0, *indices).masked_fill(~seen, -1e30)}
 

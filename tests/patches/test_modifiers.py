@@ -57,7 +57,9 @@ def dense_attention(module, q, k, v, mask, scaling, **options):
         torch.arange(n, device=q.device).view([-1 if i == axis else 1 for i in range(4)])
         for axis, n in enumerate(sizes)
     ]
-    at = At(layer, *indices)
+    padding = getattr(module.config, "padding", 0)
+    indices[2:] = [(x - padding).clamp(min=0) for x in indices[2:]]
+    at = At(layer, *indices, kv_head=indices[1] // (q.shape[1] // k.shape[1]))
     q, k, v = mods.get("qkv_mod", lambda *x: x[:3])(q, k.clone(), v, at)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * scaling
@@ -96,6 +98,7 @@ def small_tiles(monkeypatch):
 )
 def test_logits_gradients_and_traces_equal_those_of_dense_attention(family, side, mods):
     model, dense, batch = tiny_model(family), dense_model(family, mods), padded_batch(38, (0, 9), side)
+    dense.config.padding = batch["attention_mask"].argmax(dim=1).view(-1, 1, 1, 1)
     real, expected = batch["attention_mask"].bool(), dense(**batch, output_attentions=True)
     kit.edit_attention(model, **mods)
     assert_same_logits(got := model(**batch).logits, expected.logits, real)
@@ -208,21 +211,6 @@ def test_an_edit_that_replaces_one_on_other_layers_warns():
         kit.edit_attention(model, mask_mod=mask_mod, layers=0)
     with pytest.warns(kit.KitWarning, match=r"layers \[0\] lose it"):
         kit.edit_attention(model, mask_mod=mask_mod, layers=1)
-
-
-def test_a_score_mod_that_reads_hidden_keys_warns():
-    def top_k(score, *_):
-        return score.masked_fill(score < score.topk(min(512, score.shape[-1])).values[..., -1:], -torch.inf)
-
-    with pytest.warns(kit.KitWarning, match="row_mod"):
-        kit.edit_attention(tiny_model(), score_mod=top_k)
-
-
-def test_a_cache_that_keys_were_evicted_from_is_refused():
-    model, ids = tiny_model(), token_ids(1, 9)
-    cache = model(ids[:, :4]).past_key_values
-    with kit.edit_attention(model, mask_mod=mask_mod), pytest.raises(kit.KitError, match="evicted"):
-        model(ids[:, 8:], past_key_values=cache, position_ids=ids.new_tensor([[8]]))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, a bad index ends the process")

@@ -190,15 +190,13 @@ def hide_key_3(batch, head, q_idx, kv_idx):
     return (kv_idx != 3) | (q_idx == 3)
 
 
-def test_the_probes_take_it_and_a_save_names_it(tmp_path):
+def test_the_probes_take_it():
     model, ids = tiny_model(), token_ids(1, 40)
     patch = kit.remap_positions(model, "rerope", window=4)
     result = kit.compare_rope(model, ids, [("rerope", 4), "self_extend", {"kind": "sinks", "sinks": 1}])
     assert list(result.table.index)[1:-1] == ["rerope, window 4", "self_extend", "sinks, sinks 1"] and patch.active
     assert torch.equal(result.losses["rerope, window 4"], kit.loss_by_position(model, ids).cpu())
     assert torch.equal(result.losses["unscaled"], kit.loss_by_position(tiny_model(), ids).cpu())
-    with pytest.warns(kit.KitWarning, match="remap_positions"):
-        kit.save(model, tmp_path)
 
 
 @pytest.mark.parametrize(

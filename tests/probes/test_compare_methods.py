@@ -49,8 +49,9 @@ def comparison_of(shifts):
     """Documents of equal length, in which a method adds one of `shifts` to each loss."""
     base, far = torch.ones(len(shifts), 20), torch.arange(20).expand(len(shifts), -1) > 15
     losses = {"unscaled": base + 3, "yarn": base + torch.tensor(shifts)[:, None], RECENT: base}
-    table = summary({label: Losses(one, one) for label, one in losses.items()}, 8, far)
-    return RopeComparison(table, losses, 8, far)
+    counted = torch.ones(len(shifts), dtype=torch.bool)
+    table = summary({label: Losses(one, one) for label, one in losses.items()}, 8, far, counted)
+    return RopeComparison(table, losses, 8, far, {}, counted)
 
 
 def test_versus_is_a_paired_t_interval():

@@ -80,7 +80,8 @@ def test_functions_that_return_a_patch():
     )
     assert kit.active_patches(model) == [own] and torch.equal(result.losses["function 2"], result.losses["yarn"])
     assert "vs_recent_low" not in result.table
-    both(model)
+    kit.ablate_heads(model, [(0, 1), (1, 1)])
+    kit.scale_rope(model, "dynamic", factor=4)
     assert torch.equal(result.losses["both"], kit.loss_by_position(model, DOCUMENTS[0]).cpu())
     assert result.table["short_ppl"]["both"] == pytest.approx(kit.perplexity(model, DOCUMENTS[0][:TRAINED]))
 

@@ -37,7 +37,19 @@ def assert_equals_eager(trace, eager, mask):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_weights_equal_eager_attention(family, side):
     model, inputs = tiny_model(family, max_position_embeddings=150), padded_batch(150, (0, 70), side)
-    assert_equals_eager(kit.trace(model, inputs), eager_weights(model, inputs), inputs["attention_mask"])
+    positions = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
+    eager = eager_weights(model, inputs | {"position_ids": positions})
+    assert_equals_eager(kit.trace(model, inputs), eager, inputs["attention_mask"])
+
+
+@pytest.mark.parametrize("family", ["bart", "roberta"])
+def test_left_padding_is_refused_where_positions_cannot_skip_it(family):
+    model = tiny_model(
+        family, is_decoder=True, pad_token_id=1, decoder_layers=2, decoder_attention_heads=4, init_std=0.15
+    )
+    kit.trace(model, padded_batch(side="right"))
+    with pytest.raises(kit.KitError, match="Pad on the right"):
+        kit.trace(model, padded_batch(side="left"))
 
 
 @pytest.mark.parametrize("family", ["llama", "glm"])
@@ -197,9 +209,9 @@ def test_a_users_function_is_named_where_the_weights_do_not_explain_it():
 
     model, ids = tiny_model(), token_ids(1, 20)
     with kit.use_kernels(model, attention=right):
-        kit.trace(model, ids)  # a warning would be an error here
+        kit.trace(model, ids)
     kit.use_kernels(model, attention=lambda q, k, v, scale=None: right(2 * q, k, v, scale), layers=1)
-    with pytest.warns(kit.KitWarning, match=r"layers \[1\]"):
+    with pytest.raises(kit.KitError, match="In layer 1"):
         kit.trace(model, ids)
 
 
@@ -289,11 +301,11 @@ def test_the_last_chosen_layer_is_recorded_without_attending():
     assert torch.equal(traced.weights(1, 2), kit.trace(model, ids).weights(1, 2))
 
 
-def test_a_triton_score_mod_is_reported_as_missing_from_the_weights():
+def test_a_triton_score_mod_is_refused_since_the_weights_would_lack_it():
     pytest.importorskip("triton")
     from tests.patches.modifiers import by_index
 
     model = tiny_model()
     kit.use_kernels(model, attention=partial(kernels.attention, score_mod=by_index), layers=1)
-    with pytest.warns(kit.KitWarning, match=r"In layers \[1\], your attention function"):
+    with pytest.raises(kit.KitError, match="In layer 1, your attention function"):
         kit.trace(model, token_ids(1, 9), layers=1)

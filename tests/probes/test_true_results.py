@@ -68,10 +68,10 @@ def test_received_from_chosen_rows():
     assert traced.received().loc[1, 2].sum() == pytest.approx(24)
 
 
-def test_a_generation_during_which_rope_changed_is_traced_with_a_warning():
+def test_a_generation_during_which_rope_changed_is_refused():
     kit.scale_rope(model := tiny_model(), "dynamic", factor=4)
     generation = kit.generate(model, tiny_tokenizer(), "hello there", max_new_tokens=10)
-    with pytest.warns(kit.KitWarning, match="chose each token"):
+    with pytest.raises(kit.KitError, match="chose each token"):
         kit.trace(model, generation)
 
 
