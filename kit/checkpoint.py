@@ -165,7 +165,7 @@ class Checkpoint:
             raise
 
     def _refuse_shards_beside(self, name: str) -> None:
-        """An index whose shards are gone is harmless. transformers leaves one when it saves over them."""
+        """An index with no shards is harmless. transformers leaves one when it saves over them."""
         with suppress(Unreachable):
             if self.size(name + INDEX) is None:
                 return

@@ -15,7 +15,7 @@ class KitError(Exception):
 
 
 class KitWarning(UserWarning):
-    """The result is correct, but it may not be what you meant to ask for."""
+    """The call went ahead, and did something that you may not expect, such as leaving a text out."""
 
 
 def warn_user(message: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,8 @@ from kit.errors import KitError, check_integer
 Check = Callable[[str, Any], Any]
 REQUIRED: Any = object()
 ROPE_GROUPS = ("rope_parameters", "rope_scaling")
+# Settings of RoPE and of quantizers that no class declares, and that transformers wants as floats.
+REAL_NUMBERS = re.compile(r"theta|factor|mscale|beta|alpha|threshold")
 
 size = partial(check_integer, high=2**31)
 count = partial(size, low=0)
@@ -104,6 +107,19 @@ def unquote(value: object) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value.lower())
     return int(value) if isinstance(value, float) and abs(value) < 2**53 and value.is_integer() else value
+
+
+def with_whole_numbers(values: Mapping[str, object]) -> dict[str, Any]:
+    """A config with 4096 in place of 4096.0, at any depth."""
+
+    def whole(value: object) -> object:
+        if isinstance(value, Mapping):
+            return with_whole_numbers(value)
+        if isinstance(value, list):
+            return [whole(item) for item in value]
+        return unquote(value) if isinstance(value, float) else value
+
+    return {key: value if REAL_NUMBERS.search(str(key)) else whole(value) for key, value in values.items()}
 
 
 def grouped(*names: str) -> list[str]:

@@ -20,9 +20,16 @@ from kit.config.overrides import value_of
 from kit.config.own_keys import FORMAT_KEY, UNALTERED
 from kit.devices import dtype_name
 from kit.errors import KitError, check_choice
-from kit.internals import keys_in_source
-from kit.rope.from_config import TRAINED_LENGTH, head_size, is_ordinary, rope_of, rope_parameters_by_type
-from kit.rope.spec import PARAMETERS, check_factor, check_theta
+from kit.internals import keys_in_source, quietly
+from kit.rope.from_config import (
+    TRAINED_LENGTH,
+    head_size,
+    is_ordinary,
+    rope_of,
+    rope_parameters_by_type,
+    supported_length,
+)
+from kit.rope.spec import MSCALES, PARAMETERS, check_factor, check_theta
 
 SIZES = {
     "num_hidden_layers": partial(size, high=10_000),
@@ -40,6 +47,7 @@ CHANGES_THE_MATHS = re.compile(
     r"(^|_)(rope|rotary|alibi|ntk|logn|softcap(ping)?|sliding_window$|experts$|multiplier|qk_(layer)?norm|clip_qkv|kv_lora"
     r"|scale_(emb|depth)|logit_scale|(attention|qkv|mlp)_bias|layer_types|dual_chunk|swiglu|vision_config)(_|$)"
 )
+ROPE_SWITCH = re.compile(r"(use_)?(rope|rotary)(_pos_emb|_embeddings?)?")
 
 
 def keys_of(config_class: type[PreTrainedConfig]) -> set[str]:
@@ -49,11 +57,20 @@ def keys_of(config_class: type[PreTrainedConfig]) -> set[str]:
 
 def text_config_class(config_class: type[PreTrainedConfig], values: Mapping[str, Any]) -> type[PreTrainedConfig]:
     """The class of a multimodal config's `text_config`, or else `config_class` itself."""
-    inner = config_class.sub_configs.get("text_config", config_class)
-    if inner is not AutoConfig:
-        return inner
-    model_type = str((values.get("text_config") or {}).get("model_type"))
-    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else type(config_class().text_config)
+    if "text_config" not in config_class.sub_configs:
+        return config_class
+    return _part_class(config_class, "text_config", values.get("text_config") or {})
+
+
+def _part_class(config_class: type[PreTrainedConfig], name: str, part: Mapping[str, object]) -> type[PreTrainedConfig]:
+    """The class of the nested config `name`, whose values are `part`."""
+    declared = config_class.sub_configs[name]
+    if declared is not AutoConfig:
+        return declared
+    model_type = str(part.get("model_type"))
+    if model_type in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type]
+    return type(getattr(config_class(), name, None) or PreTrainedConfig())
 
 
 def native_config(values: Mapping[str, object], origin: str) -> PreTrainedConfig:
@@ -63,7 +80,7 @@ def native_config(values: Mapping[str, object], origin: str) -> PreTrainedConfig
     if values.get("text_config"):
         values["text_config"] = _tidied(values["text_config"], text_config_class(config_class, values), origin)
     # Only `from_pretrained` applies all of AutoConfig's rules, such as taking Mistral with layer_types for Ministral.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, quietly():
         try:
             Path(folder, "config.json").write_text(json.dumps(values, default=_as_json))
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -79,8 +96,7 @@ def native_config(values: Mapping[str, object], origin: str) -> PreTrainedConfig
 
 
 def _tidied(values: Mapping[str, Any], config_class: type[PreTrainedConfig], origin: str) -> dict[str, Any]:
-    """`values`, each in the type that its class declares. A null counts as absent where the class takes none."""
-    types = {field.name: field.type for field in dataclasses.fields(config_class)}
+    """`values`, with their sizes checked and their RoPE parameters in one group."""
     tidy = {}
     for key, value in values.items():
         if value is None and key in SIZES:
@@ -89,24 +105,52 @@ def _tidied(values: Mapping[str, Any], config_class: type[PreTrainedConfig], ori
             value = check(f"{origin}: {key}", unquote(value))
         if key in ("dtype", "torch_dtype") and not isinstance(value, Mapping):
             value = dtype_name(value) if isinstance(getattr(torch, dtype_name(value), None), torch.dtype) else None
-        if (declared := types.get(config_class.attribute_map.get(key, key))) is not None:
-            fitting = [reading for reading in _readings(value) if _fits(reading, declared)]
-            if fitting or value is not None:
-                tidy[key] = fitting[0] if fitting else value
+        tidy[key] = value
+    return _with_one_rope_group(_typed(tidy, config_class), origin)
+
+
+def _typed(values: Mapping[str, Any], config_class: type[PreTrainedConfig]) -> dict[str, Any]:
+    """`values`, each in the type that its class declares. A null counts as absent where the class takes none."""
+    fields = {field.name: field for field in dataclasses.fields(config_class)}
+    typed = {}
+    for key, value in values.items():
+        field = fields.get(config_class.attribute_map.get(key, key))
+        if key in config_class.sub_configs and isinstance(value, Mapping):
+            typed[key] = _typed(value, _part_class(config_class, key, value))
+        elif field is not None:
+            fitting = [one for one in _readings(value, field) if _fits(one, field.type)]
+            if fitting:
+                typed[key] = fitting[0]
+            elif value is not None:  # such as a list with transformers' own spelling of infinity
+                typed[key] = _as_float(value) if "float" in str(field.type) else value
         elif value is not None or key != "head_dim":
-            tidy[key] = unquote(value) if isinstance(value, str) and key != "_name_or_path" else value
-    return _with_one_rope_group(tidy, origin)
+            typed[key] = unquote(value) if isinstance(value, str) and key != "_name_or_path" else value
+    return typed
 
 
-def _readings(value: object) -> list[object]:
+def _readings(value: object, field: dataclasses.Field[object]) -> list[object]:
+    """What `value` may stand for, the likeliest first."""
     number = unquote(value.tolist() if hasattr(value, "tolist") else value)
     if isinstance(number, list | tuple):
-        return [value, [unquote(item) for item in number]]
-    return [value, number, float(number)] if type(number) is int and abs(number) < 2**53 else [value, number]
+        items = [unquote(item) for item in number]
+        return [value, items, _as_float(items)]
+    if isinstance(field.default, float):
+        return [_as_float(number), value, number]
+    return [value, number, _as_float(number)]
+
+
+def _as_float(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _as_float(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_float(item) for item in value]
+    return float(value) if type(value) is int and abs(value) < 2**53 else value
 
 
 def _fits(value: object, declared: object) -> bool:
     if isinstance(declared, str):  # an annotation that was never evaluated
+        if type(value) in (int, float) and ("int" in declared or "float" in declared):
+            return type(value).__name__ in declared
         return not isinstance(value, str) or "str" in declared or "Literal" in declared
     with contextlib.suppress(TypeError):
         type_validator("value", value, declared)
@@ -186,6 +230,19 @@ def ignored_keys(values: Mapping[str, object], config_classes: Iterable[Any]) ->
     }
 
 
-def may_change_the_maths(key: str, value: object) -> bool:
-    is_neutral = not value or (key.endswith(("partial_rotary_factor", "rotary_pct", "multiplier")) and value == 1)
-    return not is_neutral and CHANGES_THE_MATHS.search(key) is not None
+def may_change_the_maths(key: str, value: object, config: PreTrainedConfig) -> bool:
+    """Whether an ignored key asks for something that the class of the text `config` does not do."""
+    if not value or not CHANGES_THE_MATHS.search(key):
+        return False
+    if key.endswith(MSCALES):
+        ropes = rope_parameters_by_type(config).values()
+        return all(one.get("attention_factor") != value for one in ropes)
+    if key.endswith(("factor", "rotary_pct", "multiplier", "scale", "ratio", "scale_emb")):
+        return value != 1
+    if ROPE_SWITCH.fullmatch(key):
+        return not (rope_parameters_by_type(config) or vars(config).get("rotary_dim"))
+    if key.endswith("use_swiglu"):
+        return value_of(config, "activation") not in (None, "silu")
+    if key == "sliding_window" and isinstance(value, int):
+        return value < supported_length(config)
+    return (config.model_type, key, value) != ("gpt_oss", "swiglu_limit", 7)  # built into its code

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from kit.checkpoint import Checkpoint, open_checkpoint
-from kit.config.fields import ROPE_GROUPS, Fields, count, size
+from kit.config.fields import ROPE_GROUPS, Fields, count, size, with_whole_numbers
 from kit.config.foreign import Translation
 from kit.config.native import ignored_keys, keys_of, may_change_the_maths, native_config, text_config_class
 from kit.config.overrides import FIELD_KEYS, as_config_keys, overridden
@@ -23,7 +24,7 @@ from kit.rope.from_config import lengths_of, rope_parameters_by_type
 from kit.rope.spec import PARAMETERS
 
 # These name code to run. transformers would fetch a kernel that attn_implementation names from the Hub.
-CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
+CODE_KEYS = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
 # transformers' cache follows these even where the model ignores them, so decoding would differ from a plain pass.
 CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
 
@@ -69,7 +70,8 @@ def open_config(
             return _preset(named, None, overrides)
         values, origin = _config_of(checkpoint), f"{checkpoint.name}/{checkpoint.config_name}"
     chosen, evidence = (chosen, "given") if chosen else recognise(Fields(values, origin, overrides), checkpoint)
-    return _opened(values, overrides, origin, chosen, evidence)
+    is_built = isinstance(source, PreTrainedConfig)
+    return _opened(values, overrides, origin, chosen, evidence, is_built=is_built)
 
 
 def preset_for(family: str | None) -> str | None:
@@ -94,11 +96,19 @@ def _config_of(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _opened(
-    raw: dict[str, object], overrides: dict[str, object], origin: str, family: Family, evidence: str
+    raw: dict[str, object],
+    overrides: dict[str, object],
+    origin: str,
+    family: Family,
+    evidence: str,
+    *,
+    is_built: bool = False,
 ) -> OpenedConfig:
+    """`is_built` says that `raw` comes from transformers' own object, and not from a checkpoint."""
+    overrides = with_whole_numbers(overrides)
     own_type = raw.get("model_type")
     try:
-        raw = dict(family.rewrite(copy.deepcopy(raw)))
+        raw = with_whole_numbers(family.rewrite(with_whole_numbers(copy.deepcopy(raw))))
     except (KeyError, TypeError, ValueError) as error:
         raise KitError(f"{origin}: the {family.name} family's translate failed: {error!r}") from error
     fields = Fields(raw, origin, overrides, "preset" if evidence == "preset" else "key")
@@ -111,16 +121,16 @@ def _opened(
     _check_the_kits_own_keys(values, origin)
 
     repairs: list[str] = []
-    config = native_config({key: value for key, value in values.items() if key not in CODE_KEYS}, origin)
+    config = native_config(_without_code(values), origin)
     unused = _unused(values, config, origin)
     _refuse_unknown_overrides(changed, unused, values, family)
-    # A config under another family's name may describe another model, so there an ignored key is an error.
     is_own = evidence == "preset" or (
         own_type in family.model_types and family.rewrite is dict and not family.translate
     )
     _repair_windows(config.get_text_config(), unused, origin, repairs)
     _refuse_ignored_partial_rotation(config.get_text_config(), unused, origin)
-    _report_ignored(unused, origin, family, strict=not is_own)
+    if not (is_built and is_own):  # then the model is what transformers makes of it
+        _refuse_ignored_keys(config.get_text_config(), unused, origin, family)
     if not is_own:
         _warn_of_another_class(own_type, family, origin)
         for key in unused.keys() & vars(config).keys() - {"_name_or_path"}:
@@ -130,8 +140,16 @@ def _opened(
 
     sources = _sources(config.get_text_config(), raw, fields) | {"family": evidence}
     name = config.model_type if family.name == family.native_type else family.name
-    unused_keys = tuple(sorted(unused.keys() | (raw.keys() & set(CODE_KEYS))))
+    unused_keys = tuple(sorted(unused.keys() | set(filter(CODE_KEYS.fullmatch, map(str, raw)))))
     return OpenedConfig(with_alterations(config), name, origin, translation, sources, unused_keys, tuple(repairs))
+
+
+def _without_code(values: Mapping[str, object]) -> dict[str, object]:
+    return {
+        key: _without_code(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if not CODE_KEYS.fullmatch(str(key))
+    }
 
 
 def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: str) -> tuple[dict[str, Any], set[str]]:
@@ -208,16 +226,15 @@ def _refuse_ignored_partial_rotation(config: PreTrainedConfig, unused: Mapping[s
         raise KitError(f"{origin}: partial_rotary_factor is {shares[0]}, but this family rotates whole heads.")
 
 
-def _report_ignored(unused: Mapping[str, object], origin: str, family: Family, *, strict: bool) -> None:
-    if not (ignored := [f"{key} = {value!r:.80}" for key, value in unused.items() if may_change_the_maths(key, value)]):
-        return
-    if strict:
+def _refuse_ignored_keys(config: PreTrainedConfig, unused: Mapping[str, object], origin: str, family: Family) -> None:
+    ignored = {key: x for key, x in unused.items() if may_change_the_maths(key, x, config)}
+    if ignored:
+        settings = " and ".join(f"{key} = {value!r:.80}" for key, value in ignored.items())
         raise KitError(
-            f"{origin}: {ignored[0]} changes what the model computes, and the {family.name} family does not support "
-            "it. Ignoring it would give a different model."
+            f"{origin}: {settings} changes what the model computes, and the {family.name} family "
+            "does not support it. Ignoring it would give a different model. For the model that "
+            f"transformers builds without it, pass overrides={dict.fromkeys(ignored)}."
         )
-    message = f"{origin}: transformers' {family.name} class ignores {' and '.join(ignored)}, and so does the kit."
-    warn_user(f"{message} The results may differ from those that its authors get.")
 
 
 def _warn_of_another_class(own_type: object, family: Family, origin: str) -> None:

@@ -1,4 +1,4 @@
-"""The config keys that the kit adds to transformers': for its altered models, saved patches and packed layers."""
+"""The config keys that the kit adds: for its altered models, saved patches and packed layers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +56,7 @@ def with_alterations(config: PreTrainedConfig, **changes: object) -> PreTrainedC
 
 
 def set_patch_keys(config: PreTrainedConfig, patches: Mapping[str, object]) -> None:
-    """Make `config` name these remapping and ablation keys and no others, with the version for that."""
+    """Give `config` these remapping and ablation keys and no others, and the version for that."""
     for part in (config, config.get_text_config()):
         for key in (REMAPPING_KEY, ABLATIONS_KEY, FORMAT_KEY):
             vars(part).pop(key, None)

@@ -15,7 +15,7 @@ from kit.config.open_config import OpenedConfig, open_config
 from kit.config.overrides import FIELD_KEYS, value_of
 from kit.config.own_keys import scheme_in
 from kit.config.spec import Experts, ModelSpec, Weights
-from kit.errors import KitError, warn_user
+from kit.errors import KitError, as_list, warn_user
 from kit.internals import quietly
 from kit.model.parts import find_decoder, head_and_embedding, layer_stack, module_name, moe_modules
 from kit.model.rope import model_rope, rope_modules
@@ -26,6 +26,7 @@ LINEAR = (nn.Linear, Conv1D)
 QK_NORM = re.compile(r"(q|qk|query)_(layer_?)?norm$")
 BEFORE_LAYERS = re.compile(r"norm_emb|embeddings_layernorm")
 GATE = re.compile(r"gate_(up_)?proj|input_linear|\bw3\b")
+MLP = re.compile(r"(^|[._])(mlps?|feed_forward|ffns?|ff|fc2)([._]|$)|\d\.output\.dense")
 PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
@@ -156,22 +157,51 @@ def _sizes(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Modul
         return next(filter(None, (getattr(attention, name, None) for name in names)), None)
 
     hidden, heads = config.hidden_size, (attention and value_of(config, "num_heads")) or 0
-    width = value_of(config, "intermediate_size")
-    widest = max(
-        (max(one.weight.shape) for one in layer_stack(model)[0].modules() if isinstance(one, LINEAR)), default=0
-    )
     return {
         "hidden_size": hidden,
         "num_heads": heads,
         "num_kv_heads": heads and (of_attention("num_kv_heads") or value_of(config, "num_kv_heads") or heads),
         "head_dim": of_attention("qk_head_dim", "head_dim") or (hidden // heads if heads else 0),
-        "intermediate_size": max(width) if isinstance(width, list) else width or widest,
+        "intermediate_size": _intermediate_size(model, config),
         "vocab_size": config.vocab_size,
     }
 
 
+def _intermediate_size(model: PreTrainedModel, config: PreTrainedConfig) -> int:
+    """The width of the dense MLPs, as they are built. Some classes adjust their config's, or ignore it.
+
+    A model with none has its config's value, or else the width of an expert or of a Mamba mixer.
+    """
+    stated = max(as_list(value_of(config, "intermediate_size") or 0))
+    sparse = {one for layer in layer_stack(model) if moe_modules(layer) for one in layer.modules()}
+    widths = {}  # of the inputs to each projection back to the hidden states
+    for name, module in find_decoder(model).named_modules():
+        if isinstance(module, LINEAR) and module not in sparse:
+            shape = module.weight.shape
+            outputs, inputs = reversed(shape) if isinstance(module, Conv1D) else shape
+            if outputs == config.hidden_size:
+                widths[name] = inputs
+    dense = [width for name, width in widths.items() if MLP.search(name) and "norm" not in name]
+    if dense:
+        return stated if stated in dense else max(dense)
+    if stated:
+        return stated
+    experts = _experts(model, config)
+    return experts.size if experts else max(widths.values(), default=0)
+
+
+def _typical_layer(model: PreTrainedModel, attention: nn.Module) -> nn.Module:
+    stack = layer_stack(model)
+    layer = next((one for one in stack if attention in set(one.modules())), stack[0])
+    if layer is not attention:
+        return layer
+    # XLM keeps a list for each part of its layers.
+    parts = find_decoder(model).named_children()
+    return nn.ModuleDict({name: one[0] for name, one in parts if isinstance(one, nn.ModuleList)})
+
+
 def _parts(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module) -> dict[str, Any]:
-    layer = next((one for one in layer_stack(model) if attention in set(one.modules())), layer_stack(model)[0])
+    layer = _typical_layer(model, attention)
     inside = dict(attention.named_modules()) if attention else {}
     projections = {name: one.bias is not None for name, one in inside.items() if isinstance(one, LINEAR)}
     rest = {name: one for name, one in layer.named_modules() if one not in inside.values()}

@@ -34,6 +34,7 @@ from kit.model.lm_head import chunk_half_head
 from kit.model.parts import find_outer, head_and_embedding, layer_stack
 from kit.model.rope import exact_rope_attributes
 from kit.model.state import model_state, update_state
+from kit.model.token_text import remember_tokenizer
 from kit.patches.patch import active_patches
 from kit.patches.remap_positions import active_remapping
 from kit.quantization.bnb import BNB_SCHEMES, forget_unpacking, keep_nf4_layout
@@ -95,7 +96,7 @@ def load(
     `attn_implementation`, `revision` and `token` are as in transformers.
 
     `quantize` names a scheme of `kit.quantize`. With `adapter`, a peft folder or Hub id, the result is a peft model.
-    Its base is quantized as it was in training, unless `quantize` is another scheme, or False for floats.
+    Its base is quantized as in training, unless `quantize` is another scheme, or False for floats.
     `prefix` is a P-tuning v2 checkpoint for a ChatGLM model: a folder, a Hub id or a weight file.
     `layers` keeps only that many of the first layers, and `stream` reads each layer when it is needed.
     `device_map`, `max_memory` and `offload_folder` go to accelerate.
@@ -120,8 +121,10 @@ def load(
         outer.generation_config.eos_token_id = tokenizer.eos_token_id
         notes.append(f"the checkpoint names no end token: generation stops at the tokenizer's, {tokenizer.eos_token}")
     report = load_report(model)
-    repairs = repair_tokenizer_length(tokenizer, outer.config.get_text_config(), active_remapping(model))
+    text_config = outer.config.get_text_config()
+    repairs = repair_tokenizer_length(tokenizer, text_config, active_remapping(model))
     update_state(model, load_report=replace(report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes)))
+    remember_tokenizer(model, tokenizer)
     announce(load_report(model))
     return model, tokenizer
 
@@ -167,7 +170,8 @@ def load_tokenizer(
     if checkpoint.find(checkpoint.config_name) is None and not (checkpoint.is_local and preset_for(family)):
         return open_tokenizer(checkpoint, None, [])
     tokenizer = open_tokenizer(checkpoint, request.opened, [])
-    repair_tokenizer_length(tokenizer, request.opened.config.get_text_config(), request.patches.remapping)
+    text_config = request.opened.config.get_text_config()
+    repair_tokenizer_length(tokenizer, text_config, request.patches.remapping)
     return tokenizer
 
 
@@ -175,7 +179,8 @@ def load_tokenizer(
 def open_model(request: Request, selection: Selection | None = None) -> Any:
     """The whole model, or an ordinary model of `selection`, with its adapter and saved patches."""
     check_loadable(request.opened)
-    adapter = None if request.adapter_checkpoint is None else open_adapter(request.adapter_checkpoint)
+    home = request.adapter_checkpoint
+    adapter = None if home is None else open_adapter(home)
     patches = _patches_for(request, adapter)
     model = _open_with_adapter(request, selection, adapter)
     if selection is None and _may_choose_float32(request) and overflows(model):
@@ -216,7 +221,7 @@ def _open_in_float32(request: Request, adapter: SavedAdapter | None) -> nn.Modul
         model = _open_with_adapter(in_float32, None, adapter)
     except torch.OutOfMemoryError as error:
         raise KitError(
-            f"This model's numbers are too large for {half}, and in float32 it does not fit the device. "
+            f"This model's numbers are too large for {half}, and it does not fit in float32. "
             f'Pass quantize= or device_map=, or accept the rounding with dtype="{half}".'
         ) from error
     update_state(model, load_report=replace(load_report(model), repairs=tuple(request.repairs)))
@@ -242,7 +247,8 @@ def _open_with_adapter(request: Request, selection: Selection | None, adapter: S
     generation, notes = request.generation_config(), _notes_on(request)
 
     # Neither placeholders nor floats that are about to be quantized need fit the accelerator. ZeRO-3 places its own.
-    moved_later = scheme or restores or packed or (selection is not None and selection.parts != set(EVERYTHING))
+    has_placeholders = selection is not None and selection.parts != set(EVERYTHING)
+    moved_later = scheme or restores or packed or has_placeholders
     first = torch.device("cpu") if moved_later or request.placement or is_deepspeed_zero3_enabled() else device
     has_prefix, attention = is_altered(config) and vars(config).get("prefix_length"), request.attn_implementation
     if has_prefix and attention not in (None, IMPLEMENTATION):
@@ -267,7 +273,8 @@ def _open_with_adapter(request: Request, selection: Selection | None, adapter: S
     if packed:
         if unfilled := [name for name, weight in model.named_parameters() if weight.ndim and not any(weight.stride())]:
             raise KitError(f"{checkpoint.name!r} lacks the packed tensors of {unfilled[0]}.")
-        record_loaded(model, getattr(config, "quantization_config", None) or packed_settings(packed))
+        settings = getattr(config, "quantization_config", None)  # ChatGLM's checkpoints have none
+        record_loaded(model, settings or packed_settings(packed))
     elif not request.stream and (selection is None or "head" in selection.parts):
         _untie_if_the_head_differs(model, request)
     if request.attn_implementation is None:

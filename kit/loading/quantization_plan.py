@@ -1,4 +1,4 @@
-"""Which quantization a load ends with: the checkpoint's, the caller's, or that of an adapter's base."""
+"""Which quantization a load ends with: the checkpoint's, the caller's, or an adapter's."""
 
 from typing import Literal
 
@@ -44,10 +44,11 @@ def restores_quantization(request: Request, adapter: SavedAdapter) -> bool:
     if not recorded or is_quantized or request.quantize not in (None, recorded["scheme"]):
         return False
     if request.quantize is None:
-        check_restorable(recorded, has_weights=bool(adapter.calibrated_weights), adapter=adapter.name)
+        has_weights = bool(adapter.calibrated_weights)
+        check_restorable(recorded, has_weights=has_weights, adapter=adapter.name)
     if request.placement:
         raise KitError(
-            f"The adapter {adapter.name!r} was trained on {recorded['scheme']} weights, which device_map "
-            "cannot place. Leave it out, or pass quantize=False to load the adapter on floats."
+            f"The adapter {adapter.name!r} was trained on {recorded['scheme']} weights, which "
+            "device_map cannot place. Leave it out, or pass quantize=False to use floats."
         )
     return True

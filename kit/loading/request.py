@@ -104,8 +104,8 @@ class Request:
         if self.has_own_adapter and self._may_be_merged():
             name = self.checkpoint.name
             raise KitError(
-                f"{name!r} has an adapter beside weights that may have it merged in, so it could be "
-                f"applied twice. If it is merged, move {ADAPTER_CONFIG} out of the folder. "
+                f"{name!r} has an adapter beside weights that may have it merged in, so it could "
+                f"be applied twice. If it is merged, move {ADAPTER_CONFIG} out of the folder. "
                 f"If it is not, use kit.load({name!r}, adapter={name!r})."
             )
         return self.checkpoint if self.has_own_adapter else None

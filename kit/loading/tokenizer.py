@@ -114,7 +114,7 @@ def repair_tokenizer(tokenizer: PreTrainedTokenizerBase, *, vocab_size: int | No
 def repair_tokenizer_length(
     tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, remapping: Remapping | None
 ) -> list[str]:
-    """A tokenizer from before its model was scaled or remapped would still cut at the old length."""
+    """A tokenizer from before its model was scaled or remapped would cut at the old length."""
     before = tokenizer.model_max_length
     reach = min(extended_length(config, remapping), VERY_LARGE_INTEGER)
     if before >= reach:

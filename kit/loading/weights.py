@@ -4,14 +4,16 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kit.checkpoint import Checkpoint, names_in, tensors_in
-from kit.config.empty_model import model_class_for, placeholder
+from kit.config.empty_model import empty_model, model_class_for, placeholder
 from kit.config.foreign import Translation
 from kit.config.own_keys import alter_layers, is_packed
 from kit.devices import release_gaps
@@ -33,6 +35,7 @@ from kit.quantization.saved_format import is_packed_part, restore_packed, take_p
 
 # Buffers that old code saved, and that today's classes compute.
 DISCARDED = re.compile(r"\.(inv_freq|(attn|attention)\.(masked_)?bias|causal_mask)$")
+FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
 
 class SavedWeights:
@@ -44,6 +47,8 @@ class SavedWeights:
         self.checkpoint, self.translation, self.model, self.prefix = checkpoint, translation, model, prefix
         self.packed = is_packed(getattr(model.config, "quantization_config", None))
         self.expected = model.state_dict()
+        parameters = model.named_parameters(remove_duplicate=False)
+        self._floats = {name for name, weight in parameters if weight.is_floating_point()}
         self._ignored = [DISCARDED, *map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
         # The kit saves packed layers under the names that they have in memory.
         self._rename = (lambda name: (name, False)) if self.packed else cache(renamer(model))
@@ -70,13 +75,21 @@ class SavedWeights:
     def tensors(self, selection: Selection | None) -> Iterator[tuple[str, Tensor]]:
         """The tensors of `selection`, mapped from their files, under names that `from_pretrained` knows."""
         wanted, config = self.wanted_by(selection), self.model.config
+        has_packed_layers = self.packed or self.translation.quantization
         paths = self.checkpoint.weight_files(wanted)
         tensors: Tensors = itertools.chain.from_iterable(tensors_in(path, wanted) for path in paths)
         if is_chatglm(self.translation):
             tensors = from_chatglm(config, self.translation, tensors, self.prefix)
         for name, tensor in itertools.chain(tensors, prefix_tensors(config, self.prefix) if self.prefix else ()):
             if selection is None or selection.holds(self.native_name(name)):  # a tuned prefix has all layers at once
+                if tensor.is_floating_point() or not has_packed_layers:
+                    self.check_floats({name: tensor})
                 yield self._translated(name), tensor
+
+    def check(self, selection: Selection) -> None:
+        """Fetch the files of `selection`, and refuse now what `tensors` would refuse later."""
+        for _ in self.tensors(selection):
+            pass
 
     def copies(self, tensors: Tensors, device: torch.device) -> dict[str, Tensor]:
         """`tensors` in their final dtype, so that `from_pretrained` need not hold a second copy of them."""
@@ -92,11 +105,18 @@ class SavedWeights:
         return weights
 
     def check_floats(self, weights: Mapping[str, Tensor]) -> None:
-        """`from_pretrained` would cast integers to floats without a word."""
+        """`from_pretrained` would cast quantized weights to floats, without their scales.
+
+        A buffer may have any type.
+        """
         for name, tensor in weights.items():
-            if self.expected.get(self.native_name(name), tensor).is_floating_point() != tensor.is_floating_point():
-                name = saved_name(self.translation, name)
-                raise KitError(f"{self.checkpoint.name!r}: {name} is {tensor.dtype}, and not a float.")
+            if tensor.dtype not in FLOATS.values() and self.native_name(name) in self._floats:
+                raise KitError(
+                    f"{self.checkpoint.name!r}: {saved_name(self.translation, name)} is "
+                    f"{tensor.dtype}, and not a float of 16 bits or more. It is quantized, but no "
+                    "quantization_config says how. Restore that key in config.json, or load the "
+                    "unquantized checkpoint."
+                )
 
     def _translated(self, name: str) -> str:
         if is_chatglm(self.translation):
@@ -113,12 +133,33 @@ def load_whole(
     checkpoint: Checkpoint, config: PreTrainedConfig, notes: list[str], **options: object
 ) -> PreTrainedModel:
     """A model whose files transformers can read as they are."""
-    if checkpoint.shards and checkpoint.is_local:
-        for path in checkpoint.weight_files():
-            names_in(path)  # transformers would not say which file is damaged
-    model, outcome = _from_pretrained(checkpoint, config, checkpoint.name, None, **checkpoint.hub_options, **options)
+    paths = checkpoint.weight_files()
+    is_quantized = bool(getattr(config, "quantization_config", None))
+    source: str | None = checkpoint.name
+    if is_quantized or all(path.suffix == ".safetensors" for path in paths):
+        # This also names a damaged file, which transformers would not.
+        headers = [_other_than_floats(path) for path in paths if path.suffix == ".safetensors"]
+        suspects = {} if is_quantized else dict(itertools.chain(*headers))
+        options |= checkpoint.hub_options
+    else:  # transformers would open each .bin file a second time
+        weights = dict(itertools.chain.from_iterable(map(tensors_in, paths)))
+        suspects = {name: x for name, x in weights.items() if x.dtype not in FLOATS.values()}
+        source = None
+        options["state_dict"] = weights
+    if suspects:
+        SavedWeights(checkpoint, Translation(), empty_model(config), {}).check_floats(suspects)
+    model, outcome = _from_pretrained(checkpoint, config, source, None, **options)
     _check_outcome(checkpoint, Translation(), model, outcome, notes)
+    model.name_or_path = model.config.name_or_path = checkpoint.name
     return model
+
+
+def _other_than_floats(path: Path) -> Tensors:
+    """The integer and FP8 tensors of a safetensors file. A file that is cut short is an error."""
+    names = names_in(path)
+    with safe_open(path, "pt") as file:
+        others = {name for name in names if file.get_slice(name).get_dtype() not in FLOATS}
+    return tensors_in(path, others.__contains__)
 
 
 def load_tensors(
@@ -161,6 +202,7 @@ def _from_pretrained(
                 source,
                 config=config,
                 trust_remote_code=False,
+                use_kernels=False,  # on a GPU, transformers would run code from the Hub
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are listed, and refused by name

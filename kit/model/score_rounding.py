@@ -17,7 +17,7 @@ QUERIES_SAMPLED = 16
 
 
 def rounding_of_scores(call: AttentionCall) -> Tensor:
-    """The step in nats between values of the call's dtype, near the largest score of a few queries."""
+    """The step in nats between values of the call's dtype, at a few queries' largest score."""
     q = call.q[:, :, :: -(-call.q.shape[2] // QUERIES_SAMPLED)].float()
     scores = q.reshape(*call.k.shape[:2], -1, q.shape[3]) @ call.k.float().mT
     return scores.abs().max() * call.scale * torch.finfo(call.q.dtype).eps

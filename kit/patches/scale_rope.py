@@ -24,10 +24,10 @@ from kit.rope.from_config import (
     rope_parameters_by_type,
     supported_length,
 )
-from kit.rope.spec import PARAMETERS, RopeSpec, scaled_rope
+from kit.rope.spec import MSCALES, PARAMETERS, RopeSpec, scaled_rope
 
 # The keys of one scaling, which another replaces. Any others in `rope_parameters` describe the model, and stay.
-SCALING_KEYS = {"type", "factor", "finetuned", TRAINED_LENGTH}.union(*PARAMETERS.values())
+SCALING_KEYS = {"type", "factor", "finetuned", TRAINED_LENGTH}.union(MSCALES, *PARAMETERS.values())
 
 
 class RopePatch(Patch):
@@ -176,12 +176,18 @@ def _check_frequencies(model: nn.Module, layer_type: str | None, rope: RopeSpec,
 
 def _config_changes(config: PreTrainedConfig, layer_type: str | None, rope: RopeSpec, length: int) -> dict[str, object]:
     """The config values for `rope`, or for an equivalent where this family's config cannot hold its kind."""
+    has_two_sets = rope.params.get("short_factor") != rope.params.get("long_factor")
+    if has_two_sets and config.model_type == "phimoe":
+        raise KitError("transformers' PhiMoE never uses long_factor. Try yarn or stretch.")
     own = rope_parameters_by_type(config)[layer_type]
     kept = {key: value for key, value in own.items() if key not in SCALING_KEYS}
     if "llama_4_scaling_beta" in own:  # this scale on the queries counts in trained lengths
         kept[TRAINED_LENGTH] = own[TRAINED_LENGTH]
     for candidate in [rope] if rope.kind == "dynamic" else [rope, rope.as_longrope()]:
         parameters = kept | candidate.to_transformers(rope.width)
+        if candidate.kind == "longrope":
+            factors = ("attention_factor", *MSCALES)
+            parameters |= dict.fromkeys(factors, candidate.attention_factor)
         # transformers starts dynamic scaling at max_position_embeddings.
         claimed = rope.trained_length if rope.kind == "dynamic" else length
         nested = parameters if layer_type is None else config.rope_parameters | {layer_type: parameters}

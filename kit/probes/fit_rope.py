@@ -26,7 +26,7 @@ from kit.errors import KitError, check_integer, check_number, warn_user
 from kit.model.changes import all_or_nothing, entered, evaluating, snapshot
 from kit.model.layers import attention_layers
 from kit.model.lm_head import logits_head, token_losses
-from kit.model.parts import final_states, input_device
+from kit.model.parts import check_differentiable, final_states, input_device
 from kit.model.rope import find_rope
 from kit.model.tokens import TokenIds, as_documents, opening_of, whole_pieces
 from kit.patches.patch import Patch, suspended
@@ -112,6 +112,7 @@ def fit_rope(
     the lowest validation loss past the trained length. An interrupt ends the fit and returns the best step so far.
     Each of the `steps` of Adam reads `tokens_per_step` tokens, which `seed` picks from all over one piece.
     """
+    check_differentiable(model)
     own = checkpoint_rope(model)
     length = check_integer("length", length, low=own.trained_length + 1, high=2**24)
     steps = check_integer("steps", steps, high=100_000)

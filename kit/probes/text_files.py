@@ -4,29 +4,18 @@ import io
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-from pandas.io.common import extension_to_compression, get_handle
 from torch import Tensor
 
 from kit.errors import KitError, warn_user
+from kit.probes.data_file import JSON_LINES, READABLE, TABLES, TEXT, format_of, is_hidden, read_file
+from kit.probes.tables import TITLE_ADVICE, NoSuchField, find_column, read_table
 
-TEXT = (".txt", ".text", ".md", ".rst")
-JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson")
-TABLES = (".json", ".csv", ".tsv", ".parquet", ".pq")
-# Any other suffix is read as text. These could pass for it.
-UNREADABLE = (".pdf", ".rtf", ".arrow", ".feather", ".pkl", ".pickle", ".xls", ".xlsx", ".doc", ".docx", ".epub")
-FORMATS = "The kit reads UTF-8 text, JSONL, JSON, CSV, TSV and Parquet"
 MOST_TEXTS = 1_000_000
 MOST_CHARACTERS = 1_000_000_000
-
-
-class NoSuchField(KitError):
-    """A record or a table lacks the column that should hold the text."""
 
 
 def read_texts(source: object, field: str = "text") -> list[str]:
@@ -51,18 +40,13 @@ def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
     """`where` names `source` in a message."""
     match source:
         case str():
-            if re.search(r"[./\\]\w", source) and os.path.exists(os.path.expanduser(source)):
-                message = f"{source!r} is read as a text. To read the file or folder of that name, pass a pathlib.Path."
-                warn_user(message)
+            _refuse_a_file_name(source, where)
             yield _checked(source, where)
         case os.PathLike():
             path = Path(os.path.expanduser(source))
             yield from _read_folder(path, field) if path.is_dir() else _read_file(path, field)
         case Mapping() | pd.DataFrame():
-            value = _field_of(source, field, where)
-            is_column = isinstance(value, list | pd.Series)
-            for number, text in enumerate(value if is_column else [value], start=1):
-                yield _checked(text, f"{field!r} in {where}" + f", row {number}" * is_column)
+            yield from _column_of(source, field, where)
         case Iterable() if not isinstance(source, bytes | io.IOBase | Tensor):
             for index, item in enumerate(source):
                 yield from _texts_in(item, field, f"{where}[{index}]")
@@ -70,16 +54,27 @@ def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
             raise KitError(f"{where} must be a str, a Path, a dataset or a list of these; got {type(source).__name__}.")
 
 
+def _refuse_a_file_name(text: str, where: str) -> None:
+    """Among several texts, a plain word is one of them, whatever the current folder holds."""
+    may_be_a_path = where == "source" or re.search(r"[./\\]\w|\w[/\\]", text)
+    if may_be_a_path and os.path.exists(os.path.expanduser(text)):
+        raise KitError(
+            f"{where} is the name of a file or folder, and a str is always the text itself. To "
+            f"read it, pass pathlib.Path({text!r}). If the name is your text, pass it as a record, "
+            f'such as {{"text": {text!r}}}.'
+        )
+
+
 def _read_folder(folder: Path, field: str) -> Iterator[str]:
     """In order of their names, subfolders included. Hidden files, such as Jupyter's checkpoints, are no texts."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
-    files = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    others = [path for path in files if _suffix(path) not in TEXT + JSON_LINES + TABLES]
+    files = [path for path in paths if not is_hidden(path.relative_to(folder))]
+    others = [path for path in files if format_of(path) not in READABLE]
     for path in sorted(set(files) - set(others)):
         try:
             yield from list(_read_file(path, field))
-        except KitError as error:
-            if not isinstance(error, NoSuchField) or _suffix(path) not in TABLES:
+        except NoSuchField:
+            if format_of(path) in JSON_LINES:
                 raise
             others.append(path)  # such as a config.json
     advice = (
@@ -93,34 +88,14 @@ def _read_folder(folder: Path, field: str) -> Iterator[str]:
         warn_user(f"{message} {advice}")
 
 
-def _suffix(path: Path) -> str:
-    """The suffix that names the format, which comes before that of any compression."""
-    return (path.with_suffix("") if path.suffix.lower() in extension_to_compression else path).suffix.lower()
-
-
 def _read_file(path: Path, field: str) -> Iterator[str]:
-    if (suffix := _suffix(path)) in UNREADABLE:
-        raise KitError(f"{path} is a {suffix} file. {FORMATS}. Open it with another library, and pass its texts.")
-    try:
-        with get_handle(path, "rb", compression="infer", is_text=False) as file:
-            if len(data := file.handle.read(MOST_CHARACTERS + 1)) > MOST_CHARACTERS:
-                raise ValueError(f"it has more than {MOST_CHARACTERS:,} bytes. Pass a part of it")
-        content = pd.read_parquet(io.BytesIO(data)) if suffix in (".parquet", ".pq") else data.decode("utf-8-sig")
-        if suffix in (".csv", ".tsv"):
-            separator = "," if suffix == ".csv" else "\t"
-            with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):  # it would drop cells
-                content = pd.read_csv(io.BytesIO(data), sep=separator, dtype=str, na_filter=False, index_col=False)
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise KitError(f"{path}, line {number} is not UTF-8 text. {FORMATS}, so save it as one of those.") from error
-    except Exception as error:  # each decompressor and reader has classes of its own
-        raise KitError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
-    if isinstance(content, pd.DataFrame):
-        yield from _texts_in(content, field, str(path))
-    elif suffix in (*JSON_LINES, ".json"):
-        yield from _read_json(content, field, path)
+    file = read_file(path)
+    if file.suffix in TABLES:
+        yield from _column_of(read_table(file), field, str(path))
+    elif file.suffix in (*JSON_LINES, ".json"):
+        yield from _read_json(file.text(), field, path)
     else:
-        yield re.sub("\r\n?", "\n", content)
+        yield re.sub("\r\n?", "\n", file.text())
 
 
 def _read_json(content: str, field: str, path: Path) -> Iterator[str]:
@@ -140,16 +115,32 @@ def _read_json(content: str, field: str, path: Path) -> Iterator[str]:
                     "object on each line, or one array of them."
                 ) from error
     for where, value in values.items():
-        yield from _texts_in(value, field, str(path) if isinstance(value, list) else where)
+        yield from _texts_in_json(value, field, str(path) if isinstance(value, list) else where)
 
 
-def _field_of(record: Any, field: str, where: str) -> Any:
-    if field not in record:
-        raise NoSuchField(
-            f"{where} has no {field!r}. It has {', '.join(map(repr, record)) or 'nothing':.200}. Name the text's "
-            'column with field=. If these are the splits of a dataset, pass one of them, such as dataset["train"].'
-        )
-    return record[field]
+def _texts_in_json(value: object, field: str, where: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _texts_in_json(item, field, f"{where}[{index}]")
+    elif isinstance(value, dict):
+        yield from _column_of(value, field, where)
+    else:
+        yield _checked(value, where)
+
+
+def _column_of(record: Mapping[str, object] | pd.DataFrame, field: str, where: str) -> Iterator[str]:
+    """The text of one record, or the texts of a table."""
+    try:
+        value = record[find_column(record, field, where)]
+    except NoSuchField as error:
+        splits = 'If these are the splits of a dataset, pass one of them, such as dataset["train"].'
+        advice = TITLE_ADVICE if isinstance(record, pd.DataFrame) else splits
+        raise NoSuchField(f"{error} Name the text's column with field=. {advice}") from None
+    if isinstance(value, list | pd.Series):
+        for number, text in enumerate(value, start=1):
+            yield _checked(text, f"{field!r} in {where}, row {number}")
+    else:
+        yield _checked(value, f"{field!r} in {where}")
 
 
 def _checked(text: object, where: str) -> str:

@@ -50,7 +50,8 @@ def to_bnb(linear: nn.Linear | Conv1D, config: BitsAndBytesConfig) -> nn.Module:
     sizes = (weight.shape[1], weight.shape[0], linear.bias is not None)
     if config.load_in_8bit:
         options: dict[str, object] = {"has_fp16_weights": config.llm_int8_has_fp16_weight}
-        new = layers.Linear8bitLt(*sizes, threshold=config.llm_int8_threshold, device="meta", **options)
+        threshold = config.llm_int8_threshold
+        new = layers.Linear8bitLt(*sizes, threshold=threshold, device="meta", **options)
         new.weight = layers.Int8Params(weight, requires_grad=False, **options)
         replace_method(new, "_apply", _move_int8)
     else:
@@ -92,13 +93,14 @@ def keep_nf4_layout(model: nn.Module) -> None:
 
 
 def forget_unpacking(model: PreTrainedModel) -> None:
-    """Saving reverses each step of loading, and that which read bitsandbytes' tensors has no reverse.
+    """Saving reverses each step of loading, and reading bitsandbytes' tensors has no reverse.
 
     It needs none, because the layers write their own tensors.
     """
 
     def unpacks(conversion: object) -> bool:
-        return any(type(step).__name__.startswith("Bnb") for step in getattr(conversion, "operations", ()))
+        steps = getattr(conversion, "operations", ())
+        return any(type(step).__name__.startswith("Bnb") for step in steps)
 
     if conversions := getattr(model, "_weight_conversions", None):
         model._weight_conversions = [one for one in conversions if not unpacks(one)]

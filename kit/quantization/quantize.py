@@ -184,20 +184,20 @@ def record_loaded(model: PreTrainedModel, settings: dict[str, object]) -> None:
     """`record`, for a model whose packed layers came from a checkpoint."""
     record(model, settings, {})
     in_text = {*find_decoder(model).modules(), *head_and_embedding(model)}
-    floats = [
-        name
-        for name, module in model.named_modules()
-        if module in in_text and (type(module) is nn.Linear or can_pack(module) or is_fused_experts(module))
-    ]
+    floats = []
+    for name, module in model.named_modules():
+        could_be_packed = type(module) is nn.Linear or can_pack(module) or is_fused_experts(module)
+        if could_be_packed and module in in_text:
+            floats.append(name)
     update_state(model, loaded_as_floats=tuple(floats))
 
 
 def skipped_modules(model: nn.Module) -> list[str]:
-    """What stayed floats because of `skip`, or because an adapter held its own copy of the module."""
+    """What stayed floats because of `skip`, or because an adapter held its own copy of it."""
     state = model_state(model)
-    notes = state.quantization_notes
-    skipped = [name for name, note in notes.items() if note == SKIPPED or name.endswith(".original_module")]
-    return [*skipped, *state.loaded_as_floats]
+    skipped = [name for name, note in state.quantization_notes.items() if note == SKIPPED]
+    copied = [name for name in state.quantization_notes if name.endswith(".original_module")]
+    return [*skipped, *copied, *state.loaded_as_floats]
 
 
 def _pack(

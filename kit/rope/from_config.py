@@ -85,8 +85,8 @@ def rope_of(
     if kind == "default":
         return rope
     given = dict(parameters)
-    if kind == "longrope" and "long_mscale" in given:  # Phi-3.5-MoE's name for it
-        given["attention_factor"] = given["long_mscale"]
+    if kind == "longrope" and config.model_type == "phimoe":  # other classes ignore this key
+        given["attention_factor"] = given.get("long_mscale")
     if None not in by_type:
         given.pop("truncate", None)  # transformers reads it only from a config with one rotary embedding
     if given.get("factor") is None and kind in ("yarn", "longrope"):

@@ -21,6 +21,8 @@ KINDS = ("default", "linear", "ntk", "dynamic", "yarn", "llama3", "longrope", "s
 check_factor = partial(check_number, low=1, high=1e6)
 check_theta = partial(check_number, above=1)
 REQUIRED = ("low_freq_factor", "high_freq_factor", "short_factor", "long_factor")
+# Phi-3.5-MoE and vLLM take longrope's attention factor from these keys, and from no other.
+MSCALES = ("short_mscale", "long_mscale")
 
 
 @dataclass(frozen=True, repr=False)

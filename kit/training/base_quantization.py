@@ -36,8 +36,9 @@ def quantization_record(model: nn.Module) -> dict[str, object] | None:
         return {"scheme": scheme}
     if isinstance(settings, dict):
         settings = BitsAndBytesConfig.from_dict(settings)
-    modules = [name for name, module in outer.named_modules() if type(module).__name__ in HELD_AS]
-    return {"scheme": scheme, "settings": settings.to_dict(), "modules": list(map(plain_name, modules))}
+    modules = outer.named_modules()
+    names = [plain_name(name) for name, module in modules if type(module).__name__ in HELD_AS]
+    return {"scheme": scheme, "settings": settings.to_dict(), "modules": names}
 
 
 def calibrated_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -61,14 +62,17 @@ def check_restorable(recorded: Mapping[str, Any], *, has_weights: bool, adapter:
     if needs_weights or scheme not in ("int8", "int4", *BNB_SCHEMES):
         kind = f"calibrated {scheme}" if needs_weights else scheme
         raise KitError(
-            f"The adapter {adapter!r} was trained on a {kind} checkpoint, which cannot be made from "
-            "these floats. Load it on that checkpoint, or pass quantize=False to use the floats."
+            f"The adapter {adapter!r} was trained on a {kind} checkpoint, which cannot be made "
+            "from these floats. Load it on that checkpoint, or pass quantize=False to use them."
         )
 
 
 @torch.no_grad()
 def restore_quantization(
-    model: nn.Module, recorded: Mapping[str, Any], floats: list[str], calibrated: Mapping[str, Tensor]
+    model: nn.Module,
+    recorded: Mapping[str, Any],
+    floats: list[str],
+    calibrated: Mapping[str, Tensor],
 ) -> None:
     """Quantize a float model as `recorded` says. The kit's schemes leave `floats` alone."""
     if recorded["scheme"] in BNB_SCHEMES:
@@ -78,7 +82,8 @@ def restore_quantization(
     if not calibrated:
         return
     for name, layer in _int4_layers(model).items():
-        layer.load_state_dict({part: calibrated[f"{name}.{part}"] for part in INT4_PARTS}, strict=False)
+        parts = {part: calibrated[f"{name}.{part}"] for part in INT4_PARTS}
+        layer.load_state_dict(parts, strict=False)  # its bias is the checkpoint's
     settings = find_outer(model).config.quantization_config
     state = model_state(model)
     record(model, settings | {"calibrated": True}, dict(state.quantization_notes))

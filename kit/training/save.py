@@ -43,17 +43,21 @@ from kit.training.save_folder import (
 from kit.training.saved_patches import extended_length, patches_to_save, unsaved_patches
 from kit.writing import PathLike, as_folder, replacing_files
 
-# An adapter has the lowest version that reads it rightly. Version 2 has `quantization` or `patches`.
+# An adapter has the lowest version that can read it. Version 2 has `quantization` or `patches`.
 ADAPTER_VERSIONS = (1, 2)
 # Each optional file of an adapter, by the key in its settings that says whether the file belongs to this save.
-EXTRA_FILES = {key: f"{key}.safetensors" for key in ("new_rows", "base_weights", "calibrated_weights")}
+EXTRA_FILES = {
+    "new_rows": "new_rows.safetensors",
+    "base_weights": "base_weights.safetensors",
+    "calibrated_weights": "calibrated_weights.safetensors",
+}
 HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 
 
 def save(model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
     """Save a model, the adapter of a peft model, or a value head with either. A failure leaves `folder` as it was.
 
-    It replaces an older save of the same kind in `folder`, and refuses a folder with one of another.
+    It replaces an older save of the same kind, and refuses a folder with one of another kind.
     Quantization, new tokens, a RoPE scaling, a remapping and ablations are saved. A patch that is
     made of your own functions is left out, with a warning.
     """
@@ -69,7 +73,7 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBa
 def save_adapter(
     model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None, **options: object
 ) -> None:
-    """Save a peft model's adapter as `save` does, also into the folder that its base was loaded from.
+    """Save a peft model's adapter as `save` does, also into the folder that its base came from.
 
     `options` go to peft's `save_pretrained`.
     """
@@ -120,9 +124,8 @@ def _write(model: nn.Module, folder: Path, tokenizer: PreTrainedTokenizerBase | 
     kinds = {kind for kind, is_written in written.items() if is_written}
     check_folder(folder, model, kinds)
     for name in unsaved_patches(model):
-        warn_user(
-            f"The patch {name!r} is made of your own functions, so it was not saved. Apply it again after loading."
-        )
+        message = f"The patch {name!r} is made of your own functions, so it was not saved."
+        warn_user(f"{message} Apply it again after loading.")
 
     with replacing_files(folder, partial(outdated_files, folder, kinds)) as staging, quietly():
         length = extended_length(find_decoder(model).config, active_remapping(model))
@@ -223,8 +226,9 @@ def _lengthen_tokenizer(staging: Path, length: float) -> None:
 def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:
     state = model_state(outer)
     trained = any(weight.requires_grad for weight in outer.parameters())
-    patched = active_changes(outer) or patches_to_save(outer).as_json or state.checkpoint_has_patches
-    return bool(trained or patched or state.changed_weights or scheme_of(outer) or added_rows(outer))
+    has_other_weights = trained or state.changed_weights or scheme_of(outer) or added_rows(outer)
+    is_patched = active_changes(outer) or patches_to_save(outer).as_json
+    return bool(has_other_weights or is_patched or state.checkpoint_has_patches)
 
 
 def _part(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

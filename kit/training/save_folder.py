@@ -24,7 +24,8 @@ from kit.quantization.quantize import scheme_of
 from kit.training.base_weights import base_parameters, changed_weights, plain_name, vocabulary_names
 
 ADAPTER_SETTINGS = "kit_adapter.json"
-WEIGHT_FILES = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+SHARD = r"(-\d+-of-\d+)?"
+WEIGHT_FILES = re.compile(rf"(model{SHARD}\.safetensors|pytorch_model{SHARD}\.bin)(\.index\.json)?")
 MODEL_FILES = re.compile(rf"(generation_)?config\.json|{WEIGHT_FILES.pattern}")
 PEFT_FILES = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
 ADAPTER_FILES = re.compile(
@@ -68,7 +69,7 @@ def check_folder(folder: Path, model: nn.Module, kinds: set[str]) -> None:
         quantization = config.get("quantization_config")
         if "adapter" in kinds and quantization and not is_packed(quantization):
             raise KitError(
-                f"{folder} holds a quantized model that cannot be loaded with an adapter beside it. "
+                f"{folder} holds a quantized model that cannot load with an adapter beside it. "
                 "Save the adapter in a folder of its own."
             )
 
@@ -113,7 +114,8 @@ def _holds_the_base(folder: Path, model: nn.Module) -> bool:
         name, is_reshaped = (saved_name, False) if saved_name in own else rename(saved_name)
         if is_reshaped or name not in own or weights.get(name) in saved_apart:
             continue
-        weight = own[name][: len(saved)] if saved.ndim else own[name]  # the vocabulary may have grown
+        # The vocabulary may have grown.
+        weight = own[name][: len(saved)] if saved.ndim else own[name]
         is_packed_alike = weight.is_floating_point() == saved.is_floating_point()
         if weight.is_meta or not is_packed_alike or weight.shape != saved.shape:
             is_certain = False
@@ -139,7 +141,7 @@ def outdated_files(folder: Path, kinds: set[str], staging: Path) -> list[Path]:
 
 
 def tokenizer_is_outdated(folder: Path, kinds: set[str], staging: Path) -> bool:
-    """Whether the tokenizer in `folder` is an older save's, and wrong for a new one that has none."""
+    """Whether the tokenizer in `folder` is an older save's, and wrong for a new one without."""
     if "model" in kinds:
         return _vocab_size(folder) not in (None, _vocab_size(staging))
     if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():

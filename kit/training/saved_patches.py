@@ -28,7 +28,8 @@ class SavedPatches:
     @property
     def as_json(self) -> dict[str, object]:
         """It has no key for a kind of patch that is absent."""
-        values = {REMAPPING_KEY: self.remapping and self.remapping.options, ABLATIONS_KEY: self.ablations}
+        options = self.remapping.options if self.remapping else None
+        values = {REMAPPING_KEY: options, ABLATIONS_KEY: self.ablations}
         return {key: value for key, value in values.items() if value}
 
 
@@ -60,7 +61,8 @@ def read_patches(values: Mapping[str, object], config: PreTrainedConfig, origin:
         remapping = new_remapping(lengths_of(config)[0] or 0, **options) if options else None
         ablations = {name: [(int(a), int(b)) for a, b in pairs] for name, pairs in named.items()}
     except (KitError, TypeError, ValueError) as error:
-        raise KitError(f"{origin}: {REMAPPING_KEY} or {ABLATIONS_KEY} is damaged: {error}") from error
+        message = f"{origin}: {REMAPPING_KEY} or {ABLATIONS_KEY} is damaged: {error}"
+        raise KitError(message) from error
     return SavedPatches(remapping, ablations)
 
 

@@ -39,7 +39,7 @@ def without_adapter(model: nn.Module) -> Any:
     if "peft_config" in vars(outer) or model_state(outer).prompt_hooks:
         if model_state(outer).adapter_is_loaded:
             raise KitError(
-                "This model was loaded with an adapter, which a new one would discard. Train that one "
+                "This model was loaded with an adapter, which a new one would discard. Train it "
                 "further, keep a LoRA with kit.merge_adapter(model), or load the model without it."
             )
         warn_user("This replaces the adapter that the model had.")

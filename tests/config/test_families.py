@@ -42,7 +42,6 @@ def assert_same_config(ours, theirs):
     assert differing <= {"_name_or_path", "auto_map", *["head_dim"] * (not theirs.get("head_dim"))}
 
 
-@pytest.mark.filterwarnings("ignore:.*ignores swiglu_limit = 7.0")  # transformers 5.17 has that value built in
 def test_the_published_configs_that_transformers_opens(published_configs):
     paths = [path for path in sorted(published_configs.rglob("*.json")) if path.stem not in FOREIGN | REFUSED]
     opened = 0

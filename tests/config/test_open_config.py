@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -57,10 +58,73 @@ def test_numbers_written_as_strings(family):
         ({"dual_chunk_attention_config": {"original_max_position_embeddings": 16}}, "dual_chunk_attention_config"),
     ],
 )
-def test_an_ignored_key_that_may_change_the_maths_gets_a_warning(changes, key):
-    with pytest.warns(kit.KitWarning, match=f"ignores {key}"):
-        spec = kit.read_spec(LLAMA | changes)
-    assert spec.unused == (key,) and spec.rope.width == 16
+def test_an_ignored_key_that_may_change_the_maths_is_refused(changes, key):
+    with pytest.raises(kit.KitError, match=f"{key} = .*overrides={{'{key}': None}}"):
+        kit.read_spec(LLAMA | changes)
+    assert kit.read_spec(LLAMA | changes, overrides={key: None}).rope.width == 16
+    built = kit.read_spec(AutoConfig.for_model(**copy.deepcopy(LLAMA | changes)))
+    assert any(name.endswith(key.rpartition(".")[2]) for name in built.unused)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gptj", {"rotary": True}),
+        ("lfm2", {"block_use_swiglu": True}),
+        ("stablelm", {"rotary_scaling_factor": 1.0}),
+        ("llama", {"sliding_window": 2**20}),
+    ],
+)
+def test_an_ignored_key_that_says_what_the_class_does_anyway(family, changes):
+    assert open_config({"model_type": family} | changes).unused == tuple(changes)
+
+
+def with_points(value):
+    if isinstance(value, dict):
+        return {key: with_points(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_points(item) for item in value]
+    return float(value) if type(value) is int else value
+
+
+@pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "gemma3", "mpt", "qwen2_vl", "llava", "bamba"])
+def test_whole_numbers_written_with_a_point(family):
+    values = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    clean, pointed = (open_config(one).config for one in (values, with_points(values)))
+    assert pointed.to_json_string() == clean.to_json_string()
+
+
+def test_whole_numbers_in_keys_that_no_class_declares():
+    lengths = {"original_max_position_embeddings": 16, "max_sequence_length": 64}
+    quantizer = {"quant_method": "gptq", "bits": 4, "llm_int8_threshold": 6.0}
+    changes = lengths | {"rope_scaling": YARN, "quantization_config": quantizer}
+    clean = open_config(LLAMA | changes).config.to_json_string()
+    assert '"llm_int8_threshold": 6.0' in clean
+    assert open_config(with_points(LLAMA | changes)).config.to_json_string() == clean
+    spec = kit.read_spec(LLAMA, overrides=with_points({"trained_length": 8, "rope_scaling": YARN}))
+    assert repr((spec.trained_length, spec.rope.trained_length)) == "(8, 8)"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "width"),
+    [
+        ("xlm", {"emb_dim": 64, "n_layers": 2}, 256),
+        ("gpt2", {"n_layer": 2, "intermediate_size": 96}, 3072),
+        ("openai-gpt", {"n_layer": 2}, 3072),
+        ("gpt_neox_japanese", {"num_hidden_layers": 2, "intermediate_multiple_size": 1}, 2560),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "max_position_embeddings": 64}, 3840),
+        ("lfm2", {"num_hidden_layers": 2}, 8192),
+        ("mamba2", {"num_hidden_layers": 2}, 8192),
+        ("qwen3_5_moe_text", {"num_hidden_layers": 4}, 512),
+    ],
+)
+def test_intermediate_size_is_the_width_that_is_built(family, changes, width):
+    assert kit.read_spec({"model_type": family} | changes).intermediate_size == width
+
+
+def test_the_parts_of_xlm_are_found_outside_its_attention():
+    spec = kit.read_spec({"model_type": "xlm", "n_layers": 2})
+    assert (spec.norm, spec.mlp_bias, spec.parallel_residual) == ("layer", True, False)
 
 
 def test_a_partial_rotation_that_only_the_scaling_would_follow_is_refused():
@@ -69,8 +133,9 @@ def test_a_partial_rotation_that_only_the_scaling_would_follow_is_refused():
 
 
 def test_a_window_that_only_the_cache_would_follow_is_removed():
-    with pytest.warns(kit.KitWarning, match="ignores sliding_window"):
-        ignored = open_config(LLAMA | {"sliding_window": 8})
+    with pytest.raises(kit.KitError, match="sliding_window = 8"):
+        open_config(LLAMA | {"sliding_window": 8})
+    ignored = open_config(tiny_config(sliding_window=8))
     mistral = {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 8, "use_sliding_window": False}
     for opened in (ignored, open_config(LLAMA | mistral)):
         assert getattr(opened.config, "sliding_window", None) is None and "removed" in opened.repairs[0]
@@ -94,6 +159,9 @@ def test_keys_that_name_code_are_dropped():
     opened = open_config(LLAMA | {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "a.B"}})
     assert opened.config._attn_implementation is None and not hasattr(opened.config, "auto_map")
     assert opened.unused == ("attn_implementation", "auto_map")
+    code = {"_attn_implementation_internal": "someone/kernel", "experts_implementation": "someone/kernel"}
+    config = open_config({"model_type": "gemma3", "text_config": code} | code).config
+    assert "someone" not in repr((vars(config), vars(config.text_config)))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_it_computes_the_checkpoint_and_saves_and_reloads(tmp_path, write, chang
         with pytest.raises(ValueError, match="kit_g"):  # and not a model that lacks the changes
             AutoModelForCausalLM.from_pretrained(tmp_path / "new")
         with pytest.raises(kit.KitError, match="later version"):
-            load(tmp_path / "new", overrides={"kit_format_version": 2})
+            load(tmp_path / "new", overrides={"kit_format_version": 3})
 
 
 def test_a_left_padded_batch_with_a_prefix(tmp_path, backend):

@@ -1,4 +1,5 @@
 import copy
+import json
 import logging
 import math
 
@@ -202,3 +203,25 @@ def test_a_spec_and_a_live_model_agree_on_the_pairing(family, pairing):
 def test_a_model_with_a_fixed_table_of_angles_is_explained_like_its_spec():
     model = tiny_model("gptj", rotary_dim=8)
     assert kit.explain_rope(model, "yarn").table.equals(kit.explain_rope(kit.read_spec(model), "yarn").table)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "phimoe"])
+@pytest.mark.parametrize("attention_factor", [1.0, 1.25])
+def test_a_saved_stretch_names_its_attention_factor_as_vllm_reads_it(tmp_path, family, attention_factor):
+    model = tiny_model(family, num_key_value_heads=2)
+    kit.scale_rope(model, "stretch", stretch={7: 4}, attention_factor=attention_factor)
+    cos, _ = model.model.rotary_emb(torch.zeros(1, device=model.device), token_ids(1, 1) * 0)
+    assert cos.unique().tolist() == [attention_factor]
+    kit.save(model, tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
+    assert saved["short_mscale"] == saved["long_mscale"] == attention_factor
+    loaded = kit.load_model(tmp_path, dtype="float32")
+    assert_same_logits(logits(loaded, token_ids(1, 40)), logits(model, token_ids(1, 40)))
+    with pytest.warns(kit.KitWarning, match="replaces"):
+        kit.scale_rope(loaded, "linear", factor=2)
+    assert loaded.config.rope_parameters.get("long_mscale", 1) == 1
+
+
+def test_long_factors_that_the_class_would_ignore_are_refused():
+    with pytest.raises(kit.KitError, match="never uses long_factor"):
+        kit.scale_rope(tiny_model("phimoe", num_key_value_heads=2), "longrope", factor=2, long_factor=[2] * 8)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 import sys
 
 import pandas as pd
@@ -8,6 +9,8 @@ import torch
 
 import kit
 from kit import workbench
+from kit.probes.data_file import read_file
+from kit.probes.tables import read_table
 from tests.probes.special_tokens import BOS, framing_tokenizer
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -39,8 +42,6 @@ def test_strings_records_and_tables(tmp_path):
     records = [{"body": text} for text in TEXTS]
     for source in (TEXTS, iter(records), {"body": TEXTS}, pd.DataFrame(records), path):
         assert read(source, field="body") == TEXTS
-    with pytest.warns(kit.KitWarning, match="pathlib.Path"):
-        assert read(str(path)) == [str(path)]
     assert read("\ufeffone\r\ntwo") == ["one\ntwo"]
 
 
@@ -59,6 +60,62 @@ def test_tables_as_pandas_writes_them(tmp_path, suffix, compression):
     (tmp_path / "config.json").write_text("{}")
     with pytest.warns(kit.KitWarning, match="config.json"):
         assert read(tmp_path) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "\ufeffid;text\r\n1;One, two.\r\n2;007\r\n"),
+        ("a.csv", 'ID, Text \n1,"One, two."\n2,007'),
+        ("a.csv", '\n;;\n"id";"text";\n1;"One, two.";\n;;\n\n2;007;\n;;\n'),
+        ("a.csv", 'text\r"One, two."\r""\r007\r'),
+        ("a.csv", 'id, text\n1, "One, two."\n2, 007'),
+        ("a.csv", 'text,note\n"One, two."\n007,x\n'),
+        ("a.tsv", '"id"\t"text"\n"1"\t"One, two."\n"2"\t"007"\n'),
+        ("a.tsv", 'text\tnote\nOne, two.\t5" of rain\n007\tHe wrote "no"\n'),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read(tmp_path / name) == ["One, two.", "007"]
+
+
+def test_a_table_holds_what_was_typed(tmp_path):
+    book = "word " * 50_000
+    path = tmp_path / "a.csv"
+    path.write_text(f"prompt;answer\n{book};007\nNA;1,50\n")
+    table = read_table(read_file(path))
+    assert table.to_dict("list") == {"prompt": [book, "NA"], "answer": ["007", "1,50"]}
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+def test_an_archive_is_read_as_the_file_in_it(tmp_path, kind):
+    folder = tmp_path / "corpus"
+    folder.mkdir()
+
+    def archive():
+        return tmp_path / shutil.make_archive(tmp_path / "notes.txt", kind, folder)
+
+    (folder / "a.jsonl").write_text(as_jsonl(TEXTS), encoding="utf-8")
+    (folder / "._a.jsonl").write_bytes(b"\0")
+    assert read(archive()) == TEXTS
+    (folder / "a.jsonl").rename(folder / "a")
+    with pytest.raises(kit.KitError, match=r"archive of .*no format"):
+        read(archive())
+    (folder / "b.txt").write_text("b")
+    with pytest.raises(kit.KitError, match="archive of 2 files"):
+        read(archive())
+
+
+def test_the_name_of_a_file_is_not_measured_as_a_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "a.json").write_text('["a.json"]')
+    for source in ("a.json", "corpus", ["One", "./corpus"]):
+        with pytest.raises(kit.KitError, match=r"pathlib\.Path"):
+            read(source)
+    assert read(tmp_path / "a.json") == read({"text": "a.json"}) == ["a.json"]
+    assert read(["One", "corpus"]) == ["One", "corpus"]
 
 
 def test_datasets():
@@ -98,7 +155,18 @@ def test_special_tokens_open_every_piece_and_end_only_a_whole_text():
         ("a.jsonl", b"\n", "no text in"),
         ("a.txt", "a\ncafé".encode("cp1252"), "line 2 is not UTF-8"),
         ("a.txt", b" \n", "1 of 1 texts are empty"),
-        ("a.csv", b"id;text\n1;a", "has no 'text'. It has 'id;text'"),
+        ("a.txt", "a".encode("utf-16-le"), "not UTF-8"),
+        ("a.7z", b"7z", "archive"),
+        ("a.csv", b"id;body\n1;a", "has no 'text'. It has 'id', 'body'"),
+        ("a.csv", b"Text,TEXT\na,b", "2 columns named 'text'"),
+        ("a.csv", b"id,text\n1,a\nTotal", "row 2 must be a string"),
+        ("a.csv", b"My texts\nid;text\n1;a", "title"),
+        ("a.csv", b"Texts,2024\nid,text\n1,a", "title"),
+        ("a.csv", b"Text,\nid,text\n1,a", "title"),
+        ("a.csv", b'id,text\n1,"Yes" was the reply.', "line 2 .* quotation"),
+        ("a.tsv", b'id\ttext\n1\t"Stop\n2\tRain', "line 2 .* quotation"),
+        ("a.tsv", b'id\ttext\n1\t"Stop\n2\tRain\n3\tnow"', "line 2 .* quotation"),
+        ("a.tsv", b'id\ttext\n1\ta\n2\t"Stop."', "line 3 .* quotation"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, named):
