@@ -112,7 +112,7 @@ def _tidied(values: Mapping[str, Any], config_class: type[PreTrainedConfig], ori
 def _typed(values: Mapping[str, Any], config_class: type[PreTrainedConfig]) -> dict[str, Any]:
     """`values`, each in the type that its class declares. A null counts as absent where the class takes none."""
     fields = {field.name: field for field in dataclasses.fields(config_class)}
-    typed = {}
+    typed: dict[str, object] = {}
     for key, value in values.items():
         field = fields.get(config_class.attribute_map.get(key, key))
         if key in config_class.sub_configs and isinstance(value, Mapping):
