@@ -24,7 +24,12 @@ MAX_CONFIG_BYTES = 4 * 2**20
 MAX_INDEX_BYTES = 128 * 2**20
 INDEX = ".index.json"
 # In transformers' order of preference.
-WEIGHT_NAMES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
+WEIGHT_NAMES = (
+    "model.safetensors",
+    f"model.safetensors{INDEX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{INDEX}",
+)
 ADAPTER_CONFIG = "adapter_config.json"
 GGUF_ADVICE = "The kit reads transformers' format: give the Hub id or the folder of the model that it was made from."
 
@@ -63,7 +68,9 @@ class Checkpoint:
         """
         if self.is_local:
             return path if (path := Path(self.name, filename)).is_file() else None
-        with suppress(*[Unreachable] * (absent_if_offline and (constants.HF_HUB_OFFLINE or self.denied))):
+        with suppress(
+            *[Unreachable] * (absent_if_offline and (constants.HF_HUB_OFFLINE or self.denied))
+        ):
             return self._download(filename) or self._cached(filename)
         return None
 
@@ -80,7 +87,8 @@ class Checkpoint:
         if (path := self.find(self.config_name)) is None:
             at = f" at revision {self.revision!r}" if self.revision else ""
             advice = (
-                self.other_kind() or "Check the spelling. A repository of GGUF files has none, and cannot be loaded."
+                self.other_kind()
+                or "Check the spelling. A repository of GGUF files has none, and cannot be loaded."
             )
             raise KitError(f"Found no {self.config_name} in {self.name!r}{at}. {advice}")
         return read_json(path)
@@ -95,7 +103,9 @@ class Checkpoint:
         if snapshots := sorted(Path(self.name).glob("snapshots/*")):
             hub_id = Path(self.name).name.removeprefix("models--").replace("--", "/")
             return f"It is a folder of the Hub's cache. Give the id {hub_id!r}, or a folder such as {snapshots[0]}."
-        return f"It holds GGUF files. {GGUF_ADVICE}" if any(Path(self.name).glob("*.gguf")) else None
+        return (
+            f"It holds GGUF files. {GGUF_ADVICE}" if any(Path(self.name).glob("*.gguf")) else None
+        )
 
     def size(self, filename: str) -> int | None:
         """The file's bytes, without downloading it, or None if the checkpoint has no such file."""
@@ -112,13 +122,20 @@ class Checkpoint:
     @cached_property
     def shards(self) -> dict[str, list[str] | None]:
         """Each weight file that transformers would read, with its tensors' names if there is an index."""
-        own = self.config_name.endswith(".json") and self.find(self.config_name, absent_if_offline=True)
+        own = self.config_name.endswith(".json") and self.find(
+            self.config_name, absent_if_offline=True
+        )
         named = read_json(own).get("transformers_weights") if own else None
         name = self._first([_inside(str(named), own)] if named else WEIGHT_NAMES, self.size)
         if name is None:
             files = Path(self.name).glob("*.safetensors") if self.is_local else ()
-            hint = "".join(f" It has {path.name}, which transformers does not read either." for path in list(files)[:1])
-            raise KitError(f"{self.name!r} has no weights: no {named or ', '.join(WEIGHT_NAMES)}.{hint}")
+            hint = "".join(
+                f" It has {path.name}, which transformers does not read either."
+                for path in list(files)[:1]
+            )
+            raise KitError(
+                f"{self.name!r} has no weights: no {named or ', '.join(WEIGHT_NAMES)}.{hint}"
+            )
         if not name.endswith(INDEX):
             self._refuse_shards_beside(name)
             return {name: None}
@@ -129,10 +146,16 @@ class Checkpoint:
 
     def weight_files(self, wanted: Callable[[str], bool] = bool) -> list[Path]:
         """The files that hold any `wanted` tensor, downloaded if need be."""
-        return [self._needed(shard) for shard, names in self.shards.items() if names is None or any(map(wanted, names))]
+        return [
+            self._needed(shard)
+            for shard, names in self.shards.items()
+            if names is None or any(map(wanted, names))
+        ]
 
     def missing(self, shard: str) -> KitError:
-        return KitError(f"{self.name}/{shard} is missing, though the index lists it. Download it again.")
+        return KitError(
+            f"{self.name}/{shard} is missing, though the index lists it. Download it again."
+        )
 
     def tensor_names(self) -> list[str]:
         """From the index, or else from a folder's one weight file. Nothing large is downloaded."""
@@ -148,7 +171,9 @@ class Checkpoint:
         except Exception:  # a card that cannot be read must not stop a load
             return None
         licence = card.get("license_name") or card.get("license")
-        return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
+        return (
+            ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
+        )
 
     def _needed(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
@@ -178,16 +203,23 @@ class Checkpoint:
                 )
 
     def _cached(self, filename: str) -> Path | None:
-        found = hub.try_to_load_from_cache(self.name, filename, revision=self.hub_options["revision"])
+        found = hub.try_to_load_from_cache(
+            self.name, filename, revision=self.hub_options["revision"]
+        )
         return Path(found) if isinstance(found, str) else None
 
     def _is_known_absent(self, filename: str) -> bool:
         """The cache remembers each "not found", and the list of files of a repository that was downloaded whole."""
         revision = self.hub_options["revision"]
-        if hub.try_to_load_from_cache(self.name, filename, revision=revision) is hub._CACHED_NO_EXIST:
+        if (
+            hub.try_to_load_from_cache(self.name, filename, revision=revision)
+            is hub._CACHED_NO_EXIST
+        ):
             return True
         with suppress(errors.CachedRepoTreeNotFoundError):
-            return filename not in {file.path for file in hub.get_cached_repo_tree(self.name, revision=revision)}
+            return filename not in {
+                file.path for file in hub.get_cached_repo_tree(self.name, revision=revision)
+            }
         return False
 
     def _download(self, filename: str) -> Path | None:
@@ -212,20 +244,32 @@ class Checkpoint:
             self._pin(error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT))
         except errors.RevisionNotFoundError as error:
             raise KitError(f"{self.name!r} has no revision {self.revision!r}.") from error
-        except (errors.GatedRepoError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        except (
+            errors.GatedRepoError,
+            errors.RepositoryNotFoundError,
+            errors.HFValidationError,
+        ) as error:
             cause = "is neither a folder nor a model on the Hub. Check the spelling, or pass token= for a private model"
             if isinstance(error, errors.GatedRepoError):
                 cause = "is gated. Accept its terms on the Hub, and pass token="
-            self.denied = not isinstance(error, errors.HFValidationError) and bool(self._cached(self.config_name))
+            self.denied = not isinstance(error, errors.HFValidationError) and bool(
+                self._cached(self.config_name)
+            )
             if not (self.denied and (self._cached(filename) or self._is_known_absent(filename))):
-                raise (Unreachable if self.denied else KitError)(f"{self.name!r} {cause}.") from error
-        except Exception as error:  # the HTTP client, and so its errors, differ by version of the Hub library
+                raise (Unreachable if self.denied else KitError)(
+                    f"{self.name!r} {cause}."
+                ) from error
+        except (
+            Exception
+        ) as error:  # the HTTP client, and so its errors, differ by version of the Hub library
             failure = error.__cause__ or error
             # A mirror may answer with a bare 404, without the Hub's header that says what was not found.
             status = getattr(getattr(failure, "response", None), "status_code", None)
             if status != 404 and not self._is_known_absent(filename):
                 reason = (
-                    "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(failure).strip().partition("\n")[0]
+                    "HF_HUB_OFFLINE is set"
+                    if constants.HF_HUB_OFFLINE
+                    else str(failure).strip().partition("\n")[0]
                 )
                 raise Unreachable(
                     f"There is no folder {self.name!r} in {Path.cwd()}. "
@@ -235,7 +279,9 @@ class Checkpoint:
                 ) from error
 
 
-def open_checkpoint(source: Any, revision: str | None = None, token: str | bool | None = None) -> Checkpoint:
+def open_checkpoint(
+    source: Any, revision: str | None = None, token: str | bool | None = None
+) -> Checkpoint:
     """`source` is a Hub id, a folder, or the path of a file."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise KitError(f"source must be a Hub id or a path; got {source!r}.")
@@ -244,8 +290,12 @@ def open_checkpoint(source: Any, revision: str | None = None, token: str | bool 
         return Checkpoint(str(path.parent), config_name=path.name)
     if os.path.isdir(path):
         return Checkpoint(str(path))
-    if url := re.match(r"(?:\w+://[^/]*|(?:www\.)?(?:huggingface|hf)\.co)/?([^/?#]*/?[^/?#]*)", str(source)):
-        raise KitError(f"{str(source)!r} is a URL. Give the model's Hub id, such as {url[1] or 'owner/name'!r}.")
+    if url := re.match(
+        r"(?:\w+://[^/]*|(?:www\.)?(?:huggingface|hf)\.co)/?([^/?#]*/?[^/?#]*)", str(source)
+    ):
+        raise KitError(
+            f"{str(source)!r} is a URL. Give the model's Hub id, such as {url[1] or 'owner/name'!r}."
+        )
     is_id = isinstance(source, str) and re.fullmatch(r"[^./\\~][^/\\]*(/[^/\\]+)?", source)
     if not is_id or path.is_absolute() or path.suffix in (".json", ".gguf"):
         raise KitError(f"There is no file or folder {str(source)!r}.")
@@ -312,7 +362,9 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except pickle.UnpicklingError as error:
-        raise KitError(f"{path} is damaged, or holds code as well as tensors, which is never run.") from error
+        raise KitError(
+            f"{path} is damaged, or holds code as well as tensors, which is never run."
+        ) from error
     except MemoryError:
         raise
     except Exception as error:  # the two readers raise many classes
@@ -323,7 +375,9 @@ def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, object
     """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
     try:
         if (size := path.stat().st_size) > max_bytes:
-            raise KitError(f"{path} has {size:,} bytes, above the limit of {max_bytes:,}. Is it the right file?")
+            raise KitError(
+                f"{path} has {size:,} bytes, above the limit of {max_bytes:,}. Is it the right file?"
+            )
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise KitError(f"{path} cannot be read as JSON: {error}") from error

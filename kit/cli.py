@@ -12,7 +12,9 @@ from kit.errors import KitError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kit", description="A notebook lab for attention and long context.")
+    parser = argparse.ArgumentParser(
+        prog="kit", description="A notebook lab for attention and long context."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     lab = commands.add_parser(
         "lab",
@@ -34,10 +36,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         nargs="*",
         help="kernels, attention, edits, attribute, layer, rope, convert, generate, train or stream (default: all)",
     )
-    bench.add_argument("--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s")
-    bench.add_argument("--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own")
-    bench.add_argument("--rounds", type=int, default=3, help="how often to repeat each measurement (default: 3)")
-    bench.add_argument("--random-weights", action="store_true", help="do not try to download a model")
+    bench.add_argument(
+        "--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s"
+    )
+    bench.add_argument(
+        "--lengths", metavar="TOKENS", type=int, nargs="+", help="in place of each benchmark's own"
+    )
+    bench.add_argument(
+        "--rounds", type=int, default=3, help="how often to repeat each measurement (default: 3)"
+    )
+    bench.add_argument(
+        "--random-weights", action="store_true", help="do not try to download a model"
+    )
 
     options, rest = parser.parse_known_args(arguments)
     try:
@@ -47,7 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             bench.error(f"unrecognized arguments: {' '.join(rest)}")
         from kit.bench.run import run_benchmarks
 
-        return run_benchmarks(options.names, options.json, options.lengths, options.random_weights, options.rounds)
+        return run_benchmarks(
+            options.names, options.json, options.lengths, options.random_weights, options.rounds
+        )
     except (KitError, OSError) as error:
         print(f"kit: {error}", file=sys.stderr)
         return 1
@@ -57,9 +69,13 @@ def copy_notebooks(folder: Path) -> list[Path]:
     """Copy the notebooks that `folder` lacks, and return all of them as they lie there."""
     package = Path(__file__).parent
     # A wheel carries them inside the package, and a checkout beside it.
-    shipped = sorted(package.glob("notebooks/*.ipynb")) or sorted(package.parent.glob("notebooks/*.ipynb"))
+    shipped = sorted(package.glob("notebooks/*.ipynb")) or sorted(
+        package.parent.glob("notebooks/*.ipynb")
+    )
     if not shipped:
-        raise KitError("This installation has no notebooks. Install the kit again, from a wheel or a checkout.")
+        raise KitError(
+            "This installation has no notebooks. Install the kit again, from a wheel or a checkout."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     for notebook in shipped:
         target = folder / notebook.name
@@ -81,4 +97,6 @@ def open_lab(folder: Path, flags: Sequence[str]) -> int:
     if os.name != "posix":
         return subprocess.call(command)
     sys.stdout.flush()
-    os.execv(sys.executable, command)  # so that signals, and the prompt on Ctrl-C, are JupyterLab's own
+    os.execv(
+        sys.executable, command
+    )  # so that signals, and the prompt on Ctrl-C, are JupyterLab's own

@@ -16,7 +16,13 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float1
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 WORTH_IT = 2**20
 BITS = {"float64": 64, "float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
-SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16", "float": "float32"}
+SHORT_NAMES = {
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "float": "float32",
+}
 
 
 def choose_device(device: Any) -> torch.device:
@@ -26,8 +32,14 @@ def choose_device(device: Any) -> torch.device:
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError) as error:
-        raise KitError(f'device must be "auto" or a torch device such as "cpu" or "cuda:0"; got {device!r}.') from error
-    present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
+        raise KitError(
+            f'device must be "auto" or a torch device such as "cpu" or "cuda:0"; got {device!r}.'
+        ) from error
+    present = (
+        accelerator
+        and chosen.type == accelerator.type
+        and (chosen.index or 0) < torch.accelerator.device_count()
+    )
     if chosen.type != "cpu" and not present:
         raise KitError(f'This machine has no device {str(chosen)!r}. Use device="auto".')
     return chosen
@@ -43,7 +55,11 @@ def choose_dtype(dtype: DType, saved: str | None, device: torch.device) -> torch
         return DTYPES[name]
     if device.type == "cpu" or saved not in ("float16", "bfloat16"):
         return torch.float32
-    if saved == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+    if (
+        saved == "bfloat16"
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device)[0] < 8
+    ):
         return torch.float32
     return DTYPES[saved]
 

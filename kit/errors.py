@@ -28,7 +28,9 @@ def warn_user(message: str) -> None:
 
 def as_list(value: Any) -> list[Any]:
     """An argument that may be one thing or several, as a list. A string is one thing."""
-    several = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    several = (
+        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    )
     return list(value) if several else [value]
 
 
@@ -40,7 +42,9 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
 
 def check_tokenizer(tokenizer: object) -> None:
     if not (callable(tokenizer) and hasattr(tokenizer, "decode")):
-        raise KitError(f"tokenizer must be a tokenizer; got a {type(tokenizer).__name__}. Check the arguments' order.")
+        raise KitError(
+            f"tokenizer must be a tokenizer; got a {type(tokenizer).__name__}. Check the arguments' order."
+        )
 
 
 def check_integer(name: str, value: Any, *, low: int = 1, high: int | None = None) -> int:
@@ -60,7 +64,12 @@ def check_index(name: str, value: object, size: int) -> int:
 
 
 def check_number(
-    name: str, value: Any, *, low: float = -math.inf, above: float = -math.inf, high: float = math.inf
+    name: str,
+    value: Any,
+    *,
+    low: float = -math.inf,
+    above: float = -math.inf,
+    high: float = math.inf,
 ) -> float:
     """Return `value` as a finite float that is in [low, high] and greater than `above`."""
     if getattr(value, "ndim", None) == 0:
@@ -68,7 +77,9 @@ def check_number(
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and abs(value) < 1e300 and low <= value <= high and value > above):
         limits = {"of at least": low, "above": above, "at most": high}
-        bounds = " and".join(f" {words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
+        bounds = " and".join(
+            f" {words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit)
+        )
         raise KitError(f"{name} must be a finite number{bounds}; got {value!r}.")
     return float(value)
 

@@ -32,7 +32,9 @@ BUILDING = threading.RLock()
 LIBRARIES = ("kit", "transformers", "peft", "accelerate", "deepspeed", "torch")
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 # From a module's attributes, this picks the dicts that hold its children, parameters, buffers and hooks.
-module_tables = operator.itemgetter(*(name for name, value in vars(nn.Module()).items() if isinstance(value, dict)))
+module_tables = operator.itemgetter(
+    *(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
+)
 
 
 def own_attribute(module: nn.Module, name: str, default: object) -> object:
@@ -53,17 +55,25 @@ def placed_like(old: nn.Module, new: nn.Module) -> Any:
 def has_hooks(module: nn.Module) -> bool:
     """The hooks that transformers leaves behind after a pass with `output_hidden_states` do not count."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+    return any(
+        getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks
+    )
 
 
 def own_hooks(module: nn.Module) -> dict[str, OrderedDict[int, object]]:
     """The attributes that leave `module` with the forward hooks of the kit and its libraries, and none of a user's."""
 
     def is_own(hook: object) -> bool:
-        return str(getattr(getattr(hook, "func", hook), "__module__", "")).split(".")[0] in LIBRARIES
+        return (
+            str(getattr(getattr(hook, "func", hook), "__module__", "")).split(".")[0] in LIBRARIES
+        )
 
     tables = {name: vars(module)[name].items() for name in no_hooks()}
-    return {name: OrderedDict(item for item in table if is_own(item[1])) for name, table in tables.items() if table}
+    return {
+        name: OrderedDict(item for item in table if is_own(item[1]))
+        for name, table in tables.items()
+        if table
+    }
 
 
 def in_backward_pass() -> bool:
@@ -93,7 +103,10 @@ def calling_peft_model() -> nn.Module | None:
     """The peft model whose `forward` or `generate` is running. peft tells the model inside it nothing."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__") == "peft.peft_model" and frame.f_code.co_name in ("forward", "generate"):
+        if frame.f_globals.get("__name__") == "peft.peft_model" and frame.f_code.co_name in (
+            "forward",
+            "generate",
+        ):
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
@@ -137,22 +150,31 @@ def uses_attention_interface(module: nn.Module) -> bool:
 @cache
 def _looks_up_attention(forward: object) -> bool:
     """Cached, because a patched model asks about each of its modules before every pass."""
-    return inspect.isfunction(forward) and "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(forward).__code__.co_names
+    return (
+        inspect.isfunction(forward)
+        and "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(forward).__code__.co_names
+    )
 
 
 def rope_functions(module: nn.Module) -> dict[str, Callable[..., Any]]:
     """The functions of its family's file that the `forward` of `module` may call to rotate queries and keys."""
     forward = inspect.unwrap(type(module).forward)
     names = (name for name in forward.__code__.co_names if "rot" in name)
-    return {name: forward.__globals__[name] for name in names if callable(forward.__globals__.get(name))}
+    return {
+        name: forward.__globals__[name] for name in names if callable(forward.__globals__.get(name))
+    }
 
 
 def forward_with_globals(module_class: type[nn.Module], **replacements: object) -> FunctionType:
     """A copy of the class's `forward` that finds `replacements` in place of its file's own globals."""
     plain = inspect.unwrap(module_class.forward)
     namespace = plain.__globals__ | replacements
-    del namespace["__name__"]  # or torch.compile would look the globals up in the module of that name
-    forward = FunctionType(plain.__code__, namespace, plain.__name__, plain.__defaults__, plain.__closure__)
+    del namespace[
+        "__name__"
+    ]  # or torch.compile would look the globals up in the module of that name
+    forward = FunctionType(
+        plain.__code__, namespace, plain.__name__, plain.__defaults__, plain.__closure__
+    )
     forward.__kwdefaults__ = plain.__kwdefaults__
     return forward
 
@@ -165,7 +187,9 @@ def eager_attention(module: nn.Module) -> Callable[..., tuple[Tensor, Tensor]] |
 def modeling_module(config_class: type) -> ModuleType | None:
     """The Python module with the model classes for a config class."""
     try:
-        return importlib.import_module(config_class.__module__.replace(".configuration_", ".modeling_"))
+        return importlib.import_module(
+            config_class.__module__.replace(".configuration_", ".modeling_")
+        )
     except ImportError:
         return None
 
@@ -178,8 +202,15 @@ def keys_in_source(config_class: type[PreTrainedConfig]) -> frozenset[str]:
     """
     modules = (sys.modules[config_class.__module__], modeling_module(config_class))
     code = "".join(inspect.getsource(module) for module in modules if module)
-    mentioned = {attribute or string for attribute, string in re.findall(r'(?:config|self)\.(\w+)|"(\w+)"', code)}
-    always_on = {"use_qk_norm": "self.q_norm", "qk_norm": "self.q_norm", "attention_bias": "head_dim, bias=True"}
+    mentioned = {
+        attribute or string
+        for attribute, string in re.findall(r'(?:config|self)\.(\w+)|"(\w+)"', code)
+    }
+    always_on = {
+        "use_qk_norm": "self.q_norm",
+        "qk_norm": "self.q_norm",
+        "attention_bias": "head_dim, bias=True",
+    }
     return frozenset(mentioned | {key for key, sign in always_on.items() if sign in code})
 
 
@@ -202,21 +233,32 @@ def renamer(model: PreTrainedModel) -> Callable[[str], tuple[str, bool]]:
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
 
     def rename(name: str) -> tuple[str, bool]:
-        new, converter = rename_source_key(name, renames, converters, model.base_model_prefix, expected)
-        return (name, False) if new not in expected and name in expected else (new, converter is not None)
+        new, converter = rename_source_key(
+            name, renames, converters, model.base_model_prefix, expected
+        )
+        return (
+            (name, False)
+            if new not in expected and name in expected
+            else (new, converter is not None)
+        )
 
     return rename
 
 
 def stays_in_fp32(model: PreTrainedModel, name: str) -> bool:
     """Whether the model's class keeps this weight in fp32 although the model has a half type."""
-    return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(model.config.dtype))
+    return any(
+        re.search(pattern.replace("*", ".*"), name)
+        for pattern in model._get_dtype_plan(model.config.dtype)
+    )
 
 
 def skip_loading(module: nn.Module) -> None:
     """Take the weights out of a part of an empty model, so that `from_pretrained` neither reads nor makes them."""
     for part in module.modules():
-        vars(part).update(_parameters={}, _non_persistent_buffers_set=set(part._buffers), _is_hf_initialized=True)
+        vars(part).update(
+            _parameters={}, _non_persistent_buffers_set=set(part._buffers), _is_hf_initialized=True
+        )
 
 
 def editing_subclass(model_class: Any, edit: Callable[[PreTrainedModel], None]) -> Any:
@@ -227,7 +269,11 @@ def editing_subclass(model_class: Any, edit: Callable[[PreTrainedModel], None]) 
         edit(self)
 
     # transformers renames a checkpoint's tensors only for a class with the original's name and module.
-    return type(model_class.__name__, (model_class,), {"__init__": __init__, "__module__": model_class.__module__})
+    return type(
+        model_class.__name__,
+        (model_class,),
+        {"__init__": __init__, "__module__": model_class.__module__},
+    )
 
 
 @contextmanager

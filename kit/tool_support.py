@@ -10,17 +10,18 @@ from torch import nn
 
 from kit.devices import keeping_random_state
 from kit.errors import KitError, KitWarning
+from kit.evaluation.loss import loss_by_position
 from kit.generation.arguments import checked_options
 from kit.model.changes import all_or_nothing, snapshot, unobserved
 from kit.model.layers import attention_layers
 from kit.model.parts import find_outer, input_device, layer_stack
+from kit.model.quantized import scheme_of
 from kit.patches.remap_positions import remap_patch
 from kit.patches.scale_rope import rope_patch
 from kit.patches.use_kernels import use_kernels
-from kit.probes.attribution import attribute
-from kit.probes.loss import loss_by_position
-from kit.probes.trace import trace
-from kit.quantization.quantize import quantize, scheme_of
+from kit.quantization.quantize import quantize
+from kit.tracing.attribution import attribute
+from kit.tracing.trace import trace
 from kit.training.adapters import add_lora, add_prompt
 from kit.training.prepare import prepare_for_training
 
@@ -29,7 +30,14 @@ TOKENS = [1, 2, 3]
 
 def _quantize_one_layer(model: nn.Module) -> None:
     inside, modules = set(layer_stack(model)[0].modules()), dict(find_outer(model).named_modules())
-    linear = next((name for name, module in modules.items() if module in inside and type(module) is nn.Linear), "")
+    linear = next(
+        (
+            name
+            for name, module in modules.items()
+            if module in inside and type(module) is nn.Linear
+        ),
+        "",
+    )
     path = {linear.rsplit(".", depth)[0] for depth in range(linear.count(".") + 1)} | {""}
     others = [name for name in modules if name not in path and name.rpartition(".")[0] in path]
     quantize(model, scheme_of(model) or "int8", skip=others)
@@ -51,7 +59,6 @@ TRIALS: dict[str, list[Callable[[Any], Any]]] = {
     "scale_rope": [_scaling],
     "remap_positions": [lambda model: remap_patch(model, "rerope")],
     "compare_methods": [_loss],
-    "compare_rope": [_scaling, _loss],
     "fit_rope": [_scaling, _loss],
     "quantize": [_quantize_one_layer],
     "add_lora": [lambda model: add_lora(model, rank=1)],
@@ -67,8 +74,13 @@ def supports(model: nn.Module) -> pd.DataFrame:
     The result has a row for each tool, with the columns `works` and `reason`, the error that the tool would give.
     Each tool is tried on a few tokens. The model is left as it was.
     """
-    reasons = {trial: _refusal(model, trial) for trial in {trial for trials in TRIALS.values() for trial in trials}}
-    reason = pd.Series({tool: next(filter(None, map(reasons.get, trials)), "") for tool, trials in TRIALS.items()})
+    reasons = {
+        trial: _refusal(model, trial)
+        for trial in {trial for trials in TRIALS.values() for trial in trials}
+    }
+    reason = pd.Series(
+        {tool: next(filter(None, map(reasons.get, trials)), "") for tool, trials in TRIALS.items()}
+    )
     return pd.DataFrame({"works": reason == "", "reason": reason}).rename_axis("tool")
 
 

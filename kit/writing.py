@@ -25,7 +25,9 @@ def replacing_file(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_files(folder: PathLike, outdated: Callable[[Path], Iterable[Path]] = lambda _: ()) -> Iterator[Path]:
+def replacing_files(
+    folder: PathLike, outdated: Callable[[Path], Iterable[Path]] = lambda _: ()
+) -> Iterator[Path]:
     """An empty folder to write in. If the block succeeds, all of its files move into `folder`; otherwise none does.
 
     `outdated(staging)` lists files of `folder` to remove in the same step. Every other file stays.
@@ -37,12 +39,18 @@ def replacing_files(folder: PathLike, outdated: Callable[[Path], Iterable[Path]]
         for name in new:
             _finish(staging / name)
         # Configs leave first and arrive last, so a killed process leaves no mix of two saves that would load.
-        leaving = sorted((name for name in old if (folder / name).is_file()), key=_is_config, reverse=True)
+        leaving = sorted(
+            (name for name in old if (folder / name).is_file()), key=_is_config, reverse=True
+        )
         _exchange(folder, staging, leaving, sorted(new, key=_is_config))
 
 
 def as_folder(folder: PathLike) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not str(folder) or os.path.isfile(os.path.expanduser(folder)):
+    if (
+        not isinstance(folder, str | os.PathLike)
+        or not str(folder)
+        or os.path.isfile(os.path.expanduser(folder))
+    ):
         raise KitError(f"Expected the path of a folder to save in; got {str(folder)[:200]!r}.")
     return Path(os.path.expanduser(folder))
 
@@ -58,7 +66,9 @@ def _staging(folder: Path) -> Iterator[Path]:
     except (KitError, KitWarning, MemoryError):
         raise
     except Exception as error:  # each library reports a full disk in a class of its own
-        raise KitError(f"Could not save in {folder}, so its files are as they were: {error}") from error
+        raise KitError(
+            f"Could not save in {folder}, so its files are as they were: {error}"
+        ) from error
     finally:
         if is_new:
             with suppress(OSError):

@@ -13,7 +13,12 @@ from pathlib import Path
 
 import pytest
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
 
 
 def wait_for(condition, seconds=120, pause=0.1):
@@ -37,7 +42,8 @@ def offline_page(allowed: str, **options):
         page.refused, errors = [], []
         page.on("pageerror", lambda error: errors.append(error.stack))
         page.route(
-            lambda to: not to.startswith(allowed), lambda route: page.refused.append(route.request.url) or route.abort()
+            lambda to: not to.startswith(allowed),
+            lambda route: page.refused.append(route.request.url) or route.abort(),
         )
         yield page
         ours = [stack for stack in errors if "blob:" in stack or "file:" in stack]
@@ -51,14 +57,29 @@ def running_in_lab(notebook: Path):
     home, token = notebook.parent / ".jupyter", secrets.token_hex()
     env = os.environ | {f"JUPYTER_{name}_DIR": str(home) for name in ("CONFIG", "RUNTIME", "DATA")}
     env |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(Path(__file__).parents[1])}
-    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    flags += ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    flags = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--expose-app-in-browser",
+    ]
+    flags += [
+        "--LabApp.news_url=",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
     # The question about news would cover a corner of the page.
-    (settings := home / "lab/user-settings/@jupyterlab/apputils-extension").mkdir(parents=True, exist_ok=True)
+    (settings := home / "lab/user-settings/@jupyterlab/apputils-extension").mkdir(
+        parents=True, exist_ok=True
+    )
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
-    server = subprocess.Popen([sys.executable, "-m", "kit", "lab", notebook.parent, *flags], env=env)
+    server = subprocess.Popen(
+        [sys.executable, "-m", "kit", "lab", notebook.parent, *flags], env=env
+    )
     try:
-        url = json.loads(wait_for(lambda: "".join(path.read_text() for path in home.glob("jpserver-*.json"))))["url"]
+        url = json.loads(
+            wait_for(lambda: "".join(path.read_text() for path in home.glob("jpserver-*.json")))
+        )["url"]
         with offline_page(url) as page:
             page.goto(f"{url}lab/tree/{notebook.name}?token={token}")
             wait_for_kernel(page)
@@ -70,13 +91,20 @@ def running_in_lab(notebook: Path):
 
 
 def wait_for_kernel(page):
-    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+    )
 
 
 def write_notebook(path: Path, cells):
     nbformat = pytest.importorskip("nbformat")
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel), path)
+    nbformat.write(
+        nbformat.v4.new_notebook(
+            cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel
+        ),
+        path,
+    )
     return path
 
 
@@ -98,16 +126,22 @@ class ExplorerOnPage:
     def in_view(self):
         """The first and last query, and the first and last key."""
         labels = self.root.locator(".kit-ticks b").all_text_contents()
-        return [[int(number.replace(",", "")) for number in label.split()[1::2]] for label in labels]
+        return [
+            [int(number.replace(",", "")) for number in label.split()[1::2]] for label in labels
+        ]
 
     def point(self, across, down):
         box = self.canvas.bounding_box()
-        self.page.mouse.move(*(place := (box["x"] + across * box["width"], box["y"] + down * box["height"])))
+        self.page.mouse.move(
+            *(place := (box["x"] + across * box["width"], box["y"] + down * box["height"]))
+        )
         return place
 
     def point_at(self, query, key):
         (top, bottom), (left, right) = self.in_view()
-        return self.point((key + 0.5 - left) / (right + 1 - left), (query + 0.5 - top) / (bottom + 1 - top))
+        return self.point(
+            (key + 0.5 - left) / (right + 1 - left), (query + 0.5 - top) / (bottom + 1 - top)
+        )
 
     def zoom(self, across, down, halvings):
         self.point(across, down)
@@ -119,7 +153,9 @@ class ExplorerOnPage:
 
     def weight_shown(self):
         """The query, key and exact weight under the pointer."""
-        found = re.fullmatch(r"query ([\d,]+) .* on key ([\d,]+) .*: [a-z ]*weight (\S+)", self.read("readout"))
+        found = re.fullmatch(
+            r"query ([\d,]+) .* on key ([\d,]+) .*: [a-z ]*weight (\S+)", self.read("readout")
+        )
         assert found, self.read("readout")
         return int(found[1].replace(",", "")), int(found[2].replace(",", "")), float(found[3])
 

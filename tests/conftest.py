@@ -12,20 +12,39 @@ from tests.results import every_result
 from tests.tiny import tiny_model, tiny_tokenizer
 
 settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
 
 SHARED = Path(__file__).parents[2] / "shared"
 # `make test` installs all of these. A rented GPU often has PyTorch, Triton and transformers, and little more.
-EXTRAS = ("IPython", "anywidget", "bitsandbytes", "gguf", "ipywidgets", "nbformat", "playwright", "traitlets")
+EXTRAS = (
+    "IPython",
+    "anywidget",
+    "bitsandbytes",
+    "gguf",
+    "ipywidgets",
+    "nbformat",
+    "playwright",
+    "traitlets",
+)
 MISSING = [name for name in EXTRAS if importlib.util.find_spec(name) is None]
 
 
 def skip_if_it_needs_a_missing_package(report):
     for name in MISSING if report.failed else ():
-        if re.search(rf"ModuleNotFoundError: .*{name}|needs the {name} package", report.longreprtext):
-            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"{name} is not installed")
+        if re.search(
+            rf"ModuleNotFoundError: .*{name}|needs the {name} package", report.longreprtext
+        ):
+            report.outcome, report.longrepr = (
+                "skipped",
+                (report.fspath, 0, f"{name} is not installed"),
+            )
     return report
 
 
@@ -69,7 +88,9 @@ def folder(tmp_path):
 
 def beside_the_checkout(name):
     if not (SHARED / name).is_dir():
-        pytest.skip(f"the {name} fixtures hold other people's files, and are not in this repository")
+        pytest.skip(
+            f"the {name} fixtures hold other people's files, and are not in this repository"
+        )
     return SHARED / name
 
 

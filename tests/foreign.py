@@ -60,7 +60,9 @@ def _attend(q, k, v):
 
 
 def _rotated(x, first, second):
-    angles = torch.arange(len(x))[:, None, None] * 1e4 ** (-torch.arange(len(first)).double() / len(first))
+    angles = torch.arange(len(x))[:, None, None] * 1e4 ** (
+        -torch.arange(len(first)).double() / len(first)
+    )
     out = x.clone()
     turned = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * angles)
     out[..., first], out[..., second] = turned.real, turned.imag
@@ -71,9 +73,16 @@ def write_chatglm(folder, **changes):
     """Returns a function from one row of ids to its logits and the last layer's attention weights."""
     config = CHATGLM | changes
     groups, prefix = 2 if config["multi_query_attention"] else HEADS, config.get("pre_seq_len", 0)
-    shapes = {"embedding.word_embeddings.weight": (VOCAB, HIDDEN), "output_layer.weight": (VOCAB, HIDDEN)}
-    shapes |= {"encoder.final_layernorm.weight": (HIDDEN,)} if config.get("post_layer_norm", True) else {}
-    shapes |= {"prefix_encoder.embedding.weight": (prefix, 2 * LAYERS * groups * SIZE)} if prefix else {}
+    shapes = {
+        "embedding.word_embeddings.weight": (VOCAB, HIDDEN),
+        "output_layer.weight": (VOCAB, HIDDEN),
+    }
+    shapes |= (
+        {"encoder.final_layernorm.weight": (HIDDEN,)} if config.get("post_layer_norm", True) else {}
+    )
+    shapes |= (
+        {"prefix_encoder.embedding.weight": (prefix, 2 * LAYERS * groups * SIZE)} if prefix else {}
+    )
     linears = {
         "self_attention.query_key_value": ((HEADS + 2 * groups) * SIZE, HIDDEN),
         "self_attention.dense": (HIDDEN, HEADS * SIZE),
@@ -81,10 +90,14 @@ def write_chatglm(folder, **changes):
         "mlp.dense_4h_to_h": (HIDDEN, WIDE),
     }
     for block in (f"encoder.layers.{layer}." for layer in range(LAYERS)):
-        shapes |= {f"{block}{name}_layernorm.weight": (HIDDEN,) for name in ("input", "post_attention")}
+        shapes |= {
+            f"{block}{name}_layernorm.weight": (HIDDEN,) for name in ("input", "post_attention")
+        }
         for name, shape in linears.items():
             biased = config.get("add_bias_linear") or ("query" in name and config["add_qkv_bias"])
-            shapes |= {f"{block}{name}.weight": shape} | ({f"{block}{name}.bias": shape[:1]} if biased else {})
+            shapes |= {f"{block}{name}.weight": shape} | (
+                {f"{block}{name}.bias": shape[:1]} if biased else {}
+            )
     saved = _write(folder, config, {f"transformer.{name}": shape for name, shape in shapes.items()})
     w = {name.removeprefix("transformer."): tensor for name, tensor in saved.items()}
 
@@ -92,20 +105,30 @@ def write_chatglm(folder, **changes):
         x = w["embedding.word_embeddings.weight"][ids.cpu()]
         for layer in range(LAYERS):
             block = f"encoder.layers.{layer}."
-            fused = _linear(w, block + "self_attention.query_key_value", _rms(x, w[block + "input_layernorm.weight"]))
+            fused = _linear(
+                w,
+                block + "self_attention.query_key_value",
+                _rms(x, w[block + "input_layernorm.weight"]),
+            )
             q, k, v = fused.view(len(x), -1, SIZE).split([HEADS, groups, groups], dim=1)
             if not config["multi_query_attention"]:
                 q, k, v = fused.view(len(x), HEADS, 3, SIZE).unbind(2)
             q, k = (_rotated(one, [0, 2, 4, 6], [1, 3, 5, 7]) for one in (q, k))
             if prefix:
-                table = w["prefix_encoder.embedding.weight"].view(prefix, LAYERS, 2, groups, SIZE)[:, layer]
+                table = w["prefix_encoder.embedding.weight"].view(prefix, LAYERS, 2, groups, SIZE)[
+                    :, layer
+                ]
                 k, v = torch.cat([table[:, 0], k]), torch.cat([table[:, 1], v])
             attended, weights = _attend(q, k, v)
             x = x + _linear(w, block + "self_attention.dense", attended)
             normed = _rms(x, w[block + "post_attention_layernorm.weight"])
             gate, up = _linear(w, block + "mlp.dense_h_to_4h", normed).chunk(2, dim=-1)
             x = x + _linear(w, block + "mlp.dense_4h_to_h", silu(gate) * up)
-        x = _rms(x, w["encoder.final_layernorm.weight"]) if config.get("post_layer_norm", True) else x
+        x = (
+            _rms(x, w["encoder.final_layernorm.weight"])
+            if config.get("post_layer_norm", True)
+            else x
+        )
         return _linear(w, "output_layer", x), weights
 
     return forward
@@ -113,7 +136,10 @@ def write_chatglm(folder, **changes):
 
 def write_neox_13b(folder, **changes):
     config, hidden = NEOX | changes, HEADS * SIZE
-    shapes = {"gpt_neox.embed_in.weight": (VOCAB, hidden), "gpt_neox.final_layer_norm.scale": (hidden,)}
+    shapes = {
+        "gpt_neox.embed_in.weight": (VOCAB, hidden),
+        "gpt_neox.final_layer_norm.scale": (hidden,),
+    }
     shapes |= {} if config.get("tie_word_embeddings") else {"embed_out.weight": (VOCAB, hidden)}
     linears = {
         "attention.query_key_value": (3 * hidden, hidden),
@@ -122,8 +148,13 @@ def write_neox_13b(folder, **changes):
         "mlp.dense_4h_to_h": (hidden, WIDE),
     }
     for block in (f"gpt_neox.layers.{layer}." for layer in range(LAYERS)):
-        shapes |= {f"{block}{name}_layernorm.scale": (hidden,) for name in ("input", "post_attention")}
-        shapes |= {f"{block}attention.{name}": (1,) for name in ("bias", "masked_bias", "rotary_emb.inv_freq")}
+        shapes |= {
+            f"{block}{name}_layernorm.scale": (hidden,) for name in ("input", "post_attention")
+        }
+        shapes |= {
+            f"{block}attention.{name}": (1,)
+            for name in ("bias", "masked_bias", "rotary_emb.inv_freq")
+        }
         for name, shape in linears.items():
             shapes |= {f"{block}{name}.weight": shape, f"{block}{name}.bias": shape[:1]}
     w = _write(folder, config, shapes)
@@ -131,11 +162,17 @@ def write_neox_13b(folder, **changes):
     def forward(ids):
         x = w["gpt_neox.embed_in.weight"][ids.cpu()]
         for block in (f"gpt_neox.layers.{layer}." for layer in range(LAYERS)):
-            fused = _linear(w, block + "attention.query_key_value", _rms(x, w[block + "input_layernorm.scale"]))
+            fused = _linear(
+                w, block + "attention.query_key_value", _rms(x, w[block + "input_layernorm.scale"])
+            )
             q, k, v = fused.view(len(x), HEADS, 3, SIZE).unbind(2)
-            attended, weights = _attend(*(_rotated(one, [*range(8)], [*range(8, 16)]) for one in (q, k)), v)
+            attended, weights = _attend(
+                *(_rotated(one, [*range(8)], [*range(8, 16)]) for one in (q, k)), v
+            )
             x = x + _linear(w, block + "attention.dense", attended)
-            wide = _linear(w, block + "mlp.dense_h_to_4h", _rms(x, w[block + "post_attention_layernorm.scale"]))
+            wide = _linear(
+                w, block + "mlp.dense_h_to_4h", _rms(x, w[block + "post_attention_layernorm.scale"])
+            )
             x = x + _linear(w, block + "mlp.dense_4h_to_h", gelu(wide, approximate="tanh"))
         head = w.get("embed_out.weight", w["gpt_neox.embed_in.weight"])
         return _rms(x, w["gpt_neox.final_layer_norm.scale"]) @ head.T, weights

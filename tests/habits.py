@@ -7,7 +7,9 @@ import sys
 def interrupted(function, line):
     """Call `function`, and raise KeyboardInterrupt at the `line`-th line that the kit executes. True if that fired."""
     try:
-        return lines_run(function, stop_at=line) > line  # Python drops an interrupt while it closes a generator
+        return (
+            lines_run(function, stop_at=line) > line
+        )  # Python drops an interrupt while it closes a generator
     except KeyboardInterrupt:
         return True
 
@@ -22,7 +24,11 @@ def lines_run(function, stop_at=None):
         return on_line
 
     previous = sys.gettrace()
-    sys.settrace(lambda frame, *_: on_line if frame.f_globals.get("__name__", "").startswith("kit.") else None)
+    sys.settrace(
+        lambda frame, *_: (
+            on_line if frame.f_globals.get("__name__", "").startswith("kit.") else None
+        )
+    )
     try:
         function()
     finally:
@@ -34,7 +40,8 @@ def replica_on(module, weights):
     """What nn.DataParallel makes of `module` on another device, which holds the parameters of `weights`."""
     twin = module._replicate_for_data_parallel()
     twin._modules = {
-        name: child and replica_on(child, weights._modules[name]) for name, child in module._modules.items()
+        name: child and replica_on(child, weights._modules[name])
+        for name, child in module._modules.items()
     }
     for name, weight in weights._parameters.items():
         setattr(twin, name, None if weight is None else weight.detach())

@@ -35,7 +35,11 @@ class Hub:
             return status, {"X-Error-Code": "GatedRepo"} if status == 401 else {}, b""
         if not (file := self.commits[commit] / name).is_file():
             return 404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}, b""
-        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(file.read_bytes()).hexdigest()}, file.read_bytes()
+        return (
+            200,
+            {"X-Repo-Commit": commit, "ETag": hashlib.sha256(file.read_bytes()).hexdigest()},
+            file.read_bytes(),
+        )
 
     def _describe(self, asked):
         if asked[:1] != ["tree"]:
@@ -44,7 +48,10 @@ class Hub:
         if len(asked) > 2:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         files = self.commits[asked[1] if asked[1] in self.commits else self.branch].iterdir()
-        listed = [{"type": "file", "path": one.name, "size": one.stat().st_size, "oid": "0" * 40} for one in files]
+        listed = [
+            {"type": "file", "path": one.name, "size": one.stat().st_size, "oid": "0" * 40}
+            for one in files
+        ]
         return 200, {}, json.dumps(listed).encode()
 
 
@@ -77,11 +84,15 @@ def serving(cache):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {"ENDPOINT": endpoint, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": False}
-        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = (
+            endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
         with (
             mock.patch.multiple(constants, **settings),
             mock.patch("transformers.utils.hub._hf_api", HfApi(endpoint)),
-            mock.patch.object(_http, "time", mock.Mock(wraps=_http.time, sleep=lambda _: None)),  # it retries at once
+            mock.patch.object(
+                _http, "time", mock.Mock(wraps=_http.time, sleep=lambda _: None)
+            ),  # it retries at once
         ):
             try:
                 yield hub

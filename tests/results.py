@@ -9,9 +9,16 @@ from tests.tiny import tiny_model, tiny_tokenizer, token_ids
 
 def every_result(folder):
     """By the first name that the reference gives for each."""
-    model, tokenizer, ids = tiny_model(max_position_embeddings=200), tiny_tokenizer(), token_ids(2, 210)
+    model, tokenizer, ids = (
+        tiny_model(max_position_embeddings=200),
+        tiny_tokenizer(),
+        token_ids(2, 210),
+    )
     kit.save(model, folder)
-    trace, generation = kit.trace(model, ids[:, :9]), kit.generate(model, tokenizer, "a", max_new_tokens=2)
+    trace, generation = (
+        kit.trace(model, ids[:, :9]),
+        kit.generate(model, tokenizer, "a", max_new_tokens=2),
+    )
     (lab := kit.rope_lab(model, ids)).measure()
     with kit.load_split(folder, ranks=1) as split:
         yield "load_split", split
@@ -33,14 +40,16 @@ def every_result(folder):
         "trace.pair_scores": trace.pair_scores(0, 0, 2, 1),
         "trace.view": trace.view(),
         "view.explore": trace.view().explore(),
-        "compare_rope": kit.compare_rope(model, ids, ["yarn"]),
+        "compare_methods": kit.compare_methods(model, ids, ["yarn"]),
         "fit_rope": kit.fit_rope(model, ids, length=210, steps=1),
         "explain_rope": kit.explain_rope(spec, ["yarn"]),
         "rope_lab": lab,
         "passkey": kit.passkey(model, tokenizer, lengths=200, depths=0, trials=1),
         "retrieval_heads": kit.retrieval_heads(model, tokenizer, length=200, trials=1),
         "quantize": kit.quantize(tiny_model(), "int8"),
-        "compare_quantization": kit.compare_quantization(model, tokenizer, ids[:, :12], "int8", new_tokens=2),
+        "compare_quantization": kit.compare_quantization(
+            model, tokenizer, ids[:, :12], "int8", new_tokens=2
+        ),
         "find_outliers": kit.find_outliers(model, ids),
         "prepare_for_training": kit.prepare_for_training(tiny_model()),
         "add_value_head": kit.add_value_head(model),

@@ -31,7 +31,12 @@ torch.pretend.get_rng_state = lambda device: torch.get_rng_state()
 torch.pretend.set_rng_state = lambda state, device: torch.set_rng_state(state)
 DEVICE = torch.device("pretend", 0)
 MAY_MIX = {aten.copy_.default, aten._has_compatible_shallow_copy_type.default}
-TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
+TAKE_CPU_INDICES = {
+    aten.index.Tensor,
+    aten.index_put.default,
+    aten.index_put_.default,
+    aten._index_put_impl_.default,
+}
 
 
 class Remote(torch.Tensor):
@@ -41,7 +46,9 @@ class Remote(torch.Tensor):
 
     def __new__(cls, local):
         layout = {"strides": local.stride(), "storage_offset": local.storage_offset()}
-        remote = torch.Tensor._make_wrapper_subclass(cls, local.shape, dtype=local.dtype, device=DEVICE, **layout)
+        remote = torch.Tensor._make_wrapper_subclass(
+            cls, local.shape, dtype=local.dtype, device=DEVICE, **layout
+        )
         remote.local = local
         return remote
 
@@ -54,7 +61,9 @@ class Remote(torch.Tensor):
     def __getitem__(self, index):
         """torch would make a tensor of a list below the dispatcher, where `Placing` cannot see it."""
         parts = index if isinstance(index, tuple) else (index,)
-        return super().__getitem__(tuple(torch.tensor(x) if isinstance(x, list) else x for x in parts))
+        return super().__getitem__(
+            tuple(torch.tensor(x) if isinstance(x, list) else x for x in parts)
+        )
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
@@ -78,14 +87,19 @@ def run(op, args, kwargs):
     asked = kwargs.get("device")
     stays_remote = has_remote if asked is None else asked.type == DEVICE.type
     local_args, local_kwargs = tree_map_only(Remote, lambda x: x.local, (args, kwargs))
-    result = op(*local_args, **local_kwargs | ({"device": torch.device("cpu")} if asked and stays_remote else {}))
+    result = op(
+        *local_args,
+        **local_kwargs | ({"device": torch.device("cpu")} if asked and stays_remote else {}),
+    )
     if op._schema.is_mutable and result is local_args[0]:
         return args[0]
     if not stays_remote:
         return result
     if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves(result)):
         raise TypeError("This device has no float64.")
-    with torch.inference_mode(torch.is_inference_mode_enabled() and not (op.is_view and not args[0].is_inference())):
+    with torch.inference_mode(
+        torch.is_inference_mode_enabled() and not (op.is_view and not args[0].is_inference())
+    ):
         return tree_map_only(torch.Tensor, Remote, result)
 
 
@@ -102,14 +116,26 @@ def by_way_of_the_cpu(factory):
 def attention(device, queries, **options):
     q, k, v, cos, sin, sinks = (
         torch.randn(shape).to(device)
-        for shape in ((2, 4, queries, 8), (2, 2, 600, 8), (2, 2, 600, 4), (1, queries, 2), (1, queries, 2), (4,))
+        for shape in (
+            (2, 4, queries, 8),
+            (2, 2, 600, 8),
+            (2, 2, 600, 4),
+            (1, queries, 2),
+            (1, queries, 2),
+            (4,),
+        )
     )
     spans = torch.tensor([7, 600]).expand(1, 1, queries, 2).to(device)
     results = [kernels.rope(q, cos, sin), kernels.attention(q, k, v, spans=spans, **options)]
     parts = [
-        kernels.attention(q, k, v, cos=cos, sin=sin, sinks=one, return_lse=True, **options) for one in (None, sinks)
+        kernels.attention(q, k, v, cos=cos, sin=sin, sinks=one, return_lse=True, **options)
+        for one in (None, sinks)
     ]
-    return [*results, *kernels.merge(*parts), kernels.reference.attention(q, k, v, sinks=sinks, **options)]
+    return [
+        *results,
+        *kernels.merge(*parts),
+        kernels.reference.attention(q, k, v, sinks=sinks, **options),
+    ]
 
 
 def checked(check, function, device):
@@ -126,11 +152,18 @@ def trained(model):
 
 def patched(model, patch):
     with patch(model):
-        return [kit.loss_by_position(model, padded_batch()), generated(model), traced(model), trained(model)]
+        return [
+            kit.loss_by_position(model, padded_batch()),
+            generated(model),
+            traced(model),
+            trained(model),
+        ]
 
 
 def generated(model):
-    return [one.token_ids for one in kit.generate(model, TOKENIZER, ["ab", "cdef"], max_new_tokens=6)]
+    return [
+        one.token_ids for one in kit.generate(model, TOKENIZER, ["ab", "cdef"], max_new_tokens=6)
+    ]
 
 
 def traced(model):
@@ -155,7 +188,9 @@ def attributed(model):
 
 
 def masked(model):
-    with kit.edit_attention(model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 5 + 60 * head):
+    with kit.edit_attention(
+        model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 5 + 60 * head
+    ):
         return kit.loss_by_position(model, [token_ids(1, 300)[0], TEXT[0], TEXT[0]])
 
 
@@ -173,7 +208,7 @@ def saved(model):
 
 def saved_adapter(model):
     with tempfile.TemporaryDirectory() as folder:
-        kit.save_adapter(kit.add_lora(model, rank=2), folder)
+        kit.save(kit.add_lora(model, rank=2), folder)
         return load_file(f"{folder}/adapter_model.safetensors")
 
 
@@ -224,8 +259,10 @@ TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()}
     "generate": generated,
     "trace": lambda model: kit.trace(model, TEXT).pair_scores(1, 0, 9, 7).table,
     "load_trace": saved_trace,
-    "compare_rope": lambda model: kit.compare_rope(model, LONG, ["yarn", "rerope"]).table,
-    "compare_methods": lambda model: kit.compare_methods(model, LONG % 3, {"edit": edited}, recent=4).table,
+    "compare scalings": lambda model: kit.compare_methods(model, LONG, ["yarn", "rerope"]).table,
+    "compare_methods": lambda model: (
+        kit.compare_methods(model, LONG % 3, {"edit": edited}, recent=4).table
+    ),
     "attribute": attributed,
     "fit_rope": lambda model: kit.fit_rope(model, LONG, length=32, steps=2).history,
     "passkey": lambda model: kit.passkey(model, TOKENIZER, lengths=240, depths=0.5, trials=1).table,
@@ -233,8 +270,12 @@ TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()}
     "supports": lambda model: kit.supports(model)["works"].tolist(),
     "quantize": quantized,
     # GPTQ rounds each weight after the errors before it, so two devices agree on the size and not on every level.
-    "quantize with calibration": lambda model: kit.quantize(model, "int4", calibration=LONG) and bytes_held(model),
-    "compare_quantization": lambda model: kit.compare_quantization(model, TOKENIZER, TEXT, "int8").table["kl"],
+    "quantize with calibration": lambda model: (
+        kit.quantize(model, "int4", calibration=LONG) and bytes_held(model)
+    ),
+    "compare_quantization": lambda model: kit.compare_quantization(
+        model, TOKENIZER, TEXT, "int8"
+    ).table["kl"],
     "find_outliers": lambda model: len(repr(kit.find_outliers(model, TEXT))),
     "prepare_for_training": prepared,
     "add_lora": with_lora,
@@ -243,14 +284,16 @@ TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()}
     "add_value_head": with_value_head,
     "resize_vocab": resized,
     "save": saved,
-    "save_adapter": saved_adapter,
+    "save an adapter": saved_adapter,
     "trial": lambda model: workbench.trial(model, padded_batch()).loss_after,
 }
 # Each takes a device.
 KERNELS = {
     "decode": partial(attention, queries=1),
     "prefill": partial(attention, queries=600),
-    "window, prefix and soft cap": partial(attention, queries=600, window=50, prefix=3, softcap=2.0),
+    "window, prefix and soft cap": partial(
+        attention, queries=600, window=50, prefix=3, softcap=2.0
+    ),
     "check_attention": partial(checked, workbench.check_attention, kernels.attention),
     "check_rope": partial(checked, workbench.check_rope, kernels.rope),
 }
@@ -258,7 +301,9 @@ KERNELS = {
 
 def new_model(name):
     return tiny_model(
-        max_position_embeddings=256 if name in ("passkey", "retrieval_heads", "compare_quantization") else 16
+        max_position_embeddings=256
+        if name in ("passkey", "retrieval_heads", "compare_quantization")
+        else 16
     )
 
 
@@ -267,8 +312,12 @@ def spread(model):
     second = ("model.layers.1", "model.norm", "model.rotary_emb", "lm_head")
     for name in second:
         model.get_submodule(name).to(DEVICE)
-    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu"} | dict.fromkeys(second, str(DEVICE))
-    return accelerate.dispatch_model(model, places, main_device="cpu", skip_keys=model._skip_keys_device_placement)
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu"} | dict.fromkeys(
+        second, str(DEVICE)
+    )
+    return accelerate.dispatch_model(
+        model, places, main_device="cpu", skip_keys=model._skip_keys_device_placement
+    )
 
 
 def numbers(work, argument):
@@ -287,7 +336,9 @@ def main(placement, *only):
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.utils._device._device_constructors()  # so that `with torch.device(...)` knows the original factories
     torch.tensor, torch.as_tensor = map(by_way_of_the_cpu, (torch.tensor, torch.as_tensor))
-    accelerate.hooks.set_module_tensor_to_device = lambda *_, **__: None  # `spread` moves the weights
+    accelerate.hooks.set_module_tensor_to_device = lambda *_, **__: (
+        None
+    )  # `spread` moves the weights
     place = spread if placement == "split" else lambda model: model.to(DEVICE)
     for name, work in (TOOLS | (KERNELS if placement == "whole" else {})).items():
         if only and name not in only:
@@ -297,7 +348,11 @@ def main(placement, *only):
         torch.accelerator.current_accelerator = lambda *_, **__: DEVICE
         try:
             # An exception inside a backward pass aborts on this device, and stopping early is one.
-            with Placing(), torch.autograd.set_multithreading_enabled(False), set_checkpoint_early_stop(False):
+            with (
+                Placing(),
+                torch.autograd.set_multithreading_enabled(False),
+                set_checkpoint_early_stop(False),
+            ):
                 got = numbers(work, place(new_model(name)) if name in TOOLS else DEVICE)
             torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
         except Exception:

@@ -11,7 +11,12 @@ EXPECTED_REFUSALS = {
     "gemma4": {"scale_rope"},  # a config inside another, with values that differ by layer
     "granite_swa": set(),  # a rotary module for each theta, and sinks that gate the output
     "nanochat": set(),  # rotates the other way
-    "recurrent_gemma": {"trace", "attribute", "use_kernels", "scale_rope"},  # padding reaches its recurrent state
+    "recurrent_gemma": {
+        "trace",
+        "attribute",
+        "use_kernels",
+        "scale_rope",
+    },  # padding reaches its recurrent state
 }
 
 
@@ -19,6 +24,6 @@ EXPECTED_REFUSALS = {
 @pytest.mark.parametrize("model_type", EXPECTED_REFUSALS)
 def test_each_tool_is_right_or_refuses(model_type):
     _, row = census.row_of(model_type)
-    assert {tool: verdict for tool, (verdict, _) in row.items() if verdict != "right"} == dict.fromkeys(
-        EXPECTED_REFUSALS[model_type], "refused"
-    )
+    assert {
+        tool: verdict for tool, (verdict, _) in row.items() if verdict != "right"
+    } == dict.fromkeys(EXPECTED_REFUSALS[model_type], "refused")

@@ -25,7 +25,9 @@ def served(hub, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
 @pytest.mark.parametrize("pushed_after", ["config.json", "model-00001"])
-def test_a_push_during_a_load_does_not_mix_two_commits(hub, served, tmp_path, options, pushed_after):
+def test_a_push_during_a_load_does_not_mix_two_commits(
+    hub, served, tmp_path, options, pushed_after
+):
     tiny_model(initializer_range=0.3).save_pretrained(tmp_path / "new", max_shard_size="100KB")
     hub.commits[NEW] = tmp_path / "new"
     hub.after_sending = lambda path: pushed_after in path and setattr(hub, "branch", NEW)
@@ -35,7 +37,9 @@ def test_a_push_during_a_load_does_not_mix_two_commits(hub, served, tmp_path, op
 
 
 @pytest.mark.parametrize("status", [503, 429, 403])
-@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"]
+)
 def test_only_not_found_means_that_a_file_is_absent(hub, served, name, status):
     hub.failing[name] = status
     with pytest.raises(kit.KitError, match=f"Could not get {name}.*{status}"):
@@ -49,7 +53,7 @@ def test_a_mirrors_bare_404_means_absent(hub, served):
 
 def test_an_adapter_never_loads_without_its_scaling(hub, folder, monkeypatch):
     kit.scale_rope(model := kit.load_model(folder), "linear", factor=4)
-    kit.save_adapter(kit.add_lora(model), folder / "adapter")
+    kit.save(kit.add_lora(model), folder / "adapter")
     hub.commits[OLD], hub.failing["kit_adapter.json"] = folder / "adapter", 503
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
@@ -69,8 +73,13 @@ def test_a_model_in_the_cache_loads_offline(hub, served, monkeypatch, fill_the_c
 @pytest.mark.parametrize("name", ["deepseek-ai/DeepSeek-R1-Distill-Llama-8B", NAME])
 def test_a_hub_id_gives_the_tokenizer_that_transformers_gives(hub, served, name):
     settings = json.loads((served / "tokenizer_config.json").read_text())
-    (served / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast"}))
-    ours, theirs = kit.load_tokenizer(name, token=False), AutoTokenizer.from_pretrained(name, token=False)
+    (served / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast"})
+    )
+    ours, theirs = (
+        kit.load_tokenizer(name, token=False),
+        AutoTokenizer.from_pretrained(name, token=False),
+    )
     assert type(ours) is type(theirs) and ours("a b\nc") == theirs("a b\nc")
 
 

@@ -48,11 +48,17 @@ def start():
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
         for rank, folder in enumerate(folders):
             env = (
-                os.environ | meeting | {"RANK": str(rank), "WORLD_SIZE": str(len(folders)), "GLOO_SOCKET_IFNAME": "lo"}
+                os.environ
+                | meeting
+                | {"RANK": str(rank), "WORLD_SIZE": str(len(folders)), "GLOO_SOCKET_IFNAME": "lo"}
             )
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             command = [sys.executable, "-c", SCRIPT, str(folder), str(timeout)]
-            processes.append(subprocess.Popen(command, env=env, cwd=Path(__file__).parents[1], text=True, **pipes))
+            processes.append(
+                subprocess.Popen(
+                    command, env=env, cwd=Path(__file__).parents[1], text=True, **pipes
+                )
+            )
         return processes
 
     yield run
@@ -74,7 +80,9 @@ def test_it_equals_one_process(checkpoint, count, scheme):
         with kit.scale_rope(whole, "yarn", factor=4), kit.scale_rope(split.model, "yarn", factor=4):
             torch.testing.assert_close(results(split.model), results(whole), equal_nan=True)
         torch.testing.assert_close(results(split.model), results(whole), equal_nan=True)
-        states = [one(**batch, output_hidden_states=True).hidden_states for one in (split.model, whole)]
+        states = [
+            one(**batch, output_hidden_states=True).hidden_states for one in (split.model, whole)
+        ]
         torch.testing.assert_close(*states)
         assert kit.read_spec(split.model).layer_types == kit.read_spec(whole).layer_types
         for partial_answer in (
@@ -83,7 +91,10 @@ def test_it_equals_one_process(checkpoint, count, scheme):
         ):
             with pytest.raises(kit.KitError, match="rank 0"):
                 partial_answer()
-        with kit.ablate_heads(split.model, [(0, 0)]), pytest.raises(kit.KitError, match="only scale_rope"):
+        with (
+            kit.ablate_heads(split.model, [(0, 0)]),
+            pytest.raises(kit.KitError, match="only scale_rope"),
+        ):
             results(split.model)
         with pytest.raises(kit.KitError, match="no beam search"):
             split.model.generate(batch["input_ids"], num_beams=2, max_new_tokens=4)
@@ -109,7 +120,11 @@ def test_a_rank_ends_with_a_kernel_that_is_killed_while_it_starts(checkpoint, tm
     with psutil.Popen(
         [sys.executable, "-c", script, checkpoint], env=os.environ | {"TMPDIR": str(temporary)}
     ) as kernel:
-        (rank,) = wait_for(lambda: [child for child in kernel.children() if "end_with_rank_0" in str(child.cmdline())])
+        (rank,) = wait_for(
+            lambda: [
+                child for child in kernel.children() if "end_with_rank_0" in str(child.cmdline())
+            ]
+        )
         wait_for(lambda: rank.num_threads() > 1)
         kernel.kill()
     wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 30)
@@ -117,9 +132,14 @@ def test_a_rank_ends_with_a_kernel_that_is_killed_while_it_starts(checkpoint, tm
 
 
 def test_different_models_are_refused_on_every_rank(checkpoint, start):
-    tiny_model("qwen2", num_hidden_layers=4, max_position_embeddings=32).save_pretrained(checkpoint / "other")
+    tiny_model("qwen2", num_hidden_layers=4, max_position_embeddings=32).save_pretrained(
+        checkpoint / "other"
+    )
     for process in start([checkpoint, checkpoint / "other"]):
-        assert "different models: trained_length is 64 on 0 and 32 on 1" in process.communicate(timeout=120)[1]
+        assert (
+            "different models: trained_length is 64 on 0 and 32 on 1"
+            in process.communicate(timeout=120)[1]
+        )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="stops a process with a signal")
@@ -136,7 +156,12 @@ def test_a_rank_that_hangs_runs_into_the_timeout(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize(
     ("source", "name"),
-    [("meta-llama/Llama-3.1-8B", "Llama-3-1-8B-hf"), ("a/Llama-2-7b-hf", "Llama-2-7b-hf"), ("b", "b-hf"), (".", None)],
+    [
+        ("meta-llama/Llama-3.1-8B", "Llama-3-1-8B-hf"),
+        ("a/Llama-2-7b-hf", "Llama-2-7b-hf"),
+        ("b", "b-hf"),
+        (".", None),
+    ],
 )
 def test_the_name_drops_the_account(source, name):
     assert split_model.model_name(source) == name

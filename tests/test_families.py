@@ -5,7 +5,15 @@ import torch
 
 import kit
 from tests.foreign import write_chatglm, write_neox_13b
-from tests.tiny import FAMILIES, FURTHER_FAMILIES, assert_same_logits, logits, padded_batch, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    FAMILIES,
+    FURTHER_FAMILIES,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 NATIVE = {family: (family, {}) for family in FAMILIES | FURTHER_FAMILIES} | {
     "gpt_neox, sequential and linear": (
@@ -41,7 +49,11 @@ def test_load_kernels_scaling_trace_and_generate(tmp_path, backend, name):
 
     def observe():
         texts = kit.generate(model, tokenizer, ["ab", "a longer one"], max_new_tokens=3)
-        return logits(model, inputs), kit.trace(model, inputs).weights(1, 3, batch=1), [one.token_ids for one in texts]
+        return (
+            logits(model, inputs),
+            kit.trace(model, inputs).weights(1, 3, batch=1),
+            [one.token_ids for one in texts],
+        )
 
     kit.scale_rope(model, "yarn", factor=4)
     plain, patch, fused = observe(), kit.use_kernels(model, backend=backend), observe()

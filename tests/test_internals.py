@@ -19,14 +19,23 @@ def test_saved_infinities_become_finite_inside_and_outside_a_checkpoint():
         return scores.logsumexp(0)
 
     factor = torch.tensor(1.0, requires_grad=True)
-    for value in (scaled(factor), torch.utils.checkpoint.checkpoint(scaled, factor, use_reentrant=False)):
-        assert torch.autograd.grad(value, factor)[0] == pytest.approx(1 + torch.tensor(1.0).sigmoid())
+    for value in (
+        scaled(factor),
+        torch.utils.checkpoint.checkpoint(scaled, factor, use_reentrant=False),
+    ):
+        assert torch.autograd.grad(value, factor)[0] == pytest.approx(
+            1 + torch.tensor(1.0).sigmoid()
+        )
 
 
 def test_a_model_can_find_the_peft_model_that_calls_it():
     base, seen = tiny_model(), []
-    base.register_forward_pre_hook(lambda *_: seen.append(internals.tuned_tokens(internals.calling_peft_model())))
-    tuned = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5))
+    base.register_forward_pre_hook(
+        lambda *_: seen.append(internals.tuned_tokens(internals.calling_peft_model()))
+    )
+    tuned = peft.get_peft_model(
+        base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    )
     ids = token_ids(1, 3)
     tuned(ids)
     tuned.generate(input_ids=ids, max_new_tokens=1)
@@ -39,19 +48,26 @@ def test_a_model_can_find_the_peft_model_that_calls_it():
 def test_the_attention_key_switches_one_config_and_not_those_inside_it():
     config = tiny_multimodal(attention="sdpa").config
     setattr(config, internals.ATTENTION_KEY, "eager")
-    assert (config._attn_implementation, config.vision_config._attn_implementation) == ("eager", "sdpa")
+    assert (config._attn_implementation, config.vision_config._attn_implementation) == (
+        "eager",
+        "sdpa",
+    )
 
 
 def test_data_parallel_copies_a_module_through_one_method_and_marks_the_copy():
     module = nn.Linear(1, 1)
-    assert internals.is_replica(getattr(module, internals.REPLICATE)()) and not internals.is_replica(module)
+    assert internals.is_replica(
+        getattr(module, internals.REPLICATE)()
+    ) and not internals.is_replica(module)
 
 
 def test_the_tables_of_a_module_hold_its_children_weights_buffers_and_hooks():
     module = nn.BatchNorm1d(1)
     module.child = nn.Identity()
     module.register_forward_hook(print), module.register_forward_pre_hook(repr)
-    held = {id(value) for table in internals.module_tables(vars(module)) for value in table.values()}
+    held = {
+        id(value) for table in internals.module_tables(vars(module)) for value in table.values()
+    }
     assert held >= set(map(id, (module.child, module.weight, module.running_mean, print, repr)))
 
 
@@ -107,7 +123,9 @@ def test_the_modules_on_the_attention_interface_are_found(family, expected):
 
 def test_an_attention_modules_own_functions_are_found():
     attention = tiny_model().model.layers[0].self_attn
-    assert internals.rope_functions(attention) == {"apply_rotary_pos_emb": modeling_llama.apply_rotary_pos_emb}
+    assert internals.rope_functions(attention) == {
+        "apply_rotary_pos_emb": modeling_llama.apply_rotary_pos_emb
+    }
     assert internals.eager_attention(attention) is modeling_llama.eager_attention_forward
     assert internals.modeling_module(transformers.LlamaConfig) is modeling_llama
 
@@ -120,7 +138,9 @@ def test_a_copy_of_a_forward_calls_other_globals_and_leaves_the_class_alone():
         calls.append(args)
         return modeling_llama.apply_rotary_pos_emb(*args)
 
-    attention.forward = internals.forward_with_globals(type(attention), apply_rotary_pos_emb=rotate).__get__(attention)
+    attention.forward = internals.forward_with_globals(
+        type(attention), apply_rotary_pos_emb=rotate
+    ).__get__(attention)
     assert torch.equal(logits(model), expected) and len(calls) == 1
 
 
@@ -131,7 +151,9 @@ def test_the_keys_that_a_familys_code_reads_are_found():
 
 def test_the_leaves_of_a_graph_are_the_tensors_that_were_read():
     read, unread = (torch.ones(1, requires_grad=True) for _ in range(2))
-    assert [id(leaf) for leaf in internals.graph_leaves(2 * read + read + unread.detach())] == [id(read)]
+    assert [id(leaf) for leaf in internals.graph_leaves(2 * read + read + unread.detach())] == [
+        id(read)
+    ]
 
 
 def test_saved_names_are_renamed_as_from_pretrained_does():
@@ -147,21 +169,29 @@ def test_the_weights_that_stay_in_fp32_are_those_that_from_pretrained_keeps_so(t
     tiny_model("gpt_oss").save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
     kept = {name: weight.dtype == torch.float32 for name, weight in model.named_parameters()}
-    assert any(kept.values()) and kept == {name: internals.stays_in_fp32(model, name) for name in kept}
+    assert any(kept.values()) and kept == {
+        name: internals.stays_in_fp32(model, name) for name in kept
+    }
 
 
 def test_an_editing_subclass_edits_before_loading_and_keeps_the_renames(tmp_path):
     (whole := tiny_model("mixtral")).save_pretrained(tmp_path)
     subclass = internals.editing_subclass(type(whole), lambda model: model.model.layers.pop(1))
-    model, outcome = subclass.from_pretrained(tmp_path, config=tiny_config("mixtral"), output_loading_info=True)
+    model, outcome = subclass.from_pretrained(
+        tmp_path, config=tiny_config("mixtral"), output_loading_info=True
+    )
     whole.model.layers.pop(1)
     assert not outcome["missing_keys"]
-    assert torch.equal(logits(model.to(whole.device), token_ids(1, 5)), logits(whole, token_ids(1, 5)))
+    assert torch.equal(
+        logits(model.to(whole.device), token_ids(1, 5)), logits(whole, token_ids(1, 5))
+    )
 
 
 def test_a_skipped_layer_is_neither_loaded_nor_missing(tmp_path):
     (whole := tiny_model()).save_pretrained(tmp_path)
-    subclass = internals.editing_subclass(type(whole), lambda model: internals.skip_loading(model.model.layers[0]))
+    subclass = internals.editing_subclass(
+        type(whole), lambda model: internals.skip_loading(model.model.layers[0])
+    )
     model, outcome = subclass.from_pretrained(tmp_path, output_loading_info=True)
     assert not outcome["missing_keys"] and not list(model.model.layers[0].parameters())
 
@@ -185,7 +215,9 @@ def test_own_hooks():
     module = nn.Identity()
     module.register_forward_hook(lambda *_: None)
     module.register_forward_hook(internals.has_hooks)
-    assert [list(table.values()) for table in internals.own_hooks(module).values()] == [[internals.has_hooks]]
+    assert [list(table.values()) for table in internals.own_hooks(module).values()] == [
+        [internals.has_hooks]
+    ]
 
 
 def test_in_backward_pass():

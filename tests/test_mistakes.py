@@ -12,14 +12,29 @@ SLIPS = {
     "a preset for a model": (lambda _: kit.load("llama-2-7b"), "is a preset"),
     "a preset for a tokenizer": (lambda _: kit.load_tokenizer("mistral-7b"), "is a preset"),
     "a preset for blocks": (lambda _: kit.plan_blocks("llama-2-70b", 40), "is a preset"),
-    "a misspelt preset": (lambda _: kit.read_spec("llama2-7b"), "Did you mean the preset 'llama-2-7b'"),
-    "the prompt first": (lambda model: kit.generate(model, "Once", tiny_tokenizer()), "tokenizer must be"),
-    "no tokenizer to passkey": (lambda model: kit.passkey(model, None, lengths=400), "tokenizer must be"),
-    "no tokenizer to compare": (lambda model: kit.compare_quantization(model, IDS, ["int8"]), "tokenizer must be"),
+    "a misspelt preset": (
+        lambda _: kit.read_spec("llama2-7b"),
+        "Did you mean the preset 'llama-2-7b'",
+    ),
+    "the prompt first": (
+        lambda model: kit.generate(model, "Once", tiny_tokenizer()),
+        "tokenizer must be",
+    ),
+    "no tokenizer to passkey": (
+        lambda model: kit.passkey(model, None, lengths=400),
+        "tokenizer must be",
+    ),
+    "no tokenizer to compare": (
+        lambda model: kit.compare_quantization(model, IDS, ["int8"]),
+        "tokenizer must be",
+    ),
     "text to a view": (lambda model: kit.trace(model, IDS).view("text"), "tokenizer must be"),
     "a size to resize": (lambda model: kit.resize_vocab(model, 512), "tokenizer must be"),
     "a bare loss": (lambda _: kit.plot_losses(torch.ones(1, 4), 2), "must be a dict"),
-    "a layer too many": (lambda model: kit.trace(model, IDS).view().plot_map(2, 0), "layer .* from -2 to 1"),
+    "a layer too many": (
+        lambda model: kit.trace(model, IDS).view().plot_map(2, 0),
+        "layer .* from -2 to 1",
+    ),
     "a scheme": (lambda model: kit.quantize(model, "int-8"), "'int8', 'int4'"),
 }
 

@@ -12,7 +12,9 @@ TOOLS = {
     "perplexity": kit.perplexity,
     "trace": lambda model, ids: kit.trace(model, ids, values=True).head_scores().to_numpy(),
     "generate": lambda model, _: kit.generate(model, TOKENIZER, "ab", max_new_tokens=3).token_ids,
-    "compare_rope": lambda model, ids: kit.compare_rope(model, ids, ["yarn"]).table["long_ppl"].tolist(),
+    "compare_methods": lambda model, ids: (
+        kit.compare_methods(model, ids, ["yarn"]).table["long_ppl"].tolist()
+    ),
     "fit_rope": lambda model, ids: kit.fit_rope(model, ids, length=40, steps=2).history.to_numpy(),
     "attribute": lambda model, ids: kit.attribute(model, ids[0]).confirm(2).to_numpy(),
     "supports": lambda model, _: kit.supports(model)["works"].tolist(),
@@ -54,7 +56,9 @@ def test_a_model_that_was_loaded_and_changed_in_inference_mode_can_train(folder,
     with torch.inference_mode():
         CHANGES[change](model := kit.load_model(folder))
     ids = token_ids(1, 9)
-    (model if change == "add_lora" else kit.add_lora(model))(input_ids=ids, labels=ids).loss.backward()
+    (model if change == "add_lora" else kit.add_lora(model))(
+        input_ids=ids, labels=ids
+    ).loss.backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in model.parameters())
 
 
@@ -71,5 +75,9 @@ def test_hooks_and_edits_see_no_made_up_tokens(change):
 def test_a_hook_on_the_output_projection_sees_only_the_text_under_values():
     model, seen, ids = tiny_model(), [], token_ids(1, 12)
     expected = kit.trace(model, ids, values=True).weights(0, 1)
-    model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda _, __, out: seen.append(out.shape) or out + 9)
-    assert kit.trace(model, ids, values=True).weights(0, 1).equal(expected) and seen == [(1, 12, 64)]
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(
+        lambda _, __, out: seen.append(out.shape) or out + 9
+    )
+    assert kit.trace(model, ids, values=True).weights(0, 1).equal(expected) and seen == [
+        (1, 12, 64)
+    ]

@@ -20,7 +20,9 @@ def lora(model):
     tuned = kit.add_lora(model)
     for name, weight in tuned.named_parameters():
         if "lora_" in name:  # B starts at zero, which would hide an adapter that is not applied
-            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name))))
+            weight.data.copy_(
+                0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name)))
+            )
     return tuned
 
 
@@ -94,7 +96,9 @@ def test_both_orders_agree_and_both_changes_count(pair):
         gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
         norms.append(torch.nn.utils.get_total_norm(gradients).item())
     assert 0 < norms[0] == pytest.approx(norms[1], rel=1e-3)
-    first, second = (kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=2).token_ids for model in models)
+    first, second = (
+        kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=2).token_ids for model in models
+    )
     assert len(first) == 2 and first == second
 
 

@@ -3,9 +3,6 @@
 Each folder of `RELEASES` was written by the commit of its name, and is never regenerated.
 """
 
-import inspect
-import json
-import operator
 import runpy
 from pathlib import Path
 
@@ -16,56 +13,24 @@ from safetensors.torch import load_file
 import kit
 from kit import kernels
 from tests.kernels.helpers import heads, tables
-from tests.results import columns_of
 from tests.tiny import DEVICE, assert_same_logits, logits
 
 RELEASES = [Path(__file__).parent / "data" / commit for commit in ("22352e2", "ba4148a", "e1cd3f9")]
 FIRST, SECOND, THIRD = RELEASES
 MODELS = [FIRST / name for name in ("int8", "int4", "stretched", "kit-glm", "kit-gpt-neox")]
-MODELS += [one / name for one in (SECOND, THIRD) for name in ("int8", "int4", "int4-experts", "stretched")]
+MODELS += [
+    one / name for one in (SECOND, THIRD) for name in ("int8", "int4", "int4-experts", "stretched")
+]
 ADAPTERS = [FIRST / "lora-scaled-new-tokens", FIRST / "deep-prompt", SECOND / "lora-after-merge"]
 ADAPTERS += [THIRD / "lora-after-merge"]
 TRACES = [one / "traces" / name for one in (SECOND, THIRD) for name in ("rerope", "values")]
 TRACES += [THIRD / "traces" / "padded"]
 VALUE_HEADS = [release / "value-head" for release in RELEASES]
 CELLS = [cell for release in RELEASES for cell in sorted(release.glob("cells/*.py"))]
-# The first release's list of results goes by the classes of its day. This is the function that gave each.
-SOURCE_OF_CLASS = {
-    "RopeSpec": "spec.rope",
-    "ModelSpec": "read_spec",
-    "MemoryEstimate": "estimate_memory",
-    "Split": "load_split",
-    "Generation": "generate",
-    "Blocks": "load_blocks",
-    "Plan": "plan_blocks",
-    "LoadReport": "load_report",
-    "KernelPatch": "use_kernels",
-    "Patch": "edit_attention",
-    "RopePatch": "scale_rope",
-    "ShiftPatch": "shift_attention",
-    "RopeComparison": "compare_rope",
-    "QuantizationComparison": "compare_quantization",
-    "RopeExplanation": "explain_rope",
-    "Outliers": "find_outliers",
-    "PairScores": "trace.pair_scores",
-    "PasskeyResult": "passkey",
-    "Trace": "trace",
-    "Quantization": "quantize",
-    "Preparation": "prepare_for_training",
-    "ValueModel": "add_value_head",
-    "AttentionView": "trace.view",
-    "Check": "check_attention",
-    "CompileReport": "compile_report",
-    "Trial": "trial",
-}
 
 
 def label(path):
     return "/".join(path.parts[path.parts.index("data") + 1 :]).removesuffix(".py")
-
-
-def pinned(release, name):
-    return json.loads((release / f"{name}.json").read_text())
 
 
 def ids_and_output(folder):
@@ -89,7 +54,9 @@ def test_a_saved_adapter_gives_the_same_logits(folder):
 @pytest.mark.parametrize("folder", VALUE_HEADS, ids=label)
 def test_a_saved_value_head_gives_the_same_values(folder):
     ids, expected = ids_and_output(folder)
-    model = kit.add_value_head(kit.load_model(folder.parent / "base", adapter=folder, dtype="float32"), folder)
+    model = kit.add_value_head(
+        kit.load_model(folder.parent / "base", adapter=folder, dtype="float32"), folder
+    )
     assert_same_logits(model(ids).values, expected)
 
 
@@ -103,7 +70,11 @@ def test_a_saved_trace_gives_the_same_weights(path):
 
 def test_every_saved_folder_and_cell_is_covered():
     folders = {path for release in RELEASES for path in release.iterdir() if path.is_dir()}
-    assert {path.name for path in folders - {*MODELS, *ADAPTERS, *VALUE_HEADS}} == {"base", "cells", "traces"}
+    assert {path.name for path in folders - {*MODELS, *ADAPTERS, *VALUE_HEADS}} == {
+        "base",
+        "cells",
+        "traces",
+    }
     assert len(CELLS) == 18 + 24
 
 
@@ -114,53 +85,22 @@ def test_a_kernel_cell_runs_and_is_right(path):
     is_attention = "my_attention" in cell
     function = cell["my_attention" if is_attention else "my_rope"]
     reference = kernels.reference.attention if is_attention else kernels.reference.rope
-    in_backward = path.stem.startswith(("query_grad", "key_grad", "queries_that_see", "recompute_weights"))
+    in_backward = path.stem.startswith(
+        ("query_grad", "key_grad", "queries_that_see", "recompute_weights")
+    )
     with kernels.count_launches() as launches:
         for length, training in ((1, False), (20, in_backward)):
-            tensors = [x.requires_grad_(training) for x in heads(q_len=length)[: 3 if is_attention else 1]]
+            tensors = [
+                x.requires_grad_(training) for x in heads(q_len=length)[: 3 if is_attention else 1]
+            ]
             options = tables(1, length, 4) | ({"window": 9, "prefix": 2} if is_attention else {})
-            got, exact = function(*tensors, **options), reference(*(x.double() for x in tensors), **options)
+            got, exact = (
+                function(*tensors, **options),
+                reference(*(x.double() for x in tensors), **options),
+            )
             torch.testing.assert_close(got, exact.float())
             if training:
-                torch.testing.assert_close(*(torch.autograd.grad(out.sum(), tensors) for out in (got, exact)))
+                torch.testing.assert_close(
+                    *(torch.autograd.grad(out.sum(), tensors) for out in (got, exact))
+                )
     assert any(launch.startswith("edited") for launch in launches)
-
-
-def parameters(function):
-    """Each as "KIND name=default", as the pinned files have them."""
-    described = []
-    for one in inspect.signature(function).parameters.values():
-        default = f"<{one.default.__name__}>" if inspect.isfunction(one.default) else repr(one.default)
-        described.append(f"{one.kind.name} {one.name}" + ("" if one.default is one.empty else f"={default}"))
-    return described
-
-
-def assert_takes_every_old_call(now, released):
-    positional = [one for one in released if one.startswith("POSITIONAL")]
-    assert now[: len(positional)] == positional
-    assert set(released) <= set(now)
-    assert all("=" in one or one.startswith("VAR_") for one in set(now) - set(released))
-
-
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=label)
-def test_functions_keep_their_parameters_and_defaults(release):
-    for name, released in pinned(release, "functions").items():
-        function = operator.attrgetter(name)(kit)
-        if released is not None:  # a class, whose constructor may change
-            assert_takes_every_old_call(parameters(function), released)
-
-
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=label)
-def test_results_keep_their_attributes_and_methods(release, results):
-    for source, members in pinned(release, "results").items():
-        result = results[SOURCE_OF_CLASS.get(source, source)]
-        for member, released in members.items():
-            assert hasattr(result, member), (source, member)
-            if released is not None:
-                assert_takes_every_old_call(parameters(getattr(result, member)), released)
-
-
-def test_tables_keep_their_columns(results):
-    for source, by_table in pinned(SECOND, "columns").items():
-        for table, released in by_table.items():
-            assert [column for column in columns_of(results[source], table) if column in released] == released

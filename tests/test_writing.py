@@ -22,7 +22,13 @@ def test_an_interrupt_at_any_line_leaves_the_old_files_or_the_new(tmp_path):
         for name, data in OLD.items():
             (folder / name).write_bytes(data)
         fired = interrupted(lambda: write(folder), line)
-        outcomes.append({name: data for name, data in contents(folder).items() if not name.startswith(".partial")})
+        outcomes.append(
+            {
+                name: data
+                for name, data in contents(folder).items()
+                if not name.startswith(".partial")
+            }
+        )
         if not fired:
             break
     assert all(outcome in (OLD, NEW) for outcome in outcomes)

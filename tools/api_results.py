@@ -56,7 +56,7 @@ RESULTS = {
         ),
         Result(
             "`generation.choices()`",
-            "views.shaded_text:Choices",
+            "generation.choices:Choices",
             "table plot",
             {"table": "token probability runners_up"},
         ),
@@ -66,35 +66,44 @@ RESULTS = {
         Result("`edit_attention`", "patches.edit_attention:EditPatch", f"{PATCH} tiles_skipped"),
         Result("`use_kernels`", "patches.use_kernels:KernelPatch", f"{PATCH} backend launches"),
         Result("`scale_rope`", "patches.scale_rope:RopePatch", f"{PATCH} rope"),
-        Result("`shift_attention`", "patches.shift_attention:ShiftPatch", f"{PATCH} group_ratio mask plot"),
+        Result(
+            "`shift_attention`",
+            "patches.shift_attention:ShiftPatch",
+            f"{PATCH} group_ratio mask plot",
+        ),
         Result("`supports`, a DataFrame", columns={"": "works reason"}),
     ],
     "Attention": [
         Result(
             "`trace` and `load_trace`",
-            "probes.trace:Trace",
+            "tracing.trace:Trace",
             "input_ids layers num_heads weights pooled head_scores received entropy_by_position pair_scores pair_usage "
             "plot_pair_usage plot_entropy view without_values save",
-            {"head_scores()": "layer head kv_head entropy distance sink previous duplicate induction"},
+            {
+                "head_scores()": "layer head kv_head entropy distance sink previous duplicate induction"
+            },
         ),
         Result(
-            "`trace.pair_scores`", "probes.pair_scores:PairScores", "table plot", {"table": "score content position"}
+            "`trace.pair_scores`",
+            "tracing.pair_scores:PairScores",
+            "table plot",
+            {"table": "score content position"},
         ),
         Result(
             "`trace.view`",
-            "views.attention:AttentionView",
+            "tracing.view:AttentionView",
             "tokens explore to_html plot_heads plot_map plot_query plot_received shade",
         ),
         Result(
             "`view.explore`, a widget",
-            "views.explorer:Explorer",
+            "tracing.explorer.widget:Explorer",
             "layer head query key shade rows cols score mode log_scale side figure zoom close",
         ),
     ],
     "Attribution": [
         Result(
             "`attribute`",
-            "probes.attribution:Attribution",
+            "tracing.attribution:Attribution",
             "metric effects edges heads tokens confirm view",
             {
                 "edges()": "layer head query key weight effect",
@@ -106,55 +115,75 @@ RESULTS = {
     ],
     "Long texts": [
         Result(
-            "`compare_rope` and `compare_methods`, whose table has its interval only with several documents, and ends "
+            "`compare_methods`, whose table has its interval only with several documents, and ends "
             "in `ppl a-b` columns",
-            "probes.comparison:RopeComparison",
+            "evaluation.comparison:RopeComparison",
             "table losses far trained_length conclusion versus plot plot_far save",
             {"table": COMPARED},
         ),
         Result(
             "`fit_rope`",
-            "probes.fit_rope:RopeFit",
+            "rope_tools.fit_rope:RopeFit",
             "options table history best_step held_out interrupted plot plot_factors plot_history",
             {"table": "yarn fitted", "history": "training_loss validation_loss"},
         ),
         Result(
             "`explain_rope`, whose table ends in a `stretch, label` column for each scaling",
-            "probes.explain_rope:RopeExplanation",
+            "rope_tools.explain_rope:RopeExplanation",
             "table pairs decay distances plot plot_wavelengths plot_stretch plot_decay plot_distances",
             {"table": "wavelength trained_turns full_turn"},
         ),
         Result(
             "`rope_lab`, a widget whose `runs` also has the `ppl a-b` columns",
-            "views.rope_lab:RopeLab",
+            "rope_tools.widget:RopeLab",
             "kind controls options runs losses measure clear close",
             {"runs": f"{COMPARED} code"},
         ),
         Result(
             "`passkey`",
-            "probes.passkey:PasskeyResult",
+            "evaluation.passkey:PasskeyResult",
             "table plot",
             {"table": "length depth control trials correct accuracy loss"},
         ),
         Result("`retrieval_heads`, a DataFrame", columns={"": "layer head key_weight"}),
     ],
     "Quantization": [
-        Result("`quantize`", "quantization.quantize:Quantization", "scheme bytes table", {"table": "held_as note"}),
+        Result(
+            "`quantize`",
+            "quantization.quantize:Quantization",
+            "scheme bytes table",
+            {"table": "held_as note"},
+        ),
         Result(
             "`compare_quantization`",
-            "probes.quantization:QuantizationComparison",
+            "quantization.compare_quantization:QuantizationComparison",
             "table layer_errors head_shifts plot plot_layers plot_heads",
             {"table": "mb tokens_per_second ppl kl top1 decode_ppl decode_kl decode_top1"},
         ),
-        Result("`find_outliers`", "probes.quantization:Outliers", "table plot", {"table": "weight activation channel"}),
+        Result(
+            "`find_outliers`",
+            "quantization.find_outliers:Outliers",
+            "table plot",
+            {"table": "weight activation channel"},
+        ),
     ],
     "Fine-tuning": [
         Result("`prepare_for_training`", "training.prepare:Preparation", "changes"),
-        Result("`add_value_head`", "training.value_head:ValueModel", "pretrained_model v_head forward save_pretrained"),
+        Result(
+            "`add_value_head`",
+            "training.value_head:ValueModel",
+            "pretrained_model v_head forward save_pretrained",
+        ),
     ],
     "Large models": [
-        Result("`plan_blocks`", "loading.blocks:Plan", "table shards bytes", {"table": "bytes tensors"}),
-        Result("`load_blocks`", "loading.blocks:Blocks", "indices parts layers forward new_cache embed norm head"),
+        Result(
+            "`plan_blocks`", "loading.blocks:Plan", "table shards bytes", {"table": "bytes tensors"}
+        ),
+        Result(
+            "`load_blocks`",
+            "loading.blocks:Blocks",
+            "indices parts layers forward new_cache embed norm head",
+        ),
         Result("`load_split`", "distributed.split_model:Split", "model ranges close"),
     ],
     "Workbench": [

@@ -68,7 +68,9 @@ def build(model_type):
             torch.manual_seed(0)
             model = eager_model(config)
             for weight in model.parameters():
-                if weight.ndim == 1:  # norms and biases start at 1 and 0, which would hide a dropped one
+                if (
+                    weight.ndim == 1
+                ):  # norms and biases start at 1 and 0, which would hide a dropped one
                     weight += 0.1 * torch.randn_like(weight)
             if logits(model)[REAL].isfinite().all():
                 return model
@@ -81,12 +83,16 @@ def build(model_type):
 def load_model(reference, _):
     with tempfile.TemporaryDirectory() as folder:
         from_transformers(lambda: reference.save_pretrained(folder))
-        return logit_error(logits(kit.load_model(folder, dtype="float32", device="cpu")), logits(reference))
+        return logit_error(
+            logits(kit.load_model(folder, dtype="float32", device="cpu")), logits(reference)
+        )
 
 
 def alone(reference, row, **options):
     """The reference's output for one text without its padding."""
-    return from_transformers(lambda: reference(input_ids=IDS[row, REAL[row]][None], use_cache=False, **options))
+    return from_transformers(
+        lambda: reference(input_ids=IDS[row, REAL[row]][None], use_cache=False, **options)
+    )
 
 
 def loss_by_position(reference, model):
@@ -103,11 +109,15 @@ def generate(reference, model):
     for one in (reference, model):
         one.generation_config.eos_token_id = one.generation_config.forced_eos_token_id = None
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
-    expected = from_transformers(lambda: reference.generate(**BATCH, **options, pad_token_id=0))[:, IDS.shape[1] :]
+    expected = from_transformers(lambda: reference.generate(**BATCH, **options, pad_token_id=0))[
+        :, IDS.shape[1] :
+    ]
     words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "3"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     prompts = [" ".join(map(str, row[real].tolist())) for row, real in zip(IDS, REAL, strict=True)]
-    outs = kit.generate(model, transformers.PreTrainedTokenizerFast(tokenizer_object=words), prompts, **options)
+    outs = kit.generate(
+        model, transformers.PreTrainedTokenizerFast(tokenizer_object=words), prompts, **options
+    )
     return [out.token_ids for out in outs] != expected.tolist()
 
 
@@ -117,24 +127,39 @@ def trace(reference, model):
     # A model that picks its own top keys breaks ties by their columns, which padding moves.
     picks_keys = hasattr(reference.config.get_text_config(), "index_topk")
     for row, real in enumerate(REAL[:1] if picks_keys else REAL):
-        expected = [one for one in alone(reference, row, output_attentions=True).attentions or () if one is not None]
+        expected = [
+            one
+            for one in alone(reference, row, output_attentions=True).attentions or ()
+            if one is not None
+        ]
         if len(expected) != len(traced.layers):
             raise NoReference
         for layer, weights in zip(traced.layers, expected, strict=True):
             for head in range(weights.shape[1]):
-                errors.append((traced.weights(layer, head, real, real, batch=row) - weights[0, head]).abs().max())
+                errors.append(
+                    (traced.weights(layer, head, real, real, batch=row) - weights[0, head])
+                    .abs()
+                    .max()
+                )
     return torch.stack(errors).max()
 
 
 def attribute(reference, model):
     """The metric against transformers, and each token's effect against autograd on a bias on its scores."""
     result, bias = kit.attribute(model, IDS[0]), torch.zeros(IDS.shape[1], requires_grad=True)
-    metric = from_transformers(lambda: reference(input_ids=IDS[:1], use_cache=False).logits)[0, -2].log_softmax(-1)
-    with kit.edit_attention(model, score_mod=lambda score, b, h, q, k: score + bias[k]), torch.enable_grad():
-        model(input_ids=IDS[:1], use_cache=False).logits[0, -2].log_softmax(-1)[IDS[0, -1]].backward()
-    error = (torch.tensor(result.tokens()["effect"].tolist()) - bias.grad).abs().max() / bias.grad.abs().max().clamp(
-        min=1
-    )
+    metric = from_transformers(lambda: reference(input_ids=IDS[:1], use_cache=False).logits)[
+        0, -2
+    ].log_softmax(-1)
+    with (
+        kit.edit_attention(model, score_mod=lambda score, b, h, q, k: score + bias[k]),
+        torch.enable_grad(),
+    ):
+        model(input_ids=IDS[:1], use_cache=False).logits[0, -2].log_softmax(-1)[
+            IDS[0, -1]
+        ].backward()
+    error = (
+        torch.tensor(result.tokens()["effect"].tolist()) - bias.grad
+    ).abs().max() / bias.grad.abs().max().clamp(min=1)
     return error + abs(result.metric - metric[IDS[0, -1]])
 
 
@@ -155,7 +180,9 @@ def scale_rope(reference, model):
         return logits(scaled)
 
     kit.scale_rope(model, "linear", factor=2)
-    return logit_error(logits(model), from_transformers(built_scaled)) + logits(model).equal(logits(reference))
+    return logit_error(logits(model), from_transformers(built_scaled)) + logits(model).equal(
+        logits(reference)
+    )
 
 
 CHECKS = (load_model, loss_by_position, generate, trace, attribute, use_kernels, scale_rope)
@@ -188,7 +215,10 @@ def report(rows, tried):
         'left-padded batch. "No reference" means that the kit gave a result, but transformers had none to compare.'
     )
     lines = [HEADING, "", textwrap.fill(introduction, 120), ""]
-    lines += [f"| Tool | {' | '.join(map(str.capitalize, verdicts))} |", "|---|" + "---:|" * len(verdicts)]
+    lines += [
+        f"| Tool | {' | '.join(map(str.capitalize, verdicts))} |",
+        "|---|" + "---:|" * len(verdicts),
+    ]
     refusals = collections.defaultdict(lambda: collections.defaultdict(list))
     for tool in (check.__name__ for check in CHECKS):
         counts = collections.Counter(row[tool][0] for row in rows.values())
@@ -198,7 +228,9 @@ def report(rows, tried):
                 refusals[_general(detail)][model_type].append(tool)
     lines += ["", "| Refusal | Tools | Model types |", "|---|---|---|"]
     for reason, by_type in sorted(refusals.items(), key=lambda item: -len(item[1])):
-        tools = ", ".join(f"`{tool}`" for tool in dict.fromkeys(tool for its in by_type.values() for tool in its))
+        tools = ", ".join(
+            f"`{tool}`" for tool in dict.fromkeys(tool for its in by_type.values() for tool in its)
+        )
         lines.append(f"| {reason} | {tools} | {', '.join(by_type)} |")
     return "\n".join(lines) + "\n"
 
@@ -220,13 +252,19 @@ def main(chosen):
     types, rows = chosen or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         for model_type, row in pool.imap(row_of, types):
-            notable = row and {tool: ": ".join(cell) for tool, cell in row.items() if cell[0] != "right"}
-            print(model_type, "could not be built" if row is None else notable or "right", flush=True)
+            notable = row and {
+                tool: ": ".join(cell) for tool, cell in row.items() if cell[0] != "right"
+            }
+            print(
+                model_type, "could not be built" if row is None else notable or "right", flush=True
+            )
             rows |= {model_type: row} if row else {}
     if not chosen:
         before, _, rest = PAGE.read_text().partition(HEADING)
         PAGE.write_text(before + report(rows, len(types)) + rest[rest.index("\n## ") :])
-    return any(verdict in ("wrong", "crashed") for row in rows.values() for verdict, _ in row.values())
+    return any(
+        verdict in ("wrong", "crashed") for row in rows.values() for verdict, _ in row.values()
+    )
 
 
 if __name__ == "__main__":

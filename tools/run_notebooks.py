@@ -14,7 +14,7 @@ import nbformat
 from nbclient import NotebookClient
 from PIL import Image
 
-from kit.views.saved_notebook import keep_widgets_visible
+from kit.lab_extension import keep_widgets_visible
 
 MAX_BYTES = 600_000
 LOCAL = (Path.home(), Path(tempfile.gettempdir()), Path(__file__).resolve().parents[1])
@@ -33,11 +33,15 @@ def with_parameters(notebook: Any, parameters: Mapping[str, Any]) -> Any:
 def execute(path: Path, parameters: Mapping[str, Any] | None = None) -> Any:
     notebook = with_parameters(nbformat.read(path, as_version=4), parameters or {})
     with tempfile.TemporaryDirectory() as folder:  # for what the notebook saves
-        NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute(cwd=folder)
+        NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute(
+            cwd=folder
+        )
     keep_widgets_visible(notebook, keep_state=False)
     notebook = nbformat.from_dict(notebook)
     if _size(notebook) > MAX_BYTES:
-        for data in (output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])):
+        for data in (
+            output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+        ):
             if "image/png" in data:
                 data["image/png"] = _in_256_colours(data["image/png"])
     return notebook
@@ -50,7 +54,9 @@ def _size(notebook: Any) -> int:
 def _in_256_colours(png: str) -> str:
     """A figure in base64, at about 40% of its size."""
     image, buffer = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB"), io.BytesIO()
-    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png", optimize=True)
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+        buffer, "png", optimize=True
+    )
     return base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -62,7 +68,8 @@ def problems(notebook: Any) -> list[str]:
         if output.get("name") == "stderr" or output.output_type == "error":
             found.append(f"a warning or an error: {output.get('text') or output.get('evalue')}")
         if any(
-            str(folder) + os.sep in str(output.get("text") or output.get("data", {}).get("text/plain"))
+            str(folder) + os.sep
+            in str(output.get("text") or output.get("data", {}).get("text/plain"))
             for folder in LOCAL
         ):
             found.append("a path of this machine")

@@ -18,10 +18,18 @@ These names, and what the linked pages say of their results, stay working in lat
 and the constructors of the result classes, may change. `help(name)` has more on each.
 Each section ends with the results that its functions return. Every result also shows itself in a notebook.
 """
-PATCHES = [name for name in kit.__all__ if getattr(getattr(kit, name), "__module__", "").startswith("kit.patches")]
+PATCHES = [
+    name
+    for name in kit.__all__
+    if getattr(getattr(kit, name), "__module__", "").startswith("kit.patches")
+]
 # A heading, its page, and the names under it.
 SECTIONS = [
-    ("Specs", "families", "read_spec compare_specs estimate_memory register_family ModelSpec RopeSpec"),
+    (
+        "Specs",
+        "families",
+        "read_spec compare_specs estimate_memory register_family ModelSpec RopeSpec",
+    ),
     ("Loading", "loading", "load load_model load_tokenizer load_report repair_tokenizer"),
     ("Generating", "generation", "generate"),
     ("Patches", "patches", " ".join([*PATCHES, "supports"])),
@@ -30,14 +38,14 @@ SECTIONS = [
     (
         "Long texts",
         "rope",
-        "documents sample_text loss_by_position perplexity plot_losses compare_methods compare_rope fit_rope "
+        "documents sample_text loss_by_position perplexity plot_losses compare_methods fit_rope "
         "explain_rope rope_lab passkey retrieval_heads",
     ),
     ("Quantization", "quantization", "quantize compare_quantization find_outliers"),
     (
         "Fine-tuning",
         "training",
-        "prepare_for_training apply_family_settings add_lora add_prompt add_value_head resize_vocab save save_adapter "
+        "prepare_for_training apply_family_settings add_lora add_prompt add_value_head resize_vocab save "
         "merge_adapter",
     ),
     ("Large models", "large-models", "plan_blocks load_blocks load_split"),
@@ -60,10 +68,14 @@ def signature_of(function: Callable[..., object]) -> str:
             continue
         if one.kind is one.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")
-        default = f"<{one.default.__name__}>" if inspect.isfunction(one.default) else repr(one.default)
+        default = (
+            f"<{one.default.__name__}>" if inspect.isfunction(one.default) else repr(one.default)
+        )
         stars = {one.VAR_POSITIONAL: "*", one.VAR_KEYWORD: "**"}.get(one.kind, "")
         words.append(stars + one.name + ("" if one.default is one.empty else f"={default}"))
-    return f"({', '.join(words)})".replace("'", '"').replace("slice(None, None, None)", "slice(None)")
+    return f"({', '.join(words)})".replace("'", '"').replace(
+        "slice(None, None, None)", "slice(None)"
+    )
 
 
 def entry(name: str) -> str:
@@ -76,12 +88,17 @@ def entry(name: str) -> str:
 
 def result_entry(result: Result) -> str:
     kind = result.path and pkgutil.resolve_name(f"kit.{result.path}")
-    methods = [name for name in result.members.split() if inspect.isfunction(getattr(kind, name, None))]
+    methods = [
+        name for name in result.members.split() if inspect.isfunction(getattr(kind, name, None))
+    ]
     parts = {
         "Attributes": [name for name in result.members.split() if name not in methods],
         "Methods": [name + signature_of(getattr(kind, name)) for name in methods],
     }
-    parts |= {f"Columns of `{name}`" if name else "Columns": text.split() for name, text in result.columns.items()}
+    parts |= {
+        f"Columns of `{name}`" if name else "Columns": text.split()
+        for name, text in result.columns.items()
+    }
     lines = [f"**The result of {result.source}**", ""]
     for label, names in parts.items():
         if names:

@@ -37,9 +37,13 @@ class Part:
     q: Tensor  # [B, H, Tq, D]
     k: Tensor  # [B, Hkv, Tk, D]
     spans: Tensor | None = None
-    window: int | None = None  # counts back from the last key, which in a static cache is an empty slot
+    window: int | None = (
+        None  # counts back from the last key, which in a static cache is an empty slot
+    )
     prefix: int = 0
-    bias: Tensor | None = None  # [B or 1, H or 1, Tq]: added to all of a query's scores in this part
+    bias: Tensor | None = (
+        None  # [B or 1, H or 1, Tq]: added to all of a query's scores in this part
+    )
 
 
 @dataclass(frozen=True)
@@ -95,12 +99,18 @@ class AttentionCall:
     sinks: Tensor | None = None  # [H]
     causal: bool = True
     dropout: float = 0.0
-    dense_mask: Tensor | None = None  # bool, or floats to add: [B or 1, H or 1, Tq, Tk], where spans cannot hold it
+    dense_mask: Tensor | None = (
+        None  # bool, or floats to add: [B or 1, H or 1, Tq, Tk], where spans cannot hold it
+    )
     prefix: int = 0  # how many tuned keys come ahead of the text's
     q_start: int | Tensor = 0  # the index in the whole sequence of the first query
-    k_start: int | Tensor = 0  # and of the text's first key, which is above 0 once a sliding cache has dropped some
+    k_start: int | Tensor = (
+        0  # and of the text's first key, which is above 0 once a sliding cache has dropped some
+    )
     origins: int | Tensor = 0  # and of each row's first real token, [B]
-    position_ids: Tensor | None = None  # the queries' own, in the families that pass them to attention
+    position_ids: Tensor | None = (
+        None  # the queries' own, in the families that pass them to attention
+    )
     model_spans: Tensor | None = None  # the spans as the model gave them, before any step
     chunked: bool = False  # whether the model's mask starts afresh every so many tokens
     layer: int = 0  # set by an edit, whose functions are told it
@@ -108,7 +118,9 @@ class AttentionCall:
     score_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()
     mask_mods: tuple[Callable[[At], Tensor], ...] = ()
     row_mods: tuple[RowMod, ...] = ()
-    output_mods: tuple[Callable[[Tensor], Tensor], ...] = ()  # each takes and returns [B, H, Tq, Dv]
+    output_mods: tuple[
+        Callable[[Tensor], Tensor], ...
+    ] = ()  # each takes and returns [B, H, Tq, Dv]
     tile_counters: tuple[Counter[str], ...] = ()
     witnesses: tuple[Callable[[Tensor], None], ...] = ()  # each is shown the final output
 
@@ -154,7 +166,9 @@ class AttentionCall:
     @property
     def head_groups(self) -> list[slice]:
         """The heads to score together. A `row_mod` always gets all of them."""
-        return [ALL] if self.row_mods else [slice(head, head + 1) for head in range(self.q.shape[1])]
+        return (
+            [ALL] if self.row_mods else [slice(head, head + 1) for head in range(self.q.shape[1])]
+        )
 
     def edit_output(self, out: Tensor) -> Tensor:
         for output_mod in self.output_mods:
@@ -164,7 +178,9 @@ class AttentionCall:
         return out
 
     def rows_at_once(self, heads: int) -> int:
-        return max(FEWEST_ROWS, SCORES_AT_ONCE.get(self.q.device.type, 2**22) // (heads * self.k.shape[2]))
+        return max(
+            FEWEST_ROWS, SCORES_AT_ONCE.get(self.q.device.type, 2**22) // (heads * self.k.shape[2])
+        )
 
     @property
     def rows_to_read(self) -> int:
@@ -181,16 +197,22 @@ class AttentionCall:
         if len(queries) < FEWEST_READ and not self.row_mods:
             repeated = queries.repeat(FEWEST_READ)[:FEWEST_READ]
             return AttentionCall.scores(self, batch, heads, repeated)[:, : len(queries)]
-        band = self.band(range(int(queries.min()), int(queries.max()) + 1))._replace(queries=queries)
+        band = self.band(range(int(queries.min()), int(queries.max()) + 1))._replace(
+            queries=queries
+        )
         if self.row_mods:
             return self.with_sink(self.band_scores(band), ALL)[batch, heads]
-        return self.with_sink(self.band_scores(band._replace(batch=slice(batch, batch + 1), heads=heads)), heads)[0]
+        return self.with_sink(
+            self.band_scores(band._replace(batch=slice(batch, batch + 1), heads=heads)), heads
+        )[0]
 
     def band(self, rows: range | None = None) -> Band:
         """`rows`, or all queries, in every sequence and head, with each key that causality lets one of them see."""
         start, stop = (0, self.q.shape[2]) if rows is None else (rows.start, rows.stop)
         queries = torch.arange(start, stop, device=self.q.device)
-        return Band(ALL, ALL, queries, slice(0, self._keys_reached(stop)), self._keys_reached(start))
+        return Band(
+            ALL, ALL, queries, slice(0, self._keys_reached(stop)), self._keys_reached(start)
+        )
 
     def of_keys(self, x: Tensor, band: Band) -> Tensor:
         """The band's part of K or V."""
@@ -206,13 +228,20 @@ class AttentionCall:
         keys = (self._key_indices(band) - self.prefix).clamp(min=0)
         q_idx = self.text.queries[rows, None, band.queries, None]
         kv_idx = self.text.keys[rows, None, None, keys]
-        return At(self.layer, batch, head, q_idx, kv_idx, head // (self.q.shape[1] // self.k.shape[1]))
+        return At(
+            self.layer, batch, head, q_idx, kv_idx, head // (self.q.shape[1] // self.k.shape[1])
+        )
 
     def seen_by_model(self, part: Part, band: Band, first: int = 0) -> Tensor:
         """Which of the band's keys from `first` on the model lets each query see: [B or 1, H or 1, rows, keys]."""
         spans = None if part.spans is None else _pick(part.spans, band)
-        positions, keys = band.queries + (part.k.shape[2] - part.q.shape[2]), self._key_indices(band)[first:]
-        return visible(positions, keys, causal=self.causal, window=part.window, spans=spans, prefix=part.prefix)
+        positions, keys = (
+            band.queries + (part.k.shape[2] - part.q.shape[2]),
+            self._key_indices(band)[first:],
+        )
+        return visible(
+            positions, keys, causal=self.causal, window=part.window, spans=spans, prefix=part.prefix
+        )
 
     def seen_by_edits(self, band: Band) -> Tensor:
         """Which of the band's keys no `mask_mod` hides: [B or 1, H or 1, rows or 1, keys]."""
@@ -224,17 +253,25 @@ class AttentionCall:
     def band_scores(self, band: Band) -> Tensor:
         """fp32 [batch, heads, queries, keys] after every edit, with -inf where a key is hidden."""
         with without_autocast(self.q):
-            scores = functools.reduce(torch.maximum, (self._part_scores(part, band) for part in self.parts))
+            scores = functools.reduce(
+                torch.maximum, (self._part_scores(part, band) for part in self.parts)
+            )
         if self.mask_mods:
             scores = scores.masked_fill_(~self.seen_by_edits(band), -torch.inf)
         if self.dense_mask is not None:
             mask = _pick(self.dense_mask, band)[..., band.keys]
-            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+            scores = (
+                scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+            )
         return self._with_edited_rows(scores, band) if self.row_mods else scores
 
     def with_sink(self, scores: Tensor, heads: slice) -> Tensor:
         """A sink is one more key. Without one, its column takes the weight of a query that sees no key."""
-        if self.sinks is None and self.fallback_reason is None and all(part.spans is None for part in self.parts):
+        if (
+            self.sinks is None
+            and self.fallback_reason is None
+            and all(part.spans is None for part in self.parts)
+        ):
             return scores
         lowest = scores.new_full((1,), torch.finfo(scores.dtype).min)
         sink = lowest if self.sinks is None else self.sinks[heads].to(scores.dtype)
@@ -249,7 +286,10 @@ class AttentionCall:
 
     def _part_scores(self, part: Part, band: Band) -> Tensor:
         exact = torch.promote_types(part.q.dtype, torch.float32)
-        q, k = part.q[band.batch, band.heads, band.queries].to(exact), self.of_keys(part.k, band).to(exact)
+        q, k = (
+            part.q[band.batch, band.heads, band.queries].to(exact),
+            self.of_keys(part.k, band).to(exact),
+        )
         scores = grouped_product(q * self.scale, k.mT)
         if self.softcap is not None:
             scores = (scores / self.softcap).tanh() * self.softcap
@@ -329,7 +369,9 @@ class Step(Protocol):
 
 def _pick(x: Tensor, band: Band) -> Tensor:
     """The band's part of `x` [B or 1, H or 1, Tq, ...]."""
-    return x[band.batch if x.shape[0] > 1 else ALL, band.heads if x.shape[1] > 1 else ALL, band.queries]
+    return x[
+        band.batch if x.shape[0] > 1 else ALL, band.heads if x.shape[1] > 1 else ALL, band.queries
+    ]
 
 
 def grouped_product(x: Tensor, y: Tensor) -> Tensor:

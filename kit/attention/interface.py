@@ -9,7 +9,7 @@ transformers' masks reach it as the kernels' spans: two integers for each query,
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +22,6 @@ from kit.attention.run import run
 from kit.errors import KitError
 from kit.internals import in_backward_pass
 
-if TYPE_CHECKING:
-    from kit.patches.patch import Patch
-
 NO_WEIGHTS = "A patched model does not build attention weights. Use kit.trace, or undo the patch."
 PATCHES_CHANGED = (
     "The model's patches have changed since the forward pass, which activation checkpointing now runs again. "
@@ -33,7 +30,9 @@ PATCHES_CHANGED = (
 ROWS_AT_ONCE = 512
 # The columns that a span mask has for each query. The last two are left out where the mask is plain causal.
 QUERY = 0  # the query's index in the whole sequence, which transformers tells no attention function
-FIRST_KEY = 1  # the index there of the first key, which is above 0 once a sliding cache has dropped some
+FIRST_KEY = (
+    1  # the index there of the first key, which is above 0 once a sliding cache has dropped some
+)
 ORIGIN = 2  # the index there of the row's first real token
 SPAN_START = 3  # among this call's keys, the first that the query sees
 SPAN_STOP = 4  # and one past the last
@@ -72,7 +71,9 @@ def span_mask(
     """
     is_causal = mask_function is causal_mask_function
     # A static cache counts in a tensor, and ends in empty slots.
-    ends_at_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    ends_at_last_key = (
+        not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    )
     if is_causal and ends_at_last_key and attention_mask is None and kv_offset == 0:
         return None
 
@@ -93,26 +94,36 @@ def span_mask(
     if not is_causal:
         # A window, packed texts or an overlay: measure transformers' own mask, a band of rows at a time.
         starts = range(0, q_length, ROWS_AT_ONCE)
-        runs = [_run_of(dense(start, min(start + ROWS_AT_ONCE, q_length))[:, 0]) for start in starts]
+        runs = [
+            _run_of(dense(start, min(start + ROWS_AT_ONCE, q_length))[:, 0]) for start in starts
+        ]
         first, stop, unbroken = (torch.cat(parts, dim=1) for parts in zip(*runs, strict=True))
         fits = (unbroken & (stop <= causal_stop)).all()
     else:
         real = torch.ones(1, kv_length, dtype=torch.bool, device=device)
         if attention_mask is not None:
-            real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
+            real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[
+                :, kv_offset : kv_offset + kv_length
+            ]
         first, stop, unbroken = _run_of(real[:, None])
         stop, fits = torch.minimum(stop, causal_stop), unbroken.all()
     columns = {
         QUERY: causal_stop - 1 + kv_offset,
         FIRST_KEY: torch.full_like(causal_stop, kv_offset),
-        ORIGIN: causal_stop * 0 if attention_mask is None else attention_mask.byte().argmax(1, keepdim=True),
+        ORIGIN: causal_stop * 0
+        if attention_mask is None
+        else attention_mask.byte().argmax(1, keepdim=True),
         SPAN_START: torch.minimum(first, stop),
         SPAN_STOP: stop,
     }
-    mask = torch.stack([column.expand(batch_size, q_length) for column in columns.values()], dim=-1).int()[:, None]
+    mask = torch.stack(
+        [column.expand(batch_size, q_length) for column in columns.values()], dim=-1
+    ).int()[:, None]
 
     if torch.compiler.is_compiling():
-        torch._assert_async(fits, "A compiled model on the kit's attention cannot take a mask with holes.")
+        torch._assert_async(
+            fits, "A compiled model on the kit's attention cannot take a mask with holes."
+        )
         return mask
     if not fits:
         return dense(0, q_length)
@@ -138,6 +149,12 @@ def _run_of(seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, first + seen.sum(dim=-1), runs <= 1
 
 
+class ActivePatch(Protocol):
+    """What attention needs to know of a `kit.Patch`."""
+
+    _has_run: bool
+
+
 @dataclass(frozen=True)
 class AttentionState:
     """What the kit keeps on one attention module.
@@ -148,7 +165,7 @@ class AttentionState:
     kernels: KernelChoice = field(default_factory=KernelChoice)
     steps: tuple[Step, ...] = ()  # in the order of their stages
     own_steps: tuple[Step, ...] = ()  # those of `steps` that belong to the model, and to no patch
-    patches: tuple["Patch", ...] = ()  # those that act on this module
+    patches: tuple[ActivePatch, ...] = ()  # those that act on this module
     observer: Callable[[AttentionCall, Callable[[], Tensor]], Tensor] | None = None
 
 
@@ -182,7 +199,11 @@ def attend(
     """Build the call, apply the layer's steps and run it. Like all such functions, it gives ([B, Tq, H, Dv], None)."""
     state = attention_state(module)
     kernels, steps, observer = state.kernels, state.steps, state.observer
-    if not torch.compiler.is_compiling() and in_backward_pass() and not all(patch._has_run for patch in state.patches):
+    if (
+        not torch.compiler.is_compiling()
+        and in_backward_pass()
+        and not all(patch._has_run for patch in state.patches)
+    ):
         raise KitError(PATCHES_CHANGED)
     q = query.unrotated if isinstance(query, PendingQuery) else query
     call, rotation = build_call(module, q, k, v, attention_mask, options), {}
@@ -204,15 +225,27 @@ def build_call(
 ) -> AttentionCall:
     """The call that the model itself asks for, from the arguments of transformers' attention interface."""
     if options.get("position_bias") is not None:
-        raise KitError(f"{type(module).__name__} uses a position bias, which the kit's attention does not support.")
+        raise KitError(
+            f"{type(module).__name__} uses a position bias, which the kit's attention does not support."
+        )
     if options.get("output_attentions"):
         raise KitError(NO_WEIGHTS)
     seen = read_mask(mask, q.shape[2], k.shape[2])
-    if chooses_keys(options) and seen.dense is None:  # with one, the model has already hidden the other keys
-        raise KitError(f"{type(module).__name__} chooses its keys in a way that the kit's attention cannot follow.")
-    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    if (
+        chooses_keys(options) and seen.dense is None
+    ):  # with one, the model has already hidden the other keys
+        raise KitError(
+            f"{type(module).__name__} chooses its keys in a way that the kit's attention cannot follow."
+        )
+    causal = (
+        getattr(module, "is_causal", True)
+        if options.get("is_causal") is None
+        else options["is_causal"]
+    )
     return AttentionCall(
-        parts=(Part(q.to(v.dtype), k.to(v.dtype), seen.spans),),  # under autocast, a norm may leave these in fp32
+        parts=(
+            Part(q.to(v.dtype), k.to(v.dtype), seen.spans),
+        ),  # under autocast, a norm may leave these in fp32
         v=v,
         scale=q.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"],
         softcap=options.get("softcap"),

@@ -17,7 +17,10 @@ from kit.kernels.launch import tally
 from kit.kernels.user_functions import accepted, call_foreign, name_of, parameters_of
 
 NO_HOLES = "Pad on the left to generate, and on the right to train behind a tuned prompt"
-WAYS_OUT = {"attention dropout": "Switch dropout off", "edit_attention": "Undo one of the two patches"}
+WAYS_OUT = {
+    "attention dropout": "Switch dropout off",
+    "edit_attention": "Undo one of the two patches",
+}
 # A function that lacks one of these gives a wrong result when the call has it.
 ESSENTIAL = frozenset({"spans", "window", "prefix", "softcap", "sinks"})
 KEYWORDS = ESSENTIAL | {"causal", "scale", "cos", "sin", "pairing", "backend"}
@@ -35,7 +38,9 @@ class KernelChoice:
         self._attention_takes = accepted(self.own_attention or kernels.attention, KEYWORDS)
         self._rope_takes = accepted(self.own_rope or kernels.rope, KEYWORDS)
         needed = {"cos", "sin"} if self.pairing == "halves" else {"cos", "sin", "pairing"}
-        names_cos = "cos" in parameters_of(self.own_attention or kernels.attention)  # **kwargs may go unread
+        names_cos = "cos" in parameters_of(
+            self.own_attention or kernels.attention
+        )  # **kwargs may go unread
         # A user's rotation must reach Q as well as K, so it is never fused away.
         self.fuses = self.own_rope is None and needed <= self._attention_takes and names_cos
 
@@ -43,7 +48,9 @@ class KernelChoice:
         if self.own_rope is None:
             return kernels.rope(x, cos, sin, pairing=self.pairing, backend=self.backend)
         needed = {"pairing"} if self.pairing != "halves" else set()
-        return self._call(self.own_rope, self._rope_takes, needed, (x, cos, sin), {"pairing": self.pairing})
+        return self._call(
+            self.own_rope, self._rope_takes, needed, (x, cos, sin), {"pairing": self.pairing}
+        )
 
     @property
     def goes_by_indices(self) -> bool:
@@ -52,7 +59,13 @@ class KernelChoice:
         return any(bound.get(name) for name in ("score_mod", "prefix"))
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[object, object], origins: Tensor | None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        starts: tuple[object, object],
+        origins: Tensor | None,
+        **options: Any,
     ) -> Any:
         """`starts` has the indices of the first query and the first key in the whole sequence.
 
@@ -62,7 +75,9 @@ class KernelChoice:
         if self.own_attention is None:
             return kernels.attention(q, k, v, backend=self.backend, **options)
         if "return_lse" in options:
-            raise KitError(f"remap_positions cannot run on {name_of(self.own_attention)}. Undo one of the two patches.")
+            raise KitError(
+                f"remap_positions cannot run on {name_of(self.own_attention)}. Undo one of the two patches."
+            )
         if isinstance(starts[0], Tensor) and "spans" in self._attention_takes:
             k, v, options = self._as_whole_sequence(q, k, v, starts, options)
         usual_scale = abs(options["scale"] * q.shape[-1] ** 0.5 - 1) < 1e-9
@@ -83,7 +98,11 @@ class KernelChoice:
         tally(f"torch fallback for {reason}")
 
     def counting(self) -> AbstractContextManager[object]:
-        return nullcontext() if torch.compiler.is_compiling() else kernels.count_launches(self.launches)
+        return (
+            nullcontext()
+            if torch.compiler.is_compiling()
+            else kernels.count_launches(self.launches)
+        )
 
     def _as_whole_sequence(
         self, q: Tensor, k: Tensor, v: Tensor, starts: tuple[Any, Any], options: dict[str, Any]
@@ -93,14 +112,22 @@ class KernelChoice:
         Keys that a sliding cache has dropped come back as hidden zeros, and a static cache's empty slots are cut off.
         """
         if torch.compiler.is_compiling():
-            if indexed := getattr(self.own_attention, "keywords", {}).keys() & {"score_mod", "window", "prefix"}:
-                raise KitError(f"{indexed.pop()}= would get wrong indices from a compiled step. Leave compile off.")
+            if indexed := getattr(self.own_attention, "keywords", {}).keys() & {
+                "score_mod",
+                "window",
+                "prefix",
+            }:
+                raise KitError(
+                    f"{indexed.pop()}= would get wrong indices from a compiled step. Leave compile off."
+                )
             return k, v, options
         stop, dropped = int(starts[0]) + q.shape[2], int(starts[1])
         if dropped or stop < k.shape[2]:
             k, v = (pad(x[:, :, : stop - dropped], (0, 0, dropped, 0)) for x in (k, v))
             every_key = torch.tensor([0, stop - dropped], dtype=torch.int32, device=q.device)
-            options = options | {"spans": options.get("spans", every_key.expand(1, 1, q.shape[2], 2)) + dropped}
+            options = options | {
+                "spans": options.get("spans", every_key.expand(1, 1, q.shape[2], 2)) + dropped
+            }
         return k, v, options
 
     def _call(
@@ -119,11 +146,18 @@ class KernelChoice:
         if self.backend != "auto":
             options = options | {"backend": self.backend}
         tally(f"own {name_of(function)}")
-        return call_foreign(function, tensors, {name: value for name, value in options.items() if name in takes})
+        return call_foreign(
+            function, tensors, {name: value for name, value in options.items() if name in takes}
+        )
 
 
 def _text_by_text(
-    call: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, origins: Tensor, options: dict[str, Any]
+    call: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    origins: Tensor,
+    options: dict[str, Any],
 ) -> Tensor:
     """One call for each place at which a text starts, with that place as key 0.
 
@@ -139,7 +173,9 @@ def _text_by_text(
         if queries.start >= queries.stop:  # these are all padding
             continue
         spans = (options["spans"] - origin).clamp(min=0) * is_here
-        tables = {name: options[name][..., queries, :] for name in ("cos", "sin") if name in options}
+        tables = {
+            name: options[name][..., queries, :] for name in ("cos", "sin") if name in options
+        }
         own = options | tables | {"spans": spans[:, :, queries].contiguous()}
         attended = call((q[:, :, queries], k[:, :, keys], v[:, :, keys]), own)
         out[:, :, queries] += attended.where(is_here[:, :, queries], 0)

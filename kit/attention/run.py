@@ -21,7 +21,10 @@ from kit.kernels.arguments import DECODE_QUERIES
 from kit.kernels.sdpa import add_sinks, is_capturing, masked_sdpa, merge
 
 TILE = 64  # keys
-MOST_ROWS = {"cpu": 128, "cuda": 1024}  # in a fused band. A taller one sees more tiles, and needs fewer launches.
+MOST_ROWS = {
+    "cpu": 128,
+    "cuda": 1024,
+}  # in a fused band. A taller one sees more tiles, and needs fewer launches.
 Check = Callable[[Tensor], Tensor]
 
 
@@ -32,7 +35,9 @@ def run(call: AttentionCall, kernels: KernelChoice, **rotation: object) -> Tenso
         options |= {"scale": call.scale, "softcap": call.softcap, "causal": call.causal}
         options |= {"spans": part.spans, "window": part.window, "prefix": part.prefix or None}
         starts = call.q_start + call.prefix, call.k_start
-        return kernels.attention(part.q, part.k, call.v, starts, _origins_for(kernels, call), **options)
+        return kernels.attention(
+            part.q, part.k, call.v, starts, _origins_for(kernels, call), **options
+        )
 
     if reason := call.fallback_reason:
         kernels.fall_back(reason)
@@ -60,16 +65,24 @@ def _in_bands(call: AttentionCall) -> Tensor:
     if length <= DECODE_QUERIES:
         return _by_scores(call, call.band(), lambda x: x)
     extras = (call.softcap, call.sinks, call.dense_mask, call.parts[0].bias, *call.parts[1:])
-    fused = not (call.score_mods or call.row_mods or call.dropout) and all(extra is None for extra in extras)
+    fused = not (call.score_mods or call.row_mods or call.dropout) and all(
+        extra is None for extra in extras
+    )
     step = call.rows_at_once(batch * heads)
     if fused:  # it holds no scores, and only a mask, which the sequences and the heads may share
         masks = _seen(call, call.band(range(1))).shape[:2].numel()
         step = min(call.rows_at_once(masks), MOST_ROWS.get(call.q.device.type, 512))
     bands = [call.band(range(length)[start : start + step]) for start in range(0, length, step)]
-    rows = _visible_parts(call, bands) if call.mask_mods and not is_capturing(call.q) else [[band] for band in bands]
+    rows = (
+        _visible_parts(call, bands)
+        if call.mask_mods and not is_capturing(call.q)
+        else [[band] for band in bands]
+    )
     attend = functools.partial(_by_fused_kernel if fused else _by_scores, call)
     # The widest band goes first, so that the allocator can fit each later one into the memory that it freed.
-    outs = [torch.cat([_checkpointed(attend, band) for band in row], dim=1) for row in reversed(rows)]
+    outs = [
+        torch.cat([_checkpointed(attend, band) for band in row], dim=1) for row in reversed(rows)
+    ]
     return torch.cat(outs[::-1], dim=2)
 
 
@@ -85,7 +98,9 @@ def _checkpointed(attend: Callable[[Band, Check], Tensor], band: Band) -> Tensor
 
     if not torch.is_grad_enabled():
         return attend(band, lambda x: x)
-    return checkpoint(attend, band, (lambda x: x) if torch.compiler.is_compiling() else check, use_reentrant=False)
+    return checkpoint(
+        attend, band, (lambda x: x) if torch.compiler.is_compiling() else check, use_reentrant=False
+    )
 
 
 def _by_scores(call: AttentionCall, band: Band, check: Check) -> Tensor:
@@ -103,7 +118,9 @@ def _by_scores(call: AttentionCall, band: Band, check: Check) -> Tensor:
 
 def _by_fused_kernel(call: AttentionCall, band: Band, check: Check) -> Tensor:
     k, v = (call.of_keys(x, band) for x in (call.k, call.v))
-    return masked_sdpa(call.q[:, band.heads, band.queries], k, v, check(_seen(call, band)), call.scale)
+    return masked_sdpa(
+        call.q[:, band.heads, band.queries], k, v, check(_seen(call, band)), call.scale
+    )
 
 
 def _seen(call: AttentionCall, band: Band) -> Tensor:
@@ -114,21 +131,28 @@ def _visible_parts(call: AttentionCall, bands: list[Band]) -> list[list[Band]]:
     """Each band, split into runs of heads that see the same tiles, with the keys of those tiles alone."""
     heads, device = call.q.shape[1], call.q.device
     tiles = [_visible_tiles(call, band) for band in bands]
-    on_cpu = torch.cat([one.flatten() for one in tiles]).cpu().split([one.numel() for one in tiles])  # the one wait
+    on_cpu = (
+        torch.cat([one.flatten() for one in tiles]).cpu().split([one.numel() for one in tiles])
+    )  # the one wait
     rows = []
     for band, seen, copy in zip(bands, tiles, on_cpu, strict=True):
         patterns, row = copy.view(seen.shape).tolist(), []
         runs = [ALL]
         if patterns.count(patterns[0]) < len(patterns):
-            groups = itertools.groupby(range(heads), lambda head: (call.kv_head(head), patterns[head]))  # noqa: B023
+            kinds = [(call.kv_head(head), patterns[head]) for head in range(heads)]
+            groups = itertools.groupby(range(heads), kinds.__getitem__)
             runs = [slice(run[0], run[-1] + 1) for run in (list(group) for _, group in groups)]
         for run in runs:
             pattern = patterns[run][0]
             chosen = (~seen[run][0]).byte().argsort(stable=True)[: max(sum(pattern), 1)]
             keys = (chosen[:, None] * TILE + torch.arange(TILE, device=device)).flatten()
-            beyond = -cast(slice, band.keys).stop % TILE if pattern[-1] or len(pattern) == 1 else 0  # of the last tile
+            beyond = (
+                -cast(slice, band.keys).stop % TILE if pattern[-1] or len(pattern) == 1 else 0
+            )  # of the last tile
             row.append(
-                band if all(pattern) and run == ALL else Band(ALL, run, band.queries, keys[: len(keys) - beyond])
+                band
+                if all(pattern) and run == ALL
+                else Band(ALL, run, band.queries, keys[: len(keys) - beyond])
             )
         for counter in call.tile_counters:
             counter.update(all=heads * seen.shape[1], seen=int(copy.sum()) * heads // len(seen))
@@ -141,5 +165,9 @@ def _visible_tiles(call: AttentionCall, band: Band) -> Tensor:
     seen = call.seen_by_edits(band)
     if len(call.parts) == 1 and call.parts[0].spans is not None:
         seen = seen & call.seen_by_model(call.parts[0], band)
-    keys = seen.view(torch.uint8).amax(dim=(0, 1, 2) if call.row_mods else (0, 2)).reshape(-1, seen.shape[3])
+    keys = (
+        seen.view(torch.uint8)
+        .amax(dim=(0, 1, 2) if call.row_mods else (0, 2))
+        .reshape(-1, seen.shape[3])
+    )
     return pad(keys, (0, -keys.shape[1] % TILE)).view(len(keys), -1, TILE).amax(dim=2).bool()

@@ -25,7 +25,7 @@ from kit.bench.kernel_work import (
     rope_work,
 )
 from kit.bench.results import Goal, Results, in_rounds
-from kit.display import progress
+from kit.display.progress import progress
 from kit.kernels.launch import HAS_TRITON, choose_tiles, launch_settings
 from kit.kernels.tile_sizes import HEAD_DIMS, Tiles
 from kit.workbench.compiler_report import kernel_report
@@ -70,7 +70,8 @@ def measure(lengths: Sequence[int] | None, rounds: int) -> Results:
         method += "and their instruction counts are a proxy for speed."
     if HAS_TRITON and not on_gpu:
         tables["compiled, bfloat16"] = pd.concat(
-            kernel_report(head_dim=size, backward=True).table.assign(head_dim=size) for size in HEAD_DIMS
+            kernel_report(head_dim=size, backward=True).table.assign(head_dim=size)
+            for size in HEAD_DIMS
         )
     return Results(method + timed.method, tables, timed.goals, timed.correct)
 
@@ -79,7 +80,12 @@ def _time_steps(lengths: Sequence[int], heads: dict[str, object]) -> Results:
     cases = progress(list(itertools.product(STEPS, lengths)))
     times = pd.DataFrame([row for step, length in cases for row in _time_step(step, length, heads)])
     correct = times.loc[times["contender"].isin([TRITON, TORCH]), "ms"].notna().all()
-    return Results("", {"times": times}, (cpu_goals if heads["device"] == "cpu" else gpu_goals)(times), bool(correct))
+    return Results(
+        "",
+        {"times": times},
+        (cpu_goals if heads["device"] == "cpu" else gpu_goals)(times),
+        bool(correct),
+    )
 
 
 def cpu_goals(times: pd.DataFrame) -> list[Goal]:
@@ -100,7 +106,13 @@ def gpu_goals(times: pd.DataFrame) -> list[Goal]:
         if tokens >= 4096
     ]
     best = ms.drop(columns=TRITON).min(axis=1)
-    goals.append(Goal(f"decode time / the best other, {longest:,} tokens", (ours / best)["decode", longest], 1.1))
+    goals.append(
+        Goal(
+            f"decode time / the best other, {longest:,} tokens",
+            (ours / best)["decode", longest],
+            1.1,
+        )
+    )
     share = (ms[COPY] / ours)["rope", longest]
     return [*goals, Goal(f"rope speed / copying, {longest:,} tokens", share, 0.8, at_least=True)]
 
@@ -110,11 +122,15 @@ def _time_step(step: str, length: int, heads: dict[str, Any]) -> Iterator[dict[s
     q, k, v = random_heads(length, queries=1 if step == "decode" else length, **heads)
     if step != "decode":
         q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
-    work = rope_work(q, k) if step == "rope" else attention_work(q, k, v, backward=step == "backward")
+    work = (
+        rope_work(q, k) if step == "rope" else attention_work(q, k, v, backward=step == "backward")
+    )
     room = torch.cuda.get_device_properties(q.device).total_memory if q.is_cuda else 8e9
     too_large = 20 * q.shape[1] * q.shape[2] * length > room  # some five fp32 matrices of scores
 
-    for name, maker in (rope_contenders if step == "rope" else attention_contenders)(q.is_cuda).items():
+    for name, maker in (rope_contenders if step == "rope" else attention_contenders)(
+        q.is_cuda
+    ).items():
         row = {"step": step, "tokens": length, "contender": name}
         if too_large and step != "rope" and name in QUADRATIC:
             yield row | {"ms": torch.nan, "note": TOO_LARGE}
@@ -129,17 +145,28 @@ def _time_step(step: str, length: int, heads: dict[str, Any]) -> Iterator[dict[s
 def time_tiles(heads: Mapping[str, Any], head_dims: Sequence[int] = HEAD_DIMS) -> pd.DataFrame:
     """A row for each kernel, head size and candidate. One that is wrong or does not fit has a note and no time."""
     rows = []
-    for kernel, head_dim in progress([(kernel, size) for kernel in CANDIDATES for size in head_dims], desc="tiles"):
-        q, k, v = random_heads(TOKENS[kernel], queries=1 if kernel == "decode" else None, head_dim=head_dim, **heads)
+    for kernel, head_dim in progress(
+        [(kernel, size) for kernel in CANDIDATES for size in head_dims], desc="tiles"
+    ):
+        q, k, v = random_heads(
+            TOKENS[kernel], queries=1 if kernel == "decode" else None, head_dim=head_dim, **heads
+        )
         work = attention_work(q, k, v, backward=kernel.endswith("grad"))
         ours = choose_tiles(kernel, q, v)
         if kernel == "decode":  # one query of each head needs no more rows than this
             ours = Tiles(16, ours.keys, ours.warps, ours.stages)
         for tiles in dict.fromkeys([ours, *(Tiles(*sizes) for sizes in CANDIDATES[kernel])]):
             with launch_settings(tiles=tiles, tiles_for=kernel):
-                timing = check_and_time(work, partial(kit_attention, "triton"), graphed=kernel == "decode")
+                timing = check_and_time(
+                    work, partial(kit_attention, "triton"), graphed=kernel == "decode"
+                )
             rows.append(
-                {"kernel": kernel, "head_dim": head_dim, "tiles": str(astuple(tiles)), "in table": tiles == ours}
+                {
+                    "kernel": kernel,
+                    "head_dim": head_dim,
+                    "tiles": str(astuple(tiles)),
+                    "in table": tiles == ours,
+                }
                 | timing
             )
     return pd.DataFrame(rows)
@@ -149,5 +176,7 @@ def best_tiles(times: pd.DataFrame) -> pd.DataFrame:
     """The fastest tiles of each kernel and head size, beside those in the table."""
     keys = ["kernel", "head_dim"]
     best = times.dropna(subset="ms").sort_values("ms").drop_duplicates(keys)[[*keys, "tiles", "ms"]]
-    both = times.loc[times["in table"], [*keys, "tiles", "ms"]].merge(best, on=keys, suffixes=(" now", " best"))
+    both = times.loc[times["in table"], [*keys, "tiles", "ms"]].merge(
+        best, on=keys, suffixes=(" now", " best")
+    )
     return both.assign(speedup=both["ms now"] / both["ms best"])

@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import (
+    GPTNeoXConfig,
+    GPTNeoXForCausalLM,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 from kit.checkpoint import open_checkpoint
 from kit.errors import KitError
+from kit.evaluation.documents import sample_text
 from kit.loading.load import load
-from kit.probes.documents import sample_text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-70m"
@@ -41,13 +46,19 @@ def is_available(name: str) -> bool:
 def pythia_on(length: int, random_weights: bool) -> tuple[Any, torch.Tensor, Any]:
     """The model in fp32 on the CPU, token ids [1, length], and any tokenizer."""
     if random_weights:
-        return GPTNeoXForCausalLM(GPTNeoXConfig(**PYTHIA_SIZES)).eval(), torch.randint(2000, (1, length)), None
+        return (
+            GPTNeoXForCausalLM(GPTNeoXConfig(**PYTHIA_SIZES)).eval(),
+            torch.randint(2000, (1, length)),
+            None,
+        )
     model, tokenizer = load(PYTHIA, dtype="float32", device="cpu")
     text = tokenizer(sample_text()[: 8 * length], return_tensors="pt")["input_ids"]
     return model, text.repeat(1, -(-length // text.shape[1]))[:, :length], tokenizer
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
-    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from kit.display import progress
+from kit.display.progress import progress
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Goal:
     def __str__(self) -> str:
         bound = f"at {'least' if self.at_least else 'most'} {self.limit:g}"
         spread = "" if self.low == self.high else f", from {self.low:.3g} to {self.high:.3g}"
-        return f"{'met   ' if self.met else 'MISSED'}  {self.name}: {self.value:.3g}{spread} ({bound})"
+        return (
+            f"{'met   ' if self.met else 'MISSED'}  {self.name}: {self.value:.3g}{spread} ({bound})"
+        )
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class Results:
     correct: bool = True
 
     def __str__(self) -> str:
-        options = {"index": False, "na_rep": "", "float_format": lambda x: f"{x:,.0f}" if x >= 1000 else f"{x:.3g}"}
+        options = {
+            "index": False,
+            "na_rep": "",
+            "float_format": lambda x: f"{x:,.0f}" if x >= 1000 else f"{x:.3g}",
+        }
         tables = [f"{title}\n{table.to_string(**options)}" for title, table in self.tables.items()]
         return "\n\n".join([self.method, *tables, "\n".join(map(str, self.goals))])
 
@@ -56,7 +62,9 @@ class Results:
         """pandas writes NaN as null, which `json` would not."""
         goals = pd.DataFrame([vars(goal) | {"met": goal.met} for goal in self.goals])
         frames = {**self.tables, "goals": goals}
-        return {"method": self.method} | {name: json.loads(f.to_json(orient="records")) for name, f in frames.items()}
+        return {"method": self.method} | {
+            name: json.loads(f.to_json(orient="records")) for name, f in frames.items()
+        }
 
 
 def in_rounds(measure: Callable[[], Results], rounds: int) -> Results:
@@ -67,14 +75,18 @@ def in_rounds(measure: Callable[[], Results], rounds: int) -> Results:
         numbers = pd.concat(run.tables[title].select_dtypes(float) for run in runs)
         tables[title] = table.assign(**numbers.groupby(level=0).median())
     values = [{goal.name: goal.value for goal in run.goals} for run in runs]
-    goals = [goal.over([run[goal.name] for run in values if goal.name in run]) for goal in first.goals]
+    goals = [
+        goal.over([run[goal.name] for run in values if goal.name in run]) for goal in first.goals
+    ]
     method = first.method + (f" Figures are medians of {rounds} rounds." if rounds > 1 else "")
     return Results(method, tables, goals, all(run.correct for run in runs))
 
 
 def in_fresh_processes(calls: Sequence[Callable[[], object]]) -> list[Any]:
     """Peak memory never falls, so each measurement of it needs a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         return [pool.submit(call).result() for call in progress(calls)]
 
 

@@ -14,17 +14,17 @@ from transformers import PreTrainedTokenizerBase
 from kit.bench.models import PYTHIA, SMOLLM, goal_length, is_available
 from kit.bench.probes import choose_weights, forward_pass, measure_each
 from kit.bench.results import Goal, Results, in_rounds
+from kit.evaluation.compare_methods import compare_methods
+from kit.evaluation.comparison_plots import RECENT
+from kit.evaluation.documents import documents, sample_text
+from kit.evaluation.loss import loss_by_position
+from kit.evaluation.methods import Method, named_methods, patches_for
+from kit.evaluation.passkey import passkey
 from kit.loading.load import load
 from kit.model.changes import entered
 from kit.patches.remap_positions import remap_positions
-from kit.probes.compare_methods import compare_rope
-from kit.probes.documents import documents, sample_text
-from kit.probes.fit_rope import fit_rope
-from kit.probes.loss import loss_by_position
-from kit.probes.methods import Method, named_methods, patches_for
-from kit.probes.passkey import passkey
 from kit.rope.remapping import REMAPPINGS
-from kit.views.plots import RECENT
+from kit.rope_tools.fit_rope import fit_rope
 
 CONTROL_LENGTH = 512
 
@@ -61,14 +61,19 @@ def measure(lengths: Sequence[int] | None, random_weights: bool, rounds: int) ->
         tables[f"{study.name}, {study.dtype}, {study.length:,} tokens"] = table.reset_index()
         if study.name == PYTHIA:
             ratio = table["long_ppl"]["fitted"] / table["long_ppl"]["yarn"]
-            goals += [Goal("perplexity, fitted / YaRN", ratio, 0.88), Goal("seconds for that fit", seconds, 180)]
+            goals += [
+                Goal("perplexity, fitted / YaRN", ratio, 0.88),
+                Goal("seconds for that fit", seconds, 180),
+            ]
     return Results(costs.method, tables, goals)
 
 
 def measure_costs(length: int, random_weights: bool, method: str) -> Results:
     remapped = {kind: partial(_remapped_pass, kind) for kind in REMAPPINGS}
     tasks: list[Any] = [_transformers_loss, _loss_by_position, forward_pass, *remapped.values()]
-    rows = measure_each([*((task, length) for task in tasks), (remapped["rerope"], 2 * length)], random_weights)
+    rows = measure_each(
+        [*((task, length) for task in tasks), (remapped["rerope"], 2 * length)], random_weights
+    )
     stock, ours, plain, *passes, longer = rows
     for row, kind in zip([*passes, longer], [*REMAPPINGS, "rerope"], strict=True):
         row["task"] = f"forward pass, {kind}"
@@ -80,7 +85,13 @@ def measure_costs(length: int, random_weights: bool, method: str) -> Results:
     ]
     if passes[0]["added_gb"] > 0 < longer["added_gb"]:
         power = math.log2(longer["added_gb"] / passes[0]["added_gb"])
-        goals.append(Goal("power of the length in a remapped pass's memory (1 is linear, 2 quadratic)", power, 1.2))
+        goals.append(
+            Goal(
+                "power of the length in a remapped pass's memory (1 is linear, 2 quadratic)",
+                power,
+                1.2,
+            )
+        )
     return Results(method, {"costs": pd.DataFrame(rows)}, goals)
 
 
@@ -91,22 +102,31 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
     start = time.perf_counter()
     fit = fit_rope(model, pieces[study.texts :], length=study.length)
     seconds, methods = time.perf_counter() - start, study.methods | {"fitted": fit}
-    comparison = compare_rope(model, pieces[: study.texts], methods)
+    comparison = compare_methods(model, pieces[: study.texts], methods)
     table = comparison.table.join(comparison.versus(RECENT, tokens="far").add_prefix("far_"))
     named = {"unscaled": None, **named_methods(methods, study.passkey_length)}
-    found = pd.DataFrame({label: find_passkeys(model, tokenizer, study, method) for label, method in named.items()})
+    found = pd.DataFrame(
+        {label: find_passkeys(model, tokenizer, study, method) for label, method in named.items()}
+    )
     return table.loc[:, ~table.columns.str.startswith("ppl ")].join(found.T), seconds
 
 
 def find_passkeys(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, study: Study, method: Method | None
 ) -> dict[str, float]:
-    options: dict[str, Any] = {"depths": study.depths, "trials": study.trials, "control_length": CONTROL_LENGTH}
+    options: dict[str, Any] = {
+        "depths": study.depths,
+        "trials": study.trials,
+        "control_length": CONTROL_LENGTH,
+    }
     with entered(*([] if method is None else patches_for(model, method))):
         table = passkey(model, tokenizer, lengths=study.passkey_length, **options).table
     tested, control = table[~table["control"]], table[table["control"]]
     counts = {"keys": tested["trials"].sum(), "found": tested["correct"].sum()}
-    return counts | {"nats_on_key": tested["loss"].mean(), "found_in_control": control["correct"].sum()}
+    return counts | {
+        "nats_on_key": tested["loss"].mean(),
+        "found_in_control": control["correct"].sum(),
+    }
 
 
 def _transformers_loss(model: nn.Module, ids: Tensor, _: object) -> None:

@@ -22,8 +22,12 @@ FORMAT_VERSION = 1
 # Each takes (lengths, random_weights, rounds).
 BENCHMARKS: dict[str, Callable[[Any, bool, int], Results]] = {
     "kernels": lambda lengths, _, rounds: kernels.measure(lengths, rounds),
-    "attention": lambda lengths, random, rounds: in_rounds(partial(probes.measure_trace, lengths, random), rounds),
-    "edits": lambda lengths, random, rounds: in_rounds(partial(probes.measure_edits, lengths, random), rounds),
+    "attention": lambda lengths, random, rounds: in_rounds(
+        partial(probes.measure_trace, lengths, random), rounds
+    ),
+    "edits": lambda lengths, random, rounds: in_rounds(
+        partial(probes.measure_edits, lengths, random), rounds
+    ),
     "attribute": lambda lengths, random, rounds: in_rounds(
         partial(probes.measure_attribution, lengths, random), rounds
     ),
@@ -31,21 +35,33 @@ BENCHMARKS: dict[str, Callable[[Any, bool, int], Results]] = {
     "rope": rope.measure,
     "convert": lambda _, __, rounds: in_rounds(loading.measure_convert, rounds),
     "generate": lambda _, random, rounds: generate.measure(random, rounds),
-    "train": lambda lengths, random, rounds: in_rounds(partial(train.measure, lengths, random), rounds),
+    "train": lambda lengths, random, rounds: in_rounds(
+        partial(train.measure, lengths, random), rounds
+    ),
     "stream": lambda _, __, rounds: in_rounds(loading.measure_stream, rounds),
 }
 
 
 def run_benchmarks(
-    names: Sequence[str], path: Path, lengths: Sequence[int] | None, random_weights: bool, rounds: int
+    names: Sequence[str],
+    path: Path,
+    lengths: Sequence[int] | None,
+    random_weights: bool,
+    rounds: int,
 ) -> int:
     """Print each benchmark, and rewrite `path` after each, so that an interrupt loses only the current one."""
     names = [check_choice("NAME", name, BENCHMARKS) for name in names or BENCHMARKS]
-    lengths = lengths and sorted({check_integer("each length", length, low=64, high=2**20) for length in lengths})
+    lengths = lengths and sorted(
+        {check_integer("each length", length, low=64, high=2**20) for length in lengths}
+    )
     rounds = check_integer("--rounds", rounds, high=1000)
     if path.is_dir() or not path.parent.is_dir():
         raise KitError(f"--json must name a file in a folder that exists; got {path}.")
-    report: dict[str, Any] = {"version": FORMAT_VERSION, "machine": describe_machine(), "benchmarks": {}}
+    report: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "machine": describe_machine(),
+        "benchmarks": {},
+    }
     print(", ".join(f"{key} {value}" for key, value in report["machine"].items()), flush=True)
     correct = True
     for name in names:

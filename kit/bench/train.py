@@ -25,12 +25,18 @@ HEADS, HEAD_SIZE = 8, 64
 def measure(lengths: Sequence[int] | None, random_weights: bool) -> Results:
     length = goal_length(lengths)
     random_weights = random_weights or not is_available(PYTHIA)
-    steps = pd.DataFrame(in_fresh_processes([partial(_lora_step, name, length, random_weights) for name in STEPS]))
+    steps = pd.DataFrame(
+        in_fresh_processes([partial(_lora_step, name, length, random_weights) for name in STEPS])
+    )
     attention = _time_attention(length, device := choose_device("auto"))
     goals = [
         Goal(f"peak memory of a LoRA step in GB, {length:,} tokens", steps["peak_gb"][1], 3),
         Goal("the same / that with the stock loss", steps["peak_gb"][1] / steps["peak_gb"][0], 1),
-        Goal("shifted / full attention, forward and backward", attention["ms"][1] / attention["ms"][0], 0.5),
+        Goal(
+            "shifted / full attention, forward and backward",
+            attention["ms"][1] / attention["ms"][0],
+            0.5,
+        ),
     ]
     method = (
         f"One step of pythia-70m{' with random weights' * random_weights} in fp32 on the CPU, each in a fresh process. "
@@ -54,10 +60,17 @@ def _lora_step(name: str, length: int, random_weights: bool) -> dict[str, Any]:
 
 def _time_attention(length: int, device: torch.device) -> pd.DataFrame:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    q, k, v = (torch.randn(1, HEADS, length, HEAD_SIZE, device=device, dtype=dtype, requires_grad=True) for _ in "qkv")
+    q, k, v = (
+        torch.randn(1, HEADS, length, HEAD_SIZE, device=device, dtype=dtype, requires_grad=True)
+        for _ in "qkv"
+    )
 
     def run(shifted: bool) -> None:
-        spans = shifted_spans(None, torch.arange(length, device=device), HEADS, 0.25) if shifted else None
+        spans = (
+            shifted_spans(None, torch.arange(length, device=device), HEADS, 0.25)
+            if shifted
+            else None
+        )
         torch.autograd.grad(kernels.attention(q, k, v, spans=spans), (q, k, v), v.detach())
 
     times = [median_milliseconds(partial(run, shifted), device) for shifted in (False, True)]

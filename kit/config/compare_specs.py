@@ -9,13 +9,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kit.config.memory_widget import LONGEST, MemoryPanel, plot_memory
 from kit.config.read_spec import read_spec
 from kit.config.registry import PRESETS
 from kit.config.spec import ModelSpec
 from kit.devices import DType, bits_of, dtype_name
-from kit.display import Tabulated
+from kit.display.summaries import Tabulated
 from kit.errors import KitError, check_integer, check_number
-from kit.views.memory import LONGEST, MemoryPanel, plot_memory
 
 
 def compare_specs(sources: object = None, *, differing: bool = False) -> pd.DataFrame:
@@ -24,7 +24,9 @@ def compare_specs(sources: object = None, *, differing: bool = False) -> pd.Data
     `sources` is a list, or a dict with labels, of anything that `read_spec` reads. By default it is all the presets.
     `differing` leaves out the rows on which all agree.
     """
-    table = pd.DataFrame({label: spec.table()["value"] for label, spec in _named_specs(sources).items()})
+    table = pd.DataFrame(
+        {label: spec.table()["value"] for label, spec in _named_specs(sources).items()}
+    )
     return table[table.map(str).nunique(axis=1) > 1] if differing else table
 
 
@@ -41,7 +43,8 @@ class MemoryEstimate(Tabulated):
     @property
     def table(self) -> pd.DataFrame:
         sizes = {
-            label: (self._weights_gb(spec), self._cache_gb(spec, self.length)) for label, spec in self.specs.items()
+            label: (self._weights_gb(spec), self._cache_gb(spec, self.length))
+            for label, spec in self.specs.items()
         }
         table = pd.DataFrame(sizes, index=["weights_gb", "cache_gb"]).T
         return table.assign(total_gb=table.sum(axis=1), fits=table.sum(axis=1) <= self.memory_gb)
@@ -52,17 +55,27 @@ class MemoryEstimate(Tabulated):
         rows = {}
         for label, spec in self.specs.items():
             room = self.memory_gb - self._weights_gb(spec)
-            rows[label] = bisect_right(range(1, LONGEST + 1), room, key=partial(self._cache_gb, spec)), spec.max_length
+            rows[label] = (
+                bisect_right(range(1, LONGEST + 1), room, key=partial(self._cache_gb, spec)),
+                spec.max_length,
+            )
         return pd.DataFrame.from_dict(rows, "index", columns=["longest", "max_length"])
 
     def _weights_gb(self, spec: ModelSpec) -> float:
         return spec.weight_bytes(self.dtype) / 1e9
 
     def _cache_gb(self, spec: ModelSpec, length: int) -> float:
-        return spec.cache_bytes(length, self.dtype if bits_of(self.dtype) >= 16 else "bfloat16", batch=self.batch) / 1e9
+        return (
+            spec.cache_bytes(
+                length, self.dtype if bits_of(self.dtype) >= 16 else "bfloat16", batch=self.batch
+            )
+            / 1e9
+        )
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        return plot_memory(self.table.join(self.lengths), self.length, self.memory_gb, self._caption(), ax=ax)
+        return plot_memory(
+            self.table.join(self.lengths), self.length, self.memory_gb, self._caption(), ax=ax
+        )
 
     def explore(self) -> MemoryPanel:
         """`plot`, with the length, dtype, batch and memory as controls."""
@@ -74,13 +87,21 @@ class MemoryEstimate(Tabulated):
 
 
 def estimate_memory(
-    sources: object = None, *, length: int = 32_768, dtype: DType = "bfloat16", batch: int = 1, memory_gb: float = 80
+    sources: object = None,
+    *,
+    length: int = 32_768,
+    dtype: DType = "bfloat16",
+    batch: int = 1,
+    memory_gb: float = 80,
 ) -> MemoryEstimate:
     """Estimate the memory for each model's weights and KV cache, and say whether it fits in `memory_gb`.
 
     `sources` is as for `compare_specs`. With "int8" or "int4" weights, the cache is counted in bf16.
     """
-    length, batch = check_integer("length", length, high=LONGEST), check_integer("batch", batch, high=2**20)
+    length, batch = (
+        check_integer("length", length, high=LONGEST),
+        check_integer("batch", batch, high=2**20),
+    )
     bits_of(dtype)
     memory_gb = check_number("memory_gb", memory_gb, above=0)
     return MemoryEstimate(_named_specs(sources), length, dtype_name(dtype), batch, memory_gb)

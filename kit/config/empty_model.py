@@ -37,7 +37,9 @@ def model_class_for(config: PreTrainedConfig) -> tuple[Any, Any]:
     """The class that transformers' auto classes would choose, and the part of `config` that it takes."""
     config_class: Any = type(config).__base__ if is_altered(config) else type(config)
     if config.is_encoder_decoder:
-        raise KitError(f"{config.model_type} is an encoder-decoder model, and the kit works on decoders.")
+        raise KitError(
+            f"{config.model_type} is an encoder-decoder model, and the kit works on decoders."
+        )
     for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING):
         if config_class in mapping:
             model_class, text = mapping[config_class], config.get_text_config()
@@ -52,11 +54,15 @@ def model_class_for(config: PreTrainedConfig) -> tuple[Any, Any]:
     for name, member in vars(modeling_module(config_class) or object).items():
         if name.endswith("ForCausalLM") and member.config_class is config_class:
             return member, config
-    raise KitError(f"transformers has no class that generates text from a {config.model_type} config.")
+    raise KitError(
+        f"transformers has no class that generates text from a {config.model_type} config."
+    )
 
 
 def empty_model(
-    config: PreTrainedConfig, dtype: torch.dtype = torch.bfloat16, attn_implementation: str | None = "eager"
+    config: PreTrainedConfig,
+    dtype: torch.dtype = torch.bfloat16,
+    attn_implementation: str | None = "eager",
 ) -> PreTrainedModel:
     """A model for a copy of `config`, in eval mode, with every tensor on the meta device."""
     model_class, config = model_class_for(copy.deepcopy(config))
@@ -73,10 +79,14 @@ def empty_model(
         try:
             model = model_class(config)
         except Exception as error:  # a model's own checks raise many classes
-            raise KitError(f"transformers cannot build {model_class.__name__} from this config: {error}") from error
+            raise KitError(
+                f"transformers cannot build {model_class.__name__} from this config: {error}"
+            ) from error
         alter_layers(model)
     # torch.normal, for one, takes no notice of the default device.
-    made = {name: weight.to("meta") for name, weight in model.named_parameters() if not weight.is_meta}
+    made = {
+        name: weight.to("meta") for name, weight in model.named_parameters() if not weight.is_meta
+    }
     model.load_state_dict(made, strict=False, assign=True)
     return model.eval()
 
@@ -84,7 +94,8 @@ def empty_model(
 def signature(layer: nn.Module) -> str:
     """What a layer is made of: its weights' shapes, and its modules' settings apart from its own number."""
     settings = [
-        (name, type(one).__name__, plain_attributes(one) | {"layer_idx": 0}) for name, one in layer.named_modules()
+        (name, type(one).__name__, plain_attributes(one) | {"layer_idx": 0})
+        for name, one in layer.named_modules()
     ]
     return repr((settings, [(name, weight.shape) for name, weight in layer.named_parameters()]))
 
@@ -93,7 +104,9 @@ def signature(layer: nn.Module) -> str:
 class MetaPass:
     rotates: tuple[bool, ...]
     caches: tuple[LayerCache, ...] | None  # None where they do not grow in step with the length
-    is_chain: bool  # each layer takes the output of the one before it, and nothing else from earlier ones
+    is_chain: (
+        bool  # each layer takes the output of the one before it, and nothing else from earlier ones
+    )
 
 
 def run_on_meta(model: PreTrainedModel) -> MetaPass:
@@ -113,12 +126,18 @@ def run_on_meta(model: PreTrainedModel) -> MetaPass:
                     ) from error
     rotates = tuple(long.rotates.get(index, False) for index in long.stand_ins)
     is_chain = long.is_chain and long.outputs.keys() == set(long.stand_ins)
-    is_plain = all(type(cache) is DynamicCache for cache in caches) and "compressed" not in str(long.kinds)
+    is_plain = all(type(cache) is DynamicCache for cache in caches) and "compressed" not in str(
+        long.kinds
+    )
     if not is_plain or any(getattr(layer, "compression_tails", None) for layer in caches[1].layers):
         return MetaPass(rotates, None, is_chain)
     # A model that runs its layers several times has more cache layers than layers, and then none was skipped.
     indices = long.stand_ins + list(range(len(long.stand_ins), len(caches[1].layers)))
-    layers = [(caches[0].layers[index], caches[1].layers[index]) for index in indices if index < len(caches[1].layers)]
+    layers = [
+        (caches[0].layers[index], caches[1].layers[index])
+        for index in indices
+        if index < len(caches[1].layers)
+    ]
     return MetaPass(rotates, tuple(_measured(*pair) for pair in layers), is_chain)
 
 
@@ -129,10 +148,14 @@ class _Pass:
         self.decoder, self.layers = find_decoder(model), layer_stack(model)
         config, count = self.decoder.config, len(self.layers)
         lists = per_layer_lists(vars(config), count, slice(None)).values()
-        self.kinds = [(signature(layer), *(one[i] for one in lists)) for i, layer in enumerate(self.layers)]
+        self.kinds = [
+            (signature(layer), *(one[i] for one in lists)) for i, layer in enumerate(self.layers)
+        ]
         alike, self.stand_ins = defaultdict[str, list[int]](list), []
         for index, kind in enumerate(map(repr, self.kinds)):
-            alike[kind] += [index] if len(alike[kind]) < 2 or count != config.num_hidden_layers else []
+            alike[kind] += (
+                [index] if len(alike[kind]) < 2 or count != config.num_hidden_layers else []
+            )
             self.stand_ins.append(alike[kind][-1])
         self.outputs: dict[int, Any] = {}
         self.rotates: dict[int, bool] = {}
@@ -152,15 +175,23 @@ class _Pass:
             forwards[layer] = partial(self._run_layer, index, layer.forward)
         with (
             temporarily([(module, "forward", forward) for module, forward in forwards.items()]),
-            decoder.get_input_embeddings().register_forward_hook(lambda _, __, out: _as_leaf(out).clone()),
+            decoder.get_input_embeddings().register_forward_hook(
+                lambda _, __, out: _as_leaf(out).clone()
+            ),
         ):
-            output = decoder(input_ids=ids, attention_mask=torch.ones_like(ids) if masked else None, use_cache=True)
+            output = decoder(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids) if masked else None,
+                use_cache=True,
+            )
         return next((value for value in output.values() if hasattr(value, "layers")), None)
 
     def _make_tables(self, rope: Any, *args: object, **kwargs: object) -> Any:
         """On the CPU, because dynamic scalings read the values of the positions."""
         with torch.device("cpu"):
-            args, kwargs = tree_map_only(Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs)
+            )
             tables = type(rope)(rope.config)(*args, **kwargs)
         tables = tree_map_only(Tensor, lambda table: _as_leaf(table.to("meta")), tables)
         self.tables += tree_leaves(tables)
@@ -171,9 +202,14 @@ class _Pass:
         self.is_chain &= given.ndim == 3 and (self.last is None or given is self.last)
         if self.stand_ins[index] == index:
             self.outputs[index] = forward(hidden := _as_leaf(given), *args[1:], **kwargs)
-            read = {id(leaf) for leaf in graph_leaves(tree_leaves(self.outputs[index])[0])} - {id(hidden)}
+            read = {id(leaf) for leaf in graph_leaves(tree_leaves(self.outputs[index])[0])} - {
+                id(hidden)
+            }
             tables = set(map(id, self.tables))
-            self.rotates[index], self.is_chain = bool(read & tables), self.is_chain and read <= tables
+            self.rotates[index], self.is_chain = (
+                bool(read & tables),
+                self.is_chain and read <= tables,
+            )
         output = self.outputs[self.stand_ins[index]]
         self.last = tree_leaves(output)[0]
         return output
@@ -186,13 +222,22 @@ def _as_leaf(tensor: Tensor) -> Tensor:
 
 def _measured(after_one: object, after_two: object) -> LayerCache:
     def numbers(layer: object, *, in_fp32: bool) -> int:
-        held = [one for one in tree_leaves(vars(layer)) if isinstance(one, Tensor) and one.is_floating_point()]
+        held = [
+            one
+            for one in tree_leaves(vars(layer))
+            if isinstance(one, Tensor) and one.is_floating_point()
+        ]
         return sum(one.numel() for one in held if (one.dtype == torch.float32) == in_fp32)
 
-    half, full = ([numbers(layer, in_fp32=flag) for layer in (after_one, after_two)] for flag in (False, True))
+    half, full = (
+        [numbers(layer, in_fp32=flag) for layer in (after_one, after_two)] for flag in (False, True)
+    )
     per_token = half[1] - half[0] + full[1] - full[0]
     return LayerCache(
-        per_token, getattr(after_two, "sliding_window", None), 2 * half[0] - half[1], 2 * full[0] - full[1]
+        per_token,
+        getattr(after_two, "sliding_window", None),
+        2 * half[0] - half[1],
+        2 * full[0] - full[1],
     )
 
 

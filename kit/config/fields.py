@@ -36,7 +36,11 @@ def list_of(check: Check) -> Check:
 
 
 def token_ids(name: str, value: object) -> int | tuple[int, ...]:
-    return tuple(list_of(count)(name, value)) if isinstance(value, list | tuple) else token_id(name, value)
+    return (
+        tuple(list_of(count)(name, value))
+        if isinstance(value, list | tuple)
+        else token_id(name, value)
+    )
 
 
 class Fields:
@@ -62,13 +66,17 @@ class Fields:
         self.used.update(spellings)
         layer = self.overrides if any(key in self.overrides for key in spellings) else self.values
         found = {
-            key: check(f"{self.origin}: {key}", layer[key] if check is text else unquote(layer[key]))
+            key: check(
+                f"{self.origin}: {key}", layer[key] if check is text else unquote(layer[key])
+            )
             for key in spellings
             if layer.get(key) is not None
         }
         if not found:
             if default is REQUIRED:
-                raise self.error(f"{spellings[0]} is missing. Add it to the file, or to overrides=.")
+                raise self.error(
+                    f"{spellings[0]} is missing. Add it to the file, or to overrides=."
+                )
             return default
         value, *others = found.values()
         if any(other != value for other in others):
@@ -80,8 +88,14 @@ class Fields:
         """`get` for a spec's `field`, whose name serves as an override too."""
         spellings += (field,) if field in self.overrides else ()
         overridden = any(key in self.overrides for key in spellings)
-        given = [key for key in spellings if (self.overrides if overridden else self.values).get(key) is not None]
-        self.sources[field] = f"{'override' if overridden else self.kind} {given[0]}" if given else "default"
+        given = [
+            key
+            for key in spellings
+            if (self.overrides if overridden else self.values).get(key) is not None
+        ]
+        self.sources[field] = (
+            f"{'override' if overridden else self.kind} {given[0]}" if given else "default"
+        )
         return self.get(*spellings, check=check, default=default)
 
     def derive(self, field: str, value: object, reason: str) -> Any:
@@ -106,7 +120,11 @@ def unquote(value: object) -> Any:
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value.lower())
-    return int(value) if isinstance(value, float) and abs(value) < 2**53 and value.is_integer() else value
+    return (
+        int(value)
+        if isinstance(value, float) and abs(value) < 2**53 and value.is_integer()
+        else value
+    )
 
 
 def with_whole_numbers(values: Mapping[str, object]) -> dict[str, Any]:
@@ -119,7 +137,10 @@ def with_whole_numbers(values: Mapping[str, object]) -> dict[str, Any]:
             return [whole(item) for item in value]
         return unquote(value) if isinstance(value, float) else value
 
-    return {key: value if REAL_NUMBERS.search(str(key)) else whole(value) for key, value in values.items()}
+    return {
+        key: value if REAL_NUMBERS.search(str(key)) else whole(value)
+        for key, value in values.items()
+    }
 
 
 def grouped(*names: str) -> list[str]:

@@ -12,7 +12,11 @@ from kit.errors import check_flag, check_number, check_positive
 
 GLM4_VOCABULARY = 151_552
 # No released model has these, and transformers' class cannot compute them.
-UNUSUAL = {"rmsnorm": False, "apply_residual_connection_post_layernorm": True, "fp32_residual_connection": True}
+UNUSUAL = {
+    "rmsnorm": False,
+    "apply_residual_connection_post_layernorm": True,
+    "fp32_residual_connection": True,
+}
 # A key that marks another architecture under the same model_type.
 OTHER_ARCHITECTURES = {
     "position_encoding_2d": "ChatGLM 1, with its two-dimensional positions,",
@@ -48,8 +52,17 @@ def gpt_neox_13b(fields: Fields) -> Translation:
 
 def qwen(fields: Fields) -> Translation:
     """Qwen 1 computes what Qwen2 does, apart from a few switches. Its `intermediate_size` counts both projections."""
-    switches = {"use_dynamic_ntk": True, "use_logn_attn": True, "scale_attn_weights": False, "no_bias": False}
-    odd = [key for key, unusual in switches.items() if fields.get(key, check=check_flag, default=True) is unusual]
+    switches = {
+        "use_dynamic_ntk": True,
+        "use_logn_attn": True,
+        "scale_attn_weights": False,
+        "no_bias": False,
+    }
+    odd = [
+        key
+        for key, unusual in switches.items()
+        if fields.get(key, check=check_flag, default=True) is unusual
+    ]
     odd += ["rotary_pct"] * (fields.get("rotary_pct", check=check_positive, default=1) != 1)
     width = fields.get("intermediate_size", check=size)
     if "intermediate_size" not in fields.overrides:
@@ -57,9 +70,15 @@ def qwen(fields: Fields) -> Translation:
     values = {
         "intermediate_size": width,
         "head_dim": fields.read("head_dim", "kv_channels", check=size, default=None),
-        "rms_norm_eps": fields.read("norm_eps", "layer_norm_epsilon", check=check_positive, default=None),
-        "original_max_position_embeddings": fields.read("trained_length", "seq_length", check=size, default=None),
-        "rope_theta": fields.read("rope.theta", "rotary_emb_base", check=check_positive, default=None),
+        "rms_norm_eps": fields.read(
+            "norm_eps", "layer_norm_epsilon", check=check_positive, default=None
+        ),
+        "original_max_position_embeddings": fields.read(
+            "trained_length", "seq_length", check=size, default=None
+        ),
+        "rope_theta": fields.read(
+            "rope.theta", "rotary_emb_base", check=check_positive, default=None
+        ),
     }
     defaults = {"num_key_value_heads": None, "max_position_embeddings": 2048}
     unsupported = tuple(f"no transformers class follows its {key}" for key in odd)
@@ -69,7 +88,8 @@ def qwen(fields: Fields) -> Translation:
 def internlm2(fields: Fields) -> Translation:
     """InternLM2 computes what Llama does, with tensors of other names."""
     return Translation(
-        {"attention_bias": fields.read("qkv_bias", "bias", check=check_flag, default=True)}, layout="internlm2"
+        {"attention_bias": fields.read("qkv_bias", "bias", check=check_flag, default=True)},
+        layout="internlm2",
     )
 
 
@@ -86,7 +106,9 @@ def deepseek_moe(fields: Fields) -> Translation:
         "first_k_dense_replace": max(
             fields.get("first_k_dense_replace", check=count, default=0), layers * (not routed)
         ),
-        "num_key_value_heads": fields.read("num_kv_heads", "num_key_value_heads", check=size, default=None)
+        "num_key_value_heads": fields.read(
+            "num_kv_heads", "num_key_value_heads", check=size, default=None
+        )
         or fields.read("num_heads", "num_attention_heads", check=size),
         "num_attention_heads": fields.read("num_heads", "num_attention_heads", check=size),
     }
@@ -102,7 +124,9 @@ def deepseek_moe(fields: Fields) -> Translation:
 def chatglm(fields: Fields, *, family: str) -> Translation:
     """`rope_ratio` divides positions in ChatGLM2, and multiplies theta from ChatGLM3 on."""
     _refuse_other_architectures(fields)
-    fields.used.update(("original_rope", "prefix_projection"))  # one changes nothing, and the tensors show the other
+    fields.used.update(
+        ("original_rope", "prefix_projection")
+    )  # one changes nothing, and the tensors show the other
     bits = fields.read("quantization", "quantization_bit", check=count, default=0)
     if bits not in (0, 4, 8):
         raise fields.error(f"quantization_bit must be 0, 4 or 8; got {bits}.")
@@ -113,7 +137,8 @@ def chatglm(fields: Fields, *, family: str) -> Translation:
         "rms_norm_eps": fields.read(
             "norm_eps", "layernorm_epsilon", "rms_norm_eps", check=check_positive, default=1e-5
         ),
-        "attention_bias": fields.read("qkv_bias", "add_qkv_bias", check=check_flag, default=False) or bias,
+        "attention_bias": fields.read("qkv_bias", "add_qkv_bias", check=check_flag, default=False)
+        or bias,
         "mlp_bias": bias,
         "final_norm": fields.read("final_norm", "post_layer_norm", check=check_flag, default=True),
         "prefix_length": fields.read("prefix_length", "pre_seq_len", check=count, default=0),
@@ -138,22 +163,34 @@ def chatglm(fields: Fields, *, family: str) -> Translation:
 def _sizes(fields: Fields, grouped: bool) -> dict[str, Any]:
     hidden = fields.read("hidden_size", "hidden_size", check=size)
     heads = fields.read("num_heads", "num_attention_heads", check=size)
-    groups = fields.read("num_kv_heads", "multi_query_group_num", "num_key_value_heads", check=size, default=1)
+    groups = fields.read(
+        "num_kv_heads", "multi_query_group_num", "num_key_value_heads", check=size, default=1
+    )
     if not grouped:
         groups = fields.derive("num_kv_heads", heads, "as many as the query heads")
     if heads % groups:
-        raise fields.error(f"num_attention_heads ({heads}) is not a multiple of multi_query_group_num ({groups}).")
+        raise fields.error(
+            f"num_attention_heads ({heads}) is not a multiple of multi_query_group_num ({groups})."
+        )
     usual_length = fields.get("max_position_embeddings", check=size, default=2048)
     length = fields.read("max_length", "seq_length", check=size, default=usual_length)
     return {
-        "num_hidden_layers": fields.read("num_layers", "num_layers", "num_hidden_layers", check=size),
+        "num_hidden_layers": fields.read(
+            "num_layers", "num_layers", "num_hidden_layers", check=size
+        ),
         "hidden_size": hidden,
         "num_attention_heads": heads,
         "num_key_value_heads": groups,
-        "head_dim": fields.read("head_dim", "kv_channels", "head_dim", check=size, default=hidden // heads),
-        "intermediate_size": fields.read("intermediate_size", "ffn_hidden_size", "intermediate_size", check=size),
+        "head_dim": fields.read(
+            "head_dim", "kv_channels", "head_dim", check=size, default=hidden // heads
+        ),
+        "intermediate_size": fields.read(
+            "intermediate_size", "ffn_hidden_size", "intermediate_size", check=size
+        ),
         "vocab_size": fields.read("vocab_size", "padded_vocab_size", "vocab_size", check=size),
-        "max_position_embeddings": usual_length if "max_position_embeddings" in fields.overrides else length,
+        "max_position_embeddings": usual_length
+        if "max_position_embeddings" in fields.overrides
+        else length,
     }
 
 
@@ -164,7 +201,12 @@ def _rope_ratio(fields: Fields, family: str) -> dict[str, object]:
     if family != "chatglm2":
         return {"rope_theta": fields.derive("rope.theta", 10_000.0 * ratio, "rope_ratio")}
     fields.derive("rope.kind", "linear", "rope_ratio")
-    return {"rope_scaling": {"rope_type": "linear", "factor": fields.derive("rope.factor", ratio, "rope_ratio")}}
+    return {
+        "rope_scaling": {
+            "rope_type": "linear",
+            "factor": fields.derive("rope.factor", ratio, "rope_ratio"),
+        }
+    }
 
 
 def _refuse_other_architectures(fields: Fields) -> None:
@@ -181,7 +223,10 @@ def tell_generation(fields: Fields, checkpoint: Checkpoint | None) -> tuple[str,
         return "glm-4", "its vocabulary"
     hub_id = "" if checkpoint is None or checkpoint.is_local else checkpoint.name
     for name in (str(fields.values.get("_name_or_path")), hub_id):
-        if len(named := set(re.findall(r"chatglm[-_]?([23])(?!\d)|glm[-_]?4(?!\d)", name.lower()))) == 1:
+        if (
+            len(named := set(re.findall(r"chatglm[-_]?([23])(?!\d)|glm[-_]?4(?!\d)", name.lower())))
+            == 1
+        ):
             return (f"chatglm{number}" if (number := named.pop()) else "glm-4"), "its name"
     for filename in ("tokenizer_config.json", "tokenization_chatglm.py") if checkpoint else ():
         if checkpoint and (path := checkpoint.find(filename, absent_if_offline=True)):
@@ -190,7 +235,10 @@ def tell_generation(fields: Fields, checkpoint: Checkpoint | None) -> tuple[str,
                     return "chatglm3", filename
             if filename.endswith(".py"):
                 return "chatglm2", filename
-    if isinstance(eos := fields.get("eos_token_id", check=token_ids, default=None), tuple) and len(eos) > 1:
+    if (
+        isinstance(eos := fields.get("eos_token_id", check=token_ids, default=None), tuple)
+        and len(eos) > 1
+    ):
         return "chatglm3" if vocabulary == 65_024 else "glm-4", "its stop ids"
 
     ratio = fields.get("rope_ratio", check=check_positive, default=1)

@@ -39,7 +39,14 @@ SIZES = {
 }
 OPTIONAL_SIZES = {"num_key_value_heads": size, "head_dim": partial(count, high=2**16)}
 # Keys that are read by code that all classes share, or by the kit.
-SHARED = {"model_type", "torch_dtype", "quantization_config", "transformers_weights", "is_causal", "per_layer_config"}
+SHARED = {
+    "model_type",
+    "torch_dtype",
+    "quantization_config",
+    "transformers_weights",
+    "is_causal",
+    "per_layer_config",
+}
 # Parameters left over from another kind of scaling change nothing, and neither does YaRN's "finetuned".
 IN_ROPE_GROUPS = {"rope_type", "type", "rope_theta", "factor", TRAINED_LENGTH, "finetuned"}
 # A key with such a name, switched on and ignored, suggests that the checkpoint computes something else.
@@ -52,17 +59,23 @@ ROPE_SWITCH = re.compile(r"(use_)?(rope|rotary)(_pos_emb|_embeddings?)?")
 
 def keys_of(config_class: type[PreTrainedConfig]) -> set[str]:
     """The keys that a config class declares, under each of their names."""
-    return {field.name for field in dataclasses.fields(config_class)} | config_class.attribute_map.keys()
+    return {
+        field.name for field in dataclasses.fields(config_class)
+    } | config_class.attribute_map.keys()
 
 
-def text_config_class(config_class: type[PreTrainedConfig], values: Mapping[str, Any]) -> type[PreTrainedConfig]:
+def text_config_class(
+    config_class: type[PreTrainedConfig], values: Mapping[str, Any]
+) -> type[PreTrainedConfig]:
     """The class of a multimodal config's `text_config`, or else `config_class` itself."""
     if "text_config" not in config_class.sub_configs:
         return config_class
     return _part_class(config_class, "text_config", values.get("text_config") or {})
 
 
-def _part_class(config_class: type[PreTrainedConfig], name: str, part: Mapping[str, object]) -> type[PreTrainedConfig]:
+def _part_class(
+    config_class: type[PreTrainedConfig], name: str, part: Mapping[str, object]
+) -> type[PreTrainedConfig]:
     """The class of the nested config `name`, whose values are `part`."""
     declared = config_class.sub_configs[name]
     if declared is not AutoConfig:
@@ -78,7 +91,9 @@ def native_config(values: Mapping[str, object], origin: str) -> PreTrainedConfig
     config_class = CONFIG_MAPPING[values["model_type"]]
     values = _tidied(values, config_class, origin)
     if values.get("text_config"):
-        values["text_config"] = _tidied(values["text_config"], text_config_class(config_class, values), origin)
+        values["text_config"] = _tidied(
+            values["text_config"], text_config_class(config_class, values), origin
+        )
     # Only `from_pretrained` applies all of AutoConfig's rules, such as taking Mistral with layer_types for Ministral.
     with tempfile.TemporaryDirectory() as folder, quietly():
         try:
@@ -86,16 +101,22 @@ def native_config(values: Mapping[str, object], origin: str) -> PreTrainedConfig
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers' validators raise several classes
             reason = " ".join(str(error).split())
-            raise KitError(f"{origin}: transformers' {config_class.__name__} refuses this config: {reason}") from error
+            raise KitError(
+                f"{origin}: transformers' {config_class.__name__} refuses this config: {reason}"
+            ) from error
     config.name_or_path = ""
     inner = config.get_text_config()
-    if vars(inner).get("head_dim", 0) is None and rope_parameters_by_type(inner):  # transformers' scalings fail on None
+    if vars(inner).get("head_dim", 0) is None and rope_parameters_by_type(
+        inner
+    ):  # transformers' scalings fail on None
         inner.head_dim = head_size(inner)
     _check_result(inner, origin)
     return config
 
 
-def _tidied(values: Mapping[str, Any], config_class: type[PreTrainedConfig], origin: str) -> dict[str, Any]:
+def _tidied(
+    values: Mapping[str, Any], config_class: type[PreTrainedConfig], origin: str
+) -> dict[str, Any]:
     """`values`, with their sizes checked and their RoPE parameters in one group."""
     tidy = {}
     for key, value in values.items():
@@ -104,7 +125,11 @@ def _tidied(values: Mapping[str, Any], config_class: type[PreTrainedConfig], ori
         if (check := (SIZES | OPTIONAL_SIZES).get(key)) and not isinstance(value, list | None):
             value = check(f"{origin}: {key}", unquote(value))
         if key in ("dtype", "torch_dtype") and not isinstance(value, Mapping):
-            value = dtype_name(value) if isinstance(getattr(torch, dtype_name(value), None), torch.dtype) else None
+            value = (
+                dtype_name(value)
+                if isinstance(getattr(torch, dtype_name(value), None), torch.dtype)
+                else None
+            )
         tidy[key] = value
     return _with_one_rope_group(_typed(tidy, config_class), origin)
 
@@ -124,7 +149,9 @@ def _typed(values: Mapping[str, Any], config_class: type[PreTrainedConfig]) -> d
             elif value is not None:  # such as a list with transformers' own spelling of infinity
                 typed[key] = _as_float(value) if "float" in str(field.type) else value
         elif value is not None or key != "head_dim":
-            typed[key] = unquote(value) if isinstance(value, str) and key != "_name_or_path" else value
+            typed[key] = (
+                unquote(value) if isinstance(value, str) and key != "_name_or_path" else value
+            )
     return typed
 
 
@@ -164,14 +191,20 @@ def _with_one_rope_group(values: dict[str, Any], origin: str) -> dict[str, objec
     groups = {group: values[group] for group in ROPE_GROUPS if values.get(group)}
     if any(isinstance(one, Mapping) for group in groups.values() for one in group.values()):
         return values | _unquoted(groups)
-    fields.get("rope_theta", "rotary_emb_base", *grouped("rope_theta"), check=check_theta, default=None)
+    fields.get(
+        "rope_theta", "rotary_emb_base", *grouped("rope_theta"), check=check_theta, default=None
+    )
     fields.get(*grouped("factor"), check=check_factor, default=None)
     # Older names, such as "su" and "mrope", stay beside the kind that a class takes them for.
-    kinds = [key for key in grouped("rope_type", "type") if str(fields.values.get(key)) in PARAMETERS]
+    kinds = [
+        key for key in grouped("rope_type", "type") if str(fields.values.get(key)) in PARAMETERS
+    ]
     if "long_factor" not in str(groups):
         fields.get(*kinds, check=text, default=None)
     merged = {key: _unquoted(value) for group in groups.values() for key, value in group.items()}
-    return {key: value for key, value in values.items() if key not in groups} | dict.fromkeys(list(groups)[-1:], merged)
+    return {key: value for key, value in values.items() if key not in groups} | dict.fromkeys(
+        list(groups)[-1:], merged
+    )
 
 
 def _unquoted(value: object) -> Any:
@@ -184,7 +217,9 @@ def _unquoted(value: object) -> Any:
 
 def _check_result(config: PreTrainedConfig, origin: str) -> None:
     """Refuse what transformers accepts in a config, and then ignores or fails on."""
-    heads, kv_heads = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    heads, kv_heads = (
+        vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads")
+    )
     if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
         raise KitError(
             f"{origin}: num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})."
@@ -193,13 +228,24 @@ def _check_result(config: PreTrainedConfig, origin: str) -> None:
     if isinstance(per_token, int) and isinstance(total, int) and total > 1:
         count(f"{origin}: num_experts_per_tok", per_token, high=total)
     for layer_type, parameters in rope_parameters_by_type(config).items():
-        kind, spelling = parameters.get("rope_type", "default"), "type" if "type" in parameters else "rope_type"
+        kind, spelling = (
+            parameters.get("rope_type", "default"),
+            "type" if "type" in parameters else "rope_type",
+        )
         check_choice(f"{origin}: rope_scaling.{spelling}", kind, ["default", *ROPE_INIT_FUNCTIONS])
         head_dim = vars(config).get("head_dim")
-        if isinstance(head_dim, int) and head_dim % 2 and parameters.get("partial_rotary_factor", 1) == 1:
-            raise KitError(f"{origin}: head_dim is {head_dim}, which is not a whole number of RoPE pairs.")
+        if (
+            isinstance(head_dim, int)
+            and head_dim % 2
+            and parameters.get("partial_rotary_factor", 1) == 1
+        ):
+            raise KitError(
+                f"{origin}: head_dim is {head_dim}, which is not a whole number of RoPE pairs."
+            )
         if kind == "default" and parameters.get("factor") not in (None, 1):
-            raise KitError(f"{origin}: the rotary factor is {parameters['factor']}, but rope_type names no scaling.")
+            raise KitError(
+                f"{origin}: the rotary factor is {parameters['factor']}, but rope_type names no scaling."
+            )
         if kind != "default" and is_ordinary(parameters):
             try:
                 rope_of(config, layer_type, pairing="halves")
@@ -222,7 +268,10 @@ def ignored_keys(values: Mapping[str, object], config_classes: Iterable[Any]) ->
     for one in config_classes:
         known |= keys_of(one) | keys_in_source(one) | UNALTERED.get(one.model_type, {}).keys()
     if "rope_parameters" in known:
-        known |= {"rope_theta", *(f"{group}.{name}" for group in ROPE_GROUPS for name in IN_ROPE_GROUPS | known)}
+        known |= {
+            "rope_theta",
+            *(f"{group}.{name}" for group in ROPE_GROUPS for name in IN_ROPE_GROUPS | known),
+        }
     return {
         key: value
         for key, value in values.items()

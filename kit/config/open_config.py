@@ -14,7 +14,13 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from kit.checkpoint import Checkpoint, open_checkpoint
 from kit.config.fields import ROPE_GROUPS, Fields, count, size, with_whole_numbers
 from kit.config.foreign import Translation
-from kit.config.native import ignored_keys, keys_of, may_change_the_maths, native_config, text_config_class
+from kit.config.native import (
+    ignored_keys,
+    keys_of,
+    may_change_the_maths,
+    native_config,
+    text_config_class,
+)
 from kit.config.overrides import FIELD_KEYS, as_config_keys, overridden
 from kit.config.own_keys import FORMAT_KEY, FORMAT_VERSION, with_alterations
 from kit.config.registry import PRESETS, Family, find_family, find_preset, preset_values, recognise
@@ -56,7 +62,10 @@ def open_config(
     overrides, preset = dict(overrides or {}), find_preset(family)
     chosen = None if family is None else find_family(PRESETS[preset][0] if preset else family)
     # The first rank of a split model has a config for its own layers only.
-    whole, checkpoint = model_state(source).whole_config if isinstance(source, nn.Module) else None, None
+    whole, checkpoint = (
+        model_state(source).whole_config if isinstance(source, nn.Module) else None,
+        None,
+    )
     source = source if isinstance(source, Checkpoint) else getattr(source, "config", source)
     if isinstance(source, Mapping) or hasattr(source, "to_dict"):
         values, origin = dict(source if isinstance(source, Mapping) else source.to_dict()), "config"
@@ -65,11 +74,19 @@ def open_config(
     elif (named := find_preset(source)) and not os.path.exists(source):
         return _preset(named, chosen, overrides)
     else:
-        checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, token)
-        if checkpoint.is_local and checkpoint.find(checkpoint.config_name) is None and (named := preset_for(family)):
+        checkpoint = (
+            source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, token)
+        )
+        if (
+            checkpoint.is_local
+            and checkpoint.find(checkpoint.config_name) is None
+            and (named := preset_for(family))
+        ):
             return _preset(named, None, overrides)
         values, origin = _config_of(checkpoint), f"{checkpoint.name}/{checkpoint.config_name}"
-    chosen, evidence = (chosen, "given") if chosen else recognise(Fields(values, origin, overrides), checkpoint)
+    chosen, evidence = (
+        (chosen, "given") if chosen else recognise(Fields(values, origin, overrides), checkpoint)
+    )
     is_built = isinstance(source, PreTrainedConfig)
     return _opened(values, overrides, origin, chosen, evidence, is_built=is_built)
 
@@ -80,17 +97,29 @@ def preset_for(family: str | None) -> str | None:
 
 
 def _preset(name: str, family: Family | None, overrides: dict[str, object]) -> OpenedConfig:
-    return _opened(preset_values(name), overrides, f"preset {name}", family or find_family(PRESETS[name][0]), "preset")
+    return _opened(
+        preset_values(name),
+        overrides,
+        f"preset {name}",
+        family or find_family(PRESETS[name][0]),
+        "preset",
+    )
 
 
 def _config_of(checkpoint: Checkpoint) -> dict[str, object]:
     try:
         return checkpoint.config()
     except KitError as error:
-        if checkpoint.is_local and not (checkpoint.find(checkpoint.config_name) or checkpoint.other_kind()):
+        if checkpoint.is_local and not (
+            checkpoint.find(checkpoint.config_name) or checkpoint.other_kind()
+        ):
             hint = f"If it holds the weights of a preset, name that with family=. The presets are {', '.join(PRESETS)}."
-            raise KitError(f"Found no {checkpoint.config_name} in {checkpoint.name!r}. {hint}") from error
-        if "/" in checkpoint.name or not (close := difflib.get_close_matches(checkpoint.name.lower(), PRESETS, 1, 0.8)):
+            raise KitError(
+                f"Found no {checkpoint.config_name} in {checkpoint.name!r}. {hint}"
+            ) from error
+        if "/" in checkpoint.name or not (
+            close := difflib.get_close_matches(checkpoint.name.lower(), PRESETS, 1, 0.8)
+        ):
             raise
         raise KitError(f"{error} Did you mean the preset {close[0]!r}?") from error
 
@@ -110,11 +139,15 @@ def _opened(
     try:
         raw = with_whole_numbers(family.rewrite(with_whole_numbers(copy.deepcopy(raw))))
     except (KeyError, TypeError, ValueError) as error:
-        raise KitError(f"{origin}: the {family.name} family's translate failed: {error!r}") from error
+        raise KitError(
+            f"{origin}: the {family.name} family's translate failed: {error!r}"
+        ) from error
     fields = Fields(raw, origin, overrides, "preset" if evidence == "preset" else "key")
     translation = family.translate(fields) if family.translate else Translation()
     read = fields.used - set(ROPE_GROUPS)
-    values, passed_on = ({key: one[key] for key in one if key not in read} for one in (raw, overrides))
+    values, passed_on = (
+        {key: one[key] for key in one if key not in read} for one in (raw, overrides)
+    )
     translated = {key: value for key, value in translation.values.items() if value is not None}
     values = {**translation.defaults, **values, **translated, "model_type": family.native_type}
     values, changed = _with_overrides(values, passed_on, origin)
@@ -141,7 +174,9 @@ def _opened(
     sources = _sources(config.get_text_config(), raw, fields) | {"family": evidence}
     name = config.model_type if family.name == family.native_type else family.name
     unused_keys = tuple(sorted(unused.keys() | set(filter(CODE_KEYS.fullmatch, map(str, raw)))))
-    return OpenedConfig(with_alterations(config), name, origin, translation, sources, unused_keys, tuple(repairs))
+    return OpenedConfig(
+        with_alterations(config), name, origin, translation, sources, unused_keys, tuple(repairs)
+    )
 
 
 def _without_code(values: Mapping[str, object]) -> dict[str, object]:
@@ -152,7 +187,9 @@ def _without_code(values: Mapping[str, object]) -> dict[str, object]:
     }
 
 
-def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: str) -> tuple[dict[str, Any], set[str]]:
+def _with_overrides(
+    values: dict[str, Any], overrides: dict[str, Any], origin: str
+) -> tuple[dict[str, Any], set[str]]:
     """The new values, and the keys that were given one. In a multimodal config, the overrides are for the text."""
     outer = CONFIG_MAPPING[values["model_type"]]
     if not isinstance(values.get("text_config") or {}, Mapping):
@@ -162,8 +199,14 @@ def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: s
     given = {key for key, value in overrides.items() if value is not None}
     if inner is outer or not overrides:
         return overridden(values, overrides, inner), given
-    own = {key: value for key, value in overrides.items() if key in keys_of(outer) | {"quantization_config"}}
-    for_text = {key: value for key, value in overrides.items() if key in keys_of(inner) or key not in own}
+    own = {
+        key: value
+        for key, value in overrides.items()
+        if key in keys_of(outer) | {"quantization_config"}
+    }
+    for_text = {
+        key: value for key, value in overrides.items() if key in keys_of(inner) or key not in own
+    }
     text = values.get("text_config") or native_config(values, origin).text_config.to_dict()
     text = overridden({**text, **(own.get("text_config") or {})}, for_text, inner)
     return values | own | {"text_config": text}, given
@@ -172,9 +215,13 @@ def _with_overrides(values: dict[str, Any], overrides: dict[str, Any], origin: s
 def _check_the_kits_own_keys(values: dict[str, object], origin: str) -> None:
     fields = Fields(values, origin)
     if fields.get(FORMAT_KEY, check=size, default=FORMAT_VERSION) > FORMAT_VERSION:
-        raise fields.error(f"{FORMAT_KEY} is above {FORMAT_VERSION}. A later version saved this. Upgrade the kit.")
+        raise fields.error(
+            f"{FORMAT_KEY} is above {FORMAT_VERSION}. A later version saved this. Upgrade the kit."
+        )
     if not isinstance(values.get("quantization_config") or {}, Mapping):
-        raise fields.error(f"quantization_config must be an object; got {values['quantization_config']!r}.")
+        raise fields.error(
+            f"quantization_config must be an object; got {values['quantization_config']!r}."
+        )
     if values["model_type"] == "gpt_neox":
         check_choice(f"{origin}: norm", values.get("norm", "layer"), ("layer", "rms"))
     if values["model_type"] == "glm":
@@ -192,41 +239,70 @@ def _refuse_unknown_overrides(
     keys: set[str], unused: Mapping[str, object], values: dict[str, object], family: Family
 ) -> None:
     for key in sorted(keys & unused.keys()):
-        close = difflib.get_close_matches(key, [*FIELD_KEYS, *keys_of(CONFIG_MAPPING[values["model_type"]])], n=1)
+        close = difflib.get_close_matches(
+            key, [*FIELD_KEYS, *keys_of(CONFIG_MAPPING[values["model_type"]])], n=1
+        )
         hint = f" Did you mean {close[0]!r}?" if close and close != [key] else ""
         raise KitError(f"overrides: the {family.name} family has no setting {key!r}.{hint}")
 
 
-def _repair_windows(config: PreTrainedConfig, unused: dict[str, object], origin: str, repairs: list[str]) -> None:
+def _repair_windows(
+    config: PreTrainedConfig, unused: dict[str, object], origin: str, repairs: list[str]
+) -> None:
     if getattr(config, "use_sliding_window", True) is False:
-        if vars(config).get("sliding_window") and "sliding_attention" not in (vars(config).get("layer_types") or ()):
-            repairs.append(f"sliding_window was {config.sliding_window}, though use_sliding_window is off: removed")
+        if vars(config).get("sliding_window") and "sliding_attention" not in (
+            vars(config).get("layer_types") or ()
+        ):
+            repairs.append(
+                f"sliding_window was {config.sliding_window}, though use_sliding_window is off: removed"
+            )
             config.sliding_window = None
         unused |= dict.fromkeys(unused.keys() & {"sliding_window", "max_window_layers"})
     kinds = vars(config).get("layer_types") or ()
-    if "sliding_attention" in kinds and vars(config).get("sliding_window", 0) is None and not unused.get("layer_types"):
-        if not hasattr(config, "use_sliding_window"):  # elsewhere, a layer's type may also choose its RoPE
-            raise KitError(f"{origin}: layer_types has sliding_attention layers, but sliding_window is null.")
+    if (
+        "sliding_attention" in kinds
+        and vars(config).get("sliding_window", 0) is None
+        and not unused.get("layer_types")
+    ):
+        if not hasattr(
+            config, "use_sliding_window"
+        ):  # elsewhere, a layer's type may also choose its RoPE
+            raise KitError(
+                f"{origin}: layer_types has sliding_attention layers, but sliding_window is null."
+            )
         config.layer_types = [kind.replace("sliding_", "full_") for kind in kinds]
-        repairs.append("layer_types had sliding_attention layers, though there is no window: made full_attention")
+        repairs.append(
+            "layer_types had sliding_attention layers, though there is no window: made full_attention"
+        )
     for key in CACHE_KEYS:
         if unused.get(key) and key in vars(config):
             delattr(config, key)
-            repairs.append(f"{key} is ignored by this model, but would have truncated its cache: removed")
+            repairs.append(
+                f"{key} is ignored by this model, but would have truncated its cache: removed"
+            )
 
 
-def _refuse_ignored_partial_rotation(config: PreTrainedConfig, unused: Mapping[str, object], origin: str) -> None:
+def _refuse_ignored_partial_rotation(
+    config: PreTrainedConfig, unused: Mapping[str, object], origin: str
+) -> None:
     """A class that rotates whole heads ignores this key, but transformers' scalings do not, so the model would fail."""
     shares = [
-        value for key, value in unused.items() if key.endswith("partial_rotary_factor") and value not in (None, 1)
+        value
+        for key, value in unused.items()
+        if key.endswith("partial_rotary_factor") and value not in (None, 1)
     ]
     if shares and any(
-        one.get("rope_type") in PARAMETERS.keys() - {"default"} for one in rope_parameters_by_type(config).values()
+        one.get("rope_type") in PARAMETERS.keys() - {"default"}
+        for one in rope_parameters_by_type(config).values()
     ):
-        raise KitError(f"{origin}: partial_rotary_factor is {shares[0]}, but this family rotates whole heads.")
+        raise KitError(
+            f"{origin}: partial_rotary_factor is {shares[0]}, but this family rotates whole heads."
+        )
 
 
-def _refuse_ignored_keys(config: PreTrainedConfig, unused: Mapping[str, object], origin: str, family: Family) -> None:
+def _refuse_ignored_keys(
+    config: PreTrainedConfig, unused: Mapping[str, object], origin: str, family: Family
+) -> None:
     ignored = {key: x for key, x in unused.items() if may_change_the_maths(key, x, config)}
     if ignored:
         settings = " and ".join(f"{key} = {value!r:.80}" for key, value in ignored.items())

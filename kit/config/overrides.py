@@ -15,14 +15,26 @@ FIELD_KEYS = {
     "num_heads": ("num_attention_heads",),
     "num_kv_heads": ("num_key_value_heads", "num_kv_heads"),
     "head_dim": ("head_dim",),
-    "intermediate_size": ("intermediate_size_mlp", "intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner"),
+    "intermediate_size": (
+        "intermediate_size_mlp",
+        "intermediate_size",
+        "ffn_dim",
+        "ffn_hidden_size",
+        "n_inner",
+    ),
     "vocab_size": ("vocab_size",),
     "trained_length": (TRAINED_LENGTH,),
     "max_length": ("max_position_embeddings", "max_seq_len"),
     "sliding_window": ("sliding_window",),
     "chunk_size": ("attention_chunk_size",),
     "norm": ("norm",),
-    "norm_eps": ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon"),
+    "norm_eps": (
+        "rms_norm_eps",
+        "layer_norm_eps",
+        "layer_norm_epsilon",
+        "norm_eps",
+        "norm_epsilon",
+    ),
     "final_norm": ("final_norm",),
     "activation": ("hidden_activation", "hidden_act", "activation_function"),
     "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
@@ -41,7 +53,16 @@ FIELD_KEYS = {
     "rope.width": ("partial_rotary_factor", "rotary_pct", "rope_parameters.partial_rotary_factor"),
 }
 # Lists whose length may equal the number of layers by chance.
-OTHER_LISTS = ("_id", "_ids", "_indices", "_limit", "_section", "only_layers", "moe_layers", "architectures")
+OTHER_LISTS = (
+    "_id",
+    "_ids",
+    "_indices",
+    "_limit",
+    "_section",
+    "only_layers",
+    "moe_layers",
+    "architectures",
+)
 WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
 # What a new scaling leaves as it was, with the spellings that each may have outside the RoPE parameters.
 UNSCALED = {
@@ -62,7 +83,9 @@ def as_config_keys(overrides: Mapping[str, object], keys: Collection[str]) -> di
 
     def spelling(name: str) -> str:
         spellings = FIELD_KEYS.get(name, (name,))
-        return next((key for key in spellings if key in keys), name if name in keys else spellings[0])
+        return next(
+            (key for key in spellings if key in keys), name if name in keys else spellings[0]
+        )
 
     spelled = {spelling(str(name)): value for name, value in overrides.items()}
     if spelled.get("sliding_window") and "use_sliding_window" in keys:
@@ -71,12 +94,17 @@ def as_config_keys(overrides: Mapping[str, object], keys: Collection[str]) -> di
 
 
 def overridden(
-    values: Mapping[str, object], overrides: Mapping[str, object], config_class: type[PreTrainedConfig]
+    values: Mapping[str, object],
+    overrides: Mapping[str, object],
+    config_class: type[PreTrainedConfig],
 ) -> dict[str, Any]:
     """A config's `values` with `overrides`, which are named by config keys."""
     own_name = config_class.attribute_map.get
     overrides = {own_name(key, key): value for key, value in overrides.items()}
-    values = {own_name(key, key) if own_name(key) in overrides else key: value for key, value in values.items()}
+    values = {
+        own_name(key, key) if own_name(key) in overrides else key: value
+        for key, value in values.items()
+    }
     depth = own_name("num_hidden_layers", "num_hidden_layers")
     before, after = (unquote(one.get(depth)) for one in (values, overrides))
     if isinstance(before, int) and isinstance(after, int) and after < before:
@@ -94,15 +122,23 @@ def per_layer_lists(values: Mapping[str, object], layers: int, kept: slice) -> d
     return {
         key: value[kept]
         for key, value in values.items()
-        if isinstance(value, list | tuple) and len(value) == layers and not key.endswith(OTHER_LISTS)
+        if isinstance(value, list | tuple)
+        and len(value) == layers
+        and not key.endswith(OTHER_LISTS)
     }
 
 
 def _with_rope_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, object]:
     """The RoPE parameters end up in one group, where they win over every other spelling."""
-    changes = {key.partition(".")[2]: value for key, value in overrides.items() if key.startswith(ROPE_GROUPS)}
+    changes = {
+        key.partition(".")[2]: value
+        for key, value in overrides.items()
+        if key.startswith(ROPE_GROUPS)
+    }
     is_replaced = changes.pop("", ...) is not ...
-    changes |= {name: overrides[key] for name, keys in UNSCALED.items() for key in keys if key in overrides}
+    changes |= {
+        name: overrides[key] for name, keys in UNSCALED.items() for key in keys if key in overrides
+    }
     groups = [layer.get(group) or {} for layer in (values, overrides) for group in ROPE_GROUPS]
     if not (changes or is_replaced):
         return values
@@ -116,7 +152,11 @@ def _with_rope_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -
     by_type = FULL_ATTENTION in old
     own = old[FULL_ATTENTION] if by_type else old
     dropped = {"type", "rope_type"} if {"type", "rope_type"} & changes.keys() else set()
-    own = {key: value for key, value in own.items() if key not in dropped and (key in UNSCALED or not is_replaced)}
+    own = {
+        key: value
+        for key, value in own.items()
+        if key not in dropped and (key in UNSCALED or not is_replaced)
+    }
     own = {key: value for key, value in (own | new | changes).items() if value is not None}
     for name in UNSCALED.keys() & (new | changes).keys():
         values = {key: value for key, value in values.items() if key not in UNSCALED[name]}

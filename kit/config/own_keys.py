@@ -8,8 +8,6 @@ from torch import nn
 from transformers import GlmConfig, GPTNeoXConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from kit.errors import KitError
-
 # A saved config has the lowest version that can read it, so that an older release refuses only what
 # it would get wrong. Version 1 has changed layers, and version 2 a remapping or an ablation.
 FORMAT_KEY, FORMAT_VERSION = "kit_format_version", 2
@@ -25,7 +23,6 @@ UNALTERED: dict[str, dict[str, Any]] = {
     "glm": {"mlp_bias": False, "prefix_length": 0, "final_norm": True},
     "gpt_neox": {"norm": "layer"},
 }
-METHOD, PACKED_VERSION = "kit", 1  # in the quantization_config of a model with the kit's packed layers
 
 
 class AlteredGlmConfig(GlmConfig):
@@ -76,33 +73,14 @@ def alter_layers(model: PreTrainedModel) -> None:
         if not config.final_norm:
             decoder.norm = nn.Identity()
         for layer in decoder.layers:
-            for linear in (layer.self_attn.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj) * config.mlp_bias:
+            for linear in (
+                layer.self_attn.o_proj,
+                layer.mlp.gate_up_proj,
+                layer.mlp.down_proj,
+            ) * config.mlp_bias:
                 linear.bias = nn.Parameter(torch.empty(linear.out_features))
             for name in ("prefix_keys", "prefix_values") * bool(config.prefix_length):
-                empty = torch.empty(config.num_key_value_heads, config.prefix_length, config.head_dim)
+                empty = torch.empty(
+                    config.num_key_value_heads, config.prefix_length, config.head_dim
+                )
                 layer.self_attn.register_parameter(name, nn.Parameter(empty))
-
-
-def scheme_in(settings: Any) -> str | None:
-    """The scheme of a config's `quantization_config`."""
-    if not settings:
-        return None
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
-    method = settings.get("quant_method", "unknown")
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "llm.int8"
-    method = str(getattr(method, "value", method))
-    return settings["scheme"] if method == METHOD else method
-
-
-def is_packed(settings: object) -> bool:
-    """Whether a config's `quantization_config` is the kit's own."""
-    if not isinstance(settings, dict) or settings.get("quant_method") != METHOD:
-        return False
-    if settings.get("version") != PACKED_VERSION or settings.get("scheme") not in ("int8", "int4"):
-        raise KitError(f"quantization_config {settings} comes from a later version of the kit. Upgrade it.")
-    return True
-
-
-def packed_settings(scheme: str) -> dict[str, object]:
-    return {"quant_method": METHOD, "version": PACKED_VERSION, "scheme": scheme}

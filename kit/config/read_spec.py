@@ -13,11 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from kit.config.empty_model import empty_model, run_on_meta
 from kit.config.open_config import OpenedConfig, open_config
 from kit.config.overrides import FIELD_KEYS, value_of
-from kit.config.own_keys import scheme_in
 from kit.config.spec import Experts, ModelSpec, Weights
 from kit.errors import KitError, as_list, warn_user
 from kit.internals import quietly
 from kit.model.parts import find_decoder, head_and_embedding, layer_stack, module_name, moe_modules
+from kit.model.quantized import scheme_in
 from kit.model.rope import model_rope, rope_modules
 from kit.rope.from_config import FULL_ATTENTION, layer_config, lengths_of, rope_parameters_by_type
 from kit.rope.spec import RopeSpec
@@ -45,9 +45,13 @@ def read_spec(
     are read.
     """
     if not isinstance(source, ModelSpec):
-        return describe(open_config(source, family=family, revision=revision, token=token, overrides=overrides))
+        return describe(
+            open_config(source, family=family, revision=revision, token=token, overrides=overrides)
+        )
     if family or overrides:
-        raise KitError("family= and overrides= apply to a config, but this source is already a spec.")
+        raise KitError(
+            "family= and overrides= apply to a config, but this source is already a spec."
+        )
     return source
 
 
@@ -64,9 +68,13 @@ def describe(opened: OpenedConfig) -> ModelSpec:
     layers = getattr(config, "num_hidden_layers", None) or len(stack)
     kinds = _layer_types(own_config, layers, attention)
     rotates = tuple(kind not in ("linear_attention", "conv") for kind in kinds)
-    rotates = found.rotates if found and rope_modules(model) and len(found.rotates) == layers else rotates
+    rotates = (
+        found.rotates if found and rope_modules(model) and len(found.rotates) == layers else rotates
+    )
     ropes = _ropes(model, {kind for kind, does in zip(kinds, rotates, strict=True) if does})
-    windowed = tuple(index for index, kind in enumerate(kinds) if "sliding" in kind and _window(text))
+    windowed = tuple(
+        index for index, kind in enumerate(kinds) if "sliding" in kind and _window(text)
+    )
     chunked = tuple(index for index, kind in enumerate(kinds) if kind == "chunked_attention")
     head, embedding = head_and_embedding(model)
     trained, claimed = lengths_of(config)
@@ -76,10 +84,13 @@ def describe(opened: OpenedConfig) -> ModelSpec:
         **_sizes(model, config, attention),
         trained_length=trained,
         max_length=claimed,
-        rope=ropes.get(FULL_ATTENTION) or (next(iter(ropes.values())) if _all_alike(ropes, config) else None),
+        rope=ropes.get(FULL_ATTENTION)
+        or (next(iter(ropes.values())) if _all_alike(ropes, config) else None),
         ropes=ropes,
         layer_types=kinds,
-        rotating_layers=tuple(index for index, kind in enumerate(kinds) if rotates[index] and kind in ropes),
+        rotating_layers=tuple(
+            index for index, kind in enumerate(kinds) if rotates[index] and kind in ropes
+        ),
         sliding_window=_window(text) if windowed else None,
         windowed_layers=windowed,
         chunk_size=value_of(config, "chunk_size") if chunked else None,
@@ -87,8 +98,12 @@ def describe(opened: OpenedConfig) -> ModelSpec:
         experts=_experts(model, config),
         tie_embeddings=getattr(head, "weight", None) is getattr(embedding, "weight", embedding),
         prefix_length=value_of(config, "prefix_length") or 0,
-        **{name: _token_id(opened.config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")},
-        quantization=opened.translation.quantization or scheme_in(getattr(opened.config, "quantization_config", None)),
+        **{
+            name: _token_id(opened.config, name)
+            for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+        },
+        quantization=opened.translation.quantization
+        or scheme_in(getattr(opened.config, "quantization_config", None)),
         block_prefix=opened.translation.block_prefix or module_name(model, stack),
         unsupported=opened.translation.unsupported,
         sources=opened.sources,
@@ -102,7 +117,9 @@ def describe(opened: OpenedConfig) -> ModelSpec:
 
 def _with_edits(config: PreTrainedConfig, edits: Mapping[str, Any]) -> ModelSpec:
     """The spec of `config` after changes to a spec's fields."""
-    overrides = {name: value for name, value in edits.items() if name in FIELD_KEYS and name != "experts"}
+    overrides = {
+        name: value for name, value in edits.items() if name in FIELD_KEYS and name != "experts"
+    }
     if (rope := edits.get("rope")) is not None:
         overrides["rope_parameters"] = rope.to_transformers(rope.width)
     return describe(open_config(config, overrides=overrides))
@@ -115,14 +132,19 @@ def _window(config: PreTrainedConfig) -> int | None:
 def _all_alike(ropes: dict[str, RopeSpec], config: PreTrainedConfig) -> bool:
     """Whether any of `ropes` can stand for the model's, as it cannot where that of the full layers is unknown."""
     return bool(ropes) and (
-        FULL_ATTENTION not in rope_parameters_by_type(config) or FULL_ATTENTION not in config.layer_types
+        FULL_ATTENTION not in rope_parameters_by_type(config)
+        or FULL_ATTENTION not in config.layer_types
     )
 
 
 def _attention_in(model: PreTrainedModel) -> Any:
     """The softmax attention of the first full-attention layer, or else of any. Mamba has none."""
     kinds = getattr(find_decoder(model).config, "layer_types", None) or ()
-    full = [layer for layer, kind in zip(layer_stack(model), kinds, strict=False) if kind == FULL_ATTENTION]
+    full = [
+        layer
+        for layer, kind in zip(layer_stack(model), kinds, strict=False)
+        if kind == FULL_ATTENTION
+    ]
     modules = (module for layer in (*full, *layer_stack(model)) for module in layer.modules())
     found = [one for one in modules if type(one).__name__.endswith(("Attention", "Attn", "MLA"))]
     return next((one for one in found if hasattr(one, "is_causal")), found[0] if found else None)
@@ -142,7 +164,9 @@ def _layer_types(config: PreTrainedConfig, layers: int, attention: nn.Module) ->
 def _ropes(model: PreTrainedModel, kinds: set[str]) -> dict[str, RopeSpec]:
     """The rotary embedding of each of `kinds`. One that cannot be described is left out, with a warning."""
     config, ropes = find_decoder(model).config, {}
-    has_rope = (rope_modules(model) and rope_parameters_by_type(config)) or vars(config).get("rotary_dim")
+    has_rope = (rope_modules(model) and rope_parameters_by_type(config)) or vars(config).get(
+        "rotary_dim"
+    )
     for kind in sorted(kinds) if has_rope else ():
         try:
             ropes[kind] = model_rope(model, kind if getattr(config, "layer_types", None) else None)
@@ -152,7 +176,9 @@ def _ropes(model: PreTrainedModel, kinds: set[str]) -> dict[str, RopeSpec]:
     return ropes
 
 
-def _sizes(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module) -> dict[str, Any]:
+def _sizes(
+    model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module
+) -> dict[str, Any]:
     def of_attention(*names: str) -> Any:
         return next(filter(None, (getattr(attention, name, None) for name in names)), None)
 
@@ -160,7 +186,8 @@ def _sizes(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Modul
     return {
         "hidden_size": hidden,
         "num_heads": heads,
-        "num_kv_heads": heads and (of_attention("num_kv_heads") or value_of(config, "num_kv_heads") or heads),
+        "num_kv_heads": heads
+        and (of_attention("num_kv_heads") or value_of(config, "num_kv_heads") or heads),
         "head_dim": of_attention("qk_head_dim", "head_dim") or (hidden // heads if heads else 0),
         "intermediate_size": _intermediate_size(model, config),
         "vocab_size": config.vocab_size,
@@ -200,31 +227,51 @@ def _typical_layer(model: PreTrainedModel, attention: nn.Module) -> nn.Module:
     return nn.ModuleDict({name: one[0] for name, one in parts if isinstance(one, nn.ModuleList)})
 
 
-def _parts(model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module) -> dict[str, Any]:
+def _parts(
+    model: PreTrainedModel, config: PreTrainedConfig, attention: nn.Module
+) -> dict[str, Any]:
     layer = _typical_layer(model, attention)
     inside = dict(attention.named_modules()) if attention else {}
-    projections = {name: one.bias is not None for name, one in inside.items() if isinstance(one, LINEAR)}
+    projections = {
+        name: one.bias is not None for name, one in inside.items() if isinstance(one, LINEAR)
+    }
     rest = {name: one for name, one in layer.named_modules() if one not in inside.values()}
-    mlp = [name for name, _ in layer.named_parameters() if re.match(r"mlp|feed_forward|ffn|fc\d|\w*moe", name)]
+    mlp = [
+        name
+        for name, _ in layer.named_parameters()
+        if re.match(r"mlp|feed_forward|ffn|fc\d|\w*moe", name)
+    ]
     norms = [one for name, one in rest.items() if _is_norm(one) or name.endswith("norm")]
-    outputs = [biased for name, biased in projections.items() if re.search(r"^(o_|out|dense|c_proj)", name)]
+    outputs = [
+        biased for name, biased in projections.items() if re.search(r"^(o_|out|dense|c_proj)", name)
+    ]
     parallel = value_of(config, "parallel_residual")
     after_layers = [
-        name for name, one in find_decoder(model).named_children() if _is_norm(one) and not BEFORE_LAYERS.search(name)
+        name
+        for name, one in find_decoder(model).named_children()
+        if _is_norm(one) and not BEFORE_LAYERS.search(name)
     ]
     return {
         "norm": "layer" if any("LayerNorm" in type(one).__name__ for one in norms) else "rms",
-        "norm_eps": value_of(config, "norm_eps") or getattr(next(iter(norms), None), "eps", None) or 1e-5,
+        "norm_eps": value_of(config, "norm_eps")
+        or getattr(next(iter(norms), None), "eps", None)
+        or 1e-5,
         "final_norm": bool(after_layers),
-        "qk_norm": any(QK_NORM.search(name) and _is_norm(one) for name, one in layer_stack(model).named_modules()),
+        "qk_norm": any(
+            QK_NORM.search(name) and _is_norm(one)
+            for name, one in layer_stack(model).named_modules()
+        ),
         "activation": value_of(config, "activation"),
         "gated_mlp": any(map(GATE.search, mlp)),
         "qkv_bias": next(iter(projections.values()), False),
         "output_bias": any(outputs),
         "mlp_bias": any(
-            name.endswith((".bias", "_proj_bias")) and not re.search(r"router|gate\.|norm", name) for name in mlp
+            name.endswith((".bias", "_proj_bias")) and not re.search(r"router|gate\.|norm", name)
+            for name in mlp
         ),
-        "parallel_residual": bool(attention and mlp and len(norms) == 1) if parallel is None else parallel,
+        "parallel_residual": bool(attention and mlp and len(norms) == 1)
+        if parallel is None
+        else parallel,
     }
 
 
@@ -233,15 +280,23 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _experts(model: PreTrainedModel, config: PreTrainedConfig) -> Experts | None:
-    moes = {index: module for index, layer in enumerate(layer_stack(model)) for module in moe_modules(layer)}
+    moes = {
+        index: module
+        for index, layer in enumerate(layer_stack(model))
+        for module in moe_modules(layer)
+    }
     if not moes or not isinstance(count := value_of(config, "experts"), int):
         return None
     index, moe = next(iter(moes.items()))
 
     def width(module: nn.Module, pattern: str) -> int:
         """Of an MLP that is as large as the matrices whose names match."""
-        sizes = {name: one.numel() for name, one in module.named_parameters() if re.search(pattern, name)}
-        matrices = sum(size for name, size in sizes.items() if "bias" not in name and size > config.hidden_size)
+        sizes = {
+            name: one.numel() for name, one in module.named_parameters() if re.search(pattern, name)
+        }
+        matrices = sum(
+            size for name, size in sizes.items() if "bias" not in name and size > config.hidden_size
+        )
         return matrices // (config.hidden_size * (3 if any(map(GATE.search, sizes)) else 2))
 
     return Experts(
@@ -259,14 +314,18 @@ def _weights(model: PreTrainedModel) -> Weights:
     """Sorted as `kit.quantize` treats them. It leaves a vision tower as it is."""
     decoder, hidden = find_decoder(model), find_decoder(model).config.hidden_size
     vocabulary = {one.weight for one in head_and_embedding(model) if hasattr(one, "weight")}
-    linear = {one.weight for one in decoder.modules() if type(one) is nn.Linear and one.out_features > 1} - vocabulary
+    linear = {
+        one.weight for one in decoder.modules() if type(one) is nn.Linear and one.out_features > 1
+    } - vocabulary
     matrices = Counter[Any](tuple(weight.shape) for weight in linear)
     for name, weight in decoder.named_parameters():
         if weight.ndim == 3 and ".experts." in name:
             inner = weight[0].numel() // hidden  # some families store these matrices transposed
             matrices[(hidden, inner) if "down" in name else (inner, hidden)] += len(weight)
     tables = Counter[Any](tuple(weight.shape) for weight in vocabulary)
-    return Weights(sum(weight.numel() for weight in model.parameters()), dict(matrices), dict(tables))
+    return Weights(
+        sum(weight.numel() for weight in model.parameters()), dict(matrices), dict(tables)
+    )
 
 
 def _token_id(config: PreTrainedConfig, name: str) -> Any:

@@ -15,7 +15,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from kit.checkpoint import Checkpoint
 from kit.config.fields import Fields, list_of, text
-from kit.config.foreign import Translation, chatglm, deepseek_moe, gpt_neox_13b, internlm2, qwen, tell_generation
+from kit.config.foreign import (
+    Translation,
+    chatglm,
+    deepseek_moe,
+    gpt_neox_13b,
+    internlm2,
+    qwen,
+    tell_generation,
+)
 from kit.errors import KitError, as_list
 
 Rewrite = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -27,7 +35,12 @@ LLAMA3_SCALING = {
     "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
     "original_max_position_embeddings": 8192,
 }  # fmt: skip
-LLAMA3 = {"rope_theta": 5e5, "rope_scaling": LLAMA3_SCALING, "bos_token_id": 128_000, "eos_token_id": 128_001}
+LLAMA3 = {
+    "rope_theta": 5e5,
+    "rope_scaling": LLAMA3_SCALING,
+    "bos_token_id": 128_000,
+    "eos_token_id": 128_001,
+}
 MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2}
 QWEN = {"rope_theta": 1e6, "bos_token_id": 151_643, "eos_token_id": 151_645}
 GLM = {"multi_query_attention": True, "add_qkv_bias": True}
@@ -182,13 +195,21 @@ def _plain(name: str) -> str:
 
 
 def find_preset(name: object) -> str | None:
-    return key if isinstance(name, str) and (key := name.lower().replace("_", "-")) in PRESETS else None
+    return (
+        key
+        if isinstance(name, str) and (key := name.lower().replace("_", "-")) in PRESETS
+        else None
+    )
 
 
 def preset_values(name: str) -> dict[str, object]:
     """The preset as a config. A size of 0 is left out, so that it follows from the others."""
     family, dtype, sizes, further = PRESETS[name]
-    values = {key: size for key, size in zip(COLUMNS, sizes, strict=True) if size} | {"dtype": dtype} | further
+    values = (
+        {key: size for key, size in zip(COLUMNS, sizes, strict=True) if size}
+        | {"dtype": dtype}
+        | further
+    )
     if family.startswith("gpt_neox"):
         values["layer_norm_eps"] = values.pop("rms_norm_eps")
     return values

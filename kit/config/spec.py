@@ -11,7 +11,7 @@ import pandas as pd
 from transformers import PreTrainedConfig
 
 from kit.devices import DType, bits_of
-from kit.display import Summarized
+from kit.display.summaries import Summarized
 from kit.errors import KitError, check_index, check_integer
 from kit.rope.spec import RopeSpec
 
@@ -47,7 +47,9 @@ class Experts:
     per_token: int
     size: int
     layers: tuple[int, ...]
-    normalised: bool | None = True  # the chosen experts' weights add up to 1; None if the config does not say
+    normalised: bool | None = (
+        True  # the chosen experts' weights add up to 1; None if the config does not say
+    )
     shared_size: int = 0
     shared_gate: bool = False
 
@@ -109,11 +111,15 @@ class ModelSpec(Summarized):
     _weights: Weights = field(compare=False)
     _caches: tuple[LayerCache, ...] | None = field(compare=False)
     _describe_again: Callable[[Any, Mapping[str, Any]], "ModelSpec"] = field(compare=False)
-    _read: dict[str, Any] = field(default_factory=dict, compare=False)  # `dataclasses.replace` passes it on
+    _read: dict[str, Any] = field(
+        default_factory=dict, compare=False
+    )  # `dataclasses.replace` passes it on
 
     def __post_init__(self) -> None:
         if not self._read:
-            self._read.update({one.name: getattr(self, one.name) for one in fields(self) if one.compare})
+            self._read.update(
+                {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
+            )
 
     @property
     def kv_group_size(self) -> int:
@@ -132,8 +138,12 @@ class ModelSpec(Summarized):
     def cache_bytes(self, length: int, dtype: DType = "bfloat16", *, batch: int = 1) -> int:
         """The size of transformers' cache after `length` tokens, allowing for windows, latents and recurrent states."""
         if (layers := self._as_read()._caches) is None:
-            raise KitError(f"The kit cannot work out the size of the cache that a {self.family} model keeps.")
-        return check_integer("batch", batch) * _cache_bytes(layers, check_integer("length", length, low=0), dtype)
+            raise KitError(
+                f"The kit cannot work out the size of the cache that a {self.family} model keeps."
+            )
+        return check_integer("batch", batch) * _cache_bytes(
+            layers, check_integer("length", length, low=0), dtype
+        )
 
     def layer(self, index: int) -> LayerSpec:
         """The rotary embedding and the window of one layer. Either is None where the layer has none."""
@@ -144,13 +154,17 @@ class ModelSpec(Summarized):
     def to_transformers(self) -> PreTrainedConfig:
         """A new copy of the transformers config that this spec describes."""
         if self.unsupported:
-            raise KitError(f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}.")
+            raise KitError(
+                f"This {self.family} model cannot be built: {'; '.join(self.unsupported)}."
+            )
         return copy.deepcopy(self._as_read()._config)
 
     def table(self) -> pd.DataFrame:
         """A row for each field, with its `value` and its `source`: a key, an override, a default, or derived."""
         values: dict[str, Any] = {}
-        for name in (one.name for one in fields(self) if one.compare and not one.name.startswith("_")):
+        for name in (
+            one.name for one in fields(self) if one.compare and not one.name.startswith("_")
+        ):
             if name == "rope":
                 parts = ("kind", "theta", "factor", "width", "pairing")
                 values |= {f"rope.{part}": getattr(self.rope, part, None) for part in parts}
@@ -158,19 +172,30 @@ class ModelSpec(Summarized):
                 values[name] = self._layer_counts()
             elif name not in ("ropes", "rotating_layers", "windowed_layers", "unsupported"):
                 values[name] = getattr(self, name)
-        rows = {name: (value, self.sources.get(name, "fixed for the family")) for name, value in values.items()}
-        rows |= {name: (getattr(self, name), "derived") for name in ("kv_group_size", "num_parameters")}
-        return pd.DataFrame.from_dict(rows, "index", object, ["value", "source"]).rename_axis("field")
+        rows = {
+            name: (value, self.sources.get(name, "fixed for the family"))
+            for name, value in values.items()
+        }
+        rows |= {
+            name: (getattr(self, name), "derived") for name in ("kv_group_size", "num_parameters")
+        }
+        return pd.DataFrame.from_dict(rows, "index", object, ["value", "source"]).rename_axis(
+            "field"
+        )
 
     def _as_read(self) -> "ModelSpec":
         """The spec whose config and costs follow any field that `dataclasses.replace` has changed."""
         labels = ("family", "block_prefix", "quantization", "unsupported")
         edits = {name: getattr(self, name) for name in self._read if name not in labels}
-        if not (edits := {name: value for name, value in edits.items() if value != self._read[name]}):
+        if not (
+            edits := {name: value for name, value in edits.items() if value != self._read[name]}
+        ):
             return self
         again = self._describe_again(self._config, edits)
         if missed := [name for name, value in edits.items() if getattr(again, name) != value]:
-            raise KitError(f"A {self.family} config cannot store this {missed[0]}. Use kit.read_spec(..., overrides=).")
+            raise KitError(
+                f"A {self.family} config cannot store this {missed[0]}. Use kit.read_spec(..., overrides=)."
+            )
         return again
 
     def _layer_counts(self) -> str:
@@ -178,7 +203,9 @@ class ModelSpec(Summarized):
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         window, heads = self.sliding_window, self.num_heads
-        is_uniform = len(set(self.ropes.values())) == 1 and len(self.rotating_layers) == self.num_layers
+        is_uniform = (
+            len(set(self.ropes.values())) == 1 and len(self.rotating_layers) == self.num_layers
+        )
         ropes = {
             ("RoPE" if is_uniform else f"RoPE, {self._rotating(kind)} {kind} layers"): (
                 f"{rope.label}, theta {rope.theta:,.10g}, {rope.width} channels paired as {rope.pairing}"
@@ -189,9 +216,11 @@ class ModelSpec(Summarized):
             "layers": self.num_layers if len(set(self.layer_types)) < 2 else self._layer_counts(),
             "hidden size": f"{self.hidden_size:,} (MLP {self.intermediate_size:,})",
             "experts": self.experts,
-            "heads": heads and f"{heads} query, {self.num_kv_heads} key/value, of size {self.head_dim}",
+            "heads": heads
+            and f"{heads} query, {self.num_kv_heads} key/value, of size {self.head_dim}",
             "vocabulary": f"{self.vocab_size:,}",
-            "length": self.max_length and f"trained to {self.trained_length:,}, claims {self.max_length:,}",
+            "length": self.max_length
+            and f"trained to {self.trained_length:,}, claims {self.max_length:,}",
             "sliding window": window and f"{window:,}, in {len(self.windowed_layers)} layers",
             "chunks": self.chunk_size and f"{self.chunk_size:,} tokens",
             **ropes,
@@ -215,7 +244,10 @@ def _weight_bytes(weights: Weights, dtype: DType) -> int:
         (weights.matrices, _int8_bytes if bits == 8 else _int4_bytes),
         (weights.tables, _int8_bytes),
     ):
-        total += sum(count * (packed(rows, width) - 2 * rows * width) for (rows, width), count in shapes.items())
+        total += sum(
+            count * (packed(rows, width) - 2 * rows * width)
+            for (rows, width), count in shapes.items()
+        )
     return total
 
 
@@ -234,6 +266,7 @@ def _cache_bytes(layers: Iterable[LayerCache], length: int, dtype: DType) -> int
     """For one sequence."""
     bits = bits_of(dtype)
     return sum(
-        (layer.per_token * min(length, layer.most_tokens or length) + layer.state) * bits // 8 + layer.fp32_state * 4
+        (layer.per_token * min(length, layer.most_tokens or length) + layer.state) * bits // 8
+        + layer.fp32_state * 4
         for layer in layers
     )

@@ -21,7 +21,14 @@ class Links:
     """
 
     def __init__(
-        self, store: Any, rank: int, size: int, device: torch.device, timeout: float, *, loopback: bool
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        device: torch.device,
+        timeout: float,
+        *,
+        loopback: bool,
     ) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
         gloo: Any = dist.ProcessGroupGloo
@@ -30,14 +37,24 @@ class Links:
             store.wait([f"joined/{other}" for other in range(size)], timedelta(seconds=timeout))
             if loopback:
                 options = gloo._Options()
-                options._devices, options._timeout = [gloo.create_device("127.0.0.1")], timedelta(seconds=timeout)
+                options._devices, options._timeout = (
+                    [gloo.create_device("127.0.0.1")],
+                    timedelta(seconds=timeout),
+                )
             self.headers = gloo(
-                dist.PrefixStore("gloo", store), rank, size, options if loopback else timedelta(seconds=timeout)
+                dist.PrefixStore("gloo", store),
+                rank,
+                size,
+                options if loopback else timedelta(seconds=timeout),
             )
         except RuntimeError as error:
             raise KitError(f"Not all {size} ranks joined within {timeout:g} s: {error}") from error
         nccl: Any = getattr(dist, "ProcessGroupNCCL", None)
-        self.tensors = nccl(dist.PrefixStore("nccl", store), rank, size) if device.type == "cuda" else self.headers
+        self.tensors = (
+            nccl(dist.PrefixStore("nccl", store), rank, size)
+            if device.type == "cuda"
+            else self.headers
+        )
         self.wire = device if device.type == "cuda" else torch.device("cpu")
 
     def send(
@@ -51,7 +68,9 @@ class Links:
         layout = {name: (dtype_name(x.dtype), x.shape) for name, x in (tensors or {}).items()}
         text = torch.frombuffer(bytearray(json.dumps([header, layout]).encode()), dtype=torch.uint8)
         parts = [(self.headers, torch.tensor([len(text)])), (self.headers, text)]
-        parts += [(self.tensors, x.detach().to(self.wire).contiguous()) for x in (tensors or {}).values()]
+        parts += [
+            (self.tensors, x.detach().to(self.wire).contiguous()) for x in (tensors or {}).values()
+        ]
         with _naming(peer, timeout or self.timeout) as limit:
             for group, part in parts:
                 group.send([part], peer, 0).wait(limit)
@@ -68,7 +87,9 @@ class Links:
             return into
 
         length = int(take(self.headers, torch.tensor([0])))
-        header, layout = json.loads(take(self.headers, torch.empty(length, dtype=torch.uint8)).numpy().tobytes())
+        header, layout = json.loads(
+            take(self.headers, torch.empty(length, dtype=torch.uint8)).numpy().tobytes()
+        )
         if header.get("error"):
             raise KitError(header["error"])
         empty = {

@@ -24,7 +24,7 @@ from transformers import PreTrainedModel
 from kit.config.overrides import per_layer_lists
 from kit.config.read_spec import describe
 from kit.devices import Device, DType, choose_device, dtype_name
-from kit.display import Summarized
+from kit.display.summaries import Summarized
 from kit.distributed.messages import Links
 from kit.errors import KitError, check_integer, check_number
 from kit.loading.blocks import Blocks
@@ -32,10 +32,10 @@ from kit.loading.load import open_model
 from kit.loading.request import Request
 from kit.loading.selection import EVERYTHING, Selection, check_is_a_chain, select
 from kit.model.parts import cache_keyword, find_decoder, layer_stack
+from kit.model.quantized import scheme_of
 from kit.model.state import update_state
 from kit.patches.patch import SCALE_ROPE, active_patches, suspended
 from kit.patches.scale_rope import RopePatch, active_changes, saved_rope_patch
-from kit.quantization.quantize import scheme_of
 from kit.writing import PathLike
 
 # A rank ends as soon as its input closes, which it does however rank 0 dies. That holds during the slow imports too.
@@ -55,13 +55,17 @@ _work(job)
 class Split(Summarized):
     """`model` is on rank 0, and None elsewhere. Closing it, as a `with` block does, ends the other ranks."""
 
-    def __init__(self, model: PreTrainedModel, links: Links, ranges: list[range], selection: Selection) -> None:
+    def __init__(
+        self, model: PreTrainedModel, links: Links, ranges: list[range], selection: Selection
+    ) -> None:
         self.model, self.ranges, self._links, self._cleanup = model, ranges, links, ExitStack()
         self._ended: str | None = None if model else "This rank's work is done."
         if model is not None:
             decoder, self._scheme, self._last_keys = find_decoder(model), scheme_of(model), None
             decoder.register_forward_pre_hook(self._note_the_call, with_kwargs=True)
-            model.get_submodule(selection.modules["norm"][0]).register_forward_pre_hook(self._go_round)
+            model.get_submodule(selection.modules["norm"][0]).register_forward_pre_hook(
+                self._go_round
+            )
             decoder.register_forward_hook(self._add_the_other_states)
             model.requires_grad_(False).save_pretrained = self._refuse_to_save
 
@@ -83,13 +87,24 @@ class Split(Summarized):
     def _note_the_call(self, decoder: PreTrainedModel, args: object, given: dict[str, Any]) -> Any:
         if self._ended:
             raise KitError(f"This split model has stopped. {self._ended}")
-        patches = [patch.name for patch in active_patches(self.model) if not isinstance(patch, RopePatch)]
-        changed = {"quantize": scheme_of(self.model) != self._scheme, "an adapter": hasattr(self.model, "peft_config")}
+        patches = [
+            patch.name for patch in active_patches(self.model) if not isinstance(patch, RopePatch)
+        ]
+        changed = {
+            "quantize": scheme_of(self.model) != self._scheme,
+            "an adapter": hasattr(self.model, "peft_config"),
+        }
         if local := [*patches, *(name for name in changed if changed[name])]:
-            raise KitError(f"A split model supports only scale_rope: {local[0]} would change rank 0's layers alone.")
+            raise KitError(
+                f"A split model supports only scale_rope: {local[0]} would change rank 0's layers alone."
+            )
         if given.get("output_attentions", decoder.config.output_attentions):
-            raise KitError("output_attentions would give only the layers of rank 0. Use kit.load_blocks for those.")
-        self._wants_states = bool(given.get("output_hidden_states", decoder.config.output_hidden_states))
+            raise KitError(
+                "output_attentions would give only the layers of rank 0. Use kit.load_blocks for those."
+            )
+        self._wants_states = bool(
+            given.get("output_hidden_states", decoder.config.output_hidden_states)
+        )
         cache: Any = given.get(cache_keyword(decoder))
         self._past = int(cache.get_seq_length()) if cache is not None else 0
         reordered = self._past and cache.layers[0].keys is not self._last_keys
@@ -99,14 +114,23 @@ class Split(Summarized):
                 "one generation at a time."
             )
         self._cache, self._rope = cache, active_changes(self.model)
-        self._inputs = {name: given[name] for name in ("attention_mask", "position_ids") if given.get(name) is not None}
+        self._inputs = {
+            name: given[name]
+            for name in ("attention_mask", "position_ids")
+            if given.get(name) is not None
+        }
 
     def _go_round(self, _: object, args: tuple[Tensor]) -> tuple[Tensor]:
-        hidden, header = args[0], {"past": self._past, "cached": self._cache is not None, "rope": self._rope}
+        hidden, header = (
+            args[0],
+            {"past": self._past, "cached": self._cache is not None, "rope": self._rope},
+        )
         self._states: list[Tensor] = []
         try:
             for rank in range(1, self._links.size):
-                self._links.send(rank, header | {"states": self._wants_states}, self._inputs | {"hidden": hidden})
+                self._links.send(
+                    rank, header | {"states": self._wants_states}, self._inputs | {"hidden": hidden}
+                )
                 hidden, *inputs = self._links.receive(rank, self._links.timeout)[1].values()
                 self._states += inputs
         except BaseException as error:  # after an interrupt too, the ranks are out of step
@@ -125,7 +149,10 @@ class Split(Summarized):
         raise KitError("A split model cannot be saved: rank 0 has only its own layers.")
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
-        rows = {f"rank {rank}": f"layers {one.start} to {one.stop - 1}" for rank, one in enumerate(self.ranges)}
+        rows = {
+            f"rank {rank}": f"layers {one.start} to {one.stop - 1}"
+            for rank, one in enumerate(self.ranges)
+        }
         return f"A model over {len(rows)} ranks" + (" (stopped)" if self._ended else ""), rows
 
 
@@ -167,12 +194,16 @@ def load_split(
     }
     if ranks is None:
         if "RANK" not in os.environ:
-            raise KitError("Pass ranks= to start them on this machine, or run this script under torchrun.")
+            raise KitError(
+                "Pass ranks= to start them on this machine, or run this script under torchrun."
+            )
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         except (RuntimeError, ValueError) as error:
             raise KitError(f"The ranks could not connect within {timeout:g} s: {error}") from error
-        store = dist.PrefixStore(f"kit/{store.add(f'kit/splits/{rank}', 1)}", store)  # a script may split twice
+        store = dist.PrefixStore(
+            f"kit/{store.add(f'kit/splits/{rank}', 1)}", store
+        )  # a script may split twice
         return _join(job, store, rank, size, loopback=False)
 
     size = check_integer("ranks", ranks, high=_count_layers(Request(**loading)))
@@ -223,7 +254,9 @@ def _count_layers(request: Request) -> int:
     check_is_a_chain(empty := request.empty, "load_split")
     layer_types = set(describe(request.opened).layer_types)
     if others := layer_types - {"full_attention", "sliding_attention", "chunked_attention"}:
-        raise KitError(f"load_split cannot split {type(empty).__name__}, which has {min(others)} layers.")
+        raise KitError(
+            f"load_split cannot split {type(empty).__name__}, which has {min(others)} layers."
+        )
     if not select(empty, 0).modules["norm"]:
         raise KitError(f"load_split cannot split a {type(empty).__name__} that has no final norm.")
     return len(layer_stack(empty))
@@ -231,7 +264,11 @@ def _count_layers(request: Request) -> int:
 
 def _identity(request: Request, name: str | None) -> dict[str, str]:
     spec, dtype = describe(request.opened), request.torch_dtype
-    values = {"name": name or model_name(request.checkpoint.name), "dtype": dtype, "quantize": request.quantize}
+    values = {
+        "name": name or model_name(request.checkpoint.name),
+        "dtype": dtype,
+        "quantize": request.quantize,
+    }
     values |= spec.table()["value"].to_dict() | {"windows": spec.windowed_layers}
     values |= {f"the RoPE of {kind}": vars(rope) for kind, rope in spec.ropes.items()}
     return {key: str(value) for key, value in values.items()}
@@ -280,9 +317,14 @@ def _dismiss(links: Links, error: str | None) -> None:
 def _start(job: Mapping[str, object]) -> subprocess.Popen[bytes]:
     """In its own session, so that interrupting a notebook's cell does not reach it. The job may hold a token."""
     text, command = json.dumps(job, default=str).encode(), [sys.executable, "-c", WORKER]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+    )
     process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": path},
+        start_new_session=True,
     )
     assert process.stdin is not None
     process.stdin.write(text + b"\n")

@@ -16,7 +16,10 @@ from kit.model.layers import attention_layers
 from kit.model.parts import attention_modules, find_decoder, layer_stack
 from kit.patches.remap_positions import active_remapping
 
-SLOTS_AT_ONCE = {"cpu": 128, "cuda": 1024}  # a compiled step reads the empty ones, and each size is a CUDA graph
+SLOTS_AT_ONCE = {
+    "cpu": 128,
+    "cuda": 1024,
+}  # a compiled step reads the empty ones, and each size is a CUDA graph
 DROPPED_AT_ONCE = 64  # so that the copy is made once in many steps
 
 
@@ -40,13 +43,20 @@ class PreallocatedLayer(DynamicLayer):
         length = self.keys.shape[2] + count
         if not self.buffers or length > self.buffers[0].shape[2]:
             spare = count + -length % SLOTS_AT_ONCE.get(self.keys.device.type, 1024)
-            self.buffers = tuple(pad(x, (0, 0, 0, spare)).contiguous() for x in (self.keys, self.values))
-        self.keys, self.values = self.buffers[0].narrow(2, 0, length), self.buffers[1].narrow(2, 0, length)
+            self.buffers = tuple(
+                pad(x, (0, 0, 0, spare)).contiguous() for x in (self.keys, self.values)
+            )
+        self.keys, self.values = (
+            self.buffers[0].narrow(2, 0, length),
+            self.buffers[1].narrow(2, 0, length),
+        )
 
     def move_to(self, memory: tuple[Tensor, ...]) -> None:
         """Keep the buffers in the storage of `memory`, which grows if it is too small."""
         pairs = zip(self.buffers, map(Tensor.untyped_storage, memory), strict=True)
-        self.buffers = tuple(x.new_empty(0).set_(home, 0, x.shape, x.stride()).copy_(x) for x, home in pairs)
+        self.buffers = tuple(
+            x.new_empty(0).set_(home, 0, x.shape, x.stride()).copy_(x) for x, home in pairs
+        )
         self.grow(0)
 
 
@@ -54,7 +64,9 @@ def new_cache(config: PreTrainedConfig, *, keep_windows: bool = True) -> Dynamic
     """A windowed layer keeps transformers' cache, which forgets old keys, unless `keep_windows` is off."""
     cache = DynamicCache(config=config)
     replaced = (DynamicLayer,) if keep_windows else (DynamicLayer, DynamicSlidingWindowLayer)
-    cache.layers = [PreallocatedLayer() if type(layer) in replaced else layer for layer in cache.layers]
+    cache.layers = [
+        PreallocatedLayer() if type(layer) in replaced else layer for layer in cache.layers
+    ]
     return cache
 
 
@@ -65,7 +77,11 @@ def own_cache_slots(model: nn.Module) -> list[Attribute]:
     """
     modules, config = list(attention_modules(model).values()), find_decoder(model).config
     slots = [getattr(module, "layer_idx", None) for module in modules]
-    if len(slots) < len(layer_stack(model)) or None in slots or (0 in slots and len(set(slots)) == len(slots)):
+    if (
+        len(slots) < len(layer_stack(model))
+        or None in slots
+        or (0 in slots and len(set(slots)) == len(slots))
+    ):
         return []
     if len(set(modules)) < len(modules) or len(set(getattr(config, "layer_types", None) or ())) > 1:
         raise KitError(

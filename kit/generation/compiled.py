@@ -24,7 +24,7 @@ from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kit.attention.interface import attention_state
-from kit.display import passing_note
+from kit.display.progress import passing_note
 from kit.errors import KitError
 from kit.generation.cache import PreallocatedLayer
 from kit.internals import has_hooks
@@ -53,7 +53,9 @@ class _FixedLayer(StaticLayer):
         (self.keys, self.values), self.slot, self.is_initialized = buffers, slot, True
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.keys.index_copy_(2, self.slot[None], keys), self.values.index_copy_(2, self.slot[None], values)
+        return self.keys.index_copy_(2, self.slot[None], keys), self.values.index_copy_(
+            2, self.slot[None], values
+        )
 
     def get_seq_length(self) -> Tensor:
         return self.slot
@@ -62,10 +64,14 @@ class _FixedLayer(StaticLayer):
         return self.keys.shape[2], 0
 
 
-def compiled_steps(model: nn.Module, cache: Cache, on_compiled: Callable[[float], None]) -> list[Attribute]:
+def compiled_steps(
+    model: nn.Module, cache: Cache, on_compiled: Callable[[float], None]
+) -> list[Attribute]:
     """The attributes for decoding over `cache`. `on_compiled` is told the seconds that compiling took."""
     outer = find_outer(model)
-    if not all(isinstance(layer, PreallocatedLayer) for layer in cache.layers) or hasattr(outer, "_hf_hook"):
+    if not all(isinstance(layer, PreallocatedLayer) for layer in cache.layers) or hasattr(
+        outer, "_hf_hook"
+    ):
         raise KitError("compile=True needs a model on one device, with an ordinary KV cache.")
     stock, keyword = outer.forward, cache_keyword(outer)
     by_layer = outer.device.type in BY_LAYER and len(cache.layers) == len(layer_stack(outer))
@@ -90,10 +96,16 @@ def compiled_steps(model: nn.Module, cache: Cache, on_compiled: Callable[[float]
                 if buffer.is_cuda:  # or a CUDA graph would not write to it
                     torch._dynamo.mark_static_address(buffer, guard=False)
         torch._dynamo.mark_dynamic(mask, 1)
-        ids, positions = (x.flatten().clone()[:, None] for x in (ids, given["position_ids"]))  # fixed strides
+        ids, positions = (
+            x.flatten().clone()[:, None] for x in (ids, given["position_ids"])
+        )  # fixed strides
         arguments = outer, keyword, ids, positions, mask, buffers, ids.new_tensor(filled)
         with temporarily(layers):
-            logits = _step(*arguments) if by_layer else call_or_compile(_compiled(ids.is_cuda), on_compiled, *arguments)
+            logits = (
+                _step(*arguments)
+                if by_layer
+                else call_or_compile(_compiled(ids.is_cuda), on_compiled, *arguments)
+            )
         return CausalLMOutputWithPast(logits=logits, **{keyword: cache})
 
     return [(outer, "forward", forward)]
@@ -109,18 +121,32 @@ def _memory_for(outer: PreTrainedModel, cache: Cache) -> list[tuple[Tensor, ...]
 
 
 def _step(
-    outer: PreTrainedModel, keyword: str, ids: Tensor, positions: Tensor, mask: Tensor, buffers: list[Any], slot: Tensor
+    outer: PreTrainedModel,
+    keyword: str,
+    ids: Tensor,
+    positions: Tensor,
+    mask: Tensor,
+    buffers: list[Any],
+    slot: Tensor,
 ) -> Tensor:
     cache = {keyword: Cache(layers=[_FixedLayer(pair, slot) for pair in buffers])}
-    return type(outer).forward(outer, ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache).logits
+    return (
+        type(outer)
+        .forward(outer, ids, attention_mask=mask, position_ids=positions, use_cache=True, **cache)
+        .logits
+    )
 
 
 @functools.cache
 def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
-    return torch.compile(_step, fullgraph=True, options=OPTIONS | dict.fromkeys(GPU_OPTIONS, on_gpu))
+    return torch.compile(
+        _step, fullgraph=True, options=OPTIONS | dict.fromkeys(GPU_OPTIONS, on_gpu)
+    )
 
 
-def compiled_layers(outer: PreTrainedModel, on_compiled: Callable[[float], None]) -> list[Attribute]:
+def compiled_layers(
+    outer: PreTrainedModel, on_compiled: Callable[[float], None]
+) -> list[Attribute]:
     """The attributes that compile each layer of `outer`, and its head, for steps over a cache of fixed buffers."""
     attributes: list[Attribute] = []
     for index, module in enumerate([*layer_stack(outer), outer.get_output_embeddings()]):
@@ -131,7 +157,9 @@ def compiled_layers(outer: PreTrainedModel, on_compiled: Callable[[float], None]
         if "forward" not in vars(module) and not stays_eager:
             attributes.append((module, "forward", _CompiledForward(module, index, on_compiled)))
             # Any hooks that remain are transformers' own, which have nothing to collect in a step.
-            attributes += [(part, "_forward_hooks", {}) for part in module.modules() if part._forward_hooks]
+            attributes += [
+                (part, "_forward_hooks", {}) for part in module.modules() if part._forward_hooks
+            ]
     return attributes
 
 
@@ -147,7 +175,9 @@ class _CompiledForward:
         self.form: list[Any] | None = None  # of the arguments that `function` may be replayed with
         self.function: Any = None
         self.inputs: list[Any] = []
-        self.places: list[tuple[int, int]] = []  # for each of `inputs` that is an argument: its index, and its leaf's
+        self.places: list[
+            tuple[int, int]
+        ] = []  # for each of `inputs` that is an argument: its index, and its leaf's
 
     def __call__(self, *args: Any, **given: Any) -> Any:
         leaves = self._leaves((*args, *given.values()))
@@ -157,20 +187,29 @@ class _CompiledForward:
                 self.inputs[place] = leaves[leaf]
             return self.function(*self.inputs)[0]
 
-        for mask in (x for x in leaves if isinstance(x, Tensor) and x.ndim == 4 and x.shape[1:3] == (1, 1)):
+        for mask in (
+            x for x in leaves if isinstance(x, Tensor) and x.ndim == 4 and x.shape[1:3] == (1, 1)
+        ):
             torch._dynamo.maybe_mark_dynamic(mask, 3)
-        args, given = tuple(map(self._for_graph, args)), {name: self._for_graph(x) for name, x in given.items()}
+        args, given = (
+            tuple(map(self._for_graph, args)),
+            {name: self._for_graph(x) for name, x in given.items()},
+        )
         calls: list[tuple[Any, ...]] = []
         token = _GRAPH_CALLS.set(calls)
         try:
-            result = call_or_compile(_compiled_forward(), self.on_compiled, self.module, args, given)
+            result = call_or_compile(
+                _compiled_forward(), self.on_compiled, self.module, args, given
+            )
         finally:
             _GRAPH_CALLS.reset(token)
         if not calls:  # TORCH_COMPILE_DISABLE is set
             return result
         ((self.function, self.inputs, outputs),) = calls
         sources = {id(x): leaf for leaf, x in enumerate(leaves) if isinstance(x, Tensor)}
-        self.places = [(place, sources[id(x)]) for place, x in enumerate(self.inputs) if id(x) in sources]
+        self.places = [
+            (place, sources[id(x)]) for place, x in enumerate(self.inputs) if id(x) in sources
+        ]
         # A replay would skip whatever else the call did, such as adding to a dict that the layers share.
         plain = all(isinstance(x, Tensor | int | float | str | None) for x in leaves)
         self.form = form if plain and len(outputs) == 1 and outputs[0] is result else None
@@ -235,7 +274,12 @@ def _linear_as_loop(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 def _attention_as_loops(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **options: Any,
 ) -> Tensor:
     """SDPA for one query under a boolean mask. The loops read grouped keys in place, where SDPA may need a copy."""
     if args or query.shape[2] != 1 or attn_mask is None or attn_mask.dtype != torch.bool:
@@ -247,7 +291,9 @@ def _attention_as_loops(
     return (weights[..., None] * v).sum(dim=2, keepdim=True).to(query.dtype)
 
 
-def call_or_compile(compiled: Callable[..., Any], on_compiled: Callable[[float], None], *args: object) -> Any:
+def call_or_compile(
+    compiled: Callable[..., Any], on_compiled: Callable[[float], None], *args: object
+) -> Any:
     """Call `compiled`. If that needs a new graph, `on_compiled` is told the seconds that it took."""
     try:
         with torch.compiler.set_stance("fail_on_recompile"):

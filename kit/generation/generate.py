@@ -18,9 +18,15 @@ from transformers import (
 )
 
 from kit.devices import keeping_random_state
-from kit.display import LiveText, progress
+from kit.display.progress import LiveText, progress
 from kit.errors import KitError, check_integer, check_tokenizer, warn_user
-from kit.generation.arguments import checked_options, encode, is_conversation, left_padded, take_endings
+from kit.generation.arguments import (
+    checked_options,
+    encode,
+    is_conversation,
+    left_padded,
+    take_endings,
+)
 from kit.generation.cache import bound_for_sinks, new_cache, own_cache_slots
 from kit.generation.compiled import compiled_steps
 from kit.generation.result import Watcher
@@ -28,14 +34,16 @@ from kit.model.changes import all_or_nothing, evaluating, temporarily
 from kit.model.layers import inspect_attention, needs_kit_attention
 from kit.model.parts import cache_keyword, find_decoder, find_outer, hidden_dtype
 from kit.model.rope import exact_rope_attributes, rope_kinds
+from kit.model.run_once import on_kit_attention
 from kit.model.tokens import check_length, position_limit
-from kit.patches.patch import on_kit_attention
 from kit.patches.remap_positions import active_remapping
 from kit.rope.from_config import lengths_of, supported_length
 
 NEW_TOKENS = 64
 SMALL_MASK = 512  # for a prompt up to this long, transformers' own square mask costs little
-_SAMPLING = threading.RLock()  # transformers samples from torch's one generator, so threads take turns
+_SAMPLING = (
+    threading.RLock()
+)  # transformers samples from torch's one generator, so threads take turns
 
 
 @all_or_nothing
@@ -74,9 +82,15 @@ def generate(
     if stream and len(prompts) > 1:
         raise KitError("stream can show only one text. Pass one prompt, or leave stream off.")
     rows = [encode(tokenizer, item, chat, template) for item in prompts]
-    count = _most_new_tokens(model, max(map(len, rows)), max_new_tokens, options.pop("max_length", None))
-    filler = check_integer("pad_token_id", options.get("pad_token_id") or tokenizer.pad_token_id or 0, low=0)
-    filler = filler if filler < find_decoder(model).config.vocab_size else 0  # masked, so any token serves
+    count = _most_new_tokens(
+        model, max(map(len, rows)), max_new_tokens, options.pop("max_length", None)
+    )
+    filler = check_integer(
+        "pad_token_id", options.get("pad_token_id") or tokenizer.pad_token_id or 0, low=0
+    )
+    filler = (
+        filler if filler < find_decoder(model).config.vocab_size else 0
+    )  # masked, so any token serves
     ids, mask = left_padded(model, rows, filler)
     options |= {"eos_token_id": endings.eos or None, "stop_strings": None, "pad_token_id": filler}
 
@@ -93,7 +107,16 @@ def generate(
         stack.enter_context(find_outer(model).register_forward_hook(watcher.after_a_pass))
         for start, end in itertools.pairwise([0, *_fresh_starts(model, rows, count), count]):
             if watcher.is_running_at(start):
-                ids = _decode(model, ids, pad(mask, (0, start), value=1), start, end, watcher, compile, options)
+                ids = _decode(
+                    model,
+                    ids,
+                    pad(mask, (0, start), value=1),
+                    start,
+                    end,
+                    watcher,
+                    compile,
+                    options,
+                )
         results = watcher.results(count)
         if show is not None:
             show(results[0].text)
@@ -116,7 +139,10 @@ def _decode(
     given["logits_processor"] = LogitsProcessorList([*options["logits_processor"], watcher.scores])
     given["stopping_criteria"] = StoppingCriteriaList([watcher])
     if start:
-        given |= {"min_new_tokens": max((settings["min_new_tokens"] or 0) - start, 0), "begin_suppress_tokens": None}
+        given |= {
+            "min_new_tokens": max((settings["min_new_tokens"] or 0) - start, 0),
+            "begin_suppress_tokens": None,
+        }
     outer, uses_cache = find_outer(model), settings.get("use_cache") is not False
     with ExitStack() as stack:
         if _needs_linear_attention(model, mask):
@@ -136,18 +162,31 @@ def _decode(
                 "decoding or cache options."
             )
         try:
-            return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=end - start, **given)
+            return model.generate(
+                input_ids=ids, attention_mask=mask, max_new_tokens=end - start, **given
+            )
         except ValueError as error:
-            raise KitError(f"transformers cannot generate with this model and these options: {error}") from error
+            raise KitError(
+                f"transformers cannot generate with this model and these options: {error}"
+            ) from error
 
 
-def _most_new_tokens(model: nn.Module, width: int, max_new_tokens: int | None, max_length: int | None) -> int:
-    count = NEW_TOKENS if max_new_tokens is None else check_integer("max_new_tokens", max_new_tokens)
+def _most_new_tokens(
+    model: nn.Module, width: int, max_new_tokens: int | None, max_length: int | None
+) -> int:
+    count = (
+        NEW_TOKENS if max_new_tokens is None else check_integer("max_new_tokens", max_new_tokens)
+    )
     if max_length is not None:
-        room = check_integer("max_length, which includes the prompt,", max_length, low=width + 1) - width
+        room = (
+            check_integer("max_length, which includes the prompt,", max_length, low=width + 1)
+            - width
+        )
         count = room if max_new_tokens is None else min(count, room)
     check_length(model, width)
-    supported = max(supported_length(find_decoder(model).config), getattr(active_remapping(model), "reach", 0))
+    supported = max(
+        supported_length(find_decoder(model).config), getattr(active_remapping(model), "reach", 0)
+    )
     if (limit := position_limit(model)) and width + count > limit + 1:
         count = limit + 1 - width
         message = f"This model has learned positions for {limit:,} tokens, so it can add only {count:,} to this prompt."
@@ -175,16 +214,25 @@ def _needs_linear_attention(model: nn.Module, mask: Tensor) -> bool:
     implementation = config._attn_implementation
     if mask.shape[1] <= SMALL_MASK or implementation not in ("eager", "sdpa"):
         return False
-    square = implementation == "eager" or not mask.all() or any(DynamicCache(config=config).is_sliding)
+    square = (
+        implementation == "eager" or not mask.all() or any(DynamicCache(config=config).is_sliding)
+    )
     if square:
         return inspect_attention(model).refusal is None
     return needs_kit_attention(model, mask.device, hidden_dtype(model))
 
 
 def _takes_our_cache(model: nn.Module, settings: Mapping[str, object]) -> bool:
-    brings_its_own = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    unusual = any(map(settings.get, ("cache_implementation", "prompt_lookup_num_tokens", "guidance_scale")))
-    usual = find_outer(model)._supports_default_dynamic_cache() and settings.get("use_cache") is not False
+    brings_its_own = getattr(
+        getattr(model, "active_peft_config", None), "is_prompt_learning", False
+    )
+    unusual = any(
+        map(settings.get, ("cache_implementation", "prompt_lookup_num_tokens", "guidance_scale"))
+    )
+    usual = (
+        find_outer(model)._supports_default_dynamic_cache()
+        and settings.get("use_cache") is not False
+    )
     return usual and not (brings_its_own or unusual)
 
 
@@ -192,5 +240,7 @@ def _seed(stack: ExitStack, seed: int | None, device: torch.device) -> None:
     """Seed torch's generator until `stack` closes."""
     if seed is not None:
         stack.enter_context(keeping_random_state(device))
-        set_seed = torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed
+        set_seed = (
+            torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed
+        )
         set_seed(check_integer("seed", seed, low=0, high=2**63))

@@ -9,10 +9,10 @@ import pandas as pd
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kit.display import Summarized
+from kit.display.summaries import Summarized
 from kit.generation.arguments import Endings
+from kit.generation.choices import Choices
 from kit.model.token_text import lone_token_text, with_leading_space
-from kit.views.shaded_text import Choices
 
 RUNNERS_UP = 4
 
@@ -29,12 +29,18 @@ class Generation(Summarized):
     token_ids: list[int]
     tokens_per_second: float
     finish: str
-    _choices: Sequence[tuple[str, float, list[tuple[str, float]]]] = field(default=(), compare=False)
+    _choices: Sequence[tuple[str, float, list[tuple[str, float]]]] = field(
+        default=(), compare=False
+    )
     prompt_ids: list[int] = field(default_factory=list, compare=False)
 
     def choices(self) -> Choices:
         """Each token's probability and its runners-up, after any penalties and before temperature, top-k or top-p."""
-        return Choices(pd.DataFrame(self._choices, columns=["token", "probability", "runners_up"]).rename_axis("step"))
+        return Choices(
+            pd.DataFrame(self._choices, columns=["token", "probability", "runners_up"]).rename_axis(
+                "step"
+            )
+        )
 
     def __str__(self) -> str:
         return self.text
@@ -64,10 +70,17 @@ class Watcher:
         show: Any,
         bar: Any,
     ) -> None:
-        self.tokenizer, self.prompts, self.width, self.continues = tokenizer, prompts, max(map(len, prompts)), continues
+        self.tokenizer, self.prompts, self.width, self.continues = (
+            tokenizer,
+            prompts,
+            max(map(len, prompts)),
+            continues,
+        )
         self.endings, self.stops, self.show, self.bar = endings, endings.strings, show, bar
         added = tokenizer.get_added_vocab() if self.stops else {}
-        self.in_stops = {token for text, token in added.items() if any(text in stop for stop in self.stops)}
+        self.in_stops = {
+            token for text, token in added.items() if any(text in stop for stop in self.stops)
+        }
         self.tokens: list[list[int]] = [[] for _ in continues]
         self.finish = ["length"] * len(continues)
         self.seconds = [0.0] * len(continues)
@@ -87,7 +100,9 @@ class Watcher:
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         done = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
-        if not self.model_has_run:  # in speculative decoding, transformers 5.17 also asks about the unchecked guess
+        if (
+            not self.model_has_run
+        ):  # in speculative decoding, transformers 5.17 also asks about the unchecked guess
             return done
         self.model_has_run = False
         for criterion in self.endings.criteria:
@@ -110,7 +125,11 @@ class Watcher:
         for row, (tokens, finish) in enumerate(zip(self.tokens, self.finish, strict=True)):
             finish = "time" if finish == "length" and len(tokens) < most_tokens else finish
             speed = len(tokens) / self.seconds[row]
-            results.append(Generation(self._text(row), tokens, speed, finish, self._named(row), self.prompts[row]))
+            results.append(
+                Generation(
+                    self._text(row), tokens, speed, finish, self._named(row), self.prompts[row]
+                )
+            )
         return results
 
     def _take(self, row: int, token: int) -> None:
@@ -123,28 +142,44 @@ class Watcher:
             self.finish[row] = "eos"
 
     def _rank(self, row: int, token: int, probabilities: torch.Tensor) -> None:
-        others = [other for other in probabilities.topk(RUNNERS_UP + 1).indices.tolist() if other != token]
+        others = [
+            other for other in probabilities.topk(RUNNERS_UP + 1).indices.tolist() if other != token
+        ]
         ids = [token, *others[:RUNNERS_UP]]
         self.ranked[row].append((ids, probabilities[ids].tolist()))
 
     def _named(self, row: int) -> list[tuple[str, float, list[tuple[str, float]]]]:
         steps = [
-            [(lone_token_text(self.tokenizer, token), share) for token, share in zip(ids, shares, strict=True)]
+            [
+                (lone_token_text(self.tokenizer, token), share)
+                for token, share in zip(ids, shares, strict=True)
+            ]
             for ids, shares in self.ranked[row]
         ]
         return [(*chosen, others) for chosen, *others in steps]
 
     def _decode(self, row: int) -> str:
         """The text so far, without its end token, and with only those special tokens that a stop string has."""
-        tokens, decode = self.tokens[row][: -1 if self.finish[row] == "eos" else None], self.tokenizer.decode
+        tokens, decode = (
+            self.tokens[row][: -1 if self.finish[row] == "eos" else None],
+            self.tokenizer.decode,
+        )
         if self.in_stops.intersection(tokens):
-            text = decode([token for token in tokens if token in self.in_stops or not self._is_special(token)])
+            text = decode(
+                [token for token in tokens if token in self.in_stops or not self._is_special(token)]
+            )
         else:
             text = decode(tokens, skip_special_tokens=True)
-        return with_leading_space(self.tokenizer, tokens[0], text) if tokens and self.continues[row] else text
+        return (
+            with_leading_space(self.tokenizer, tokens[0], text)
+            if tokens and self.continues[row]
+            else text
+        )
 
     def _is_special(self, token: int) -> bool:
-        return self.tokenizer.decode([token]) != self.tokenizer.decode([token], skip_special_tokens=True)
+        return self.tokenizer.decode([token]) != self.tokenizer.decode(
+            [token], skip_special_tokens=True
+        )
 
     def _text(self, row: int) -> str:
         text = self._decode(row)

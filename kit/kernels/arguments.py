@@ -12,7 +12,15 @@ from torch import Tensor
 from kit.kernels.tile_sizes import Tiles
 
 DECODE_QUERIES = 16  # a call with at most this many queries is a decode step
-PER_LENGTH = ("q_len", "k_len", "window", "prefix", "table_rows", "span_batch_stride", "span_head_stride")
+PER_LENGTH = (
+    "q_len",
+    "k_len",
+    "window",
+    "prefix",
+    "table_rows",
+    "span_batch_stride",
+    "span_head_stride",
+)
 
 
 class Options(NamedTuple):
@@ -40,7 +48,12 @@ class Options(NamedTuple):
 def strides(x: Tensor) -> tuple[int, ...]:
     """The four strides of `x`, with 0 for an axis of size 1 so that it broadcasts."""
     (batch, heads, tokens, dims), (by_batch, by_head, by_token, by_dim) = x.shape, x.stride()
-    return by_batch * (batch != 1), by_head * (heads != 1), by_token * (tokens != 1), by_dim * (dims != 1)
+    return (
+        by_batch * (batch != 1),
+        by_head * (heads != 1),
+        by_token * (tokens != 1),
+        by_dim * (dims != 1),
+    )
 
 
 def cdiv(count: int, size: int) -> int:
@@ -62,18 +75,34 @@ def empty_output(q: Tensor, v: Tensor) -> Tensor:
 
 
 def tile_arguments(tiles: Tiles) -> dict[str, int]:
-    return {"BLOCK_Q": tiles.queries, "BLOCK_K": tiles.keys, "num_warps": tiles.warps, "num_stages": tiles.stages}
+    return {
+        "BLOCK_Q": tiles.queries,
+        "BLOCK_K": tiles.keys,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }
 
 
 def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dict[str, object]:
     """The tables as rows of equal stride: token t of batch row b is row b * table_rows + t."""
     if cos is None or sin is None:
-        return {"cos": None, "sin": None, "table_stride": 0, "table_rows": 0, "PAIRS": 0, "ADJACENT": False}
+        return {
+            "cos": None,
+            "sin": None,
+            "table_stride": 0,
+            "table_rows": 0,
+            "PAIRS": 0,
+            "ADJACENT": False,
+        }
     batch, tokens, pairs = cos.shape
     batch_stride, table_stride, pair_stride = layout = cos.stride()
     if tokens == 1:
         table_stride = batch_stride
-    if layout != sin.stride() or pair_stride != 1 or (batch > 1 and batch_stride != tokens * table_stride):
+    if (
+        layout != sin.stride()
+        or pair_stride != 1
+        or (batch > 1 and batch_stride != tokens * table_stride)
+    ):
         cos, sin, table_stride = cos.contiguous(), sin.contiguous(), pairs
     return {
         "cos": cos,

@@ -15,7 +15,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kit.kernels.arguments import PER_LENGTH, Options, attention_arguments, cdiv, strides, tile_arguments
+from kit.kernels.arguments import (
+    PER_LENGTH,
+    Options,
+    attention_arguments,
+    cdiv,
+    strides,
+    tile_arguments,
+)
 from kit.kernels.launch import choose_tiles, launch
 from kit.kernels.tiling import (
     FAR,
@@ -47,7 +54,10 @@ def recompute_weights(
         slope = 1 - scores * scores
     if SCORE_MOD is not None:
         slope *= call_modifier(SCORE_MOD_GRAD, scores * scale, batch, head, positions, keys, extra)
-        scores, scale = call_modifier(SCORE_MOD, scores * scale, batch, head, positions, keys, extra), 1.0
+        scores, scale = (
+            call_modifier(SCORE_MOD, scores * scale, batch, head, positions, keys, extra),
+            1.0,
+        )
         # A modifier may hide a key with -inf, even all of a query's keys, and its slope there may be anything.
         slope = tl.where(scores == float("-inf"), 0.0, slope)
         lse = tl.where(lse == float("-inf"), 0.0, lse)
@@ -90,9 +100,15 @@ def query_grad_kernel(
 
     d_q_tile = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     edges = prefix_end + (clear_begin - begin) + (end - clear_end)
-    for CLEAR in tl.static_range(2):  # two loops: over the tiles that need a mask, then over the rest
+    for CLEAR in tl.static_range(
+        2
+    ):  # two loops: over the tiles that need a mask, then over the rest
         for step in range(clear_end - clear_begin if CLEAR else edges):
-            tile = clear_begin + step if CLEAR else skip(skip(step, prefix_end, begin), clear_begin, clear_end)
+            tile = (
+                clear_begin + step
+                if CLEAR
+                else skip(skip(step, prefix_end, begin), clear_begin, clear_end)
+            )
             keys = tile * BLOCK_K + tl.arange(0, BLOCK_K)
             loaded = tl.full([BLOCK_K], True, tl.int1) if CLEAR else keys < key_stop
             k_tile = load_rows(k, k_strides, batch, kv_head, keys, loaded, HEAD_DIM, BLOCK_D)
@@ -109,7 +125,9 @@ def query_grad_kernel(
 
 
 @triton.jit
-def queries_that_see(key, key_stop, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr):
+def queries_that_see(
+    key, key_stop, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr
+):
     """The first and one past the last query that sees any of keys [key, key_stop).
 
     Spans have no inverse, so this scans them: one cheap step for every 1,024 queries.
@@ -134,7 +152,9 @@ def queries_that_see_all(
     clear_low, clear_high, count = high, low, tl.zeros_like(low)
     for start in range(low, high, 1024):
         queries = start + tl.arange(0, 1024)
-        first, stop, _ = visible_keys(queries, queries < high, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
+        first, stop, _ = visible_keys(
+            queries, queries < high, spans, span_offset, q_len, k_len, window, prefix, CAUSAL
+        )
         clear = (first <= key) & (key_stop <= stop) & (queries < high)
         clear_low = tl.minimum(clear_low, tl.min(tl.where(clear, queries, FAR)))
         clear_high = tl.maximum(clear_high, tl.max(tl.where(clear, queries + 1, 0)))
@@ -162,22 +182,37 @@ def key_grad_kernel(
         head = kv_head * group + member
         span_offset = batch.to(tl.int64) * span_batch_stride + head * span_head_stride
         first_row = (batch.to(tl.int64) * tl.num_programs(1) * group + head) * q_len
-        low, high = queries_that_see(key, key + BLOCK_K, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
+        low, high = queries_that_see(
+            key, key + BLOCK_K, spans, span_offset, q_len, k_len, window, prefix, CAUSAL
+        )
         clear_low, clear_high = queries_that_see_all(
             low, high, key, key + BLOCK_K, spans, span_offset, q_len, k_len, window, prefix, CAUSAL
         )
         # Tiles of queries are counted from `low`.
-        tiles, clear_begin = tl.cdiv(tl.maximum(high - low, 0), BLOCK_Q), tl.cdiv(clear_low - low, BLOCK_Q)
+        tiles, clear_begin = (
+            tl.cdiv(tl.maximum(high - low, 0), BLOCK_Q),
+            tl.cdiv(clear_low - low, BLOCK_Q),
+        )
         clear_tiles = tl.maximum((clear_high - low) // BLOCK_Q - clear_begin, 0)
 
-        for CLEAR in tl.static_range(2):  # two loops: over the tiles that need a mask, then over the rest
+        for CLEAR in tl.static_range(
+            2
+        ):  # two loops: over the tiles that need a mask, then over the rest
             for step in range(clear_tiles if CLEAR else tiles - clear_tiles):
-                tile = clear_begin + step if CLEAR else skip(step, clear_begin, clear_begin + clear_tiles)
+                tile = (
+                    clear_begin + step
+                    if CLEAR
+                    else skip(step, clear_begin, clear_begin + clear_tiles)
+                )
                 queries = low + tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
                 live = tl.full([BLOCK_Q], True, tl.int1) if CLEAR else queries < high
-                bounds = visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL)
+                bounds = visible_keys(
+                    queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL
+                )
                 q_tile = load_rows(q, q_strides, batch, head, queries, live, HEAD_DIM, BLOCK_D)
-                d_out_tile = load_rows(d_out, d_out_strides, batch, head, queries, live, V_DIM, BLOCK_V)
+                d_out_tile = load_rows(
+                    d_out, d_out_strides, batch, head, queries, live, V_DIM, BLOCK_V
+                )
                 row_lse = tl.load(lse + first_row + queries, mask=live, other=0.0)
                 row_delta = tl.load(delta + first_row + queries, mask=live, other=0.0)
 
@@ -187,19 +222,32 @@ def key_grad_kernel(
                     batch, head, positions[None, :], tl.minimum(keys, k_len - 1)[:, None],
                     None if CLEAR else tl.trans(sees(bounds, keys)), SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
                 )  # fmt: skip
-                d_v_tile = tl.dot(weights.to(q_tile.dtype), d_out_tile, d_v_tile, input_precision="ieee")
+                d_v_tile = tl.dot(
+                    weights.to(q_tile.dtype), d_out_tile, d_v_tile, input_precision="ieee"
+                )
                 d_weights = tl.dot(v_tile, tl.trans(d_out_tile), input_precision="ieee")
                 d_scores = weights * (d_weights - row_delta[None, :]) * slope
                 if not CLEAR:  # a masked key, such as an unused slot of a cache, may hold NaN
                     d_scores = tl.where(tl.trans(sees(bounds, keys)), d_scores, 0.0)
-                d_k_tile = tl.dot(d_scores.to(q_tile.dtype), q_tile, d_k_tile, input_precision="ieee")
+                d_k_tile = tl.dot(
+                    d_scores.to(q_tile.dtype), q_tile, d_k_tile, input_precision="ieee"
+                )
 
-    store_rows(d_k, d_k_strides, batch, kv_head, keys, keys < k_len, d_k_tile * scale, HEAD_DIM, BLOCK_D)
+    store_rows(
+        d_k, d_k_strides, batch, kv_head, keys, keys < k_len, d_k_tile * scale, HEAD_DIM, BLOCK_D
+    )
     store_rows(d_v, d_v_strides, batch, kv_head, keys, keys < k_len, d_v_tile, V_DIM, BLOCK_V)
 
 
 def launch_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients for a rotated `q`, for `k` and for `v`, and delta. `lse` and its gradient are in base 2."""
     batch, heads, q_len, _ = q.shape

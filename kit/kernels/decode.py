@@ -79,8 +79,14 @@ def decode_kernel(
         )  # fmt: skip
 
     out_tile, row_lse = finish_softmax(weighted, peak, total)
-    slots = ((batch.to(tl.int64) * tl.num_programs(1) * group + heads) * q_len + queries) * splits + split
-    tl.store(partial + slots[:, None] * BLOCK_V + tl.arange(0, BLOCK_V)[None, :], out_tile, mask=live[:, None])
+    slots = (
+        (batch.to(tl.int64) * tl.num_programs(1) * group + heads) * q_len + queries
+    ) * splits + split
+    tl.store(
+        partial + slots[:, None] * BLOCK_V + tl.arange(0, BLOCK_V)[None, :],
+        out_tile,
+        mask=live[:, None],
+    )
     tl.store(partial_lse + slots, row_lse, mask=live)
     if out is not None:  # there is one split, so nothing is left to merge
         store_rows(out, out_strides, batch, heads, queries, live, out_tile, V_DIM, BLOCK_V)
@@ -103,24 +109,34 @@ def merge_kernel(
     weights = tl.exp2(split_lse - tl.where(peak == float("-inf"), 0.0, peak)[:, None])
     offsets = slots[:, :, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
     outputs = tl.load(partial + offsets, mask=written[:, :, None], other=0.0)
-    merged, row_lse = finish_softmax(tl.sum(outputs * weights[:, :, None], 1), peak, tl.sum(weights, 1))
-    store_rows(out, out_strides, batch, rows // q_len, rows % q_len, live, merged, HEAD_DIM, BLOCK_D)
+    merged, row_lse = finish_softmax(
+        tl.sum(outputs * weights[:, :, None], 1), peak, tl.sum(weights, 1)
+    )
+    store_rows(
+        out, out_strides, batch, rows // q_len, rows % q_len, live, merged, HEAD_DIM, BLOCK_D
+    )
     if lse is not None:
         tl.store(lse + batch.to(tl.int64) * heads * q_len + rows, row_lse, mask=live)
 
 
-def launch_decode(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
+def launch_decode(
+    q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> tuple[Tensor, Tensor | None]:
     """The output, and if `options` ask for it each query's base-2 log-sum-exp, fp32 [B, H, Tq]."""
     batch, heads, q_len, _ = q.shape
     _, kv_heads, k_len, v_dim = v.shape
     rows, block_v, settings = q_len * heads // kv_heads, padded(v_dim), SETTINGS.get()
     tiles = choose_tiles("decode", q, v)
-    if settings.tiles is None and padded(rows) < tiles.queries:  # the table gives the most rows that a tile holds
+    if (
+        settings.tiles is None and padded(rows) < tiles.queries
+    ):  # the table gives the most rows that a tile holds
         tiles = _with_queries(tiles, padded(rows))
     row_tiles = cdiv(rows, tiles.queries)
     merge_rows, max_splits = (1, 64) if target_of(q) else (64, 4)
     # Two programs on each multiprocessor are enough to hide the latency of memory. Without a GPU, assume an H100's.
-    wanted = max(1, 2 * (multiprocessors(q.device) if q.is_cuda else 132) // (batch * kv_heads * row_tiles))
+    wanted = max(
+        1, 2 * (multiprocessors(q.device) if q.is_cuda else 132) // (batch * kv_heads * row_tiles)
+    )
     splits = min(wanted, max_splits, cdiv(k_len, tiles.keys))
     # A large batch needs no splits, and so no merge. A short cache still merges, or it would compile another variant.
     direct = wanted == 1 and not settings.edits.kernels

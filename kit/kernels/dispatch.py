@@ -12,7 +12,15 @@ from torch import Tensor
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import reference
 from kit.kernels.arguments import DECODE_QUERIES, Options
-from kit.kernels.launch import HAS_TRITON, NO_C_COMPILER, NO_EDITS, Edits, capability, lacks_c_compiler, tally
+from kit.kernels.launch import (
+    HAS_TRITON,
+    NO_C_COMPILER,
+    NO_EDITS,
+    Edits,
+    capability,
+    lacks_c_compiler,
+    tally,
+)
 from kit.kernels.sdpa import sdpa_attention
 from kit.kernels.user_functions import needs_gradient
 
@@ -36,7 +44,11 @@ def resolve_backend(backend: str, x: Tensor, *, bound_by_memory: bool = False) -
     if check_choice("backend", backend, BACKENDS) == "torch":
         return "torch"
     if backend == "auto":
-        suits = x.is_cuda and torch.version.hip is None and (bound_by_memory or x.dtype != torch.float32)
+        suits = (
+            x.is_cuda
+            and torch.version.hip is None
+            and (bound_by_memory or x.dtype != torch.float32)
+        )
         suits = suits and capability(x.device) >= 80 and _why_triton_cannot_run(x) is None
         return "triton" if suits and not lacks_c_compiler(warn=True) else "torch"
     if reason := _why_triton_cannot_run(x) or (x.is_cuda and lacks_c_compiler() and NO_C_COMPILER):
@@ -60,7 +72,9 @@ def _why_triton_cannot_run(x: Tensor) -> str | None:
     return None
 
 
-def _runs_on_triton(backend: str, x: Tensor, cos: Tensor | None, sin: Tensor | None, bound_by_memory: bool) -> bool:
+def _runs_on_triton(
+    backend: str, x: Tensor, cos: Tensor | None, sin: Tensor | None, bound_by_memory: bool
+) -> bool:
     if resolve_backend(backend, x, bound_by_memory=bound_by_memory) == "torch":
         return False
     trains_tables = needs_gradient(cos, sin)
@@ -70,7 +84,13 @@ def _runs_on_triton(backend: str, x: Tensor, cos: Tensor | None, sin: Tensor | N
 
 
 def rope(
-    x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves", backend: str = "auto", _edits: Edits = NO_EDITS
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    pairing: str = "halves",
+    backend: str = "auto",
+    _edits: Edits = NO_EDITS,
 ) -> Tensor:
     """Apply RoPE (Su et al., 2021) to `x` [B, H, T, D], which may have any strides, and return a new tensor.
 
@@ -132,7 +152,10 @@ def attention(
     check_heads("k", k)
     check_heads("v", v)
     if _autocasting(q):  # as in SDPA, which leaves float64 alone
-        q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        q, k, v = (
+            x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(q.device.type))
+            for x in (q, k, v)
+        )
     check_attention_inputs(q, k, v, spans)
     check_choice("pairing", pairing, PAIRINGS)
     if cos is not None or sin is not None:
@@ -155,7 +178,9 @@ def attention(
     )  # fmt: skip
 
     decoding = q.shape[2] <= DECODE_QUERIES
-    on_triton = _runs_on_triton(backend, v if v.shape[3] > q.shape[3] else q, cos, sin, bound_by_memory=decoding)
+    on_triton = _runs_on_triton(
+        backend, v if v.shape[3] > q.shape[3] else q, cos, sin, bound_by_memory=decoding
+    )
     if q.numel() == 0 or k.numel() == 0:
         return reference.attention(q, k, v, sinks=sinks, return_lse=return_lse)
     if on_triton:
@@ -177,14 +202,20 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
 
 
-def _check_users_code(backend: str, score_mod: object, score_mod_grad: object, *, edited: bool) -> None:
+def _check_users_code(
+    backend: str, score_mod: object, score_mod_grad: object, *, edited: bool
+) -> None:
     """Check a call that has a `score_mod`, a `score_mod_grad` or `extra`. Only Triton can serve it."""
     if score_mod is None and score_mod_grad is not None:
         raise KitError("score_mod_grad is the derivative of a score_mod, and none was given.")
     if score_mod is None and not edited:
-        raise KitError("extra is passed to a score_mod or an edited kernel, and this call has neither.")
+        raise KitError(
+            "extra is passed to a score_mod or an edited kernel, and this call has neither."
+        )
     if check_choice("backend", backend, BACKENDS) == "torch":
-        raise KitError('score_mod is compiled into the Triton kernels, so it cannot use backend="torch".')
+        raise KitError(
+            'score_mod is compiled into the Triton kernels, so it cannot use backend="torch".'
+        )
     for name, function in (("score_mod", score_mod), ("score_mod_grad", score_mod_grad)):
         if HAS_TRITON and function is not None and not isinstance(function, KernelInterface):
             raise KitError(
@@ -194,13 +225,17 @@ def _check_users_code(backend: str, score_mod: object, score_mod_grad: object, *
 
 def check_heads(name: str, x: Tensor) -> None:
     if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point() or x.shape[3] == 0:
-        raise KitError(f"{name} must be a float tensor [batch, heads, tokens, head size]; got {_describe(x)}.")
+        raise KitError(
+            f"{name} must be a float tensor [batch, heads, tokens, head size]; got {_describe(x)}."
+        )
 
 
 def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
     batch, _, tokens, head_dim = x.shape
     for name, table in (("cos", cos), ("sin", sin)):
-        rows, length, pairs = table.shape if isinstance(table, Tensor) and table.ndim == 3 else (0, 0, 0)
+        rows, length, pairs = (
+            table.shape if isinstance(table, Tensor) and table.ndim == 3 else (0, 0, 0)
+        )
         fits = rows in (1, batch) and length == tokens and 0 < pairs <= head_dim // 2
         if table is None or not (fits and table.is_floating_point() and table.device == x.device):
             raise KitError(
@@ -209,7 +244,9 @@ def check_tables(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
                 "transformers repeats each column, so pass the first half of its tables."
             )
     if cos is not None and sin is not None and cos.shape != sin.shape:
-        raise KitError(f"cos and sin must have one shape; got {_describe(cos)} and {_describe(sin)}.")
+        raise KitError(
+            f"cos and sin must have one shape; got {_describe(cos)} and {_describe(sin)}."
+        )
 
 
 def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None) -> None:
@@ -258,12 +295,16 @@ def check_sinks(q: Tensor, sinks: Tensor) -> Tensor:
 def check_extra(q: Tensor, extra: object) -> tuple[Tensor, ...]:
     """`extra` as contiguous tensors, since a kernel gets only their addresses."""
     if not isinstance(extra, tuple | list):
-        raise KitError(f"extra must be a tuple of tensors, such as (slopes,); got {_describe(extra)}.")
+        raise KitError(
+            f"extra must be a tuple of tensors, such as (slopes,); got {_describe(extra)}."
+        )
     for index, x in enumerate(extra):
         if not isinstance(x, Tensor) or x.device != q.device:
             raise KitError(f"extra[{index}] must be a tensor on {q.device}; got {_describe(x)}.")
         if needs_gradient(x):
-            raise KitError(f"extra[{index}] requires a gradient, and the kernels give none for it. Detach it.")
+            raise KitError(
+                f"extra[{index}] requires a gradient, and the kernels give none for it. Detach it."
+            )
     return tuple([x.contiguous() for x in extra])
 
 

@@ -59,10 +59,14 @@ class LacksOption(KitError):
 @dataclass(frozen=True, eq=False)
 class Edits:
     functions: Mapping[str, Any] = field(default_factory=dict)  # as the user wrote them, by name
-    kernels: Mapping[str, Any] = field(default_factory=dict)  # those that they reach, by the name of the launch
+    kernels: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # those that they reach, by the name of the launch
     tiles: Tiles | None = None
     decodes: bool = True  # whether the decode kernel has every edit that prefill has; if not, prefill serves for it
-    differentiable: bool = True  # whether the backward kernels can be trusted to match the forward one
+    differentiable: bool = (
+        True  # whether the backward kernels can be trusted to match the forward one
+    )
     handle: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -78,7 +82,11 @@ def arguments_for(edits: Edits, name: str, arguments: dict[str, object]) -> dict
     if arguments.get("V_DIM") == arguments["HEAD_DIM"]:
         needed.remove("V_DIM")
     takes = edits.kernels[name].arg_names
-    lacking = [parameter for parameter in OPTIONAL_PARAMETERS if parameter in arguments and parameter not in takes]
+    lacking = [
+        parameter
+        for parameter in OPTIONAL_PARAMETERS
+        if parameter in arguments and parameter not in takes
+    ]
     _refuse(name, [parameter for parameter in lacking if parameter in needed])
     if name in ("prefill", "decode") and (inner_loop := edits.functions.get("attend_tile")):
         # With no score_mod, `extra` may be meant for the kernel alone.
@@ -178,10 +186,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: object) -> 
     name = kernel.__name__.removesuffix("_kernel")
     edits = SETTINGS.get().edits
     if name in edits.kernels:
-        kernel, kwargs, name = edits.kernels[name], arguments_for(edits, name, kwargs), f"edited {name}"
+        kernel, kwargs, name = (
+            edits.kernels[name],
+            arguments_for(edits, name, kwargs),
+            f"edited {name}",
+        )
         if (edited := SETTINGS.get().edited) is not None:
             edited.update(edits.functions)
-    with torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting():
+    with (
+        torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting()
+    ):
         kernel[grid](*args, **kwargs, enable_fp_fusion=True)
     tally(name)
 
@@ -194,7 +208,9 @@ def lacks_c_compiler(warn: bool = False) -> bool:
 
 @cache
 def _lacks_c_compiler(chosen: str | None, path: str | None, warn: bool) -> bool:
-    found = any(shutil.which(name, path=path) for name in ([chosen] if chosen else ["gcc", "clang"]))
+    found = any(
+        shutil.which(name, path=path) for name in ([chosen] if chosen else ["gcc", "clang"])
+    )
     lacks = not (found and Path(sysconfig.get_config_h_filename()).exists())
     if lacks and warn:
         warn_user(f'backend="auto" uses PyTorch, because {NO_C_COMPILER}.')

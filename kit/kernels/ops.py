@@ -54,7 +54,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Ten
         return launch_rope(x, cos, sin, pairing, False)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits) -> tuple[Tensor, Tensor | None]:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits
+) -> tuple[Tensor, Tensor | None]:
     """The output, and its log-sum-exp if `options` ask for it."""
     training = needs_gradient(q, k, v, options.sinks)
     if training or torch.compiler.is_compiling():
@@ -66,7 +68,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits) -
     return out, lse * math.log(2) if options.return_lse else None
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, training: bool) -> tuple[Tensor, Any]:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, training: bool
+) -> tuple[Tensor, Any]:
     if options.score_mod is not None:
         _check_modifiers(options)
     decodes = q.shape[2] <= DECODE_QUERIES and not training and edits.decodes
@@ -75,7 +79,9 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, tr
 
 
 @torch.library.custom_op("kit::rope", mutates_args=())
-def _rope_op(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, edits: int) -> Tensor:
+def _rope_op(
+    x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, edits: int
+) -> Tensor:
     with _running(HANDLES[edits]):
         return launch_rope(x, cos, sin, pairing, inverse)
 
@@ -88,7 +94,9 @@ def _save_rope(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
 
 def _rope_gradient(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     with launch_settings(**vars(ctx.settings)):
-        return _rope_op(d_out, *ctx.saved_tensors, ctx.pairing, not ctx.inverse, ctx.edits), *[None] * 5
+        return _rope_op(d_out, *ctx.saved_tensors, ctx.pairing, not ctx.inverse, ctx.edits), *[
+            None
+        ] * 5
 
 
 _rope_op.register_fake(lambda x, *_: torch.empty_like(x))
@@ -126,12 +134,21 @@ def _attention_op(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Ten
     " -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def _attention_backward_op(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *arguments: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    *arguments: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     options, edits = _unpack(*arguments)
     # These are raised here because torch.compile traces the backward pass even if it never runs.
     if options.score_mod is not None and options.score_mod_grad is None:
-        raise KitError("Attention with a score_mod has no backward pass unless you also pass score_mod_grad.")
+        raise KitError(
+            "Attention with a score_mod has no backward pass unless you also pass score_mod_grad."
+        )
     if not edits.differentiable:
         raise KitError(
             "The forward kernel is edited, so the stock backward kernels may not give its gradient. "
@@ -141,7 +158,9 @@ def _attention_backward_op(
         if options.cos is None or options.sin is None:
             return launch_backward(q, k, v, out, lse, d_out, d_lse, options)
         rotation = options.cos, options.sin, options.pairing
-        d_q, d_k, d_v, delta = launch_backward(launch_rope(q, *rotation, False), k, v, out, lse, d_out, d_lse, options)
+        d_q, d_k, d_v, delta = launch_backward(
+            launch_rope(q, *rotation, False), k, v, out, lse, d_out, d_lse, options
+        )
         return launch_rope(d_q, *rotation, True), d_k, d_v, delta
 
 
@@ -163,11 +182,25 @@ def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[object,
     if sinks is not None:  # a sink is a key whose value is zero, so its dS is -P * delta
         weights = (sinks.float()[:, None] - lse.nan_to_num(neginf=0) * math.log(2)).exp()
         d_sinks = -(weights * delta).sum(dim=(0, 2)).to(sinks.dtype)
-    return d_q, d_k, d_v, [None] * len(extra), None, None, None, d_sinks, *[None] * (len(ctx.numbers) + 1)
+    return (
+        d_q,
+        d_k,
+        d_v,
+        [None] * len(extra),
+        None,
+        None,
+        None,
+        d_sinks,
+        *[None] * (len(ctx.numbers) + 1),
+    )
 
 
-_attention_op.register_fake(lambda q, k, v, *_: (empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)))
-_attention_backward_op.register_fake(lambda q, k, v, out, lse, *_: tuple(map(torch.empty_like, (q, k, v, lse))))
+_attention_op.register_fake(
+    lambda q, k, v, *_: (empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32))
+)
+_attention_backward_op.register_fake(
+    lambda q, k, v, out, lse, *_: tuple(map(torch.empty_like, (q, k, v, lse)))
+)
 _attention_op.register_autograd(_attention_gradient, setup_context=_save_attention)
 
 

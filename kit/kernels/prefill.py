@@ -69,7 +69,9 @@ def prefill_kernel(
 
     # Prefix and edge tiles come first, so that the masks' registers are free for the long loop.
     for step in range(prefix_end + (clear_begin - begin) + (end - clear_end)):
-        keys = skip(skip(step, prefix_end, begin), clear_begin, clear_end) * BLOCK_K + tl.arange(0, BLOCK_K)
+        keys = skip(skip(step, prefix_end, begin), clear_begin, clear_end) * BLOCK_K + tl.arange(
+            0, BLOCK_K
+        )
         k_tile = load_rows(k, k_strides, batch, kv_head, keys, keys < key_stop, HEAD_DIM, BLOCK_D)
         v_tile = load_rows(v, v_strides, batch, kv_head, keys, keys < key_stop, V_DIM, BLOCK_V)
         weighted, peak, total = attend_tile(
@@ -79,7 +81,9 @@ def prefill_kernel(
 
     # With a 64-bit counter, the compiler steps the pointers on and need not compute them again for each tile.
     every_key = tl.full([BLOCK_K], True, tl.int1)
-    for start in range(clear_begin.to(tl.int64) * BLOCK_K, clear_end.to(tl.int64) * BLOCK_K, BLOCK_K):
+    for start in range(
+        clear_begin.to(tl.int64) * BLOCK_K, clear_end.to(tl.int64) * BLOCK_K, BLOCK_K
+    ):
         keys = start + tl.arange(0, BLOCK_K).to(tl.int64)
         k_tile = load_rows(k, k_strides, batch, kv_head, keys, every_key, HEAD_DIM, BLOCK_D)
         v_tile = load_rows(v, v_strides, batch, kv_head, keys, every_key, V_DIM, BLOCK_V)
@@ -90,14 +94,21 @@ def prefill_kernel(
 
     out_tile, row_lse = finish_softmax(weighted, peak, total)
     store_rows(out, out_strides, batch, head, queries, live, out_tile, V_DIM, BLOCK_V)
-    tl.store(lse + (batch.to(tl.int64) * tl.num_programs(1) + head) * q_len + queries, row_lse, mask=live)
+    tl.store(
+        lse + (batch.to(tl.int64) * tl.num_programs(1) + head) * q_len + queries, row_lse, mask=live
+    )
 
 
 def launch_prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The output, and each query's base-2 log-sum-exp, fp32 [B, H, Tq]."""
     batch, heads, q_len, head_dim = q.shape
     cos, sin = options.cos, options.sin
-    if cos is not None and sin is not None and head_dim > WIDEST_FUSED_HEAD and not SETTINGS.get().edits.kernels:
+    if (
+        cos is not None
+        and sin is not None
+        and head_dim > WIDEST_FUSED_HEAD
+        and not SETTINGS.get().edits.kernels
+    ):
         q, cos, sin = launch_rope(q, cos, sin, options.pairing, False), None, None
     tiles = choose_tiles("prefill", q, v)
     out, lse = empty_output(q, v), q.new_empty((batch, heads, q_len), dtype=torch.float32)

@@ -86,10 +86,14 @@ def attention(
     if score_mod is not None:
         batch, head = (torch.arange(size, device=q.device)[:, None, None] for size in q.shape[:2])
         indices = (batch[:, None], head, positions[:, None], keys)
-        scores = (score_mod(scores, *indices, extra) if extra else score_mod(scores, *indices)).to(q.dtype)
+        scores = (score_mod(scores, *indices, extra) if extra else score_mod(scores, *indices)).to(
+            q.dtype
+        )
     logits = scores.masked_fill(~seen, -torch.inf)
     if sinks is not None:
-        logits = torch.cat([logits, sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)], dim=-1)
+        logits = torch.cat(
+            [logits, sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)], dim=-1
+        )
     empty = logits.isneginf().all(dim=-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)
     out = logits.softmax(dim=-1).masked_fill(empty, 0)[..., :k_len] @ v
@@ -112,12 +116,19 @@ def allowed_error(exact: Tensor, plain: Tensor) -> float:
 def errors(result: Tensor, exact: Tensor) -> Tensor:
     """Absolute differences, with NaN counted as infinite. The -inf of an empty log-sum-exp equals itself."""
     result = result.to(exact.device)
-    return (result.double() - exact).abs().nan_to_num(torch.inf, torch.inf).masked_fill(result == exact, 0)
+    return (
+        (result.double() - exact)
+        .abs()
+        .nan_to_num(torch.inf, torch.inf)
+        .masked_fill(result == exact, 0)
+    )
 
 
 def largest_error(result: Tensor, exact: Tensor) -> float:
     return errors(result, exact).max().item()
 
 
-def in_float64(function: Callable[..., Tensor], tensors: Sequence[Tensor], **options: object) -> Tensor:
+def in_float64(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], **options: object
+) -> Tensor:
     return function(*(x.double() for x in tensors), **options)

@@ -36,8 +36,14 @@ def load_rotated(
             c = tl.load(cos + table + dims % PAIRS, mask=rotates, other=0.0).to(tl.float32)
             s = tl.load(sin + table + dims % PAIRS, mask=rotates, other=0.0).to(tl.float32) * SIGN
             rolled = ((dims + PAIRS) % (2 * PAIRS)).to(tl.int64) * strides[3]
-            partner = tl.load(row_pointers(x, strides, batch, head, tokens)[:, None] + rolled, mask=rotates, other=0.0)
-            rotated = tile.to(tl.float32) * c + partner.to(tl.float32) * tl.where(dims < PAIRS, -s, s)
+            partner = tl.load(
+                row_pointers(x, strides, batch, head, tokens)[:, None] + rolled,
+                mask=rotates,
+                other=0.0,
+            )
+            rotated = tile.to(tl.float32) * c + partner.to(tl.float32) * tl.where(
+                dims < PAIRS, -s, s
+            )
         tile = tl.where(dims < 2 * PAIRS, rotated.to(tile.dtype), tile)
     return tile
 

@@ -26,12 +26,16 @@ _cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _cuda_efficient = torch.ops.aten._scaled_dot_product_efficient_attention
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # Windows builds lack it
 ALIGNMENT = 8  # of head sizes and of a mask's rows, in CUDA's fused kernels
-Softmax = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Attended]  # the fourth is a mask
+Softmax = Callable[
+    [Tensor, Tensor, Tensor, Tensor | None, Options], Attended
+]  # the fourth is a mask
 
 
 class Band(NamedTuple):
     position: int  # of its first query
-    spans: Tensor | None  # a copy of its spans on the CPU, where that was worth a wait for the device
+    spans: (
+        Tensor | None
+    )  # a copy of its spans on the CPU, where that was worth a wait for the device
 
 
 AttendBand = Callable[[Tensor, Tensor, Tensor, Band, Options], tuple[Tensor, ...]]
@@ -47,13 +51,23 @@ def has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 def fuses_grouped_heads(x: Tensor) -> bool:
     """Whether such a kernel takes heads like `x` that share their keys. On CUDA, only flash attention does."""
     if x.is_cuda:
-        return x.element_size() == 2 and x.shape[-1] <= 192 and capability(x.device) >= 80 and HAS_FLASH
+        return (
+            x.element_size() == 2
+            and x.shape[-1] <= 192
+            and capability(x.device) >= 80
+            and HAS_FLASH
+        )
     return x.is_cpu
 
 
-def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
+def sdpa_attention(
+    q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> tuple[Tensor, Tensor | None]:
     """The output for a rotated `q`, and its log-sum-exp if `options` ask for it."""
-    needs_lse, fused = options.return_lse or options.sinks is not None, has_fused_kernel(q.device, q.dtype)
+    needs_lse, fused = (
+        options.return_lse or options.sinks is not None,
+        has_fused_kernel(q.device, q.dtype),
+    )
     if options.softcap is not None or (needs_lse and (needs_gradient(q, k, v) or not fused)):
         scores_in_a_row = q.shape[0] * q.shape[1] * k.shape[2]
         rows = min(max(SCORES_AT_ONCE.get(q.device.type, 2**24) // scores_in_a_row, 32), BAND)
@@ -79,7 +93,9 @@ def merge(first: Attended, second: Attended) -> Attended:
     first_lse = first_lse.masked_fill(empty, 0)  # -inf minus -inf is NaN
     lead = (first_lse - second_lse)[..., None]
     out = torch.addcmul(first_out * lead.sigmoid(), second_out, (-lead).sigmoid())
-    return out.to(first_out.dtype), torch.logaddexp(first_lse, second_lse).masked_fill(empty, -torch.inf)
+    return out.to(first_out.dtype), torch.logaddexp(first_lse, second_lse).masked_fill(
+        empty, -torch.inf
+    )
 
 
 def add_sinks(attended: Attended, sinks: Tensor) -> Attended:
@@ -91,7 +107,9 @@ def add_sinks(attended: Attended, sinks: Tensor) -> Attended:
 def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float) -> Tensor:
     """Fused attention under the bool mask `seen` [B or 1, H or 1, Tq, Tk]. A query that sees no key gives zeros."""
     blind = ~seen.any(dim=-1, keepdim=True)
-    return _sdpa(*_for_fused_kernels(q, k, v), scale, mask=seen | blind)[..., : v.shape[3]].masked_fill(blind, 0)
+    return _sdpa(*_for_fused_kernels(q, k, v), scale, mask=seen | blind)[
+        ..., : v.shape[3]
+    ].masked_fill(blind, 0)
 
 
 def _for_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,9 +126,17 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         return _in_bands(_band_by_sdpa, BAND, [q, k, v], options)[0]
     if _needs_no_mask(q, k, options):
         return _sdpa(q, k, v, options.scale, causal=options.causal and q.shape[2] > 1)
-    if options.spans is not None and options.causal and options.window is None and not options.prefix:
+    if (
+        options.spans is not None
+        and options.causal
+        and options.window is None
+        and not options.prefix
+    ):
         worth_looking = BAND < q.shape[2] == k.shape[2] and not is_capturing(q)
-        if worth_looking and (out := _attend_blocks(q, k, v, options.spans, options.scale)) is not None:
+        if (
+            worth_looking
+            and (out := _attend_blocks(q, k, v, options.spans, options.scale)) is not None
+        ):
             return out
     return _in_bands(_band_by_sdpa, _fused_rows(q), [q, k, v], options)[0]
 
@@ -148,18 +174,28 @@ def _attend_blocks(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float)
         k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
     rows = []
     for row, *tensors in zip(starts.cpu(), *(x.chunk(len(starts)) for x in (q, k, v)), strict=True):
-        patterns, counts = row.unique_consecutive(return_counts=True, dim=0)  # runs of heads with the same blocks
-        runs = [tensors] if len(row) == 1 else zip(*(x.split(counts.tolist(), dim=1) for x in tensors), strict=True)
+        patterns, counts = row.unique_consecutive(
+            return_counts=True, dim=0
+        )  # runs of heads with the same blocks
+        runs = (
+            [tensors]
+            if len(row) == 1
+            else zip(*(x.split(counts.tolist(), dim=1) for x in tensors), strict=True)
+        )
         outs = []
         for pattern, run in zip(patterns, runs, strict=True):
             sizes = pattern.nonzero()[:, 0].diff(append=torch.tensor([length])).tolist()
             blocks = zip(*(x.split(sizes, dim=2) for x in run), strict=True)
-            outs.append(torch.cat([_sdpa(bq, bk, bv, scale, causal=True) for bq, bk, bv in blocks], dim=2))
+            outs.append(
+                torch.cat([_sdpa(bq, bk, bv, scale, causal=True) for bq, bk, bv in blocks], dim=2)
+            )
         rows.append(torch.cat(outs, dim=1))
     return torch.cat(rows).masked_fill(blind[..., None], 0)
 
 
-def _in_bands(attend: AttendBand, rows: int, heads: list[Tensor], options: Options) -> tuple[Tensor, ...]:
+def _in_bands(
+    attend: AttendBand, rows: int, heads: list[Tensor], options: Options
+) -> tuple[Tensor, ...]:
     """Call `attend` on `rows` queries at a time, with their own spans, and join the results."""
     q, k, v = heads
     # Reading a value waits for the device, which a decode step or a captured graph cannot afford.
@@ -174,8 +210,18 @@ def _in_bands(attend: AttendBand, rows: int, heads: list[Tensor], options: Optio
     # The widest band goes first, so that the allocator can fit each later one into the memory that it freed.
     for index, queries in reversed(list(enumerate(q.split(rows, dim=2)))):
         start = index * rows
-        spans, copy = (None if x is None else x[:, :, start : start + rows] for x in (options.spans, on_cpu))
-        bands.append(attend(queries, k, v, Band(start + k.shape[2] - q.shape[2], copy), options._replace(spans=spans)))
+        spans, copy = (
+            None if x is None else x[:, :, start : start + rows] for x in (options.spans, on_cpu)
+        )
+        bands.append(
+            attend(
+                queries,
+                k,
+                v,
+                Band(start + k.shape[2] - q.shape[2], copy),
+                options._replace(spans=spans),
+            )
+        )
     return tuple(torch.cat(pieces, dim=2) for pieces in zip(*bands[::-1], strict=True))
 
 
@@ -184,14 +230,24 @@ def _band_by_sdpa(q: Tensor, k: Tensor, v: Tensor, band: Band, options: Options)
     return (_sdpa(q, k, v, options.scale, mask=seen).masked_fill(blind, 0),)
 
 
-def _band_with_lse(attend: Softmax, q: Tensor, k: Tensor, v: Tensor, band: Band, options: Options) -> Attended:
+def _band_with_lse(
+    attend: Softmax, q: Tensor, k: Tensor, v: Tensor, band: Band, options: Options
+) -> Attended:
     """The keys that every query sees need no mask, so if they are many they get a call of their own."""
     *prefix, (first, stop) = edges = _reachable_keys(q, k, band, options)
     clear_first, clear_stop = _keys_seen_by_all(q, k, band, options)
     parts = []
     if clear_stop - clear_first >= BAND:
-        parts.append(attend(q, k[:, :, clear_first:clear_stop], v[:, :, clear_first:clear_stop], None, options))
-        edges = [(start, end) for start, end in (*prefix, (first, clear_first), (clear_stop, stop)) if start < end]
+        parts.append(
+            attend(
+                q, k[:, :, clear_first:clear_stop], v[:, :, clear_first:clear_stop], None, options
+            )
+        )
+        edges = [
+            (start, end)
+            for start, end in (*prefix, (first, clear_first), (clear_stop, stop))
+            if start < end
+        ]
     if edges:
         k, v, seen, blind = _select_keys(q, k, v, band, options, edges)
         out, lse = attend(q, k, v, seen, options)
@@ -200,7 +256,10 @@ def _band_with_lse(attend: Softmax, q: Tensor, k: Tensor, v: Tensor, band: Band,
 
 
 def _by_scores(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, options: Options) -> Attended:
-    by_kv_head, by_head = (*k.shape[:2], -1), (*q.shape[:3], -1)  # a group's heads share one product
+    by_kv_head, by_head = (
+        (*k.shape[:2], -1),
+        (*q.shape[:3], -1),
+    )  # a group's heads share one product
     scaled = q * (options.scale / (options.softcap or 1))
     scores = scaled.reshape(*by_kv_head, q.shape[3]) @ k.mT
     if options.softcap is not None:
@@ -222,7 +281,9 @@ def _by_fused_kernel(
         return _cpu_flash(q, k, v, is_causal=causal, attn_mask=mask, scale=options.scale)
     if mask is not None:
         mask = pad(mask, (0, -k.shape[2] % ALIGNMENT))[..., : k.shape[2]].expand(*q.shape[:3], -1)
-    k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
+    k, v = (
+        x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v)
+    )
     out, lse, *_ = _cuda_efficient(q, k, v, mask, True, is_causal=causal, scale=options.scale)
     return out, lse[..., : q.shape[2]]  # it is padded to a whole tile
 
@@ -235,7 +296,11 @@ def _reachable_keys(q: Tensor, k: Tensor, band: Band, options: Options) -> list[
         first = max(first, int(band.spans[..., 0].min()))
         stop = min(stop, max(int(band.spans[..., 1].max()), options.prefix, 1))
     first = min(first, stop - 1)
-    return [(0, min(options.prefix, first)), (first, stop)] if options.prefix and first else [(first, stop)]
+    return (
+        [(0, min(options.prefix, first)), (first, stop)]
+        if options.prefix and first
+        else [(first, stop)]
+    )
 
 
 def _keys_seen_by_all(q: Tensor, k: Tensor, band: Band, options: Options) -> tuple[int, int]:
@@ -260,7 +325,12 @@ def _select_keys(
     chosen = slice(*ranges[0]) if len(ranges) == 1 else keys
     positions = torch.arange(band.position, band.position + q.shape[2], device=q.device)
     seen = visible(
-        positions, keys, causal=options.causal, window=options.window, spans=options.spans, prefix=options.prefix
+        positions,
+        keys,
+        causal=options.causal,
+        window=options.window,
+        spans=options.spans,
+        prefix=options.prefix,
     )
     blind = ~seen.any(dim=-1, keepdim=True)
     return k[:, :, chosen], v[:, :, chosen], seen | blind, blind
@@ -270,10 +340,20 @@ def is_capturing(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+def _sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
     group = q.shape[1] // k.shape[1]
     if group > 1 and q.is_cuda and (mask is not None or not fuses_grouped_heads(q)):
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
     if group > 1:  # a branch, since under torch.compile the comparison may be a symbol and no bool
-        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+        return scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+        )
     return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)

@@ -13,21 +13,32 @@ FAR = tl.constexpr(2**30)
 @triton.jit
 def row_pointers(x, strides, batch, head, tokens):
     """Where rows x[batch, head, tokens] start. Offsets are 64-bit: a long cache passes 2^31 elements."""
-    return x + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1] + tokens.to(tl.int64) * strides[2]
+    return (
+        x
+        + batch.to(tl.int64) * strides[0]
+        + head.to(tl.int64) * strides[1]
+        + tokens.to(tl.int64) * strides[2]
+    )
 
 
 @triton.jit
 def load_rows(x, strides, batch, head, tokens, live, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
     """x[batch, head, tokens] as [tokens, BLOCK_D], with zeros past the head size and where not `live`."""
     dims = tl.arange(0, BLOCK_D)[None, :]
-    pointers = row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
+    pointers = (
+        row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
+    )
     return tl.load(pointers, mask=live[:, None] & (dims < HEAD_DIM), other=0.0)
 
 
 @triton.jit
-def store_rows(x, strides, batch, head, tokens, live, tile, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+def store_rows(
+    x, strides, batch, head, tokens, live, tile, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr
+):
     dims = tl.arange(0, BLOCK_D)[None, :]
-    pointers = row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
+    pointers = (
+        row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
+    )
     tl.store(pointers, tile.to(x.dtype.element_ty), mask=live[:, None] & (dims < HEAD_DIM))
 
 
@@ -44,7 +55,9 @@ def longest_first(group):
 
 
 @triton.jit
-def visible_keys(queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr):
+def visible_keys(
+    queries, live, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr
+):
     """(first, stop, prefix_stop) for each query. One that is not `live` sees nothing."""
     positions = queries + (k_len - q_len)
     stop = tl.where(live, k_len, 0)
@@ -87,8 +100,12 @@ def plan_walk(bounds, live, BLOCK_K: tl.constexpr):
     prefix_end = tl.cdiv(last_prefix_key, BLOCK_K)
     begin = tl.maximum(tl.min(tl.where(first < stop, first, FAR)) // BLOCK_K, prefix_end)
     end = tl.maximum(tl.cdiv(last_key, BLOCK_K), begin)
-    clear_begin = tl.minimum(tl.maximum(tl.cdiv(tl.max(tl.where(live, first, 0)), BLOCK_K), begin), end)
-    clear_end = tl.minimum(tl.maximum(tl.min(tl.where(live, stop, FAR)) // BLOCK_K, clear_begin), end)
+    clear_begin = tl.minimum(
+        tl.maximum(tl.cdiv(tl.max(tl.where(live, first, 0)), BLOCK_K), begin), end
+    )
+    clear_end = tl.minimum(
+        tl.maximum(tl.min(tl.where(live, stop, FAR)) // BLOCK_K, clear_begin), end
+    )
     return prefix_end, begin, clear_begin, clear_end, end, tl.maximum(last_key, last_prefix_key)
 
 
@@ -107,7 +124,9 @@ def start_softmax(BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):
 @triton.jit
 def start_from_sinks(sinks, heads, counts):
     """`peak` and `total` after one key that has the head's sink for its score, and zero for its value."""
-    return tl.where(counts, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf")), counts.to(tl.float32)
+    return tl.where(
+        counts, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf")
+    ), counts.to(tl.float32)
 
 
 @triton.jit
@@ -154,7 +173,9 @@ def attend_tile(
     weights = tl.exp2(scores * to_base2 - shift[:, None])
     decay = tl.exp2(peak - shift)
     total = total * decay + tl.sum(weights, 1)
-    weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision="ieee")
+    weighted = tl.dot(
+        weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision="ieee"
+    )
     return weighted, new_peak, total
 
 

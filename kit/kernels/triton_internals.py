@@ -78,7 +78,9 @@ def _launching_through(run: Callable[..., Any], tune: Callable[..., object]) -> 
     with (
         _LOCK,
         patch.object(JITFunction, "run", run),
-        patch.object(interpreter.InterpretedFunction, "run", run),  # the class under TRITON_INTERPRET
+        patch.object(
+            interpreter.InterpretedFunction, "run", run
+        ),  # the class under TRITON_INTERPRET
         patch.object(Autotuner, "run", tune),  # which would time its configs on a GPU
     ):
         yield
@@ -118,11 +120,15 @@ def compile_launch(launch: Launch, target: str) -> Any:
         gpu = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
     kernel = launch.kernel
     if not isinstance(kernel, JITFunction):
-        raise KitError("TRITON_INTERPRET turns the compiler off. The kit does not need it: unset it and restart.")
+        raise KitError(
+            "TRITON_INTERPRET turns the compiler off. The kit does not need it: unset it and restart."
+        )
     backend = make_backend(gpu)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     kwargs = {"enable_fp_fusion": True} | launch.kwargs  # the default, which Triton 3.9 warns about
-    options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*launch.args, **kwargs))
+    options, signature, constants, hints = kernel._pack_args(
+        backend, kwargs, *bind(*launch.args, **kwargs)
+    )
     source = ASTSource(kernel, signature, constants, hints)
     # Triton's cache ignores file names, so its table of lines could point into a cell of an earlier session.
     files = [function.fn.__code__.co_filename for function in functions_of(launch)]
@@ -141,17 +147,27 @@ def is_jitted(function: Any) -> bool:
 
 def functions_of(launch: Launch) -> list[Any]:
     """The kernel of `launch`, the Triton functions among its arguments, and all those that these call by name."""
-    found = [value for value in (launch.kernel, *launch.args, *launch.kwargs.values()) if is_jitted(value)]
+    found = [
+        value
+        for value in (launch.kernel, *launch.args, *launch.kwargs.values())
+        if is_jitted(value)
+    ]
     for function in found:  # the list grows as it is read
         named = map(function.fn.__globals__.get, function.fn.__code__.co_names)
-        found += [value for value in named if is_jitted(value) and not any(value is known for known in found)]
+        found += [
+            value
+            for value in named
+            if is_jitted(value) and not any(value is known for known in found)
+        ]
     return found
 
 
 def with_globals(function: Any, changes: dict[str, object]) -> Any:
     """A copy of a `@triton.jit` function that sees its globals as they are now, with `changes`."""
     plain = function.fn
-    twin = FunctionType(plain.__code__, plain.__globals__ | changes, None, plain.__defaults__, plain.__closure__)
+    twin = FunctionType(
+        plain.__code__, plain.__globals__ | changes, None, plain.__defaults__, plain.__closure__
+    )
     twin.__annotations__ = plain.__annotations__
     return triton.jit(twin, do_not_specialize=getattr(function, "do_not_specialize", None))
 
@@ -166,7 +182,9 @@ def _is_on_gpu(*arguments: object) -> bool:
 
 
 def _tensors_among(arguments: object) -> list[torch.Tensor]:
-    unwrapped = [getattr(x, "base", x) for x in tree_leaves(arguments)]  # a tensor descriptor holds its tensor
+    unwrapped = [
+        getattr(x, "base", x) for x in tree_leaves(arguments)
+    ]  # a tensor descriptor holds its tensor
     return [x for x in unwrapped if isinstance(x, torch.Tensor)]
 
 
@@ -177,15 +195,25 @@ def _interpret(kernel: Any, *args: object, grid: object, warmup: bool, **kwargs:
         widen = stack.enter_context(_widening_bfloat16())
         # Both namespaces are rewritten once here. Triton would do it at each call of a device function,
         # slowly and with no undo, which breaks the next compilation.
-        stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
+        stack.callback(
+            interpreter._patch_lang(
+                SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+            ).restore
+        )
         stack.enter_context(patch.object(interpreter, "_patch_lang", _keep_language))
         stack.enter_context(patch.object(JITFunction, "__call__", _call_device_function))
         stack.enter_context(patch.object(_BUILDER, "create_dot", _checked_dot))
         # The overflow checks are computed and then ignored, which doubles the time.
-        stack.enter_context(patch.object(_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False)))
+        stack.enter_context(
+            patch.object(_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False))
+        )
         # Triton 3.6 converts a loop bound in a way that NumPy 2.4 refuses.
-        stack.enter_context(patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
-        stack.enter_context(np.errstate(all="ignore"))  # as on a GPU, masked lanes may overflow unseen
+        stack.enter_context(
+            patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        )
+        stack.enter_context(
+            np.errstate(all="ignore")
+        )  # as on a GPU, masked lanes may overflow unseen
         args, kwargs = tree_map(widen, (args, kwargs))
         stack.enter_context(_staying_inside(_tensors_among((args, kwargs))))
         return _INTERPRETED_RUN(_interpreted(kernel), *args, grid=grid, warmup=warmup, **kwargs)
@@ -200,7 +228,9 @@ def _run_one_config(tuner: Any, *args: object, **kwargs: object) -> Any:
     return _run_config(tuner, tuner.best_config, *args, **kwargs)
 
 
-def _configs(tuner: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> list[triton.Config]:
+def _configs(
+    tuner: Any, args: tuple[object, ...], kwargs: dict[str, object]
+) -> list[triton.Config]:
     """Those that a GPU would time for these arguments."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     try:
@@ -228,7 +258,9 @@ def _interpreted(kernel: Any) -> Any:
         _COVERAGES[-1].functions.add(kernel.fn)
     if "_kit_interpreted" not in vars(kernel):
         kernel._kit_interpreted = interpreter.InterpretedFunction(kernel.fn)
-        kernel._kit_interpreted.rewriter.ast_transformer = _MarkingBranches(kernel._kit_interpreted.rewriter)
+        kernel._kit_interpreted.rewriter.ast_transformer = _MarkingBranches(
+            kernel._kit_interpreted.rewriter
+        )
     return kernel._kit_interpreted
 
 
@@ -242,7 +274,10 @@ class _MarkingBranches(interpreter.ASTTransformer):
     def mark(self, node: ast.If | ast.For | ast.While) -> ast.AST:
         self.generic_visit(node)
         for block in filter(None, (node.body, node.orelse)):
-            place = self.rewriter.fn.__code__.co_filename, self.rewriter.def_file_lineno + block[0].lineno - 1
+            place = (
+                self.rewriter.fn.__code__.co_filename,
+                self.rewriter.def_file_lineno + block[0].lineno - 1,
+            )
             block.insert(0, ast.parse(f"_kit_entered({place!r})").body[0])
         return node
 
@@ -278,7 +313,9 @@ def _staying_inside(tensors: list[torch.Tensor]) -> Iterator[None]:
             if (live := addresses[np.broadcast_to(args[mask].data, addresses.shape) != 0]).size:
                 low, high = int(live.min()), int(live.max())
                 if not any(start <= low and high < stop for start, stop in extents):
-                    raise KitError(f"The kernel {verb} outside its tensors. Look for a missing mask or a wrong stride.")
+                    raise KitError(
+                        f"The kernel {verb} outside its tensors. Look for a missing mask or a wrong stride."
+                    )
             return getattr(type(_BUILDER), method)(_BUILDER, *args)
 
         return patch.object(_BUILDER, method, access)

@@ -32,7 +32,9 @@ def accepted(function: Callable[..., object], keywords: Iterable[str]) -> frozen
     return frozenset(keywords) & parameters.keys()
 
 
-def call_foreign(function: Callable[..., Any], tensors: Sequence[Tensor], options: dict[str, Any]) -> Any:
+def call_foreign(
+    function: Callable[..., Any], tensors: Sequence[Tensor], options: dict[str, Any]
+) -> Any:
     """Call `function`, interpreting any Triton kernel that it launches on a CPU, and check what it returns.
 
     `tensors` are (q, k, v) or (x, cos, sin). With `return_lse` among `options`, the result is (out, lse).
@@ -40,11 +42,21 @@ def call_foreign(function: Callable[..., Any], tensors: Sequence[Tensor], option
     with interpreting_on_cpu(tensors[0]):
         result = function(*tensors, **options)
     rows, last = list(tensors[0].shape[:-1]), tensors[-1]
-    shapes = [[*rows, (last if last.ndim == 4 else tensors[0]).shape[-1]]] + [rows] * bool(options.get("return_lse"))
+    shapes = [[*rows, (last if last.ndim == 4 else tensors[0]).shape[-1]]] + [rows] * bool(
+        options.get("return_lse")
+    )
     outs = list(result) if len(shapes) == 2 and isinstance(result, tuple) else [result]
-    if (got := [list(out.shape) if isinstance(out, Tensor) else type(out).__name__ for out in outs]) != shapes:
-        wanted = "a tensor of shape {}" if len(shapes) == 1 else "(out, lse) of shapes {} and {} for return_lse=True"
-        raise KitError(f"{name_of(function)} must return {wanted.format(*shapes)}; got {' and '.join(map(str, got))}.")
+    if (
+        got := [list(out.shape) if isinstance(out, Tensor) else type(out).__name__ for out in outs]
+    ) != shapes:
+        wanted = (
+            "a tensor of shape {}"
+            if len(shapes) == 1
+            else "(out, lse) of shapes {} and {} for return_lse=True"
+        )
+        raise KitError(
+            f"{name_of(function)} must return {wanted.format(*shapes)}; got {' and '.join(map(str, got))}."
+        )
     inputs = [x for x in (*tensors, options.get("sinks")) if x is not None]
     message = f"{name_of(function)} has no backward pass, so it cannot train."
     outs = [out if out.requires_grad else without_backward(out, inputs, message) for out in outs]
@@ -59,7 +71,9 @@ def run(fn: Callable[..., Result], /, *args: object, **kwargs: object) -> Result
     kernels, use `workbench.run(loss.backward)`.
     """
     if is_kernel(fn):
-        raise KitError("A Triton kernel needs a grid. Pass kernel[grid], or a function that launches the kernel.")
+        raise KitError(
+            "A Triton kernel needs a grid. Pass kernel[grid], or a function that launches the kernel."
+        )
     with triton_internals().interpreting() if HAS_TRITON else nullcontext():
         return fn(*args, **kwargs)
 

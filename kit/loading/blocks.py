@@ -12,7 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kit.config.empty_model import empty_model, run_on_meta
 from kit.devices import Device, DType
-from kit.display import Tabulated
+from kit.display.summaries import Tabulated
 from kit.errors import KitError
 from kit.loading.load import open_model
 from kit.loading.request import Request
@@ -36,35 +36,57 @@ class Blocks(nn.Module):
 
     def __init__(self, model: PreTrainedModel, selection: Selection) -> None:
         super().__init__()
-        self.model, self.indices, self.parts, self.training = model, selection.layers, selection.parts, False
+        self.model, self.indices, self.parts, self.training = (
+            model,
+            selection.layers,
+            selection.parts,
+            False,
+        )
         self._stack = selection.stack
         self.final_norm = next(map(model.get_submodule, selection.modules["norm"]), nn.Identity())
         for name in selection.modules["norm"]:
             model.set_submodule(name, nn.Identity())
 
     def forward(
-        self, hidden: Tensor, *, attention_mask: object = None, position_ids: Any = None, cache: Any = None
+        self,
+        hidden: Tensor,
+        *,
+        attention_mask: object = None,
+        position_ids: Any = None,
+        cache: Any = None,
     ) -> Tensor:
         """[B, T, hidden] to the same. `cache` comes from `new_cache`, and `attention_mask` covers it too."""
         decoder, width = find_decoder(self), find_decoder(self).config.hidden_size
-        if not (isinstance(hidden, Tensor) and hidden.ndim == 3 and hidden.shape[2] == width and hidden.numel()):
+        if not (
+            isinstance(hidden, Tensor)
+            and hidden.ndim == 3
+            and hidden.shape[2] == width
+            and hidden.numel()
+        ):
             raise KitError(
                 f"Blocks take hidden states [batch, tokens, {width}]; got {getattr(hidden, 'shape', hidden)}."
             )
         if not self.indices:
             return hidden
-        device, given = input_device(decoder), {"attention_mask": attention_mask, "position_ids": position_ids}
+        device, given = (
+            input_device(decoder),
+            {"attention_mask": attention_mask, "position_ids": position_ids},
+        )
         given = {name: value.to(device) for name, value in given.items() if value is not None}
         given |= {cache_keyword(decoder): cache, "use_cache": cache is not None}
         hidden = hidden.to(device, decoder.config.dtype)
         # Some decoders scale what they are given as embeddings, so the first layer gets the hidden states directly.
-        with self._first.register_forward_pre_hook(lambda _, args: (hidden, *args[1:]), prepend=True):
+        with self._first.register_forward_pre_hook(
+            lambda _, args: (hidden, *args[1:]), prepend=True
+        ):
             return decoder(inputs_embeds=hidden, **given)[0]
 
     def new_cache(self) -> DynamicCache:
         if self.indices and not self._can_cache:
             name = type(self.model).__name__
-            raise KitError(f"These layers of {name} cannot keep a cache, probably because none of them has attention.")
+            raise KitError(
+                f"These layers of {name} cannot keep a cache, probably because none of them has attention."
+            )
         return DynamicCache(config=self.model.config)
 
     def embed(self, input_ids: Tensor) -> Tensor:
@@ -76,7 +98,9 @@ class Blocks(nn.Module):
 
         try:
             with self._first.register_forward_pre_hook(stop, prepend=True):
-                return find_decoder(self)(input_ids=input_ids.to(input_device(self.model)), use_cache=False)[0]
+                return find_decoder(self)(
+                    input_ids=input_ids.to(input_device(self.model)), use_cache=False
+                )[0]
         except _Reached as reached:
             return reached.args[0]
 
@@ -133,7 +157,14 @@ def load_blocks(
     an error.
     """
     request = Request(
-        source, dtype, device, quantize, family=family, revision=revision, token=token, overrides=overrides
+        source,
+        dtype,
+        device,
+        quantize,
+        family=family,
+        revision=revision,
+        token=token,
+        overrides=overrides,
     )
     check_is_a_chain(request.empty, "load_blocks")
     selection = select(request.empty, blocks, parts, ignore)
@@ -168,11 +199,20 @@ def plan_blocks(
 ) -> Plan:
     """List the shards that `load_blocks` would open. This fetches the config and the index, but no weights."""
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
-    selection, shards, rows = select(request.empty, blocks, parts, ignore), request.checkpoint.shards, {}
-    wanted = SavedWeights(request.checkpoint, request.opened.translation, request.empty, {}).wanted_by(selection)
+    selection, shards, rows = (
+        select(request.empty, blocks, parts, ignore),
+        request.checkpoint.shards,
+        {},
+    )
+    wanted = SavedWeights(
+        request.checkpoint, request.opened.translation, request.empty, {}
+    ).wanted_by(selection)
     for shard, names in shards.items():
         if (count := None if names is None else sum(map(wanted, names))) != 0:
             if (size := request.checkpoint.size(shard)) is None:
                 raise request.checkpoint.missing(shard)
             rows[shard] = {"bytes": size, "tensors": count}
-    return Plan(pd.DataFrame.from_dict(rows, "index", columns=["bytes", "tensors"]).rename_axis("shard"), len(shards))
+    return Plan(
+        pd.DataFrame.from_dict(rows, "index", columns=["bytes", "tensors"]).rename_axis("shard"),
+        len(shards),
+    )

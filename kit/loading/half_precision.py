@@ -8,9 +8,9 @@ from torch import nn
 from kit.model.changes import all_or_nothing, unobserved
 from kit.model.layers import inspect_attention
 from kit.model.parts import find_decoder, input_device
-from kit.model.score_rounding import coarse_layers, recording_rounding
+from kit.model.precision import coarse_layers, recording_rounding
+from kit.model.run_once import on_kit_attention
 from kit.model.tokens import position_limit
-from kit.patches.patch import on_kit_attention
 
 TOKENS = 64
 

@@ -4,7 +4,7 @@ import gc
 import logging
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -16,9 +16,9 @@ from kit.attention.interface import IMPLEMENTATION
 from kit.checkpoint import open_checkpoint
 from kit.config.empty_model import empty_model
 from kit.config.open_config import preset_for
-from kit.config.own_keys import is_altered, packed_settings, scheme_in, with_alterations
+from kit.config.own_keys import is_altered, with_alterations
 from kit.devices import Device, DType, choose_device, dtype_name
-from kit.display import Summarized, in_notebook, progress
+from kit.display.progress import in_notebook, progress
 from kit.errors import KitError, check_integer
 from kit.loading.convert import with_native_names
 from kit.loading.half_precision import overflows
@@ -31,42 +31,25 @@ from kit.loading.tuned_prefix import PREFIX_TABLE, connect_prefix, read_prefix
 from kit.loading.weights import SavedWeights, load_tensors, load_whole
 from kit.model.changes import set_attributes
 from kit.model.lm_head import chunk_half_head
+from kit.model.load_report import LoadReport
 from kit.model.parts import find_outer, head_and_embedding, layer_stack
+from kit.model.quantized import keep_nf4_layout, packed_settings, scheme_in, scheme_of
 from kit.model.rope import exact_rope_attributes
 from kit.model.state import model_state, update_state
 from kit.model.token_text import remember_tokenizer
 from kit.patches.patch import active_patches
 from kit.patches.remap_positions import active_remapping
-from kit.quantization.bnb import BNB_SCHEMES, forget_unpacking, keep_nf4_layout
-from kit.quantization.quantize import describe, quantize, record_loaded, scheme_of
-from kit.training.load_adapter import SavedAdapter, attach_adapter, fit_base, open_adapter, quantize_base
+from kit.quantization.bnb import BNB_SCHEMES, forget_unpacking
+from kit.quantization.quantize import describe, quantize, record_loaded
+from kit.training.load_adapter import (
+    SavedAdapter,
+    attach_adapter,
+    fit_base,
+    open_adapter,
+    quantize_base,
+)
 from kit.training.saved_patches import SavedPatches, read_patches, restore_patches
 from kit.writing import PathLike
-
-
-@dataclass(frozen=True, repr=False)
-class LoadReport(Summarized):
-    source: str
-    licence: str | None
-    repairs: tuple[str, ...]
-    notes: tuple[str, ...]
-    dtype: str = ""
-    device: str = ""
-    attention: str = ""
-    quantization: str | None = None
-    revision: str | None = None  # the commit of a model from the Hub
-    adapter: str | None = None
-
-    def _summary(self) -> tuple[str, dict[str, object]]:
-        rows = {
-            "dtype": self.dtype + (f", with {self.quantization} weights" if self.quantization else ""),
-            **({"adapter": self.adapter} if self.adapter else {}),
-            "device": self.device,
-            "attention": self.attention,
-            "licence": self.licence or "none named in a model card",
-            "repairs": "\n".join(self.repairs) or "none",
-        }
-        return f"Loaded {self.source}", rows | ({"notes": "\n".join(self.notes)} if self.notes else {})
 
 
 def load(
@@ -104,7 +87,9 @@ def load(
     request = Request(**locals())
     check_loadable(opened := request.opened)
     home = request.adapter_checkpoint
-    has_own_tokenizer = adapter is not None and home is not None and home.find("tokenizer_config.json")
+    has_own_tokenizer = (
+        adapter is not None and home is not None and home.find("tokenizer_config.json")
+    )
     # The tokenizer comes first, as it fails sooner.
     if home and has_own_tokenizer:
         tokenizer = open_tokenizer(home, None, request.repairs)
@@ -119,11 +104,18 @@ def load(
     notes = []
     if outer.generation_config.eos_token_id is None and tokenizer.eos_token_id is not None:
         outer.generation_config.eos_token_id = tokenizer.eos_token_id
-        notes.append(f"the checkpoint names no end token: generation stops at the tokenizer's, {tokenizer.eos_token}")
+        notes.append(
+            f"the checkpoint names no end token: generation stops at the tokenizer's, {tokenizer.eos_token}"
+        )
     report = load_report(model)
     text_config = outer.config.get_text_config()
     repairs = repair_tokenizer_length(tokenizer, text_config, active_remapping(model))
-    update_state(model, load_report=replace(report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes)))
+    update_state(
+        model,
+        load_report=replace(
+            report, repairs=(*report.repairs, *repairs), notes=(*report.notes, *notes)
+        ),
+    )
     remember_tokenizer(model, tokenizer)
     announce(load_report(model))
     return model, tokenizer
@@ -167,7 +159,9 @@ def load_tokenizer(
         source = named.name
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
     checkpoint = request.checkpoint
-    if checkpoint.find(checkpoint.config_name) is None and not (checkpoint.is_local and preset_for(family)):
+    if checkpoint.find(checkpoint.config_name) is None and not (
+        checkpoint.is_local and preset_for(family)
+    ):
         return open_tokenizer(checkpoint, None, [])
     tokenizer = open_tokenizer(checkpoint, request.opened, [])
     text_config = request.opened.config.get_text_config()
@@ -234,7 +228,9 @@ def _add_note(model: nn.Module, note: str) -> None:
     update_state(model, load_report=replace(report, notes=(*report.notes, note)))
 
 
-def _open_with_adapter(request: Request, selection: Selection | None, adapter: SavedAdapter | None) -> Any:
+def _open_with_adapter(
+    request: Request, selection: Selection | None, adapter: SavedAdapter | None
+) -> Any:
     opened = request.opened
     checkpoint, device = request.checkpoint, choose_device(request.device)
     packed, scheme = plan_quantization(opened, request.quantize)
@@ -243,25 +239,49 @@ def _open_with_adapter(request: Request, selection: Selection | None, adapter: S
     if request.layers is not None or request.stream:
         selection = _first_layers(request)
     prefix = {} if request.prefix is None else _read_prefix(request)
-    config = with_alterations(opened.config, prefix_length=len(prefix[PREFIX_TABLE])) if prefix else opened.config
+    config = (
+        with_alterations(opened.config, prefix_length=len(prefix[PREFIX_TABLE]))
+        if prefix
+        else opened.config
+    )
     generation, notes = request.generation_config(), _notes_on(request)
 
     # Neither placeholders nor floats that are about to be quantized need fit the accelerator. ZeRO-3 places its own.
     has_placeholders = selection is not None and selection.parts != set(EVERYTHING)
     moved_later = scheme or restores or packed or has_placeholders
-    first = torch.device("cpu") if moved_later or request.placement or is_deepspeed_zero3_enabled() else device
-    has_prefix, attention = is_altered(config) and vars(config).get("prefix_length"), request.attn_implementation
+    first = (
+        torch.device("cpu")
+        if moved_later or request.placement or is_deepspeed_zero3_enabled()
+        else device
+    )
+    has_prefix, attention = (
+        is_altered(config) and vars(config).get("prefix_length"),
+        request.attn_implementation,
+    )
     if has_prefix and attention not in (None, IMPLEMENTATION):
         notes.append(f"a tuned prefix runs on the kit's attention, and not on {attention}")
-    options = {"dtype": request.torch_dtype, "attn_implementation": IMPLEMENTATION if has_prefix else attention}
+    options = {
+        "dtype": request.torch_dtype,
+        "attn_implementation": IMPLEMENTATION if has_prefix else attention,
+    }
     options |= request.placement or ({} if first.type == "cpu" else {"device_map": first})
     # transformers would apply an adapter that lies beside the weights by itself, and without its RoPE scaling.
-    if opened.translation.layout != "native" or is_altered(config) or packed or selection or request.has_own_adapter:
-        saved = SavedWeights(checkpoint, opened.translation, empty_model(config, request.torch_dtype), prefix)
+    if (
+        opened.translation.layout != "native"
+        or is_altered(config)
+        or packed
+        or selection
+        or request.has_own_adapter
+    ):
+        saved = SavedWeights(
+            checkpoint, opened.translation, empty_model(config, request.torch_dtype), prefix
+        )
         if selection and request.stream:
             model = streamed(saved, selection, device, options["attn_implementation"])
         else:
-            weights = saved.copies(progress(saved.tensors(selection), desc="reading", unit=" tensors"), first)
+            weights = saved.copies(
+                progress(saved.tensors(selection), desc="reading", unit=" tensors"), first
+            )
             model = load_tensors(saved, selection, weights, notes, **options)
         if selection:
             selection.cut(model)
@@ -271,7 +291,11 @@ def _open_with_adapter(request: Request, selection: Selection | None, adapter: S
     else:
         model = load_whole(checkpoint, config, notes, generation_config=generation, **options)
     if packed:
-        if unfilled := [name for name, weight in model.named_parameters() if weight.ndim and not any(weight.stride())]:
+        if unfilled := [
+            name
+            for name, weight in model.named_parameters()
+            if weight.ndim and not any(weight.stride())
+        ]:
             raise KitError(f"{checkpoint.name!r} lacks the packed tensors of {unfilled[0]}.")
         settings = getattr(config, "quantization_config", None)  # ChatGLM's checkpoints have none
         record_loaded(model, settings or packed_settings(packed))
@@ -297,20 +321,30 @@ def _open_with_adapter(request: Request, selection: Selection | None, adapter: S
     chunk_half_head(model)
     report = LoadReport(checkpoint.name, checkpoint.licence(), tuple(request.repairs), tuple(notes))
     adapter_name = request.adapter_checkpoint.name if request.adapter_checkpoint else None
-    update_state(model, load_report=replace(report, revision=checkpoint.commit, adapter=adapter_name))
+    update_state(
+        model, load_report=replace(report, revision=checkpoint.commit, adapter=adapter_name)
+    )
     return model if adapter is None else attach_adapter(model, adapter)
 
 
 def _check_combination(request: Request, packed: str | None, *, is_part: bool) -> None:
     saved = scheme_in(getattr(request.opened.config, "quantization_config", None))
     if request.placement and (packed or request.quantize):
-        raise KitError("device_map cannot place the kit's packed layers, and cannot be combined with quantize.")
+        raise KitError(
+            "device_map cannot place the kit's packed layers, and cannot be combined with quantize."
+        )
     if request.placement and (request.device != "auto" or request.stream):
-        raise KitError("device_map chooses the devices, so it cannot be combined with device or stream.")
+        raise KitError(
+            "device_map chooses the devices, so it cannot be combined with device or stream."
+        )
     if request.placement and is_deepspeed_zero3_enabled():
-        raise KitError("DeepSpeed ZeRO-3 places the weights itself. Leave out device_map and max_memory.")
+        raise KitError(
+            "DeepSpeed ZeRO-3 places the weights itself. Leave out device_map and max_memory."
+        )
     if request.stream and (saved or packed or request.quantize or request.adapter):
-        raise KitError("stream needs an unquantized checkpoint, and cannot be combined with quantize or adapter.")
+        raise KitError(
+            "stream needs an unquantized checkpoint, and cannot be combined with quantize or adapter."
+        )
     if saved and not packed and is_part:
         raise KitError(f"A checkpoint that is quantized with {saved} can only be loaded whole.")
     if request.has_own_adapter and (is_part or request.stream or (saved and not packed)):
@@ -322,7 +356,9 @@ def _check_combination(request: Request, packed: str | None, *, is_part: bool) -
 
 def _first_layers(request: Request) -> Selection:
     count = len(layer_stack(request.empty))
-    layers = count if request.layers is None else check_integer("layers", request.layers, high=count)
+    layers = (
+        count if request.layers is None else check_integer("layers", request.layers, high=count)
+    )
     selection = select(request.empty, range(layers), EVERYTHING)
     if layers < count:
         check_first_layers(request.opened.config, selection)
@@ -334,12 +370,17 @@ def _avoid_sdpa_where_it_differs(model: PreTrainedModel) -> list[str]:
     config = model.config.get_text_config()
     reasons = {
         "has no soft cap": getattr(config, "attn_logit_softcapping", None),
-        "gives other results where padding reaches recurrent layers": "recurrent" in getattr(config, "block_types", ()),
+        "gives other results where padding reaches recurrent layers": "recurrent"
+        in getattr(config, "block_types", ()),
     }
     if config._attn_implementation != "sdpa" or not any(reasons.values()):
         return []
     model.set_attn_implementation("eager")
-    return [f"attention is eager, because SDPA {reason}" for reason, applies in reasons.items() if applies]
+    return [
+        f"attention is eager, because SDPA {reason}"
+        for reason, applies in reasons.items()
+        if applies
+    ]
 
 
 def _untie_if_the_head_differs(model: PreTrainedModel, request: Request) -> None:
@@ -348,7 +389,9 @@ def _untie_if_the_head_differs(model: PreTrainedModel, request: Request) -> None
     if head is None or embedding is None or head is embedding or head.is_meta or embedding.is_meta:
         return
     if not model.all_tied_weights_keys and model.get_expanded_tied_weights_keys(all_submodels=True):
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
+            False
+        )
         request.repairs.append(
             "tie_word_embeddings was on, but the saved head differs from the embedding: switched off"
         )
@@ -357,33 +400,51 @@ def _untie_if_the_head_differs(model: PreTrainedModel, request: Request) -> None
 def _specially_held(model: nn.Module) -> list[str]:
     """Notes on any matrix that quantization treated specially."""
     groups = describe(model).groups
-    return [f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held]
+    return [
+        f"{held}: {which}" for held, which in groups.items() if "," in held and "shared" not in held
+    ]
 
 
 def _notes_on(request: Request) -> list[str]:
     opened = request.opened
     evidence = opened.sources["family"]
     notes = {
-        "the checkpoint's own code was not run: this is transformers' class": "auto_map" in opened.unused,
+        "the checkpoint's own code was not run: this is transformers' class": "auto_map"
+        in opened.unused,
         "there is no config.json, so a preset stands in for it": evidence == "preset",
-        f"the family is guessed to be {opened.family}, which affects only the chat format": "guess" in evidence,
-        "the adapter in the model's folder is applied": request.adapter is None and request.has_own_adapter,
+        f"the family is guessed to be {opened.family}, which affects only the chat format": "guess"
+        in evidence,
+        "the adapter in the model's folder is applied": request.adapter is None
+        and request.has_own_adapter,
     }
     return [note for note, applies in notes.items() if applies]
 
 
 def _read_prefix(request: Request) -> dict[str, Tensor]:
     if request.opened.config.model_type not in ("glm", "kit_glm"):
-        raise KitError(f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {request.opened.family} model.")
+        raise KitError(
+            f"prefix= takes ChatGLM's P-tuning checkpoints, and this is a {request.opened.family} model."
+        )
     return read_prefix(request.prefix, request.token)
 
 
 def load_report(model: nn.Module) -> LoadReport:
     """Show what `load` repaired in `model`, its licence, and the dtype, device and attention that it now uses."""
     if (report := model_state(model).load_report) is None:
-        raise KitError(f"This {type(model).__name__} has no report, because kit.load did not load it.")
-    dtype, attention = dtype_name(find_outer(model).dtype), find_outer(model).config._attn_implementation
-    return replace(report, dtype=dtype, device=_places(model), attention=attention, quantization=scheme_of(model))
+        raise KitError(
+            f"This {type(model).__name__} has no report, because kit.load did not load it."
+        )
+    dtype, attention = (
+        dtype_name(find_outer(model).dtype),
+        find_outer(model).config._attn_implementation,
+    )
+    return replace(
+        report,
+        dtype=dtype,
+        device=_places(model),
+        attention=attention,
+        quantization=scheme_of(model),
+    )
 
 
 def _places(model: nn.Module) -> str:

@@ -5,9 +5,9 @@ from typing import Literal
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from kit.config.open_config import OpenedConfig
-from kit.config.own_keys import is_packed, scheme_in
 from kit.errors import KitError, check_choice
 from kit.loading.request import Request
+from kit.model.quantized import is_packed, scheme_in
 from kit.quantization.bnb import BNB_SCHEMES
 from kit.quantization.quantize import SCHEMES
 from kit.training.base_quantization import check_restorable
@@ -19,7 +19,9 @@ def _saved_scheme(opened: OpenedConfig) -> str | None:
     return scheme_in(settings) or opened.translation.quantization
 
 
-def plan_quantization(opened: OpenedConfig, wanted: str | Literal[False] | None) -> tuple[str | None, str | None]:
+def plan_quantization(
+    opened: OpenedConfig, wanted: str | Literal[False] | None
+) -> tuple[str | None, str | None]:
     """The scheme of the checkpoint, if it goes on the kit's packed layers; and the scheme still to apply."""
     settings = getattr(opened.config, "quantization_config", None)
     packed = is_packed(settings)
@@ -27,10 +29,16 @@ def plan_quantization(opened: OpenedConfig, wanted: str | Literal[False] | None)
     if wanted is not None and wanted is not False:
         check_choice("quantize", wanted, SCHEMES)
     if saved and wanted not in (None, saved):
-        raise KitError(f"This checkpoint is already quantized to {saved}. Load it without quantize=.")
+        raise KitError(
+            f"This checkpoint is already quantized to {saved}. Load it without quantize=."
+        )
     known = saved in BNB_SCHEMES or saved in AUTO_QUANTIZATION_CONFIG_MAPPING
-    if settings and not (packed or known):  # transformers would only warn, and take the weights for floats
-        raise KitError(f"quantization_config names the method {saved!r}, which transformers cannot read.")
+    if settings and not (
+        packed or known
+    ):  # transformers would only warn, and take the weights for floats
+        raise KitError(
+            f"quantization_config names the method {saved!r}, which transformers cannot read."
+        )
     return (saved if packed or not settings else None), (None if saved else wanted or None)
 
 

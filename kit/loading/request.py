@@ -45,21 +45,32 @@ class Request:
     @property
     def placement(self) -> dict[str, object]:
         """The options for accelerate, if any is given."""
-        given = {"max_memory": self.max_memory and dict(self.max_memory), "offload_folder": self.offload_folder}
-        return {"device_map": self.device_map or "auto", **given} if self.device_map or any(given.values()) else {}
+        given = {
+            "max_memory": self.max_memory and dict(self.max_memory),
+            "offload_folder": self.offload_folder,
+        }
+        return (
+            {"device_map": self.device_map or "auto", **given}
+            if self.device_map or any(given.values())
+            else {}
+        )
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         checkpoint = open_checkpoint(self.source, self.revision, self.token)
         if find_preset(self.source) and not checkpoint.is_local:
-            raise KitError(f"{self.source!r} is a preset, which has no weights. Give the model's Hub id or its folder.")
+            raise KitError(
+                f"{self.source!r} is a preset, which has no weights. Give the model's Hub id or its folder."
+            )
         return checkpoint
 
     @cached_property
     def opened(self) -> OpenedConfig:
         """The checkpoint's config, with the overrides and the repairs."""
         opened = open_config(self.checkpoint, family=self.family, overrides=self.overrides)
-        opened.config.name_or_path = self.checkpoint.name  # by which transformers chooses some tokenizers
+        opened.config.name_or_path = (
+            self.checkpoint.name
+        )  # by which transformers chooses some tokenizers
         self.repairs.extend(opened.repairs)
         repair_config(opened.config.get_text_config(), self.repairs)
         set_patch_keys(opened.config, {})  # they become patches, which can be undone
@@ -126,23 +137,38 @@ class Request:
 
     def generation_config(self) -> GenerationConfig:
         """From generation_config.json or, for a checkpoint from before that file, the options in config.json."""
-        checkpoint, config, text = self.checkpoint, self.opened.config, self.opened.config.get_text_config()
+        checkpoint, config, text = (
+            self.checkpoint,
+            self.opened.config,
+            self.opened.config.get_text_config(),
+        )
         settings = {key: getattr(text, key, None) for key in TOKEN_IDS}
-        settings |= {key: getattr(config, key) for key in TOKEN_IDS if getattr(config, key, None) is not None}
+        settings |= {
+            key: getattr(config, key) for key in TOKEN_IDS if getattr(config, key, None) is not None
+        }
         if path := checkpoint.find("generation_config.json", absent_if_offline=True):
             settings |= read_json(path)
         elif checkpoint.find(checkpoint.config_name):
             options = vars(GenerationConfig()).keys() - {"use_cache"}
-            settings = {key: value for key, value in checkpoint.config().items() if key in options} | settings
-        if self.opened.translation.layout.startswith("chatglm3") and settings["eos_token_id"] == CHATGLM3_STOPS[0]:
-            settings["eos_token_id"] = list(CHATGLM3_STOPS)  # its own code adds the two roles that end a reply
+            settings = {
+                key: value for key, value in checkpoint.config().items() if key in options
+            } | settings
+        if (
+            self.opened.translation.layout.startswith("chatglm3")
+            and settings["eos_token_id"] == CHATGLM3_STOPS[0]
+        ):
+            settings["eos_token_id"] = list(
+                CHATGLM3_STOPS
+            )  # its own code adds the two roles that end a reply
         return repair_generation_config(settings, text.vocab_size, self.repairs)
 
 
 def check_loadable(opened: OpenedConfig) -> None:
     reasons = list(opened.translation.unsupported)
     if opened.translation.layout in ("qwen", "internlm2"):
-        reasons.insert(0, "transformers has no class for its checkpoints, and their own code is never run")
+        reasons.insert(
+            0, "transformers has no class for its checkpoints, and their own code is never run"
+        )
     if reasons:
         raise KitError(
             f"This {opened.family} model cannot be loaded: {'; '.join(reasons)}. read_spec still works on it."
@@ -151,7 +177,9 @@ def check_loadable(opened: OpenedConfig) -> None:
 
 def repair_config(config: PreTrainedConfig, repairs: list[str]) -> None:
     """Repair a model's text config in place."""
-    if (pad := getattr(config, "pad_token_id", None)) is not None and pad not in range(config.vocab_size):
+    if (pad := getattr(config, "pad_token_id", None)) is not None and pad not in range(
+        config.vocab_size
+    ):
         config.pad_token_id = None
         repairs.append(f"pad_token_id was {pad}, outside the vocabulary: removed")
     if getattr(config, "use_cache", None) is False:
@@ -162,7 +190,9 @@ def repair_config(config: PreTrainedConfig, repairs: list[str]) -> None:
         repairs.append(f"pretraining_tp was {shards}: set to 1")
 
 
-def repair_generation_config(saved: Mapping[str, object], vocab_size: int, repairs: list[str]) -> GenerationConfig:
+def repair_generation_config(
+    saved: Mapping[str, object], vocab_size: int, repairs: list[str]
+) -> GenerationConfig:
     """A generation config with all of `saved` that transformers would agree to save again.
 
     The decoding mode is set first, so a contradiction costs the option: greedy decoding stays greedy.
@@ -178,7 +208,9 @@ def repair_generation_config(saved: Mapping[str, object], vocab_size: int, repai
         setattr(config, key, value)
         if not _can_be_saved(config) or (key == "pad_token_id" and value not in range(vocab_size)):
             setattr(config, key, None)
-            repairs.append(f"generation config: {key}={value!r} is invalid or has no effect: removed")
+            repairs.append(
+                f"generation config: {key}={value!r} is invalid or has no effect: removed"
+            )
     return config
 
 

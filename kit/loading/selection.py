@@ -17,7 +17,10 @@ from kit.model.changes import post_hooks
 from kit.model.parts import find_decoder, layer_stack, module_name
 
 PARTS = ("embedding", "norm", "head")
-EVERYTHING = (*PARTS, "rest")  # the rest is what lies outside the text decoder, such as a vision tower
+EVERYTHING = (
+    *PARTS,
+    "rest",
+)  # the rest is what lies outside the text decoder, such as a vision tower
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,11 @@ class Selection:
         """Whether the tensor with this native name lies in the selection."""
         if layer := re.match(rf"{re.escape(self.stack)}\.(\d+)\.", name):
             return int(layer[1]) in self.layers
-        return any(f"{name}.".startswith(f"{module}.") for part in self.parts for module in self.modules[part])
+        return any(
+            f"{name}.".startswith(f"{module}.")
+            for part in self.parts
+            for module in self.modules[part]
+        )
 
     def cut(self, model: PreTrainedModel) -> None:
         """Make `model` an ordinary model of the selected parts and layers, numbered from 0."""
@@ -46,8 +53,12 @@ class Selection:
         if "head" not in self.parts:
             model.set_output_embeddings(None)
             model.all_tied_weights_keys = {}
-        if "embedding" not in self.parts:  # one row, so that a patch can run the model on a few tokens
-            row = torch.zeros(1, model.get_input_embeddings().weight.shape[1], dtype=model.config.dtype)
+        if (
+            "embedding" not in self.parts
+        ):  # one row, so that a patch can run the model on a few tokens
+            row = torch.zeros(
+                1, model.get_input_embeddings().weight.shape[1], dtype=model.config.dtype
+            )
             model.set_input_embeddings(nn.Embedding.from_pretrained(row))
         if len(self.layers) == len(stack):
             return
@@ -69,14 +80,28 @@ def _cut_config(config: PreTrainedConfig, count: int, blocks: range) -> None:
 
 
 def select(
-    model: PreTrainedModel, blocks: range | int, parts: str | Iterable[str] = (), ignore: str | Iterable[str] = ()
+    model: PreTrainedModel,
+    blocks: range | int,
+    parts: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
 ) -> Selection:
     """`blocks` is a range or one index. A tied embedding and head are one tensor, so either brings the other."""
     count, stack = len(layer_stack(model)), module_name(model, layer_stack(model))
-    blocks = range(blocks, blocks + 1) if isinstance(blocks, int) and not isinstance(blocks, bool) else blocks
-    if not (isinstance(blocks, range) and blocks.step == 1 and 0 <= blocks.start <= blocks.stop <= count):
-        raise KitError(f"blocks must be a range within range({count}), with no step; got {blocks!r}.")
-    chosen = {check_choice("each part", one, EVERYTHING if parts is EVERYTHING else PARTS) for one in as_list(parts)}
+    blocks = (
+        range(blocks, blocks + 1)
+        if isinstance(blocks, int) and not isinstance(blocks, bool)
+        else blocks
+    )
+    if not (
+        isinstance(blocks, range) and blocks.step == 1 and 0 <= blocks.start <= blocks.stop <= count
+    ):
+        raise KitError(
+            f"blocks must be a range within range({count}), with no step; got {blocks!r}."
+        )
+    chosen = {
+        check_choice("each part", one, EVERYTHING if parts is EVERYTHING else PARTS)
+        for one in as_list(parts)
+    }
     if not blocks and not chosen:
         raise KitError("There is nothing to load: name some blocks or parts.")
     if model.all_tied_weights_keys and chosen - {"norm"}:
@@ -86,9 +111,13 @@ def select(
     except (re.error, TypeError) as error:
         raise KitError(f"ignore takes regular expressions: {error}") from error
     if any(name.startswith(f"{stack}.") for name in model.all_tied_weights_keys):
-        raise KitError(f"The layers of {type(model).__name__} share weights, so it can only be loaded whole.")
+        raise KitError(
+            f"The layers of {type(model).__name__} share weights, so it can only be loaded whole."
+        )
     if blocks.start and blocks:
-        _cut_config(copy.deepcopy(find_decoder(model).config), count, blocks)  # to refuse before any weight is fetched
+        _cut_config(
+            copy.deepcopy(find_decoder(model).config), count, blocks
+        )  # to refuse before any weight is fetched
     return Selection(blocks, frozenset(chosen), _modules_of_parts(model), stack, patterns)
 
 
@@ -102,8 +131,12 @@ def _modules_of_parts(model: PreTrainedModel) -> dict[str, list[str]]:
     for name in model.state_dict():
         if not any(name.startswith(f"{one}.") for one in taken):
             paths = (name.rsplit(".", depth)[0] for depth in reversed(range(name.count(".") + 1)))
-            others.add(next(path for path in paths if not any(one.startswith(f"{path}.") for one in taken)))
-    for name, module in find_decoder(model).named_children():  # OLMo's norm, for one, has no weights
+            others.add(
+                next(path for path in paths if not any(one.startswith(f"{path}.") for one in taken))
+            )
+    for name, module in find_decoder(
+        model
+    ).named_children():  # OLMo's norm, for one, has no weights
         if type(module).__name__.endswith(("Norm", "Identity")):
             others.add(f"{decoder}.{name}")
     inside = {name for name in others if name.startswith(f"{decoder}.")}
@@ -114,14 +147,18 @@ def check_is_a_chain(model: PreTrainedModel, tool: str) -> None:
     """Refuse a model unless it is only an embedding, layers that each pass on one tensor, a norm and a head."""
     name, others = type(model).__name__, _modules_of_parts(model)["norm"]
     if len(others) > 1 or not all("norm" in one or ".ln_" in one for one in others):
-        raise KitError(f"{tool} cannot split {name} into layers, because it has other parts: {', '.join(others)}.")
+        raise KitError(
+            f"{tool} cannot split {name} into layers, because it has other parts: {', '.join(others)}."
+        )
     calls: list[Any] = []
     with post_hooks(map(model.get_submodule, others), lambda *call: calls.append(call)):
         is_chain = run_on_meta(model).is_chain
     if len(calls) > 2:  # that is two passes
         raise KitError(f"{tool} cannot split {name} into layers, because it reuses its final norm.")
     if not is_chain or len(layer_stack(model)) != find_decoder(model).config.num_hidden_layers:
-        raise KitError(f"{tool} cannot split {name} into layers, because they pass on more than hidden states.")
+        raise KitError(
+            f"{tool} cannot split {name} into layers, because they pass on more than hidden states."
+        )
 
 
 def check_first_layers(config: PreTrainedConfig, selection: Selection) -> None:
@@ -130,13 +167,17 @@ def check_first_layers(config: PreTrainedConfig, selection: Selection) -> None:
     It must run, and its new config must build the same layers, or it would change when it is saved and loaded.
     """
     cut = empty_model(config)
-    refusal = f"The first {len(selection.layers)} layers of {type(cut).__name__} do not work as a model"
+    refusal = (
+        f"The first {len(selection.layers)} layers of {type(cut).__name__} do not work as a model"
+    )
     try:
         selection.cut(cut)
         run_on_meta(cut)
         rebuilt = empty_model(cut.config)
     except Exception as error:  # a config may refuse the cut with any error
         raise KitError(f"{refusal}: {error}") from error
-    shapes = [{name: weight.shape for name, weight in one.named_parameters()} for one in (cut, rebuilt)]
+    shapes = [
+        {name: weight.shape for name, weight in one.named_parameters()} for one in (cut, rebuilt)
+    ]
     if shapes[0] != shapes[1] or signature(layer_stack(rebuilt)) != signature(layer_stack(cut)):
         raise KitError(f"{refusal}: what they compute depends on the number of layers.")

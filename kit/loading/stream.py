@@ -15,9 +15,13 @@ from kit.loading.weights import SavedWeights, load_tensors
 from kit.model.parts import head_and_embedding, layer_stack
 
 
-def streamed(saved: SavedWeights, selection: Selection, device: torch.device, attention: str | None) -> PreTrainedModel:
+def streamed(
+    saved: SavedWeights, selection: Selection, device: torch.device, attention: str | None
+) -> PreTrainedModel:
     """A model that loads its embedding and each layer for one use only. Everything else stays in memory."""
-    saved.checkpoint.weight_files(saved.wanted_by(selection))  # fetched now, so that no pass waits for a file
+    saved.checkpoint.weight_files(
+        saved.wanted_by(selection)
+    )  # fetched now, so that no pass waits for a file
     model = empty_model(saved.model.config, saved.model.config.dtype, attention)
     reader = _Reader(saved, selection, device)
     head, embedding = head_and_embedding(model)
@@ -25,7 +29,9 @@ def streamed(saved: SavedWeights, selection: Selection, device: torch.device, at
     # On a CPU the head is applied in fp32 chunks, so it can stay in the checkpoint's type.
     reader.read_table("head", None if device.type == "cpu" else model.config.dtype, head)
     loaded = reader.load(range(0), {"norm", "rest"})
-    loaded.set_submodule(selection.stack, nn.ModuleList())  # its layers' buffers were never computed
+    loaded.set_submodule(
+        selection.stack, nn.ModuleList()
+    )  # its layers' buffers were never computed
     _fill(model, loaded, device)
     embedding.register_forward_pre_hook(reader.before_embedding)
     embedding.register_forward_hook(partial(_leave_a_placeholder, device), always_call=True)
@@ -59,27 +65,47 @@ class _Reader:
     def read_table(self, part: str, dtype: torch.dtype | None, module: nn.Module) -> None:
         """Fill the head or the embedding. Of two tied weights, a checkpoint may hold either one."""
         tied = self.saved.model.all_tied_weights_keys
-        both = replace(self.selection, layers=range(0), parts=frozenset(EVERYTHING if tied else {part}))
+        both = replace(
+            self.selection, layers=range(0), parts=frozenset(EVERYTHING if tied else {part})
+        )
         found = {self.saved.native_name(name): tensor for name, tensor in self.saved.tensors(both)}
         for own, place in module.state_dict().items():
             name = f"{self.selection.modules[part][0]}.{own}"
-            same = (found[one] for one in (name, *found) if one in found and tied.get(one, one) == tied.get(name, name))
+            same = (
+                found[one]
+                for one in (name, *found)
+                if one in found and tied.get(one, one) == tied.get(name, name)
+            )
             if (tensor := next(same, None)) is None or tensor.shape != place.shape:
-                raise KitError(f"{self.saved.checkpoint.name!r} has no {name} of shape {list(place.shape)}.")
-            module.load_state_dict({own: tensor.to(self.device, dtype, copy=True)}, strict=False, assign=True)
+                raise KitError(
+                    f"{self.saved.checkpoint.name!r} has no {name} of shape {list(place.shape)}."
+                )
+            module.load_state_dict(
+                {own: tensor.to(self.device, dtype, copy=True)}, strict=False, assign=True
+            )
 
 
 def _fill(empty: nn.Module, loaded: nn.Module, device: torch.device) -> None:
     """Give `empty` the tensors of `loaded` that it lacks. Some buffers are computed, and are in no state dict."""
-    for name, tensor in itertools.chain(loaded.named_parameters(), loaded.named_buffers(remove_duplicate=False)):
+    for name, tensor in itertools.chain(
+        loaded.named_parameters(), loaded.named_buffers(remove_duplicate=False)
+    ):
         path, _, own = name.rpartition(".")
         if getattr(owner := empty.get_submodule(path), own).is_meta:
             moved = tensor.detach().to(device)
-            setattr(owner, own, nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved)
+            setattr(
+                owner,
+                own,
+                nn.Parameter(moved, requires_grad=False)
+                if isinstance(tensor, nn.Parameter)
+                else moved,
+            )
 
 
 def _unload(module: nn.Module, *_: object) -> None:
-    module.load_state_dict({name: x.to("meta") for name, x in module.named_parameters()}, strict=False, assign=True)
+    module.load_state_dict(
+        {name: x.to("meta") for name, x in module.named_parameters()}, strict=False, assign=True
+    )
 
 
 def _leave_a_placeholder(device: torch.device, embedding: nn.Embedding, *_: object) -> None:

@@ -12,8 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+from transformers import (
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
@@ -33,7 +47,12 @@ VOCABULARIES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
-SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 SPACE = "\u2581"
 MARKS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
@@ -65,17 +84,26 @@ ROLES_TEMPLATE = (
 )
 
 
-def open_tokenizer(checkpoint: Checkpoint, opened: OpenedConfig | None, repairs: list[str]) -> PreTrainedTokenizerBase:
+def open_tokenizer(
+    checkpoint: Checkpoint, opened: OpenedConfig | None, repairs: list[str]
+) -> PreTrainedTokenizerBase:
     """`opened` is the config of the model beside it, if there is one."""
     # Given no vocabulary, transformers returns an empty tokenizer without a warning.
     if not (vocabulary := checkpoint.find_any(VOCABULARIES)):
-        advice = checkpoint.other_kind() or "Use kit.load_model, and kit.load_tokenizer on another source."
-        raise KitError(f"{checkpoint.name!r} has no tokenizer.json, tokenizer.model or other vocabulary. {advice}")
+        advice = (
+            checkpoint.other_kind()
+            or "Use kit.load_model, and kit.load_tokenizer on another source."
+        )
+        raise KitError(
+            f"{checkpoint.name!r} has no tokenizer.json, tokenizer.model or other vocabulary. {advice}"
+        )
     if opened and is_chatglm(opened.translation) and (path := checkpoint.find("tokenizer.model")):
         return glm_tokenizer(path, opened.translation.layout.split()[0], checkpoint)
     # They are fetched here because transformers would take a Hub outage for their absence.
     settings, *_ = [checkpoint.find(name, absent_if_offline=True) for name in SETTINGS]
-    if vocabulary.name != "tokenizer.json" and ("auto_map" in read_json(settings) if settings else opened is None):
+    if vocabulary.name != "tokenizer.json" and (
+        "auto_map" in read_json(settings) if settings else opened is None
+    ):
         raise KitError(
             f"The tokenizer in {checkpoint.name!r} may need its own code, which is never run. If it is ChatGLM's, "
             'pass family="chatglm2", "chatglm3" or "glm-4".'
@@ -92,7 +120,9 @@ def open_tokenizer(checkpoint: Checkpoint, opened: OpenedConfig | None, repairs:
     return tokenizer
 
 
-def repair_tokenizer(tokenizer: PreTrainedTokenizerBase, *, vocab_size: int | None = None) -> list[str]:
+def repair_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, *, vocab_size: int | None = None
+) -> list[str]:
     """Repair a tokenizer in place so that it can pad on either side, and list the repairs. `load` does this itself.
 
     A pad token is one that the model already has, since a new one would need a new embedding row.
@@ -100,12 +130,22 @@ def repair_tokenizer(tokenizer: PreTrainedTokenizerBase, *, vocab_size: int | No
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise KitError(f"Expected a transformers tokenizer; got a {type(tokenizer).__name__}.")
     repairs, known = [], range(vocab_size or len(tokenizer))
-    if not type(tokenizer)._pad.__module__.startswith("transformers.") and "_pad" not in vars(tokenizer):
+    if not type(tokenizer)._pad.__module__.startswith("transformers.") and "_pad" not in vars(
+        tokenizer
+    ):
         tokenizer._pad = partial(PreTrainedTokenizerBase._pad, tokenizer)
-        repairs.append("the tokenizer had its own _pad: it uses transformers', which makes no position_ids")
-    spares = [i for i in (tokenizer.eos_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id) if i in known]
+        repairs.append(
+            "the tokenizer had its own _pad: it uses transformers', which makes no position_ids"
+        )
+    spares = [
+        i
+        for i in (tokenizer.eos_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id)
+        if i in known
+    ]
     if tokenizer.pad_token_id not in known and spares:
-        problem = "no pad token" if tokenizer.pad_token is None else "a pad token that the model lacks"
+        problem = (
+            "no pad token" if tokenizer.pad_token is None else "a pad token that the model lacks"
+        )
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spares[0])
         repairs.append(f"the tokenizer had {problem}: it pads with {tokenizer.pad_token}")
     return repairs
@@ -134,17 +174,26 @@ def glm_tokenizer(path: Path, generation: str, checkpoint: Checkpoint) -> PreTra
     except (OSError, RuntimeError, ValueError) as error:
         raise KitError(f"{path} is not the tokenizer.model of {generation}: {error}") from error
     if generation == "glm-4":
-        added, template = ["<|endoftext|>", *MARKS, *ROLES, *MEDIA], ROLES_TEMPLATE.replace("GAP", "")
+        added, template = (
+            ["<|endoftext|>", *MARKS, *ROLES, *MEDIA],
+            ROLES_TEMPLATE.replace("GAP", ""),
+        )
         named = {"eos_token": added[0], "pad_token": added[0]}
     else:
         added = [*MARKS, *ROLES] if generation == "chatglm3" else [*MARKS]
-        template = ROLES_TEMPLATE.replace("GAP", " ") if generation == "chatglm3" else ROUNDS_TEMPLATE
+        template = (
+            ROLES_TEMPLATE.replace("GAP", " ") if generation == "chatglm3" else ROUNDS_TEMPLATE
+        )
         named = {"eos_token": "</s>", "pad_token": "<unk>", "unk_token": "<unk>"}
 
     core.add_special_tokens(added)
     settings = _json_in(checkpoint, "tokenizer_config.json")
     _add_own_tokens(core, settings, checkpoint)
-    named |= {name: own for name in named if isinstance(own := settings.get(name), str) and own in core.get_vocab()}
+    named |= {
+        name: own
+        for name in named
+        if isinstance(own := settings.get(name), str) and own in core.get_vocab()
+    }
     marks = [(token, core.token_to_id(token)) for token in ("[gMASK]", "<sop>", named["eos_token"])]
     pair = f"[gMASK] <sop> $A $B {named['eos_token']}"
     core.post_processor = processors.TemplateProcessing("[gMASK] <sop> $A", pair, marks)
@@ -169,12 +218,20 @@ def _own_template(settings: Mapping[str, object], checkpoint: Checkpoint) -> Any
 
 def _add_own_tokens(core: Tokenizer, settings: Mapping[str, Any], checkpoint: Checkpoint) -> None:
     """Each must get the id that it was saved with, since that is its row of the embedding."""
-    listed = {index: {"content": token} for token, index in _json_in(checkpoint, "added_tokens.json").items()}
+    listed = {
+        index: {"content": token}
+        for token, index in _json_in(checkpoint, "added_tokens.json").items()
+    }
     try:
-        listed |= {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
+        listed |= {
+            int(index): token
+            for index, token in (settings.get("added_tokens_decoder") or {}).items()
+        }
         tokens = {index: AddedToken(**listed[index]) for index in sorted(listed)}
     except (AttributeError, TypeError, ValueError) as error:
-        raise KitError(f"The added tokens in {checkpoint.name!r} cannot be read: {error}") from error
+        raise KitError(
+            f"The added tokens in {checkpoint.name!r} cannot be read: {error}"
+        ) from error
     for index, token in tokens.items():
         if core.id_to_token(index) not in (token.content, f"<{token.content}>"):
             core.add_tokens([token])
@@ -190,8 +247,15 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
     ids = {original.id_to_piece(index): index for index in range(len(original))}
     ranks = {piece: -original.get_score(index) for piece, index in ids.items()}
     core = Tokenizer(models.BPE(ids, _merges(ranks), unk_token="<unk>", byte_fallback=True))
-    core.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+    )
+    steps = [
+        decoders.Replace(SPACE, " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     core.decoder = decoders.Sequence(steps)
     if core.encode(PROBE).ids != original.encode(PROBE):
         raise ValueError("it splits text by other rules")
@@ -200,11 +264,19 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
 
 def _from_ranks(path: Path) -> Tokenizer:
     """A tiktoken table: on each line a token's bytes in base64, and its rank."""
-    letters, rows = bytes_to_unicode(), (line.split() for line in path.read_bytes().splitlines() if line)
-    ranks = {"".join(map(letters.get, base64.b64decode(token, validate=True))): int(rank) for token, rank in rows}
+    letters, rows = (
+        bytes_to_unicode(),
+        (line.split() for line in path.read_bytes().splitlines() if line),
+    )
+    ranks = {
+        "".join(map(letters.get, base64.b64decode(token, validate=True))): int(rank)
+        for token, rank in rows
+    }
     core = Tokenizer(models.BPE(ranks, _merges(ranks), ignore_merges=True))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(GLM4_WORDS), "isolated"), as_bytes])
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(GLM4_WORDS), "isolated"), as_bytes]
+    )
     core.decoder = decoders.ByteLevel()
     return core
 
@@ -212,6 +284,8 @@ def _from_ranks(path: Path) -> Tokenizer:
 def _merges(ranks: Mapping[str, float]) -> Sequence[tuple[str, str]]:
     """Every way to make a token of two others, those of the lowest-ranked token first."""
     splits = (
-        (token[:cut], token[cut:]) for token in sorted(ranks, key=ranks.__getitem__) for cut in range(1, len(token))
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(token))
     )
     return [(left, right) for left, right in splits if left in ranks and right in ranks]

@@ -15,10 +15,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from kit.checkpoint import Checkpoint, names_in, tensors_in
 from kit.config.empty_model import empty_model, model_class_for, placeholder
 from kit.config.foreign import Translation
-from kit.config.own_keys import alter_layers, is_packed
+from kit.config.own_keys import alter_layers
 from kit.devices import release_gaps
 from kit.errors import KitError
-from kit.internals import ATTENTION_KEY, BUILDING, editing_subclass, quietly, renamer, skip_loading, stays_in_fp32
+from kit.internals import (
+    ATTENTION_KEY,
+    BUILDING,
+    editing_subclass,
+    quietly,
+    renamer,
+    skip_loading,
+    stays_in_fp32,
+)
 from kit.loading.convert import (
     PREFIX_ENCODER,
     Tensors,
@@ -31,6 +39,7 @@ from kit.loading.convert import (
 from kit.loading.selection import Selection
 from kit.model.changes import ABSENT, edited_config
 from kit.model.parts import layer_stack, module_name
+from kit.model.quantized import is_packed
 from kit.quantization.saved_format import is_packed_part, restore_packed, take_packed
 
 # Buffers that old code saved, and that today's classes compute.
@@ -42,14 +51,26 @@ class SavedWeights:
     """`model` is the whole model, empty. `prefix` holds the tensors of a tuned prefix that was saved on its own."""
 
     def __init__(
-        self, checkpoint: Checkpoint, translation: Translation, model: PreTrainedModel, prefix: Mapping[str, Tensor]
+        self,
+        checkpoint: Checkpoint,
+        translation: Translation,
+        model: PreTrainedModel,
+        prefix: Mapping[str, Tensor],
     ) -> None:
-        self.checkpoint, self.translation, self.model, self.prefix = checkpoint, translation, model, prefix
+        self.checkpoint, self.translation, self.model, self.prefix = (
+            checkpoint,
+            translation,
+            model,
+            prefix,
+        )
         self.packed = is_packed(getattr(model.config, "quantization_config", None))
         self.expected = model.state_dict()
         parameters = model.named_parameters(remove_duplicate=False)
         self._floats = {name for name, weight in parameters if weight.is_floating_point()}
-        self._ignored = [DISCARDED, *map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
+        self._ignored = [
+            DISCARDED,
+            *map(re.compile, model._keys_to_ignore_on_load_unexpected or ()),
+        ]
         # The kit saves packed layers under the names that they have in memory.
         self._rename = (lambda name: (name, False)) if self.packed else cache(renamer(model))
 
@@ -62,13 +83,19 @@ class SavedWeights:
 
         def wanted(name: str) -> bool:
             native = self.native_name(name)
-            if native not in self.expected and any(pattern.search(name) for pattern in self._ignored):
+            if native not in self.expected and any(
+                pattern.search(name) for pattern in self._ignored
+            ):
                 return False
             if selection is None:
                 return True
             if any(pattern.search(name) for pattern in selection.ignore):
                 return False
-            return bool(selection.layers) if name.startswith(PREFIX_ENCODER) else selection.holds(native)
+            return (
+                bool(selection.layers)
+                if name.startswith(PREFIX_ENCODER)
+                else selection.holds(native)
+            )
 
         return wanted
 
@@ -80,8 +107,12 @@ class SavedWeights:
         tensors: Tensors = itertools.chain.from_iterable(tensors_in(path, wanted) for path in paths)
         if is_chatglm(self.translation):
             tensors = from_chatglm(config, self.translation, tensors, self.prefix)
-        for name, tensor in itertools.chain(tensors, prefix_tensors(config, self.prefix) if self.prefix else ()):
-            if selection is None or selection.holds(self.native_name(name)):  # a tuned prefix has all layers at once
+        for name, tensor in itertools.chain(
+            tensors, prefix_tensors(config, self.prefix) if self.prefix else ()
+        ):
+            if selection is None or selection.holds(
+                self.native_name(name)
+            ):  # a tuned prefix has all layers at once
                 if tensor.is_floating_point() or not has_packed_layers:
                     self.check_floats({name: tensor})
                 yield self._translated(name), tensor
@@ -123,9 +154,14 @@ class SavedWeights:
             return chatglm_name(name)
         if self.translation.layout == "gpt_neox_13b":
             name = re.sub(r"norm\.scale$", "norm.weight", name)
-        if name.startswith(("embed_out.", "lm_head.")) and self._rename(name)[0] not in self.expected:
+        if (
+            name.startswith(("embed_out.", "lm_head."))
+            and self._rename(name)[0] not in self.expected
+        ):
             # GPT-NeoX's name for its head varies by version.
-            return re.sub(r"^\w+", "embed_out" if "embed_out.weight" in self.expected else "lm_head", name)
+            return re.sub(
+                r"^\w+", "embed_out" if "embed_out.weight" in self.expected else "lm_head", name
+            )
         return name
 
 
@@ -163,14 +199,20 @@ def _other_than_floats(path: Path) -> Tensors:
 
 
 def load_tensors(
-    saved: SavedWeights, selection: Selection | None, weights: dict[str, Tensor], notes: list[str], **options: object
+    saved: SavedWeights,
+    selection: Selection | None,
+    weights: dict[str, Tensor],
+    notes: list[str],
+    **options: object,
 ) -> PreTrainedModel:
     """A model from `weights`, which come from `saved.copies`. Whatever `selection` leaves out has no real weights."""
     packed = take_packed(saved.model, weights)
     saved.check_floats(weights)
     # A family's own code may set up or tie any weight outside its layers, so these must exist while it loads.
     for name, tensor in saved.expected.items():
-        if selection is not None and not (selection.holds(name) or name.startswith(f"{selection.stack}.")):
+        if selection is not None and not (
+            selection.holds(name) or name.startswith(f"{selection.stack}.")
+        ):
             weights[name] = placeholder(tensor)
 
     def edit(model: PreTrainedModel) -> None:
@@ -181,7 +223,9 @@ def load_tensors(
 
     config = edited_config(saved.model.config, {"quantization_config": ABSENT, ATTENTION_KEY: None})
     with quietly():
-        model, outcome = _from_pretrained(saved.checkpoint, config, None, edit, state_dict=weights, **options)
+        model, outcome = _from_pretrained(
+            saved.checkpoint, config, None, edit, state_dict=weights, **options
+        )
     _check_outcome(saved.checkpoint, saved.translation, saved.model, outcome, notes)
     restore_packed(model, packed, saved.model)
     model.name_or_path = model.config.name_or_path = saved.checkpoint.name
@@ -198,7 +242,9 @@ def _from_pretrained(
     model_class, config = model_class_for(config)
     try:
         with BUILDING:
-            model, outcome = (editing_subclass(model_class, edit) if edit else model_class).from_pretrained(
+            model, outcome = (
+                editing_subclass(model_class, edit) if edit else model_class
+            ).from_pretrained(
                 source,
                 config=config,
                 trust_remote_code=False,
@@ -217,21 +263,38 @@ def _from_pretrained(
 
 
 def _check_outcome(
-    checkpoint: Checkpoint, translation: Translation, model: PreTrainedModel, outcome: dict[str, Any], notes: list[str]
+    checkpoint: Checkpoint,
+    translation: Translation,
+    model: PreTrainedModel,
+    outcome: dict[str, Any],
+    notes: list[str],
 ) -> None:
     """A tensor that is missing, misshapen or has no place in its layer is an error, under its saved name."""
     unexpected = [name for name in outcome["unexpected_keys"] if not DISCARDED.search(name)]
     if missing := {saved_name(translation, name) for name in outcome["missing_keys"]}:
-        hint = ' For RMSNorm, pass family="gpt_neox_13b".' if any(n.endswith("norm.scale") for n in unexpected) else ""
-        raise KitError(f"{checkpoint.name!r} lacks weights that its config needs: {_some(missing)}.{hint}")
+        hint = (
+            ' For RMSNorm, pass family="gpt_neox_13b".'
+            if any(n.endswith("norm.scale") for n in unexpected)
+            else ""
+        )
+        raise KitError(
+            f"{checkpoint.name!r} lacks weights that its config needs: {_some(missing)}.{hint}"
+        )
     if mismatched := outcome["mismatched_keys"]:
-        shapes = [f"{saved_name(translation, name)} is {list(has)}, not {list(need)}" for name, has, need in mismatched]
-        raise KitError(f"The weights in {checkpoint.name!r} do not fit its config: {_some(shapes)}.")
+        shapes = [
+            f"{saved_name(translation, name)} is {list(has)}, not {list(need)}"
+            for name, has, need in mismatched
+        ]
+        raise KitError(
+            f"The weights in {checkpoint.name!r} do not fit its config: {_some(shapes)}."
+        )
     if not unexpected:
         return
     stack = module_name(model, layer_stack(model))
     starts = {stack, stack.removeprefix(f"{model.base_model_prefix}.")}
-    in_layers = tuple(f"{start}.{index}." for start in starts for index in range(len(layer_stack(model))))
+    in_layers = tuple(
+        f"{start}.{index}." for start in starts for index in range(len(layer_stack(model)))
+    )
     if stray := [name for name in unexpected if name.startswith(in_layers)]:
         raise KitError(
             f"{checkpoint.name!r} has weights that a {model.config.model_type} layer with this config would ignore: "

@@ -19,7 +19,14 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from kit.attention.interface import STATE, AttentionState
-from kit.internals import ATTENTION_KEY, REPLICATE, forward_slot, module_tables, own_attribute, own_hooks
+from kit.internals import (
+    ATTENTION_KEY,
+    REPLICATE,
+    forward_slot,
+    module_tables,
+    own_attribute,
+    own_hooks,
+)
 from kit.model.parts import decoder_path, find_decoder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -62,7 +69,12 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
     tables = [*attributes, *itertools.chain.from_iterable(map(module_tables, attributes))]
     filled = list(filter(None, tables))  # most tables of hooks are empty
     contents = list(map(dict, filled))
-    weights = [weight for table in attributes for weight in table["_parameters"].values() if weight is not None]
+    weights = [
+        weight
+        for table in attributes
+        for weight in table["_parameters"].values()
+        if weight is not None
+    ]
     states = [(weight.data, weight.requires_grad) for weight in weights]
     grad_enabled = torch.is_grad_enabled()
 
@@ -75,7 +87,9 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
             if weight.dtype != data.dtype:  # `module.float()` swaps the data inside a parameter
                 weight.data = data
             if weight.requires_grad != requires_grad:
-                with torch.inference_mode(weight.is_inference()):  # only there can such a weight take it
+                with torch.inference_mode(
+                    weight.is_inference()
+                ):  # only there can such a weight take it
                     weight.requires_grad = requires_grad
         torch.set_grad_enabled(grad_enabled)
 
@@ -117,16 +131,26 @@ def edited_config(config: PreTrainedConfig, changes: Mapping[str, object]) -> Pr
     return config
 
 
-def config_attributes(model: nn.Module, changes: Mapping[str, object], *, outer: bool = False) -> list[Attribute]:
+def config_attributes(
+    model: nn.Module, changes: Mapping[str, object], *, outer: bool = False
+) -> list[Attribute]:
     """The attributes that give `model` an edited copy of its config. The original may belong to other models too.
 
     In a multimodal model the changes go to the text decoder's config, or with `outer` to the one around it.
     """
-    copies: dict[int, object] = {}  # by the id of the original, so that a wrapper's config holds the decoder's new one
-    configs = copy.deepcopy([part.config for part in decoder_path(model)] if changes else [], copies)
+    copies: dict[
+        int, object
+    ] = {}  # by the id of the original, so that a wrapper's config holds the decoder's new one
+    configs = copy.deepcopy(
+        [part.config for part in decoder_path(model)] if changes else [], copies
+    )
     for key, value in changes.items():
         assign(configs[0 if outer else -1], key, copy.deepcopy(value))
-    return [(module, "config", copies[id(old)]) for module, old in _configs_in(model).items() if id(old) in copies]
+    return [
+        (module, "config", copies[id(old)])
+        for module, old in _configs_in(model).items()
+        if id(old) in copies
+    ]
 
 
 def edit_config(model: nn.Module, changes: Mapping[str, object], *, outer: bool = False) -> None:
@@ -150,8 +174,13 @@ def _configs_in(model: nn.Module) -> dict[nn.Module, PreTrainedConfig]:
 def _put_back_if_equal(configs: Mapping[nn.Module, PreTrainedConfig]) -> None:
     """A change that was undone leaves equal copies of `configs`, but the user may hold on to the originals."""
     replaced = {module: old for module, old in configs.items() if module.config is not old}
-    pairs: Collection[Any] = {id(old): (old, module.config) for module, old in replaced.items()}.values()
-    if all((a._attn_implementation, a.to_dict()) == (b._attn_implementation, b.to_dict()) for a, b in pairs):
+    pairs: Collection[Any] = {
+        id(old): (old, module.config) for module, old in replaced.items()
+    }.values()
+    if all(
+        (a._attn_implementation, a.to_dict()) == (b._attn_implementation, b.to_dict())
+        for a, b in pairs
+    ):
         set_attributes([(module, "config", old) for module, old in replaced.items()])
 
 
@@ -207,20 +236,31 @@ def entered(*contexts: AbstractContextManager[object]) -> ExitStack:
 
 def evaluating(model: nn.Module) -> ExitStack:
     """No dropout and no gradients inside the block. Each module then gets its own mode back."""
-    return entered(temporarily([(one, "training", False) for one in model.modules() if one.training]), torch.no_grad())
+    return entered(
+        temporarily([(one, "training", False) for one in model.modules() if one.training]),
+        torch.no_grad(),
+    )
 
 
 def unobserved(model: nn.Module) -> ExitStack:
     """For a pass on made-up tokens, which a user's hooks and edits must not see. It is also `evaluating`."""
-    attributes: list[Attribute] = [(one, *item) for one in model.modules() for item in own_hooks(one).items()]
-    states = ((one, state) for one in model.modules() if isinstance(state := vars(one).get(STATE), AttentionState))
+    attributes: list[Attribute] = [
+        (one, *item) for one in model.modules() for item in own_hooks(one).items()
+    ]
+    states = (
+        (one, state)
+        for one in model.modules()
+        if isinstance(state := vars(one).get(STATE), AttentionState)
+    )
     attributes += [(one, STATE, replace(state, steps=state.own_steps)) for one, state in states]
     return entered(temporarily(attributes), evaluating(model))
 
 
 def pre_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:
     """For a `with` block, inside which `hook(module, args, kwargs)` is called before each of `modules`."""
-    return entered(*(module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules))
+    return entered(
+        *(module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules)
+    )
 
 
 def post_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:

@@ -23,14 +23,29 @@ from kit.attention.interface import SPAN_STOP, build_call, chooses_keys, span_ma
 from kit.errors import KitError, as_list, check_index
 from kit.internals import eager_attention, forward_slot, has_hooks, is_partitioned, no_hooks
 from kit.kernels.sdpa import fuses_grouped_heads, has_fused_kernel
-from kit.model.changes import Bound, all_or_nothing, evaluating, implementation_attributes, set_attributes, snapshot
-from kit.model.parts import attention_modules, find_decoder, input_device, layer_stack, plain_attributes
+from kit.model.changes import (
+    Bound,
+    all_or_nothing,
+    evaluating,
+    implementation_attributes,
+    set_attributes,
+    snapshot,
+)
+from kit.model.parts import (
+    attention_modules,
+    find_decoder,
+    input_device,
+    layer_stack,
+    plain_attributes,
+)
 from kit.model.rope import RopeLayout, closest_layout, frequencies_of, inv_freq_name, rope_modules
 from kit.rope.from_config import head_size
 
 IMPLEMENTATION = "kit_short_pass"
 POSITION = 5  # far enough that the fastest pairs rotate clearly, and within any trained length
-Arguments = tuple[Tensor, Tensor, Tensor, Tensor | None, dict[str, Any]]  # q, k, v, the mask and the options
+Arguments = tuple[
+    Tensor, Tensor, Tensor, Tensor | None, dict[str, Any]
+]  # q, k, v, the mask and the options
 _CALLS: ContextVar[defaultdict[nn.Module, list[Arguments]]] = ContextVar("kit_short_pass_calls")
 
 
@@ -41,10 +56,16 @@ class Heads:
     count: int
     size: int
     rope_module: str | None = None  # its name in the decoder, or None if nothing rotates
-    layer_type: str | None = None  # None where that module has one set of frequencies for all layers
-    layout: RopeLayout | None = None  # None too where the rotation is not a plain one, as when a norm follows it
+    layer_type: str | None = (
+        None  # None where that module has one set of frequencies for all layers
+    )
+    layout: RopeLayout | None = (
+        None  # None too where the rotation is not a plain one, as when a norm follows it
+    )
     sparse: bool = False  # the model chooses each query's keys, and passes them as a dense mask
-    gated: bool = False  # the family applies its sinks to the output, and counts them in no attention weight
+    gated: bool = (
+        False  # the family applies its sinks to the output, and counts them in no attention weight
+    )
 
 
 @dataclass(frozen=True)
@@ -74,17 +95,25 @@ class Layer:
         types = getattr(self.decoder.config, "layer_types", None)
         # A layer that shares the keys of an earlier one of its type has no cache of its own.
         alike = [self.index, types.index(types[self.index])] if types else [self.index]
-        windows = (getattr(cached[index], "sliding_window", None) for index in alike if index < len(cached))
+        windows = (
+            getattr(cached[index], "sliding_window", None) for index in alike if index < len(cached)
+        )
         return next(filter(None, windows), None)
 
     @property
     def rope(self) -> nn.Module | None:
         """The rotary module, or None in a NoPE layer. It is found by name, since `scale_rope` replaces it."""
-        return None if self.heads.rope_module is None else self.decoder.get_submodule(self.heads.rope_module)
+        return (
+            None
+            if self.heads.rope_module is None
+            else self.decoder.get_submodule(self.heads.rope_module)
+        )
 
     def frequencies(self, length: int = 1) -> Tensor:
         """Each RoPE pair's frequency in a text of `length` tokens. The layer must have a `rope`."""
-        return frequencies_of(self.decoder.get_submodule(self.heads.rope_module), self.heads.layer_type, length)
+        return frequencies_of(
+            self.decoder.get_submodule(self.heads.rope_module), self.heads.layer_type, length
+        )
 
 
 def attention_layers(model: nn.Module, chosen: int | Iterable[int] | None = None) -> list[Layer]:
@@ -100,18 +129,27 @@ def attention_layers(model: nn.Module, chosen: int | Iterable[int] | None = None
     if not indices:
         raise KitError("layers is empty, so there is nothing to act on. Pass None for all of them.")
     if lacking := sorted(set(indices) - modules.keys()):
-        raise KitError(f"Layer {lacking[0]} has no attention. The layers that have it are {list(modules)}.")
-    return [Layer(index, stack[index], modules[index], findings.heads[index], decoder) for index in indices]
+        raise KitError(
+            f"Layer {lacking[0]} has no attention. The layers that have it are {list(modules)}."
+        )
+    return [
+        Layer(index, stack[index], modules[index], findings.heads[index], decoder)
+        for index in indices
+    ]
 
 
 def inspect_attention(model: nn.Module) -> Findings:
     """The pass runs again once the model has changed. A pass that fails is not remembered."""
     decoder, name = find_decoder(model), type(find_decoder(model)).__name__
     if not (modules := attention_modules(decoder)):
-        return Findings(f"{name} has no attention that goes through transformers' attention interface.")
+        return Findings(
+            f"{name} has no attention that goes through transformers' attention interface."
+        )
     if is_partitioned(decoder):  # it cannot run, so the config has to do
         return Findings(
-            heads=dict.fromkeys(modules, Heads(decoder.config.num_attention_heads, head_size(decoder.config)))
+            heads=dict.fromkeys(
+                modules, Heads(decoder.config.num_attention_heads, head_size(decoder.config))
+            )
         )
     known, structure = _KNOWN.get(decoder), _structure(decoder)
     if known is None or known[0] != structure:
@@ -128,18 +166,33 @@ def needs_kit_attention(model: nn.Module, device: torch.device, dtype: torch.dty
     heads = getattr(config, "num_attention_heads", None)
     is_plain = (getattr(config, "num_key_value_heads", None) or heads) == heads
     fused = has_fused_kernel(device, dtype) and (is_plain or fuses_grouped_heads(like))
-    return config._attn_implementation == "sdpa" and not fused and inspect_attention(model).refusal is None
+    return (
+        config._attn_implementation == "sdpa"
+        and not fused
+        and inspect_attention(model).refusal is None
+    )
 
 
 def _structure(decoder: PreTrainedModel) -> object:
     """What a change by hand could alter and the findings depend on. The kit's own patches alter none of it."""
-    ignored = re.compile("^_|training|rope_parameters|position_embeddings|use_cache|gradient_checkpointing")
-    structure: list[object] = [repr(item) for item in vars(decoder.config).items() if not ignored.search(item[0])]
+    ignored = re.compile(
+        "^_|training|rope_parameters|position_embeddings|use_cache|gradient_checkpointing"
+    )
+    structure: list[object] = [
+        repr(item) for item in vars(decoder.config).items() if not ignored.search(item[0])
+    ]
     for module in decoder.modules():
         own = vars(module).get(forward_slot(module))
-        structure += [type(module).forward, None if isinstance(own, Bound) else getattr(own, "__code__", None)]
+        structure += [
+            type(module).forward,
+            None if isinstance(own, Bound) else getattr(own, "__code__", None),
+        ]
         if "rope_type" not in vars(module):
-            structure += [item for item in plain_attributes(module).items() if item[0] != "gradient_checkpointing"]
+            structure += [
+                item
+                for item in plain_attributes(module).items()
+                if item[0] != "gradient_checkpointing"
+            ]
             structure += [weight.shape for weight in module.parameters(recurse=False)]
     return structure
 
@@ -156,7 +209,9 @@ def _run(model: PreTrainedModel, modules: Mapping[int, nn.Module]) -> Findings:
         mask = torch.tensor([[0, 1, 1]] * 3, device=input_device(model))
         positions = torch.tensor([[0] * 3, [POSITION] * 3, [0] * 3], device=mask.device)
         with evaluating(model):
-            hidden = model(input_ids=mask * 0, attention_mask=mask, position_ids=positions, use_cache=False)[0]
+            hidden = model(
+                input_ids=mask * 0, attention_mask=mask, position_ids=positions, use_cache=False
+            )[0]
             found = _conclude(model, modules, calls, used)
     except (KitError, torch.OutOfMemoryError):
         raise
@@ -171,31 +226,44 @@ def _run(model: PreTrainedModel, modules: Mapping[int, nn.Module]) -> Findings:
     return found
 
 
-def _prepare(decoder: PreTrainedModel, modules: Mapping[int, nn.Module], calls: Collection[nn.Module]) -> None:
+def _prepare(
+    decoder: PreTrainedModel, modules: Mapping[int, nn.Module], calls: Collection[nn.Module]
+) -> None:
     """Take off hooks and patches, and put in fixed values."""
 
     def fixed(_: nn.Module, __: object, out: Tensor) -> Tensor:
         return torch.arange(out.shape[-1]).square().sin().to(out).expand_as(out).clone()
 
-    def fixed_until_called(attention: nn.Module, projection: nn.Module, args: object, out: Tensor) -> Tensor:
+    def fixed_until_called(
+        attention: nn.Module, projection: nn.Module, args: object, out: Tensor
+    ) -> Tensor:
         """Trained queries may be next to nothing in the channels that rotate, as in the last layers of Pythia."""
         return out if attention in calls else fixed(projection, args, out)
 
     for module in decoder.modules():
         # A user's hooks must not see this pass. Those of a streamed layer bring its weights.
-        if has_hooks(module) and (module is decoder or not any(weight.is_meta for weight in module.parameters())):
+        if has_hooks(module) and (
+            module is decoder or not any(weight.is_meta for weight in module.parameters())
+        ):
             vars(module).update(no_hooks())
     for module in modules.values():
         for projection in (part for part in module.modules() if hasattr(part, "in_features")):
             projection.register_forward_hook(partial(fixed_until_called, module))
         if isinstance(vars(module).get(slot := forward_slot(module)), Bound):
             setattr(module, slot, Bound(type(module).forward, module))
-    decoder.get_input_embeddings().register_forward_hook(fixed)  # a padding token's embedding may be zero
+    decoder.get_input_embeddings().register_forward_hook(
+        fixed
+    )  # a padding token's embedding may be zero
     set_attributes(implementation_attributes(decoder, IMPLEMENTATION))
 
 
 def _note_the_call(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: object
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    **options: object,
 ) -> tuple[Tensor, None]:
     _CALLS.get()[module].append((q, k, v, attention_mask, options))
     out = v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
@@ -206,7 +274,9 @@ def _note_the_call(
 def _padding_leaks(hidden: Tensor) -> bool:
     """No two implementations agree on the output for a query that sees no key, so it must reach no real token."""
     plain, disturbed = hidden[0, -1].float(), hidden[2, -1].float()
-    return bool((disturbed - plain).norm() > max(1e-3, 16 * torch.finfo(hidden.dtype).eps) * plain.norm())
+    return bool(
+        (disturbed - plain).norm() > max(1e-3, 16 * torch.finfo(hidden.dtype).eps) * plain.norm()
+    )
 
 
 def _conclude(
@@ -219,28 +289,48 @@ def _conclude(
     for index, module in modules.items():
         name, made = type(module).__name__, calls[module]
         if not made and index >= decoder.config.num_hidden_layers:
-            return Findings(f"The model never runs its layer {index}. Set config.num_hidden_layers to include it.")
+            return Findings(
+                f"The model never runs its layer {index}. Set config.num_hidden_layers to include it."
+            )
         # Differential attention calls twice with the same queries and keys, so one set of weights describes both.
         if len({(id(q), id(k)) for q, k, *_ in made}) != 1:
-            return Findings(f"{name} attends {len(made)} times in a pass, where the kit expects once.")
+            return Findings(
+                f"{name} attends {len(made)} times in a pass, where the kit expects once."
+            )
         q, k, v, mask, options = made[0]
-        if not (getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]):
-            return Findings(f"This {name} is not causal: it lets a token see later ones.", causal=False)
+        if not (
+            getattr(module, "is_causal", True)
+            if options.get("is_causal") is None
+            else options["is_causal"]
+        ):
+            return Findings(
+                f"This {name} is not causal: it lets a token see later ones.", causal=False
+            )
         own = {path: rope for path, rope in ropes.items() if rope in module.children()}
-        described = _describe(q[:2, :, -1].float().cpu(), own or ropes, types[index] if index < len(types) else None)
+        described = _describe(
+            q[:2, :, -1].float().cpu(), own or ropes, types[index] if index < len(types) else None
+        )
         gated = options.get("s_aux") is not None and _sinks_only_gate(module, q, k, v, options)
         heads[index] = replace(described, sparse=chooses_keys(options), gated=gated)
         try:
             build_call(module, q, k, v, mask, options)
         except KitError as error:
             refusals.append(str(error))
-        as_given = isinstance(mask, Tensor) and mask.dtype == torch.int32 and mask.shape == (3, 1, 3, SPAN_STOP + 1)
+        as_given = (
+            isinstance(mask, Tensor)
+            and mask.dtype == torch.int32
+            and mask.shape == (3, 1, 3, SPAN_STOP + 1)
+        )
         if not (as_given or heads[index].sparse):
-            refusals.append(f"{name} builds a mask of its own, which the kit's attention does not support.")
+            refusals.append(
+                f"{name} builds a mask of its own, which the kit's attention does not support."
+            )
     return Findings(next(iter(refusals), None), heads)
 
 
-def _sinks_only_gate(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, object]) -> bool:
+def _sinks_only_gate(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, object]
+) -> bool:
     """Whether the family's eager attention gives a lone key all the weight, however low its score."""
     eager = eager_attention(module)
     if eager is None or any(weight.is_meta for weight in module.parameters(recurse=False)):
@@ -257,10 +347,18 @@ def _describe(q: Tensor, ropes: Mapping[str, nn.Module], layer_type: str | None)
         return Heads(count, size)
     errors = {}
     for path, module in ropes.items():
-        if hasattr(module, inv_freq_name(own_type := None if hasattr(module, "inv_freq") else layer_type)):
+        if hasattr(
+            module, inv_freq_name(own_type := None if hasattr(module, "inv_freq") else layer_type)
+        ):
             angles = POSITION * frequencies_of(module, own_type, POSITION + 1).cpu()
-            layout, error = closest_layout(before, after, angles) if 2 * len(angles) <= size else (None, math.inf)
-            errors[Heads(count, size, path, own_type, layout if error <= 0.04 * change else None)] = error
+            layout, error = (
+                closest_layout(before, after, angles)
+                if 2 * len(angles) <= size
+                else (None, math.inf)
+            )
+            errors[
+                Heads(count, size, path, own_type, layout if error <= 0.04 * change else None)
+            ] = error
     return min(errors, key=errors.__getitem__, default=Heads(count, size))
 
 

@@ -33,7 +33,9 @@ def logits_head(model: nn.Module) -> Head:
 
     def head(hidden: Tensor) -> Tensor:
         original, stand_in = decoder, bare_copy(decoder)
-        stand_in.forward = lambda *_, **__: _DecoderOutput(hidden if hidden.ndim == 3 else hidden[None])
+        stand_in.forward = lambda *_, **__: _DecoderOutput(
+            hidden if hidden.ndim == 3 else hidden[None]
+        )
         for wrapper in reversed(wrappers):
             twin = bare_copy(wrapper)
             for name in (name for name, child in wrapper.named_children() if child is original):
@@ -55,7 +57,12 @@ class _DecoderOutput(BaseModelOutput):
 def chunk_half_head(model: PreTrainedModel) -> None:
     """Make a half-precision head on a CPU compute in fp32. Half types are slow there, and round large logits badly."""
     head = model.get_output_embeddings()
-    if type(head) is nn.Linear and head.weight.is_cpu and head.weight.dtype in HALF and "forward" not in vars(head):
+    if (
+        type(head) is nn.Linear
+        and head.weight.is_cpu
+        and head.weight.dtype in HALF
+        and "forward" not in vars(head)
+    ):
         replace_forward(head, _forward_in_fp32)
 
 
@@ -76,19 +83,33 @@ def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(head(rows).float(), wanted, reduction="none")
 
     # Saved for the backward pass, the chunks' logits would add up to [T, vocabulary].
-    run = partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
+    run = (
+        partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
+    )
     rows, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
-    return torch.cat([run(rows[chunk], wanted[chunk]) for chunk in chunks_of(rows, head)]).view_as(targets)
+    return torch.cat([run(rows[chunk], wanted[chunk]) for chunk in chunks_of(rows, head)]).view_as(
+        targets
+    )
 
 
-def check_plain_head(outer: PreTrainedModel, head: Head, hidden: Tensor, logits: Tensor | None) -> None:
+def check_plain_head(
+    outer: PreTrainedModel, head: Head, hidden: Tensor, logits: Tensor | None
+) -> None:
     """Refuse a model whose own `logits` for the last token are not the head's."""
-    message = f"{type(outer).__name__} does not compute its logits from its final hidden states alone."
+    message = (
+        f"{type(outer).__name__} does not compute its logits from its final hidden states alone."
+    )
     try:
         expected = head(hidden[:, -1:]).float().cpu()
-    except (IndexError, TypeError, AttributeError) as error:  # it asked its decoder for something else
+    except (
+        IndexError,
+        TypeError,
+        AttributeError,
+    ) as error:  # it asked its decoder for something else
         raise KitError(message) from error
-    if logits is None or not torch.allclose(expected, logits[:, -1:].float().cpu(), 1e-2, 1e-4, equal_nan=True):
+    if logits is None or not torch.allclose(
+        expected, logits[:, -1:].float().cpu(), 1e-2, 1e-4, equal_nan=True
+    ):
         raise KitError(message)
 
 
@@ -100,4 +121,6 @@ def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:
 
 def divergence(logits: Tensor, exact: Tensor) -> Tensor:
     """KL(exact || logits) in nats, for each row of [N, vocabulary]."""
-    return kl_div(logits.log_softmax(dim=-1), exact.log_softmax(dim=-1), reduction="none", log_target=True).sum(dim=-1)
+    return kl_div(
+        logits.log_softmax(dim=-1), exact.log_softmax(dim=-1), reduction="none", log_target=True
+    ).sum(dim=-1)

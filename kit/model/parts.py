@@ -34,7 +34,9 @@ def decoder_path(model: nn.Module) -> list[PreTrainedModel]:
     path = [find_outer(model)]
     while True:
         children = map(path[-1]._modules.get, (path[-1].base_model_prefix, *DECODER_NAMES))
-        if (inner := next((child for child in children if isinstance(child, PreTrainedModel)), None)) is None:
+        if (
+            inner := next((child for child in children if isinstance(child, PreTrainedModel)), None)
+        ) is None:
             return path
         path.append(inner)
 
@@ -44,7 +46,11 @@ def layer_stack(model: nn.Module) -> nn.ModuleList:
     decoder = find_decoder(model)
     stacks, level = [], [decoder]
     while level := [child for module in level for child in module.children()]:
-        stacks += [one for one in level if isinstance(one, nn.ModuleList) and any(layer._modules for layer in one)]
+        stacks += [
+            one
+            for one in level
+            if isinstance(one, nn.ModuleList) and any(layer._modules for layer in one)
+        ]
         level = [one for one in level if not isinstance(one, nn.ModuleList)]
     if not stacks:
         raise KitError(f"{type(decoder).__name__} has no list of layers.")
@@ -63,7 +69,11 @@ def attention_modules(model: nn.Module) -> dict[int, nn.Module]:
 
 
 def norms_of(model: nn.Module) -> list[object]:
-    return [module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))]
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
+    ]
 
 
 def moe_modules(model: nn.Module) -> list[Any]:
@@ -74,14 +84,18 @@ def moe_modules(model: nn.Module) -> list[Any]:
 def input_device(model: nn.Module) -> torch.device:
     """Where token ids should be. An offloaded embedding has no device of its own, and accelerate moves them."""
     embedding = find_decoder(model).get_input_embeddings()
-    device = (embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())).device
+    device = (
+        embedding.weight if hasattr(embedding, "weight") else next(embedding.parameters())
+    ).device
     return torch.device("cpu") if device.type == "meta" else device
 
 
 def hidden_dtype(model: nn.Module) -> torch.dtype:
     """The dtype of the hidden states, which no weight of a quantized model need have."""
     token = torch.zeros(1, dtype=torch.long, device=input_device(model))
-    return find_decoder(model).get_input_embeddings().forward(token).dtype  # `forward`, which no hook sees
+    return (
+        find_decoder(model).get_input_embeddings().forward(token).dtype
+    )  # `forward`, which no hook sees
 
 
 def check_differentiable(model: nn.Module) -> None:
@@ -94,7 +108,11 @@ def check_differentiable(model: nn.Module) -> None:
 
 def cache_keyword(module: nn.Module) -> str:
     """transformers renamed it."""
-    return "cache" if "cache" in inspect.signature(type(module).forward).parameters else "past_key_values"
+    return (
+        "cache"
+        if "cache" in inspect.signature(type(module).forward).parameters
+        else "past_key_values"
+    )
 
 
 @contextmanager
@@ -107,25 +125,39 @@ def final_states(model: nn.Module) -> Iterator[list[Tensor]]:
         if module is decoder:  # the replicas that nn.DataParallel makes share one table of hooks
             states.append(out[0])
 
-    with decoder.register_forward_pre_hook(on_every_token, with_kwargs=True), decoder.register_forward_hook(keep):
+    with (
+        decoder.register_forward_pre_hook(on_every_token, with_kwargs=True),
+        decoder.register_forward_hook(keep),
+    ):
         yield states
 
 
-def on_every_token(_: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, dict[str, object]]:
+def on_every_token(
+    _: nn.Module, args: object, kwargs: dict[str, object]
+) -> tuple[object, dict[str, object]]:
     """A decoder's pre-hook. Told `logits_to_keep`, Gemma 4 would run its KV-sharing layers on the last tokens only."""
     return args, {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
 
 
 def plain_attributes(module: nn.Module) -> dict[str, object]:
     """The numbers, strings and switches that `module` was set up with."""
-    settings = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
-    return {name: value for name, value in settings.items() if isinstance(value, int | float | str | None)}
+    settings = {
+        name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"
+    }
+    return {
+        name: value
+        for name, value in settings.items()
+        if isinstance(value, int | float | str | None)
+    }
 
 
 def head_and_embedding(model: nn.Module) -> list[Any]:
     """The two modules, under any LoRA. A model with no head has None for it."""
     outer = find_outer(model)
-    return [getattr(one, "base_layer", one) for one in (outer.get_output_embeddings(), outer.get_input_embeddings())]
+    return [
+        getattr(one, "base_layer", one)
+        for one in (outer.get_output_embeddings(), outer.get_input_embeddings())
+    ]
 
 
 def module_name(model: nn.Module, module: nn.Module) -> str:

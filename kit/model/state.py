@@ -10,22 +10,25 @@ from transformers import PreTrainedTokenizerBase
 
 from kit.attention.interface import STATE
 from kit.model.changes import ABSENT, assign
+from kit.model.load_report import LoadReport
 from kit.model.parts import find_decoder
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
-    from kit.loading.load import LoadReport
-    from kit.patches.patch import Applied
-
 
 @dataclass(frozen=True)
 class ModelState:
-    patches: "Applied | None" = None
-    load_report: "LoadReport | None" = None
-    tokenizer: PreTrainedTokenizerBase | None = None  # saved with the model, since it has tokens that the base lacks
-    whole_config: Mapping[str, object] | None = None  # on the first rank of a split model: the values for all layers
-    inference_settings: Mapping[str, object] | None = None  # the config values that training has switched
+    load_report: LoadReport | None = None
+    tokenizer: PreTrainedTokenizerBase | None = (
+        None  # saved with the model, since it has tokens that the base lacks
+    )
+    whole_config: Mapping[str, object] | None = (
+        None  # on the first rank of a split model: the values for all layers
+    )
+    inference_settings: Mapping[str, object] | None = (
+        None  # the config values that training has switched
+    )
     checkpoint_has_patches: bool = False  # whether its config names a remapping or an ablation
 
     # `skip`, and a digest of `calibration`, if `quantize` ran on this very model
@@ -37,7 +40,9 @@ class ModelState:
     adapter_is_loaded: bool = False  # whether the adapter inside it came from a file
     prompt_hooks: tuple[RemovableHandle, ...] = ()
     prompt_slices: tuple[Tensor, ...] = ()  # a deep prompt's, on their way from peft to the decoder
-    changed_weights: frozenset[str] = frozenset()  # the base's weights that no longer match its checkpoint
+    changed_weights: frozenset[str] = (
+        frozenset()
+    )  # the base's weights that no longer match its checkpoint
     untied: bool = False  # whether training has separated the head from the embedding
     loaded_vocab: int | None = None  # the vocabulary's size before `resize_vocab`
 

@@ -40,7 +40,9 @@ def token_texts(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> list[
     if pieces and _spaces_dropped(tokenizer, ids[0]):
         pieces[0] = pieces[0][1:]  # SentencePiece added this space, and nobody typed it
     data = b"".join(pieces)
-    sizes = (len(char.encode(errors="surrogateescape")) for char in data.decode(errors="surrogateescape"))
+    sizes = (
+        len(char.encode(errors="surrogateescape")) for char in data.decode(errors="surrogateescape")
+    )
     edges = list(accumulate(sizes, initial=0))
     cuts = [edges[bisect_left(edges, cut)] for cut in accumulate(map(len, pieces), initial=0)]
     return [data[start:stop].decode(errors="backslashreplace") for start, stop in pairwise(cuts)]
@@ -64,7 +66,9 @@ def _spaces_dropped(tokenizer: PreTrainedTokenizerBase, first_token: int) -> int
 def _token_bytes(tokenizer: PreTrainedTokenizerBase, token: int) -> bytes:
     """`decode` alone would lose a leading space, and the bytes of an incomplete character."""
     if (piece := tokenizer.convert_ids_to_tokens(token)) is None:
-        return f"<id {token}>".encode()  # a model may have more embedding rows than its tokenizer has tokens
+        return (
+            f"<id {token}>".encode()
+        )  # a model may have more embedding rows than its tokenizer has tokens
     if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
         return bytes.fromhex(byte[1])
     text = _decode(tokenizer, token)

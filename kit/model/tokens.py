@@ -40,7 +40,9 @@ def as_sequences(model: nn.Module, inputs: object) -> list[dict[str, Tensor]]:
     """Each sequence of `inputs` as a batch of its own, without padding."""
     rows = [row for batch in _batches(model, inputs) for row in unpadded(batch)]
     if empty := [index for index, row in enumerate(rows) if row["input_ids"].numel() == 0]:
-        raise KitError(f"Sequence {empty[0]} is all padding, so there is no text to read. Leave it out.")
+        raise KitError(
+            f"Sequence {empty[0]} is all padding, so there is no text to read. Leave it out."
+        )
     return rows
 
 
@@ -48,15 +50,23 @@ def as_documents(model: nn.Module, inputs: object) -> list[Tensor]:
     """Each sequence's token ids [T] without padding, for a probe that chooses the positions itself."""
     rows = as_sequences(model, inputs)
     for row in rows:
-        if "position_ids" in row and not torch.equal(row["position_ids"], skipping_padding(real_tokens(row))):
-            raise KitError("This function reads each text from position 0, so it cannot use these position_ids.")
+        if "position_ids" in row and not torch.equal(
+            row["position_ids"], skipping_padding(real_tokens(row))
+        ):
+            raise KitError(
+                "This function reads each text from position 0, so it cannot use these position_ids."
+            )
     return [row["input_ids"][0] for row in rows]
 
 
 def unpadded(batch: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     """The real tokens of each row of `batch`, as batches [1, T] with no mask."""
     return [
-        {key: value[real_tokens(row)][None] for key, value in row.items() if key != "attention_mask"}
+        {
+            key: value[real_tokens(row)][None]
+            for key, value in row.items()
+            if key != "attention_mask"
+        }
         for row in _rows(batch)
     ]
 
@@ -68,10 +78,16 @@ def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return list(itertools.takewhile(lambda token: token not in first, tokenizer("a")["input_ids"]))
 
 
-def opening_of(model: nn.Module, ids: Tensor, tokenizer: PreTrainedTokenizerBase | None = None) -> Tensor:
+def opening_of(
+    model: nn.Module, ids: Tensor, tokenizer: PreTrainedTokenizerBase | None = None
+) -> Tensor:
     """The special tokens at the start of `ids` [T], which a window cut from that text must start with too."""
     start = ids[:8].tolist()
-    if tokenizer is not None and (opening := opening_tokens(tokenizer)) and start[: len(opening)] == opening:
+    if (
+        tokenizer is not None
+        and (opening := opening_tokens(tokenizer))
+        and start[: len(opening)] == opening
+    ):
         return ids[: len(opening)]
     sources = (tokenizer, find_decoder(model).config, getattr(model, "generation_config", None))
     return ids[: int(start[0] in [getattr(source, "bos_token_id", None) for source in sources])]
@@ -105,8 +121,16 @@ def restarts(batch: Mapping[str, Tensor]) -> Tensor:
 def texts_in(batch: Mapping[str, Tensor]) -> list[tuple[int, Tensor]]:
     """Each text's row, and the indices there of its real tokens, on the CPU."""
     real, numbers = real_tokens(batch).cpu(), restarts(batch).cumsum(dim=1).cpu()
-    counts = (row[kept].unique(return_counts=True)[1].tolist() for row, kept in zip(numbers, real, strict=True))
-    return [(row, text) for row, sizes in enumerate(counts) if sizes for text in real[row].nonzero()[:, 0].split(sizes)]
+    counts = (
+        row[kept].unique(return_counts=True)[1].tolist()
+        for row, kept in zip(numbers, real, strict=True)
+    )
+    return [
+        (row, text)
+        for row, sizes in enumerate(counts)
+        if sizes
+        for text in real[row].nonzero()[:, 0].split(sizes)
+    ]
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -117,7 +141,14 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 def positions_from_mask(mask: Tensor, args: tuple[Any, ...], given: dict[str, Any]) -> Tensor:
     """Positions that skip padding, for the tokens of a decoder's call with `args` and the keywords `given`."""
-    tokens = next((x for x in (*args[:1], given.get("input_ids"), given.get("inputs_embeds")) if x is not None), mask)
+    tokens = next(
+        (
+            x
+            for x in (*args[:1], given.get("input_ids"), given.get("inputs_embeds"))
+            if x is not None
+        ),
+        mask,
+    )
     return skipping_padding(mask)[:, -tokens.shape[1] :]
 
 
@@ -127,10 +158,14 @@ def skipping_padding(real: Tensor) -> Tensor:
 
 
 def _batches(model: nn.Module, inputs: Any) -> list[dict[str, Tensor]]:
-    if isinstance(inputs, Mapping) and _holds_several(rows := inputs.get("input_ids", ())):  # its rows may be ragged
+    if isinstance(inputs, Mapping) and _holds_several(
+        rows := inputs.get("input_ids", ())
+    ):  # its rows may be ragged
         columns = {key: value for key, value in inputs.items() if value is not None}
         if all(hasattr(value, "__len__") and len(value) == len(rows) for value in columns.values()):
-            inputs = [{key: value[index] for key, value in columns.items()} for index in range(len(rows))]
+            inputs = [
+                {key: value[index] for key, value in columns.items()} for index in range(len(rows))
+            ]
     return [_checked(model, item) for item in (inputs if _holds_several(inputs) else [inputs])]
 
 
@@ -141,9 +176,13 @@ def _holds_several(inputs: object) -> bool:
 
 def _checked(model: nn.Module, inputs: object) -> dict[str, Tensor]:
     given = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
-    given = {key: value for key, value in given.items() if value is not None and key not in DESCRIPTIONS}
+    given = {
+        key: value for key, value in given.items() if value is not None and key not in DESCRIPTIONS
+    }
     if unknown := sorted(given.keys() - {*MODEL_INPUTS, "labels", "token_type_ids"}):
-        raise KitError(f"The input has {unknown[0]!r}, which a probe does not support. Pass {', '.join(MODEL_INPUTS)}.")
+        raise KitError(
+            f"The input has {unknown[0]!r}, which a probe does not support. Pass {', '.join(MODEL_INPUTS)}."
+        )
     try:
         batch = {key: torch.atleast_2d(torch.as_tensor(value)) for key, value in given.items()}
         ids = batch["input_ids"]
@@ -155,18 +194,24 @@ def _checked(model: nn.Module, inputs: object) -> dict[str, Tensor]:
     if ids.numel() == 0:
         raise KitError("input_ids is empty.")
     if ids.ndim != 2 or ids.is_floating_point() or ids.dtype == torch.bool:
-        raise KitError(f"input_ids must be integers [batch, tokens]; got {ids.dtype} {list(ids.shape)}.")
+        raise KitError(
+            f"input_ids must be integers [batch, tokens]; got {ids.dtype} {list(ids.shape)}."
+        )
     for key, value in batch.items():
         if value.shape != ids.shape and (key, value.shape) != ("position_ids", ids[:1].shape):
             raise KitError(f"{key} is {list(value.shape)}, but input_ids is {list(ids.shape)}.")
         if key == "attention_mask" and ((value != 0) & (value != 1)).any():
-            raise KitError("attention_mask must hold 1 for a real token and 0 for padding, and nothing else.")
+            raise KitError(
+                "attention_mask must hold 1 for a real token and 0 for padding, and nothing else."
+            )
         if key == "position_ids" and value.is_floating_point():
             raise KitError(f"position_ids must be integers; got {value.dtype}.")
     batch = {key: value.to(input_device(model), torch.long) for key, value in batch.items()}
     ids, vocabulary = batch["input_ids"], find_decoder(model).config.vocab_size
     if ids.min() < 0 or ids.max() >= vocabulary:
-        raise KitError(f"input_ids has ids outside this model's 0 to {vocabulary - 1:,}. Is the tokenizer its own?")
+        raise KitError(
+            f"input_ids has ids outside this model's 0 to {vocabulary - 1:,}. Is the tokenizer its own?"
+        )
     if (batch.pop("labels", ids) != ids)[real_tokens(batch)].any():
         raise KitError(
             "A probe scores every real token, so it cannot use labels that differ from input_ids. Leave labels "
@@ -188,9 +233,15 @@ def _padded(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     if len({row["input_ids"].shape for row in rows}) > 1:
         given.add("attention_mask")
     rows = [
-        {"attention_mask": real_tokens(r).long(), "position_ids": skipping_padding(real_tokens(r))} | r for r in rows
+        {"attention_mask": real_tokens(r).long(), "position_ids": skipping_padding(real_tokens(r))}
+        | r
+        for r in rows
     ]
-    return {key: pad_sequence([row[key][0] for row in rows], batch_first=True) for key in MODEL_INPUTS if key in given}
+    return {
+        key: pad_sequence([row[key][0] for row in rows], batch_first=True)
+        for key in MODEL_INPUTS
+        if key in given
+    }
 
 
 def position_limit(model: nn.Module) -> int | None:

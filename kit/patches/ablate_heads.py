@@ -42,10 +42,18 @@ def ablate_heads(
             heads = table[["layer", "head"]].astype(int).to_numpy().tolist()
         asked = [(check_index("layer", layer, depth), head) for layer, head in heads]
     except (TypeError, ValueError, KeyError) as error:
-        raise KitError(f"heads must be a list of (layer, head) pairs, such as [(3, 6)]; got {heads!r:.200}.") from error
+        raise KitError(
+            f"heads must be a list of (layer, head) pairs, such as [(3, 6)]; got {heads!r:.200}."
+        ) from error
     steps, pairs = [], []
     for layer in attention_layers(model, [index for index, _ in asked]) if asked else ():
-        chosen = sorted({check_index("head", head, layer.heads.count) for index, head in asked if index == layer.index})
+        chosen = sorted(
+            {
+                check_index("head", head, layer.heads.count)
+                for index, head in asked
+                if index == layer.index
+            }
+        )
         steps.append((layer.attention, Ablation(tuple(chosen))))
         pairs += [str((layer.index, head)) for head in chosen]
     details = {"(layer, head)": ", ".join(pairs) or "none"}

@@ -33,9 +33,13 @@ class EditPatch(Patch):
     def _layers(self) -> set[int]:
         return {step.layer for _, step in self._steps if isinstance(step, Edit)}
 
-    def _before_pass(self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool) -> None:
+    def _before_pass(
+        self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool
+    ) -> None:
         tuned = tuned_tokens(calling_peft_model())
-        self._passes.start(Pass(tuned, mask if tuned else None, positions, [] if checkpointed else None))
+        self._passes.start(
+            Pass(tuned, mask if tuned else None, positions, [] if checkpointed else None)
+        )
 
     def _before_backward(self) -> Callable[[], None]:
         return partial(self._passes.go_back_to, self._passes.latest)
@@ -77,7 +81,9 @@ def edit_attention(
     on_scalars = _given(score_mod=score_mod, mask_mod=mask_mod)
     on_tensors = _given(qkv_mod=qkv_mod, row_mod=row_mod, output_mod=output_mod)
     if not (on_scalars or on_tensors):
-        raise KitError("edit_attention needs a score_mod, a mask_mod, a qkv_mod, a row_mod or an output_mod.")
+        raise KitError(
+            "edit_attention needs a score_mod, a mask_mod, a qkv_mod, a row_mod or an output_mod."
+        )
     reads_ahead = check_flag("reads_ahead", reads_ahead)
     chosen = attention_layers(model, layers)
     passes = Passes(compiled=Pass(tuned_tokens(model)))
@@ -91,7 +97,9 @@ def edit_attention(
             steps.append((layer.attention, Edit(mod, layer.index, passes, tiles)))
     for role, function in on_tensors.items():
         tensor_mod = TensorMod(role, function, reads_ahead)
-        steps += [(layer.attention, Edit(tensor_mod, layer.index, passes, tiles)) for layer in chosen]
+        steps += [
+            (layer.attention, Edit(tensor_mod, layer.index, passes, tiles)) for layer in chosen
+        ]
 
     details = {role: name_of(function) for role, function in (on_scalars | on_tensors).items()}
     details["layers"] = "all" if layers is None else str([layer.index for layer in chosen])

@@ -57,8 +57,15 @@ class Edit:
         has_cache = call.q.shape[2] < keys
         # Such a mask does not say where a cache's keys lie. Behind tuned tokens, the pass does.
         has_every_key = current.mask is not None and current.mask.shape[1] == keys
-        if call.dense_mask is not None and has_cache and not has_every_key and self.stage != Stage.OUTPUT:
-            raise KitError(f"edit_attention does not support a KV cache together with a mask with holes. {NO_HOLES}.")
+        if (
+            call.dense_mask is not None
+            and has_cache
+            and not has_every_key
+            and self.stage != Stage.OUTPUT
+        ):
+            raise KitError(
+                f"edit_attention does not support a KV cache together with a mask with holes. {NO_HOLES}."
+            )
         if call.chunked and call.position_ids is None and current.position_ids is not None:
             call = replace(call, position_ids=current.position_ids.to(call.q.device))
         if call.indices is None:
@@ -97,7 +104,9 @@ def _renumbered(at: At, numbers: Tensor | None) -> At:
     return replace(at, batch=numbered(numbers, at.batch))
 
 
-def _edit_output(mod: TensorMod, numbers: Tensor | None, call: AttentionCall, out: Tensor) -> Tensor:
+def _edit_output(
+    mod: TensorMod, numbers: Tensor | None, call: AttentionCall, out: Tensor
+) -> Tensor:
     tuned = call.text.tuned_queries
     at = _renumbered(call.at(call.band()), numbers)
     at = replace(at, q_idx=at.q_idx[:, :, tuned:])
@@ -107,7 +116,9 @@ def _edit_output(mod: TensorMod, numbers: Tensor | None, call: AttentionCall, ou
 
 def _edit_qkv(mod: TensorMod, numbers: Tensor | None, call: AttentionCall) -> AttentionCall:
     if call.q.shape[2] < call.k.shape[2] and not is_capturing(call.q):
-        filled = int(call.q_start - call.k_start) + call.q.shape[2]  # a static cache ends in empty slots
+        filled = (
+            int(call.q_start - call.k_start) + call.q.shape[2]
+        )  # a static cache ends in empty slots
         call = replace(call.with_parts(k=call.k[:, :, :filled]), v=call.v[:, :, :filled])
     queries, keys = call.text.tuned_queries, call.text.tuned_keys
 

@@ -76,7 +76,10 @@ class RecordedCall:
         except (RuntimeError, IndexError, ValueError):  # its shapes depend on the values
             return False
         others = [~_for(x, changed) for x in before]
-        if all(a[:, :, kept].equal(b[:, :, kept]) for a, b, kept in zip(before, after, others, strict=True)):
+        if all(
+            a[:, :, kept].equal(b[:, :, kept])
+            for a, b, kept in zip(before, after, others, strict=True)
+        ):
             return False
         # A change may cancel out, as a shift of all keys or of a row of scores does in the softmax.
         old, new = (self.outcome(*outputs)[:, :, ~changed] for outputs in (before, after))

@@ -87,14 +87,20 @@ class Recording(TorchDispatchMode):
                 derived.update(map(id, operation.outputs))
 
     @torch.no_grad()
-    def replay(self, inputs: Sequence[Tensor], values: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    def replay(
+        self, inputs: Sequence[Tensor], values: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         """What the recorded `outputs` become when the recorded `inputs` have these `values`.
 
         The replay writes to no tensor of the user's, and draws from no generator of theirs.
         """
         writes = any(operation.writes for operation in self.operations)
-        tensors = {id(x): torch.empty_like(x).copy_(new) for x, new in zip(inputs, values, strict=True)}
-        numbers: dict[float, float] = {}  # those that `item` took out of a tensor, and their new values
+        tensors = {
+            id(x): torch.empty_like(x).copy_(new) for x, new in zip(inputs, values, strict=True)
+        }
+        numbers: dict[
+            float, float
+        ] = {}  # those that `item` took out of a tensor, and their new values
 
         def replayed(x: object) -> object:
             if isinstance(x, Tensor):

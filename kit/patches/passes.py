@@ -13,7 +13,9 @@ from kit.attention.call import EDIT_CHANGED
 from kit.errors import KitError
 from kit.internals import in_backward_pass
 
-_NUMBERS: ContextVar[Mapping["Passes", Tensor]] = ContextVar("kit_text_numbers", default=MappingProxyType({}))
+_NUMBERS: ContextVar[Mapping["Passes", Tensor]] = ContextVar(
+    "kit_text_numbers", default=MappingProxyType({})
+)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ copy of a patched model is an independent patched model. What is applied is reco
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,9 +17,16 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from kit.attention.call import Step
-from kit.attention.interface import IMPLEMENTATION, NO_WEIGHTS, PATCHES_CHANGED, STATE, AttentionState, attention_state
+from kit.attention.interface import (
+    IMPLEMENTATION,
+    NO_WEIGHTS,
+    PATCHES_CHANGED,
+    STATE,
+    AttentionState,
+    attention_state,
+)
 from kit.attention.kernel_choice import KernelChoice
-from kit.display import Summarized
+from kit.display.summaries import Summarized
 from kit.errors import KitError
 from kit.internals import forward_slot, is_replica
 from kit.model.changes import (
@@ -29,15 +36,13 @@ from kit.model.changes import (
     all_or_nothing,
     assign,
     edit_config,
-    entered,
     implementation_attributes,
     set_attributes,
-    temporarily,
 )
 from kit.model.parts import attention_modules, find_decoder, layer_stack, on_every_token
 from kit.model.rope import exact_rope_attributes
-from kit.model.state import model_state, update_state
 
+APPLIED = "_kit_patches"  # the decoder's attribute, while it has any
 SCALE_ROPE = "scale_rope"
 REMAP_POSITIONS = "remap_positions"
 USE_KERNELS = "use_kernels"
@@ -71,12 +76,22 @@ class Patch(Summarized):
             raise KitError(f"name must be a string, and not empty; got {name!r}.")
         self.name = name
         self._model, self._decoder = model, find_decoder(model)
-        self._attributes, self._config, self._steps, self._kernels = attributes, config or {}, steps, kernels
+        self._attributes, self._config, self._steps, self._kernels = (
+            attributes,
+            config or {},
+            steps,
+            kernels,
+        )
         self._kit_attention, self._unsaved = kit_attention or bool(steps or kernels), unsaved
         self._details = details or {}
         # A patch that changes something inside the layers does not reach any that are put in later.
-        inside, changed = set(layer_stack(model).modules()), [module for module, *_ in (*attributes, *steps, *kernels)]
-        self._made_for = set(attention_modules(model).values()) if inside.intersection(changed) else set()
+        inside, changed = (
+            set(layer_stack(model).modules()),
+            [module for module, *_ in (*attributes, *steps, *kernels)],
+        )
+        self._made_for = (
+            set(attention_modules(model).values()) if inside.intersection(changed) else set()
+        )
         self._replaced: Patch | None = None
         self._to_bring_back: list[Patch | None] = []  # one for each `with` block that is open
         self._undone = self._has_run = False
@@ -88,7 +103,9 @@ class Patch(Summarized):
     def undo(self) -> None:
         """Take the patch off. That does nothing if it is off already, or has been replaced."""
         if self in _PINNED.get():
-            raise KitError(f"The active {self.name} applies to every row of a comparison, so a method cannot undo it.")
+            raise KitError(
+                f"The active {self.name} applies to every row of a comparison, so a method cannot undo it."
+            )
         if self.active:
             _swap(self._model, self.name, None)
         self._undone = True
@@ -119,14 +136,20 @@ class Patch(Summarized):
     def _apply(self) -> Self:
         earlier = self._to_replace()
         if earlier is not None and len({type(earlier), type(self)} - {suspended}) > 1:
-            raise KitError(f"Another kind of patch on this model is called {self.name!r}. Give yours another name.")
+            raise KitError(
+                f"Another kind of patch on this model is called {self.name!r}. Give yours another name."
+            )
         _swap(self._model, self.name, self)
         self._replaced, self._undone = earlier, False
         if earlier is not None:
-            earlier._replaced = None  # or re-running a cell would build a chain of every patch so far
+            earlier._replaced = (
+                None  # or re-running a cell would build a chain of every patch so far
+            )
         return self
 
-    def _before_pass(self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool) -> None:
+    def _before_pass(
+        self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool
+    ) -> None:
         """Called before each forward pass, with its attention mask and its positions if they are [B, T]."""
 
     def _before_backward(self) -> Callable[[], None]:
@@ -166,12 +189,18 @@ class Applied:
     patches: Mapping[str, tuple[Patch, Undo]]
     undo_shared: Sequence[Attribute]
     guards: Sequence[RemovableHandle]
-    own_implementation: str | None  # while the model is on the kit's attention, the implementation that it had before
+    own_implementation: (
+        str | None
+    )  # while the model is on the kit's attention, the implementation that it had before
+
+
+def _applied(model: nn.Module) -> Applied | None:
+    return getattr(find_decoder(model), APPLIED, None)
 
 
 def active_patches(model: nn.Module) -> list[Patch]:
     """List the patches on `model`, oldest first. A patch that replaced another takes its place in the list."""
-    applied = model_state(model).patches
+    applied = _applied(model)
     return [] if applied is None else [patch for patch, _ in applied.patches.values()]
 
 
@@ -209,12 +238,6 @@ def _swap_all(model: nn.Module, patches: Sequence[Patch]) -> None:
         _swap(model, patch.name, patch)
 
 
-def on_kit_attention(model: nn.Module) -> ExitStack:
-    """For a `with` block inside an `all_or_nothing` function, in which attention takes memory linear in length."""
-    switched = temporarily(implementation_attributes(model, IMPLEMENTATION))
-    return entered(switched, find_decoder(model).register_forward_pre_hook(on_every_token, with_kwargs=True))
-
-
 def _current(decoder: nn.Module, name: str) -> Patch | None:
     return next((patch for patch in active_patches(decoder) if patch.name == name), None)
 
@@ -222,7 +245,8 @@ def _current(decoder: nn.Module, name: str) -> Patch | None:
 @all_or_nothing
 def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     """Make `new` the model's patch of that name."""
-    decoder, before = find_decoder(model), model_state(model).patches
+    decoder = find_decoder(model)
+    before = _applied(decoder)
     patches = dict(before.patches) if before else {}
     if before:
         for guard in before.guards:
@@ -242,11 +266,12 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     active = [patch for patch, _ in patches.values()]
     own = _switch_attention(model, before.own_implementation if before else None, active)
     if not active:
-        return update_state(model, patches=None)
+        assign(decoder, APPLIED, ABSENT)
+        return
     undo_shared = set_attributes([*_attention_states(active), *exact_rope_attributes(decoder)])
     guards = [decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True)]
     guards += [decoder.register_forward_hook(_after_a_patched_pass)]
-    return update_state(model, patches=Applied(patches, undo_shared, guards, own))
+    assign(decoder, APPLIED, Applied(patches, undo_shared, guards, own))
 
 
 def _attention_states(patches: list[Patch]) -> list[Attribute]:
@@ -270,7 +295,11 @@ def _unpatch_copies(decoder: nn.Module) -> None:
             own = state.own_steps
             assign(module, STATE, AttentionState(steps=own, own_steps=own) if own else ABSENT)
             if isinstance(vars(module).get(slot := forward_slot(module)), Bound):
-                assign(module, slot, ABSENT if slot == "forward" else type(module).forward.__get__(module))
+                assign(
+                    module,
+                    slot,
+                    ABSENT if slot == "forward" else type(module).forward.__get__(module),
+                )
 
 
 def _switch_attention(model: nn.Module, own: str | None, patches: list[Patch]) -> str | None:
@@ -285,7 +314,9 @@ def _switch_attention(model: nn.Module, own: str | None, patches: list[Patch]) -
     return None
 
 
-def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[str, object]) -> object:
+def _before_a_patched_pass(
+    decoder: PreTrainedModel, args: object, kwargs: dict[str, object]
+) -> object:
     """Refuse a pass that a patch would not reach, because of a change that was made by hand since."""
     if torch.compiler.is_compiling():
         return on_every_token(decoder, args, kwargs)
@@ -296,17 +327,23 @@ def _before_a_patched_pass(decoder: PreTrainedModel, args: object, kwargs: dict[
     for patch in patches:
         patch._has_run = True
         patch._before_pass(mask, positions, checkpointed=checkpointed)
-        if cache is not None and any(getattr(step, "needs_whole_cache", False) for _, step in patch._steps):
+        if cache is not None and any(
+            getattr(step, "needs_whole_cache", False) for _, step in patch._steps
+        ):
             _check_cache_is_whole(patch.name, cache, mask, positions)
     if not is_replica(decoder):
         modules = attention_modules(decoder) if any(patch._made_for for patch in patches) else {}
         for patch in (patch for patch in patches if patch._made_for):
             if new := [index for index, module in modules.items() if module not in patch._made_for]:
-                raise KitError(f"Layer {new[0]} was put in after {patch.name}. Apply that patch again, or undo it.")
+                raise KitError(
+                    f"Layer {new[0]} was put in after {patch.name}. Apply that patch again, or undo it."
+                )
     if not (names := " and ".join([patch.name for patch in patches if patch._kit_attention])):
         return None
     if current != IMPLEMENTATION:
-        raise KitError(f"The attention implementation was switched to {current!r} under {names}. Undo the patch first.")
+        raise KitError(
+            f"The attention implementation was switched to {current!r} under {names}. Undo the patch first."
+        )
     if kwargs.get("output_attentions"):  # some families do not pass it on to their attention
         raise KitError(NO_WEIGHTS)
     return on_every_token(decoder, args, kwargs)
@@ -316,7 +353,9 @@ def _if_2d(x: object) -> Tensor | None:
     return x if isinstance(x, Tensor) and x.ndim == 2 else None
 
 
-def _check_cache_is_whole(name: str, cache: Cache, mask: Tensor | None, positions: Tensor | None) -> None:
+def _check_cache_is_whole(
+    name: str, cache: Cache, mask: Tensor | None, positions: Tensor | None
+) -> None:
     """Refuse a cache that keys were evicted from, since the indices of the others are lost."""
     layers = [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, DynamicLayer)]
     lengths = {layer.get_seq_length() for layer in layers} - {0}
@@ -327,7 +366,9 @@ def _check_cache_is_whole(name: str, cache: Cache, mask: Tensor | None, position
         last_slot = min(lengths) + positions.shape[1] - 1
         padding = 0 if mask is None else (mask == 0).sum(dim=1)
         # Positions either count the padding or skip it.
-        runs_ahead = bool(((positions[:, -1] > last_slot - padding) & (positions[:, -1] != last_slot)).any())
+        runs_ahead = bool(
+            ((positions[:, -1] > last_slot - padding) & (positions[:, -1] != last_slot)).any()
+        )
     if runs_ahead or len(lengths) > 1:
         raise KitError(
             "The KV cache holds fewer tokens than the text so far, as it does after keys are evicted "
@@ -337,7 +378,9 @@ def _check_cache_is_whole(name: str, cache: Cache, mask: Tensor | None, position
 
 
 def _is_checkpointed(decoder: nn.Module) -> bool:
-    return decoder.training and any(getattr(one, "gradient_checkpointing", False) for one in decoder.modules())
+    return decoder.training and any(
+        getattr(one, "gradient_checkpointing", False) for one in decoder.modules()
+    )
 
 
 def _after_a_patched_pass(decoder: PreTrainedModel, _: object, output: Sequence[Tensor]) -> None:

@@ -41,7 +41,9 @@ class Remap:
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
         remapping, (part,) = self.remapping, call.parts
         if call.dense_mask is not None:
-            raise KitError(f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}.")
+            raise KitError(
+                f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}."
+            )
         if attention_state(module).kernels.own_rope is not None:
             raise KitError(
                 "remap_positions rotates queries and keys further in the model's own way, so it cannot "
@@ -59,9 +61,9 @@ class Remap:
         far_stop = edge
         if remapping.kind == "sinks":
             # Unless the model's own window has passed them, dropped keys came after the sinks, which are kept first.
-            far_stop = ((origins if self.windowed else origins.clamp(min=0))[:, None] + remapping.sinks).clamp(
-                first, edge
-            )
+            far_stop = (
+                (origins if self.windowed else origins.clamp(min=0))[:, None] + remapping.sinks
+            ).clamp(first, edge)
         near = replace(part, spans=_spans(edge, stop))
         far = Part(*self._moved(call, own[0], origins), _spans(first, far_stop))
         if remapping.damping:
@@ -74,12 +76,18 @@ class Remap:
         if (layout := self.layer.heads.layout) is None:  # the layer rotates nothing
             return call.q, call.k
         queries, frequencies = own - origins, _frequencies(self.layer, call)
-        q = layout.rotate(call.q, (self.remapping.far_query_positions(queries) - queries)[..., None] * frequencies)
+        q = layout.rotate(
+            call.q, (self.remapping.far_query_positions(queries) - queries)[..., None] * frequencies
+        )
         if self.remapping.kind == "sinks":
             return q, call.k
         count = call.k.shape[2]  # Only a call with no cache can hold several texts in a row.
-        keys = torch.arange(count, device=q.device) - (origins if count == q.shape[2] else origins[:, :1])
-        return q, layout.rotate(call.k, (self.remapping.far_key_positions(keys) - keys)[..., None] * frequencies)
+        keys = torch.arange(count, device=q.device) - (
+            origins if count == q.shape[2] else origins[:, :1]
+        )
+        return q, layout.rotate(
+            call.k, (self.remapping.far_key_positions(keys) - keys)[..., None] * frequencies
+        )
 
 
 class RemapPatch(Patch):
@@ -121,27 +129,36 @@ def remap_patch(model: nn.Module, kind: str, **options: Any) -> RemapPatch:
     layers, name = attention_layers(model), type(find_decoder(model)).__name__
     if (first := next((layer for layer in layers if layer.rope), None)) is None:
         raise KitError(f"{name} has no rotary embedding, so it has no positions to remap.")
-    remapping, steps = new_remapping(model_rope(model, first.heads.layer_type).trained_length, kind, **options), []
+    remapping, steps = (
+        new_remapping(model_rope(model, first.heads.layer_type).trained_length, kind, **options),
+        [],
+    )
     for layer in layers:
         window = layer.window
         if (window or math.inf) <= remapping.window or (layer.rope is None and kind != "sinks"):
             continue
         if layer.rope is not None and layer.heads.layout is None:
-            raise KitError(f"{name} changes its queries after it rotates them, so their positions cannot be remapped.")
+            raise KitError(
+                f"{name} changes its queries after it rotates them, so their positions cannot be remapped."
+            )
         steps.append((layer.attention, Remap(remapping, layer, window is not None)))
     if not steps:
         raise KitError(
             f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} tokens, because of "
             "the model's own sliding window. So there is nothing to remap, unless you choose a smaller window."
         )
-    details = remapping.options | {"reach": f"{remapping.reach:,} tokens".replace("inf tokens", "any length")}
+    details = remapping.options | {
+        "reach": f"{remapping.reach:,} tokens".replace("inf tokens", "any length")
+    }
     patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, details=details)
     patch.remapping = remapping
     return patch
 
 
 def active_remapping(model: nn.Module) -> Remapping | None:
-    return next((patch.remapping for patch in active_patches(model) if isinstance(patch, RemapPatch)), None)
+    return next(
+        (patch.remapping for patch in active_patches(model) if isinstance(patch, RemapPatch)), None
+    )
 
 
 def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor) -> None:
@@ -149,7 +166,9 @@ def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tens
         return
     sees_earlier = ((first < own) & (own < stop)).any(dim=1)
     if (position_jumps(call) & sees_earlier).any():
-        raise KitError("remap_positions needs position_ids that rise by 1 within each text. Leave them out.")
+        raise KitError(
+            "remap_positions needs position_ids that rise by 1 within each text. Leave them out."
+        )
 
 
 def _frequencies(layer: Layer, call: AttentionCall) -> Tensor:
@@ -157,7 +176,11 @@ def _frequencies(layer: Layer, call: AttentionCall) -> Tensor:
     lengths = [1]
     if follows_length(layer.rope):
         given = call.position_ids
-        lengths = [int(call.q_start) + call.q.shape[2]] if given is None else (given.amax(dim=-1) + 1).tolist()
+        lengths = (
+            [int(call.q_start) + call.q.shape[2]]
+            if given is None
+            else (given.amax(dim=-1) + 1).tolist()
+        )
     return torch.stack([layer.frequencies(length).to(call.q.device) for length in lengths])[:, None]
 
 

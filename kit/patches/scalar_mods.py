@@ -47,7 +47,9 @@ class ScalarMod:
             return _mapped(self.function, score, at)
 
 
-def scalar_mod(role: str, function: Callable[..., Tensor], layer: int, device: torch.device) -> ScalarMod:
+def scalar_mod(
+    role: str, function: Callable[..., Tensor], layer: int, device: torch.device
+) -> ScalarMod:
     """Try `function` on two queries and two keys, to learn how to call it, or else refuse it."""
     name = name_of(function)
     if takes_layer(function):
@@ -79,7 +81,9 @@ def scalar_mod(role: str, function: Callable[..., Tensor], layer: int, device: t
 
 def takes_layer(function: Callable[..., Tensor]) -> bool:
     try:
-        return "layer" in parameters_of(function) and "layer" not in getattr(function, "keywords", {})
+        return "layer" in parameters_of(function) and "layer" not in getattr(
+            function, "keywords", {}
+        )
     except (TypeError, ValueError):  # it has no signature
         return False
 
@@ -162,7 +166,9 @@ def _agrees_with_single_scores(mod: ScalarMod, together: Tensor, at: At) -> bool
     for query, key in itertools.product(range(2), repeat=2):
         single = At(0, first, first, first + query, first + key, kv_head=first)
         alone = _checked(mod, _trial_scores(mod.role, single), single)
-        if not torch.allclose(alone.float(), together[0, 0, query, key].float(), atol=1e-5, equal_nan=True):
+        if not torch.allclose(
+            alone.float(), together[0, 0, query, key].float(), atol=1e-5, equal_nan=True
+        ):
             return False
     return True
 

@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Stage
 from kit.attention.kernel_choice import NO_HOLES
+from kit.display.figures import colour, figure_and_axes, legend
 from kit.errors import KitError, check_integer, check_number
 from kit.kernels.reference import visible
 from kit.model.layers import attention_layers
 from kit.patches.patch import SHIFT_ATTENTION, Patch
-from kit.views.attention import plot_shifted_mask
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,13 @@ class Shift:
         if call.dense_mask is not None:
             raise KitError(f"shift_attention does not support a mask with holes. {NO_HOLES}.")
         if length != call.k.shape[2]:
-            raise KitError("shift_attention does not support a KV cache. To generate, call model.eval().")
+            raise KitError(
+                "shift_attention does not support a KV cache. To generate, call model.eval()."
+            )
         positions = torch.arange(length, device=call.q.device)
-        return call.with_parts(spans=shifted_spans(call.parts[0].spans, positions, heads, self.ratio))
+        return call.with_parts(
+            spans=shifted_spans(call.parts[0].spans, positions, heads, self.ratio)
+        )
 
 
 class ShiftPatch(Patch):
@@ -40,7 +47,9 @@ class ShiftPatch(Patch):
     def mask(self, length: int) -> torch.Tensor:
         """Bool [2, length, length]: the keys that the lower and the upper half of the heads see."""
         positions = torch.arange(check_integer("length", length, high=4096))
-        return visible(positions, positions, spans=shifted_spans(None, positions, 2, self.group_ratio))[0]
+        return visible(
+            positions, positions, spans=shifted_spans(None, positions, 2, self.group_ratio)
+        )[0]
 
     def plot(self, length: int = 32, *, ax: Axes | None = None) -> Figure:
         return plot_shifted_mask(self.mask(length).numpy(), ax=ax)
@@ -66,13 +75,42 @@ def shifted_spans(spans: Tensor | None, positions: Tensor, heads: int, ratio: fl
 
     The published method rolls the sequence, which lets the first tokens see the last. Here they are a short group.
     """
-    first, stop = (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
+    first, stop = (
+        (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
+    )
     real = (first <= positions) & (positions < stop)
-    origin = (positions * (real & (first == positions))).cummax(dim=1).values  # a text's first token sees only itself
+    origin = (
+        (positions * (real & (first == positions))).cummax(dim=1).values
+    )  # a text's first token sees only itself
     length = torch.zeros_like(origin).scatter_add_(1, origin, real.long()).gather(1, origin)
-    share = Fraction(ratio).limit_denominator()  # in whole numbers, since fp32 is too coarse and MPS has no float64
+    share = Fraction(
+        ratio
+    ).limit_denominator()  # in whole numbers, since fp32 is too coarse and MPS has no float64
     size = (length * share.numerator // share.denominator).clamp(min=1)[:, None]
     shift = (torch.arange(heads, device=positions.device) >= heads // 2)[:, None] * (size // 2)
     start = positions - (positions - origin[:, None] - shift) % size
     stop = torch.where(real, stop, 0)[:, None].expand_as(start)
     return torch.stack([torch.maximum(start, first[:, None]).minimum(stop), stop], dim=-1).int()
+
+
+def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:
+    """`mask` is bool [2, queries, keys], for the lower and the upper half of the heads."""
+    figure, ax = figure_and_axes(ax, 6.4, 4.0)
+    shades = {
+        "skipped": "0.88",
+        "lower half of the heads": colour(5),
+        "upper half": colour(4),
+        "all heads": colour(2),
+    }
+    kinds = np.ma.masked_array(mask[0] + 2 * mask[1], ~np.tri(mask.shape[1], dtype=bool))
+    ax.imshow(
+        kinds,
+        cmap=ListedColormap(list(shades.values())),
+        vmin=-0.5,
+        vmax=3.5,
+        interpolation="nearest",
+    )
+    ax.set(xlabel="key position", ylabel="query position", title="Who sees which key")
+    handles = [Rectangle((0, 0), 1, 1, color=shade, label=label) for label, shade in shades.items()]
+    legend(ax, handles=handles[::-1], loc="upper right")
+    return figure

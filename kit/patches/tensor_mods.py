@@ -56,7 +56,9 @@ class TensorMod:
             )
         return [out.to(x) for out, x in zip(outs, tensors, strict=True)]
 
-    @torch.compiler.disable(reason="the kit checks an edit for leaks, unless it has reads_ahead=True")
+    @torch.compiler.disable(
+        reason="the kit checks an edit for leaks, unless it has reads_ahead=True"
+    )
     def _edit_causally(self, tensors: Sequence[Tensor], at: At, outcome: Outcome) -> list[Tensor]:
         inputs = _copies(tensors)
         # A backward pass records too, since PyTorch may pick other operations while it is recorded.

@@ -41,7 +41,9 @@ class BoundOptions:
     stage = Stage.MASK
 
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
-        of_parts = {name: value for name, value in self.keywords.items() if name in ("window", "prefix")}
+        of_parts = {
+            name: value for name, value in self.keywords.items() if name in ("window", "prefix")
+        }
         of_call = {name: value for name, value in self.keywords.items() if name not in of_parts}
         return replace(call.with_parts(**of_parts), **of_call)
 
@@ -50,7 +52,13 @@ class KernelPatch(Patch):
     """`backend` is "triton" or "torch". `launches` counts what has run, outside `torch.compile`."""
 
     def __init__(
-        self, model: nn.Module, chosen: KernelChoice, layers: list[Layer], stride: int | None, *, defer: bool
+        self,
+        model: nn.Module,
+        chosen: KernelChoice,
+        layers: list[Layer],
+        stride: int | None,
+        *,
+        defer: bool,
     ) -> None:
         """`stride` is that of `kernel_rotation`, or None for the model's own rotation. `defer` defers that of Q."""
         attributes = []
@@ -64,8 +72,14 @@ class KernelPatch(Patch):
         known = ("window", "prefix", "scale", "softcap", "sinks", "causal")
         bound = {name: keywords[name] for name in known if keywords.get(name) is not None}
         details = {
-            "layers": "all" if len(layers) == len(attention_modules(model)) else [layer.index for layer in layers],
-            "rotation": "the model's own" if stride is None else "fused" if defer else "a kernel of its own",
+            "layers": "all"
+            if len(layers) == len(attention_modules(model))
+            else [layer.index for layer in layers],
+            "rotation": "the model's own"
+            if stride is None
+            else "fused"
+            if defer
+            else "a kernel of its own",
         }
         super().__init__(
             USE_KERNELS,
@@ -94,7 +108,8 @@ class KernelPatch(Patch):
             "backend": "triton, interpreted on the CPU" if interpreted else self.backend,
             **{role: name_of(function) for role, function in own.items() if function is not None},
             **details,
-            "launches": ", ".join(f"{name} {count:,}" for name, count in self.launches.items()) or "none yet",
+            "launches": ", ".join(f"{name} {count:,}" for name, count in self.launches.items())
+            or "none yet",
         }
 
 
@@ -114,7 +129,9 @@ def use_kernels(
     """
     decoder, selected = find_decoder(model), attention_layers(model, layers)
     if any(layer.heads.sparse for layer in selected):
-        raise KitError(f"{type(decoder).__name__} chooses each query's keys itself, which the kernels cannot follow.")
+        raise KitError(
+            f"{type(decoder).__name__} chooses each query's keys itself, which the kernels cannot follow."
+        )
     pairing, stride, defer = _rotation_that_works(model, selected)
     if rope is not None and stride is None:
         raise KitError(
@@ -124,7 +141,9 @@ def use_kernels(
     chosen = KernelChoice(backend, pairing, attention, rope)
     like = _empty_heads(decoder, max(layer.heads.size for layer in selected))
     if resolve_backend(backend, like) == "triton" and like.is_cuda:
-        pairs = next((len(layer.frequencies()) for layer in selected if layer.rope), like.shape[-1] // 2)
+        pairs = next(
+            (len(layer.frequencies()) for layer in selected if layer.rope), like.shape[-1] // 2
+        )
         check_against_reference(like, pairs, chosen.pairing)
     return KernelPatch(model, chosen, selected, stride, defer=defer)._apply()
 
@@ -143,9 +162,15 @@ def _rotation_that_works(model: nn.Module, layers: list[Layer]) -> tuple[str, in
     ids = torch.zeros(1, 2, dtype=torch.long, device=input_device(decoder))
     for defer in (True, False):
         trial = KernelPatch(model, KernelChoice("torch", pairing), layers, stride, defer=defer)
-        with trial, unobserved(decoder), suppress(TypeError, AttributeError):  # the model touches Q after RoPE
+        with (
+            trial,
+            unobserved(decoder),
+            suppress(TypeError, AttributeError),
+        ):  # the model touches Q after RoPE
             decoder(input_ids=ids, use_cache=False)
-            if trial.launches["torch rope"] == 2 * len(rotating):  # or it went through another function
+            if trial.launches["torch rope"] == 2 * len(
+                rotating
+            ):  # or it went through another function
                 return pairing, stride, defer
     return "halves", None, False
 
@@ -153,7 +178,10 @@ def _rotation_that_works(model: nn.Module, layers: list[Layer]) -> tuple[str, in
 def check_against_reference(like: Tensor, pairs: int, pairing: str) -> None:
     """Refuse kernels that are wrong on this device, for heads like those of `like`."""
     generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(2, heads, 300, like.shape[-1], generator=generator).to(like) for heads in (4, 2, 2))
+    q, k, v = (
+        torch.randn(2, heads, 300, like.shape[-1], generator=generator).to(like)
+        for heads in (4, 2, 2)
+    )
     angles = torch.randn(2, 300, pairs, generator=generator).to(like)
     cos, sin = angles.cos(), angles.sin()
     cases: dict[str, tuple[Any, Any, tuple[Tensor, ...], dict[str, Any]]] = {
@@ -187,7 +215,12 @@ def kernel_rotation(layer: Layer) -> tuple[str, int] | None:
         pairing = weight_pairing(layer.decoder, layer.rope, layer_type)
         cos, sin = rope_tables(type(layer.rope)(layer.rope.config), layer_type, 3)
         rotated, _ = rotate(probe, probe, cos, sin)
-    except (KitError, TypeError, ValueError, RuntimeError):  # it takes other arguments, such as one tensor at a time
+    except (
+        KitError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+    ):  # it takes other arguments, such as one tensor at a time
         return None
     for stride in (1, 2) if cos.shape[-1] == 2 * pairs else (1,):
         tables = (table[..., : pairs * stride : stride] for table in (cos, sin))
@@ -199,17 +232,23 @@ def kernel_rotation(layer: Layer) -> tuple[str, int] | None:
 class RotatingForward:
     """An attention class's `forward`, whose rotation runs on the kernel. `defer` defers that of Q."""
 
-    def __init__(self, module: nn.Module, chosen: KernelChoice, columns: slice, defer: bool) -> None:
+    def __init__(
+        self, module: nn.Module, chosen: KernelChoice, columns: slice, defer: bool
+    ) -> None:
         current = vars(module).get(forward_slot(module))
         untouched = current is None or getattr(current, "__func__", None) is type(module).forward
         if not untouched and not isinstance(getattr(current, "function", None), RotatingForward):
-            raise KitError(f"Something else has replaced the forward of this {type(module).__name__}. Undo that first.")
+            raise KitError(
+                f"Something else has replaced the forward of this {type(module).__name__}. Undo that first."
+            )
         self.__setstate__((type(module), chosen, columns, defer))
 
     def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return self.forward(module, *args, **kwargs)
 
-    def _rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[PendingQuery | Tensor, Tensor]:
+    def _rotate(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[PendingQuery | Tensor, Tensor]:
         cos, sin = cos[..., self.columns], sin[..., self.columns]
         with self.chosen.counting():
             query = PendingQuery(q, cos, sin) if self.defer else self.chosen.rope(q, cos, sin)

@@ -14,14 +14,19 @@ from transformers.quantizers import AutoHfQuantizer
 
 from kit.errors import KitError
 from kit.model.changes import replace_method
+from kit.model.quantized import keep_nf4_layout
 
 BNB_SCHEMES = ("nf4", "fp4", "llm.int8")
 OUTLIER_THRESHOLD = 6.0
 
 # LLM.int8 computes in fp16, and says so for every layer of every token.
-logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda record: "will be cast" not in str(record.msg))
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(
+    lambda record: "will be cast" not in str(record.msg)
+)
 # On import, bitsandbytes asks for a package that only its repacked weights use. See `keep_nf4_layout`.
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
+    lambda record: "gemm_4bit_forward" not in str(record.msg)
+)
 
 
 def check_installed(scheme: str) -> None:
@@ -29,10 +34,14 @@ def check_installed(scheme: str) -> None:
         raise KitError(f'"{scheme}" needs the bitsandbytes package. "int8" and "int4" do not.')
 
 
-def bnb_config(scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]) -> BitsAndBytesConfig:
+def bnb_config(
+    scheme: str, compute_dtype: torch.dtype, double_quant: bool, kept: list[str]
+) -> BitsAndBytesConfig:
     check_installed(scheme)
     if scheme == "llm.int8":
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=OUTLIER_THRESHOLD, llm_int8_skip_modules=kept)
+        return BitsAndBytesConfig(
+            load_in_8bit=True, llm_int8_threshold=OUTLIER_THRESHOLD, llm_int8_skip_modules=kept
+        )
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -60,7 +69,9 @@ def to_bnb(linear: nn.Linear | Conv1D, config: BitsAndBytesConfig) -> nn.Module:
             "quant_type": config.bnb_4bit_quant_type,
             "quant_storage": config.bnb_4bit_quant_storage,
         }
-        new = layers.Linear4bit(*sizes, compute_dtype=config.bnb_4bit_compute_dtype, device="meta", **options)
+        new = layers.Linear4bit(
+            *sizes, compute_dtype=config.bnb_4bit_compute_dtype, device="meta", **options
+        )
         new.weight = layers.Params4bit(weight, requires_grad=False, module=new, **options)
         keep_nf4_layout(new)
     new.bias = None if linear.bias is None else nn.Parameter(linear.bias.detach().clone())
@@ -75,21 +86,6 @@ def _move_int8(layer: Any, move: Callable[[Tensor], Tensor], recurse: bool = Tru
     if layer.state.CB is not None:
         layer.state.CB, layer.state.SCB = layer.weight.data, layer.state.SCB.to(layer.weight.device)
     return layer
-
-
-def keep_nf4_layout(model: nn.Module) -> None:
-    """Stop bitsandbytes from repacking 4-bit weights, as it does in the first eval pass on a CPU with AVX512-BF16.
-
-    A repacked layer passes no gradient back and dequantizes wrongly, and repacking fails at some widths.
-    """
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "support_avx512bf16_for_cpu")]
-    if any(getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False) for layer in layers):
-        raise KitError(
-            "bitsandbytes has repacked this model's 4-bit weights for inference on this CPU, so it cannot be trained. "
-            "Load it again with kit.load, which prevents that."
-        )
-    for layer in layers:
-        layer.support_avx512bf16_for_cpu = False
 
 
 def forget_unpacking(model: PreTrainedModel) -> None:

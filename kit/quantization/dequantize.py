@@ -15,14 +15,22 @@ from kit.quantization.experts import SeparateExperts, as_linear
 from kit.quantization.layers import PackedEmbedding, PackedLinear
 from kit.quantization.quantize import HELD_AS
 
-MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
+MARKS = (
+    "hf_quantizer",
+    "is_quantized",
+    "quantization_method",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+)
 
 
 def dequantize(outer: PreTrainedModel) -> None:
     """Give a transformers model ordinary layers with the weights that its quantized ones stand for."""
     dtype = hidden_dtype(outer)
     dequantize_vocabulary(outer)
-    for name, module in reversed(list(outer.named_modules())):  # an expert's layers before the expert
+    for name, module in reversed(
+        list(outer.named_modules())
+    ):  # an expert's layers before the expert
         if type(module).__name__ in HELD_AS:
             outer.set_submodule(name, _as_floats(module, dtype))
         elif isinstance(module, SeparateExperts):
@@ -35,7 +43,10 @@ def dequantize(outer: PreTrainedModel) -> None:
 
 def dequantize_vocabulary(outer: PreTrainedModel) -> None:
     dequantize_head(outer)
-    if isinstance(embedding := outer.get_input_embeddings(), PackedEmbedding) and not embedding.tied:
+    if (
+        isinstance(embedding := outer.get_input_embeddings(), PackedEmbedding)
+        and not embedding.tied
+    ):
         outer.set_input_embeddings(placed_like(embedding, embedding.unpacked()))
 
 
@@ -53,7 +64,11 @@ def dequantize_head(outer: PreTrainedModel) -> None:
 
 @torch.no_grad()
 def _as_floats(layer: Any, dtype: torch.dtype) -> nn.Module:
-    weight = layer.dequantize() if isinstance(layer, PackedLinear) else dequantize_module_weight(layer)
-    linear = as_linear(weight.to(dtype).contiguous(), None if layer.bias is None else layer.bias.to(dtype))
+    weight = (
+        layer.dequantize() if isinstance(layer, PackedLinear) else dequantize_module_weight(layer)
+    )
+    linear = as_linear(
+        weight.to(dtype).contiguous(), None if layer.bias is None else layer.bias.to(dtype)
+    )
     linear.weight.requires_grad_(False)
     return placed_like(layer, linear).train(layer.training)

@@ -17,7 +17,9 @@ def is_fused_experts(module: nn.Module) -> bool:
     plain = dict.fromkeys(MATRICES, 3)
     if ranks not in (plain, plain | {f"{name}_bias": 2 for name in MATRICES}):
         return False
-    return hasattr(module, "_apply_gate") or (hasattr(module, "act_fn") and _takes_every_token(module))
+    return hasattr(module, "_apply_gate") or (
+        hasattr(module, "act_fn") and _takes_every_token(module)
+    )
 
 
 class SeparateExperts(nn.Module):
@@ -28,10 +30,21 @@ class SeparateExperts(nn.Module):
 
     def __init__(self, fused: Any) -> None:
         super().__init__()
-        self.is_transposed = getattr(fused, "is_transposed", _takes_every_token(fused))  # [experts, in, out]
+        self.is_transposed = getattr(
+            fused, "is_transposed", _takes_every_token(fused)
+        )  # [experts, in, out]
         for name in MATRICES:
-            weights, biases = getattr(fused, name).detach(), getattr(fused, f"{name}_bias", itertools.repeat(None))
-            setattr(self, name, nn.ModuleList(map(as_linear, weights.mT if self.is_transposed else weights, biases)))
+            weights, biases = (
+                getattr(fused, name).detach(),
+                getattr(fused, f"{name}_bias", itertools.repeat(None)),
+            )
+            setattr(
+                self,
+                name,
+                nn.ModuleList(
+                    map(as_linear, weights.mT if self.is_transposed else weights, biases)
+                ),
+            )
         self._emptied = [copy.copy(fused)]  # in a list, so that it is no submodule
         self._emptied[0]._parameters = {}
 
@@ -44,18 +57,27 @@ class SeparateExperts(nn.Module):
             weights = [one.weight.T if self.is_transposed else one.weight for one in linears]
             setattr(fused, name, nn.Parameter(torch.stack(weights)))
             if linears[0].bias is not None:
-                setattr(fused, f"{name}_bias", nn.Parameter(torch.stack([one.bias for one in linears])))
+                setattr(
+                    fused, f"{name}_bias", nn.Parameter(torch.stack([one.bias for one in linears]))
+                )
         return fused.train(self.training)
 
     def forward(
-        self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
     ) -> Tensor:
         out = torch.zeros_like(hidden_states)
         if top_k_index is None or top_k_weights is None:
             # Llama 4 passes [experts * tokens, hidden], already weighted: zero where a token goes elsewhere.
-            for expert, routed in enumerate(hidden_states.any(dim=-1).view(len(self.down_proj), -1)):
+            for expert, routed in enumerate(
+                hidden_states.any(dim=-1).view(len(self.down_proj), -1)
+            ):
                 if len(rows := routed.nonzero()[:, 0] + expert * len(routed)):
-                    out[rows] = self._expert(expert, hidden_states[rows], len(routed) == 1).to(out.dtype)
+                    out[rows] = self._expert(expert, hidden_states[rows], len(routed) == 1).to(
+                        out.dtype
+                    )
             return out
         for expert in top_k_index.unique().tolist():
             tokens, slots = (top_k_index == expert).nonzero(as_tuple=True)
@@ -64,7 +86,9 @@ class SeparateExperts(nn.Module):
         return out
 
     def _expert(self, index: int, x: Tensor, is_step: bool) -> Tensor:
-        gate_up = self.gate_up_proj[index](x[None] if is_step else x)  # a decode step has the shape [1, 1, hidden]
+        gate_up = self.gate_up_proj[index](
+            x[None] if is_step else x
+        )  # a decode step has the shape [1, 1, hidden]
         if hasattr(fused := self._emptied[0], "_apply_gate"):
             gated = fused._apply_gate(gate_up)
         else:
@@ -76,7 +100,9 @@ class SeparateExperts(nn.Module):
 def as_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight)
-    linear.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad))
+    linear.register_parameter(
+        "bias", None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
+    )
     return linear
 
 

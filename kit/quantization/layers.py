@@ -35,7 +35,12 @@ class PackedLinear(nn.Linear):
     offset: Tensor | None
 
     def __init__(
-        self, weight: Tensor, scales: Tensor, in_features: int, bias: Tensor | None, offset: Tensor | None
+        self,
+        weight: Tensor,
+        scales: Tensor,
+        in_features: int,
+        bias: Tensor | None,
+        offset: Tensor | None,
     ) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = in_features, len(scales)
@@ -47,7 +52,9 @@ class PackedLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
-            raise KitError("the model casts a layer's input to the dtype of its weight, which is now an integer")
+            raise KitError(
+                "the model casts a layer's input to the dtype of its weight, which is now an integer"
+            )
         is_step = x.ndim == 3 and x.shape[1] == 1 and len(x) <= MOST_PACKED_ROWS
         if is_step and self.has_product and x.is_cpu and not x.requires_grad:
             return self._decode(x.squeeze(1).contiguous()).unsqueeze(1).to(x.dtype)
@@ -69,7 +76,10 @@ class PackedLinear(nn.Linear):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def _slabs(self) -> Iterator[tuple[slice, Tensor]]:
-        step = max(1, SLAB.get(self.weight.device.type, 2**24) // self.in_features // ROW_MULTIPLE) * ROW_MULTIPLE
+        step = (
+            max(1, SLAB.get(self.weight.device.type, 2**24) // self.in_features // ROW_MULTIPLE)
+            * ROW_MULTIPLE
+        )
         for start in range(0, self.out_features, step):
             rows = slice(start, start + step)
             scales = self.scales[rows, None]
@@ -88,7 +98,11 @@ class Int8Linear(PackedLinear):
     """`weight` is int8 [out, 1, in]. The middle axis makes code that takes it for floats fail, and not round."""
 
     def __init__(
-        self, weight: Tensor, scales: Tensor, bias: Tensor | None = None, offset: Tensor | None = None
+        self,
+        weight: Tensor,
+        scales: Tensor,
+        bias: Tensor | None = None,
+        offset: Tensor | None = None,
     ) -> None:
         super().__init__(weight, scales, weight.shape[2], bias, offset)
         self.has_product = hasattr(torch, "_weight_int8pack_mm") and self.in_features % 32 == 0
@@ -130,7 +144,9 @@ ORDERS = (Order(32, True), Order(64, True), Order(32, False))
 @cache
 def cpu_order() -> Order | None:
     """The order of PyTorch's int4 product on this CPU, or None if it has none that is known here."""
-    levels = torch.randint(16, (2 * ROW_MULTIPLE, 32), generator=torch.Generator().manual_seed(0), device="cpu")
+    levels = torch.randint(
+        16, (2 * ROW_MULTIPLE, 32), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
     try:
         theirs = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels.int(), 1)
     except (AttributeError, RuntimeError):
@@ -141,13 +157,19 @@ def cpu_order() -> Order | None:
 def pack(levels: Tensor, order: Order | None = None) -> Tensor:
     """uint8 [out, in] from 0 to 15, as [out, in / 2]. With no `order`, column 2c is byte c's low nibble."""
     blocks = levels if order is None else levels.unflatten(0, (-1, order.rows)).mT
-    low, high = blocks.chunk(2, dim=-1) if order and order.halves else (blocks[..., 0::2], blocks[..., 1::2])
+    low, high = (
+        blocks.chunk(2, dim=-1)
+        if order and order.halves
+        else (blocks[..., 0::2], blocks[..., 1::2])
+    )
     return (low | high << 4).reshape(len(levels), -1).contiguous()
 
 
 def pack_groups(levels: Tensor, group_size: int) -> Tensor:
     """[out, in] from -8 to 7, as files hold it: uint8 [out, groups, group_size / 2], the last group padded."""
-    return pack(pad(levels + 8, (0, -levels.shape[1] % group_size)).byte()).unflatten(1, (-1, group_size // 2))
+    return pack(pad(levels + 8, (0, -levels.shape[1] % group_size)).byte()).unflatten(
+        1, (-1, group_size // 2)
+    )
 
 
 def unpack_transposed(packed: Tensor, order: Order | None = None) -> Tensor:
@@ -170,7 +192,12 @@ class Int4Linear(PackedLinear):
     groups: Tensor
 
     def __init__(
-        self, weight: Tensor, groups: Tensor, scales: Tensor, in_features: int, bias: Tensor | None = None
+        self,
+        weight: Tensor,
+        groups: Tensor,
+        scales: Tensor,
+        in_features: int,
+        bias: Tensor | None = None,
     ) -> None:
         self.order, self.group_size = cpu_order(), 2 * weight.shape[2]
         weight, groups = self._arranged(weight, groups)
@@ -182,17 +209,27 @@ class Int4Linear(PackedLinear):
         extra = -len(weight) % ROW_MULTIPLE
         weight = pack(pad(unpack_transposed(weight.flatten(1)).T, (0, 0, 0, extra)), self.order)
         # As integers, so that `model.to(dtype)` leaves them alone.
-        return weight, pad(groups.bfloat16(), (0, 0, 0, 0, 0, extra)).transpose(0, 1).contiguous().view(torch.int16)
+        return weight, pad(groups.bfloat16(), (0, 0, 0, 0, 0, extra)).transpose(
+            0, 1
+        ).contiguous().view(torch.int16)
 
     def _levels(self, rows: slice) -> Tensor:
-        levels = unpack_transposed(self.weight[rows], self.order).float().unflatten(0, (-1, self.group_size))
-        step, centre = (part.float() for part in self.groups.view(torch.bfloat16)[:, None, rows].unbind(dim=-1))
+        levels = (
+            unpack_transposed(self.weight[rows], self.order)
+            .float()
+            .unflatten(0, (-1, self.group_size))
+        )
+        step, centre = (
+            part.float() for part in self.groups.view(torch.bfloat16)[:, None, rows].unbind(dim=-1)
+        )
         return levels.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
 
     def _product(self, x: Tensor) -> Tensor:
         if padding := -self.in_features % self.group_size:
             x = pad(x, (0, padding))
-        out = torch._weight_int4pack_mm_for_cpu(x, self.weight, self.group_size, self.groups.view(torch.bfloat16))
+        out = torch._weight_int4pack_mm_for_cpu(
+            x, self.weight, self.group_size, self.groups.view(torch.bfloat16)
+        )
         return out[:, : self.out_features]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -203,15 +240,21 @@ class Int4Linear(PackedLinear):
         groups = self.groups.view(torch.bfloat16).transpose(0, 1)[rows]
         destination[f"{prefix}groups"] = groups.clone(memory_format=torch.contiguous_format)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: object, **kwargs: object) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: object, **kwargs: object
+    ) -> None:
         weight, groups = f"{prefix}weight", f"{prefix}groups"
         if weight in state_dict and groups in state_dict:
-            state_dict[weight], state_dict[groups] = self._arranged(state_dict[weight], state_dict[groups])
+            state_dict[weight], state_dict[groups] = self._arranged(
+                state_dict[weight], state_dict[groups]
+            )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.has_product = self.order is not None and self.order == cpu_order()  # a pickle may come from another CPU
+        self.has_product = (
+            self.order is not None and self.order == cpu_order()
+        )  # a pickle may come from another CPU
 
 
 def _shifted(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -230,7 +273,9 @@ class _ExpandedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, None]:
-        return sum(d_out[..., rows] @ slab.to(d_out.dtype) for rows, slab in ctx.layer._slabs()), None
+        return sum(
+            d_out[..., rows] @ slab.to(d_out.dtype) for rows, slab in ctx.layer._slabs()
+        ), None
 
 
 def can_pack(embedding: nn.Embedding) -> bool:
@@ -249,9 +294,20 @@ class PackedEmbedding(nn.Embedding):
     def __init__(self, table: Int8Linear, original: Any, *, tied: bool) -> None:
         nn.Module.__init__(self)
         self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
-        self.padding_idx, self.embed_scale, self.tied = original.padding_idx, _scale_of(original), tied
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2.0, False, False
-        self.register_buffer("_like", table.scales.new_empty(0, dtype=original.weight.dtype), persistent=False)
+        self.padding_idx, self.embed_scale, self.tied = (
+            original.padding_idx,
+            _scale_of(original),
+            tied,
+        )
+        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = (
+            None,
+            2.0,
+            False,
+            False,
+        )
+        self.register_buffer(
+            "_like", table.scales.new_empty(0, dtype=original.weight.dtype), persistent=False
+        )
         self.table = table  # a submodule even when tied, so that a DataParallel replica gets its own device's
         self._emptied = [bare_copy(original)]  # in a list, so that it is no submodule
         self._emptied[0]._parameters = {}
@@ -268,7 +324,9 @@ class PackedEmbedding(nn.Embedding):
     def unpacked(self) -> nn.Module:
         """The original module, with the weight that the table stands for."""
         original = copy.copy(self._emptied[0])
-        original._parameters = {"weight": nn.Parameter(self.table.dequantize().to(self._like.dtype), False)}
+        original._parameters = {
+            "weight": nn.Parameter(self.table.dequantize().to(self._like.dtype), False)
+        }
         original._buffers, original.num_embeddings = dict(original._buffers), self.num_embeddings
         if "embed_scale" in original._buffers:  # that of a model built empty has no value
             original.embed_scale = torch.tensor(self.embed_scale, device=self.weight.device)
@@ -281,7 +339,9 @@ class PackedEmbedding(nn.Embedding):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return kwargs.get("destination", {}) if self.tied else super().state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: object, **kwargs: object) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: object, **kwargs: object
+    ) -> None:
         if self.tied:  # the head loads the table, so here it is neither missing nor changed
             state_dict.update(self.table.state_dict(prefix=f"{prefix}table."))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

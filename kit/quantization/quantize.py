@@ -11,25 +11,36 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kit.config.own_keys import packed_settings, scheme_in
 from kit.devices import DType, dtype_name
-from kit.display import Summarized, progress
+from kit.display.progress import progress
+from kit.display.summaries import Summarized
 from kit.errors import KitError, as_list, check_choice
 from kit.internals import placed_like
 from kit.model.changes import all_or_nothing, edit_config, unobserved
 from kit.model.parts import find_decoder, find_outer, head_and_embedding, input_device
+from kit.model.quantized import packed_settings, scheme_of
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import bnb_config, mark_as_bnb, to_bnb
 from kit.quantization.experts import SeparateExperts, is_fused_experts
 from kit.quantization.layers import GROUP_SIZES, Int4Linear, PackedEmbedding, can_pack
 from kit.quantization.rounding import calibrate, calibration_ids, to_int4, to_int8
 
-HELD_AS = {"Int8Linear": "int8", "Int4Linear": "int4", "Linear4bit": "nf4", "Linear8bitLt": "llm.int8"}
+HELD_AS = {
+    "Int8Linear": "int8",
+    "Int4Linear": "int4",
+    "Linear4bit": "nf4",
+    "Linear8bitLt": "llm.int8",
+}
 SCHEMES = ("int8", "int4", "nf4", "llm.int8")
 SKIPPED = "skipped by pattern"
 DEFAULT_GROUP_SIZE = 32
 # Each option, and the one scheme that takes it.
-OPTIONS = {"group_size": "int4", "calibration": "int4", "compute_dtype": "nf4", "double_quant": "nf4"}
+OPTIONS = {
+    "group_size": "int4",
+    "calibration": "int4",
+    "compute_dtype": "nf4",
+    "double_quant": "nf4",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,18 +55,15 @@ class Quantization(Summarized):
     def groups(self) -> dict[str, str]:
         """The matrices that are treated alike, in words."""
         rows = {}
-        for (held, note), names in self.table.groupby(["held_as", "note"], sort=False).groups.items():
+        for (held, note), names in self.table.groupby(
+            ["held_as", "note"], sort=False
+        ).groups.items():
             which = names[0] if len(names) == 1 else f"{len(names)} matrices, such as {names[0]}"
             rows[f"{held}, {note}".removesuffix(", ")] = which
         return rows
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         return f"Quantized to {self.scheme}: {self.bytes / 1e6:,.1f} MB", self.groups
-
-
-def scheme_of(model: nn.Module) -> str | None:
-    """The scheme that `model` is quantized with, whoever did it."""
-    return scheme_in(getattr(find_outer(model).config, "quantization_config", None))
 
 
 def describe(model: nn.Module) -> Quantization:
@@ -77,13 +85,17 @@ def bytes_held(model: nn.Module) -> int:
     """Of every tensor that the model keeps alive, each storage once. bitsandbytes keeps some outside its buffers."""
 
     def tensors_of(owner: object, depth: int) -> Iterator[Tensor]:
-        for value in (owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})).values():
+        for value in (
+            owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+        ).values():
             if isinstance(value, Tensor):
                 yield value
             if depth and not isinstance(value, nn.Module):
                 yield from tensors_of(value, depth - 1)
 
-    storages = (tensor.untyped_storage() for module in model.modules() for tensor in tensors_of(module, 4))
+    storages = (
+        tensor.untyped_storage() for module in model.modules() for tensor in tensors_of(module, 4)
+    )
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -135,7 +147,9 @@ def quantize(
         if scheme in ("int8", "int4"):
             settings = _pack(outer, scheme, skip, group_size, ids, notes)
         else:
-            settings = _hand_to_bnb(outer, scheme, skip, compute_dtype, double_quant is not False, notes)
+            settings = _hand_to_bnb(
+                outer, scheme, skip, compute_dtype, double_quant is not False, notes
+            )
     record(model, settings, notes)
     update_state(model, quantized_with=request)
     _check_it_runs(outer, scheme)
@@ -201,11 +215,20 @@ def skipped_modules(model: nn.Module) -> list[str]:
 
 
 def _pack(
-    outer: PreTrainedModel, scheme: str, skip: Any, group_size: int, ids: Tensor | None, notes: dict[str, str]
+    outer: PreTrainedModel,
+    scheme: str,
+    skip: Any,
+    group_size: int,
+    ids: Tensor | None,
+    notes: dict[str, str],
 ) -> dict[str, object]:
     patterns = _check_patterns(outer, skip)
     for name, module in list(outer.named_modules()):
-        if is_fused_experts(module) and not _matches(name, patterns) and not name.endswith(".base_layer"):
+        if (
+            is_fused_experts(module)
+            and not _matches(name, patterns)
+            and not name.endswith(".base_layer")
+        ):
             _replace(outer, name, SeparateExperts(module))
     linears = _choose_linears(outer, patterns, notes)
     _pack_vocabulary(outer, patterns, notes)
@@ -219,13 +242,19 @@ def _pack(
             if ids is not None and hessian is None:
                 notes[name] = "not reached by the calibration text"
             _replace(
-                outer, name, to_int8(weight, bias) if scheme == "int8" else to_int4(weight, bias, group_size, hessian)
+                outer,
+                name,
+                to_int8(weight, bias)
+                if scheme == "int8"
+                else to_int4(weight, bias, group_size, hessian),
             )
             bar.update()
 
         if ids is not None:
             calibrate(outer, ids, linears, pack_one)
-        for name in [name for name, linear in linears.items() if outer.get_submodule(name) is linear]:
+        for name in [
+            name for name, linear in linears.items() if outer.get_submodule(name) is linear
+        ]:
             pack_one(name)
     return packed_settings(scheme) | ({} if ids is None else {"calibrated": True})
 
@@ -235,14 +264,18 @@ def _pack_vocabulary(outer: PreTrainedModel, patterns: list[str], notes: dict[st
     names = {module: name for name, module in outer.named_modules()}
     head, embedding = head_and_embedding(outer)
     tied = head is not None and head.weight is embedding.weight
-    free = {embedding: can_pack(embedding)} | ({} if head is None else {head: type(head) is nn.Linear})
+    free = {embedding: can_pack(embedding)} | (
+        {} if head is None else {head: type(head) is nn.Linear}
+    )
     free = {one: packs and not _matches(names[one], patterns) for one, packs in free.items()}
     if tied and not all(free.values()):
         notes |= {names[one]: "tied to a module that stays" for one in free if free[one]}
         return
     if free.get(head):
         # Centred on the checkpoint's rows, it is the same whether new tokens come before quantizing or after.
-        table = to_int8(head.weight, _detached(head.bias), centred=True, rows=model_state(outer).loaded_vocab)
+        table = to_int8(
+            head.weight, _detached(head.bias), centred=True, rows=model_state(outer).loaded_vocab
+        )
         _replace(outer, names[head], table)
     if free[embedding]:
         table = table if tied else to_int8(embedding.weight, None)
@@ -250,20 +283,37 @@ def _pack_vocabulary(outer: PreTrainedModel, patterns: list[str], notes: dict[st
 
 
 def _hand_to_bnb(
-    outer: PreTrainedModel, scheme: str, skip: Any, compute_dtype: DType, double_quant: bool, notes: dict[str, str]
+    outer: PreTrainedModel,
+    scheme: str,
+    skip: Any,
+    compute_dtype: DType,
+    double_quant: bool,
+    notes: dict[str, str],
 ) -> Any:
     if outer.config.model_type.startswith("kit_"):
-        raise KitError(f'"{scheme}" cannot save a model with a tuned prefix or changed layers. Use "int8" or "int4".')
-    dtype = check_choice("compute_dtype", dtype_name(compute_dtype or outer.dtype), ("float32", "bfloat16", "float16"))
+        raise KitError(
+            f'"{scheme}" cannot save a model with a tuned prefix or changed layers. Use "int8" or "int4".'
+        )
+    dtype = check_choice(
+        "compute_dtype",
+        dtype_name(compute_dtype or outer.dtype),
+        ("float32", "bfloat16", "float16"),
+    )
     linears = _choose_linears(outer, _check_patterns(outer, skip), notes)
-    kept = [name for name, module in outer.named_modules() if isinstance(module, nn.Linear) and name not in linears]
+    kept = [
+        name
+        for name, module in outer.named_modules()
+        if isinstance(module, nn.Linear) and name not in linears
+    ]
     config = bnb_config(scheme, getattr(torch, dtype), double_quant, kept)
     for name in progress(linears, desc=scheme, unit="layer"):
         _replace(outer, name, to_bnb(linears[name], config))
     return config
 
 
-def _choose_linears(outer: PreTrainedModel, patterns: list[str], notes: dict[str, str]) -> dict[str, nn.Linear]:
+def _choose_linears(
+    outer: PreTrainedModel, patterns: list[str], notes: dict[str, str]
+) -> dict[str, nn.Linear]:
     """The text decoder's linear layers. Every other matrix but the head and the embedding gets a note on why not."""
     linears, vocabulary, decoder = {}, head_and_embedding(outer), set(find_decoder(outer).modules())
     for name, module in outer.named_modules():
@@ -282,8 +332,12 @@ def _choose_linears(outer: PreTrainedModel, patterns: list[str], notes: dict[str
         else:
             notes[name] = "a router or other part"
     if not linears:
-        raise KitError(f"No linear layer is left to quantize in {type(outer).__name__}. Only nn.Linear is supported.")
-    if broken := next((name for name, linear in linears.items() if not linear.weight.isfinite().all()), None):
+        raise KitError(
+            f"No linear layer is left to quantize in {type(outer).__name__}. Only nn.Linear is supported."
+        )
+    if broken := next(
+        (name for name, linear in linears.items() if not linear.weight.isfinite().all()), None
+    ):
         raise KitError(f"{broken} has weights that are not finite.")
     return linears
 
@@ -291,8 +345,12 @@ def _choose_linears(outer: PreTrainedModel, patterns: list[str], notes: dict[str
 def _check_patterns(outer: PreTrainedModel, skip: str | Iterable[str]) -> list[str]:
     patterns = as_list(skip)
     for pattern in patterns:
-        if not isinstance(pattern, str) or not any(_matches(name, [pattern]) for name, _ in outer.named_modules()):
-            raise KitError(f'skip: {pattern!r} matches no module. A pattern looks like "down_proj" or "layers.0".')
+        if not isinstance(pattern, str) or not any(
+            _matches(name, [pattern]) for name, _ in outer.named_modules()
+        ):
+            raise KitError(
+                f'skip: {pattern!r} matches no module. A pattern looks like "down_proj" or "layers.0".'
+            )
     return patterns
 
 
@@ -317,7 +375,10 @@ def _check_it_runs(outer: PreTrainedModel, scheme: str) -> None:
     runs = outer if outer.get_output_embeddings() is not None else find_decoder(outer)
     try:
         with unobserved(outer):
-            runs(input_ids=torch.zeros(1, 2, dtype=torch.long, device=input_device(outer)), use_cache=False)
+            runs(
+                input_ids=torch.zeros(1, 2, dtype=torch.long, device=input_device(outer)),
+                use_cache=False,
+            )
     except (KitError, RuntimeError, AttributeError, ValueError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -21,7 +21,9 @@ WINDOW = 512
 MOST_TOKENS = 2**18
 
 
-def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False, rows: int | None = None) -> Int8Linear:
+def to_int8(
+    weight: Tensor, bias: Tensor | None, *, centred: bool = False, rows: int | None = None
+) -> Int8Linear:
     """Symmetric, with a scale for each row.
 
     `centred` keeps the mean of the first `rows` rows apart in fp32. A head needs that: its logits can share an offset
@@ -34,16 +36,22 @@ def to_int8(weight: Tensor, bias: Tensor | None, *, centred: bool = False, rows:
 def int8_levels(weight: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor]:
     """An `Int8Linear`'s weight and scales."""
     weight = weight.to(torch.float32, copy=True) if offset is None else weight - offset
-    scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-30).bfloat16().float()  # as a decode step has them
+    scales = (
+        (weight.abs().amax(dim=1) / 127).clamp(min=1e-30).bfloat16().float()
+    )  # as a decode step has them
     levels = weight.div_(scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
     return levels[:, None].contiguous(), scales
 
 
-def to_int4(weight: Tensor, bias: Tensor | None, group_size: int, hessian: Tensor | None = None) -> Int4Linear:
+def to_int4(
+    weight: Tensor, bias: Tensor | None, group_size: int, hessian: Tensor | None = None
+) -> Int4Linear:
     """16 even levels for each group of columns. `hessian` [in, in], the sum of x x^T over inputs, turns on GPTQ."""
     rows, width = weight.shape
     padding = -width % group_size
-    grouped = pad(weight.float()[None], (0, padding), mode="replicate").reshape(rows, -1, group_size)
+    grouped = pad(weight.float()[None], (0, padding), mode="replicate").reshape(
+        rows, -1, group_size
+    )
     importance = grouped.new_ones(width) if hessian is None else hessian.diagonal()
     step, centre = _choose_grids(grouped, pad(importance, (0, padding)).view(-1, group_size))
     if hessian is None:
@@ -66,7 +74,14 @@ def _choose_grids(grouped: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     for clip in CLIPS:
         step = ((high - low) * clip / 15).clamp(min=1e-30).bfloat16().float()
         centre = ((high + low) / 2 + step / 2).bfloat16().float()
-        error = _nearest(grouped, step, centre).mul_(step).add_(centre).sub_(grouped).square_().mul_(importance)
+        error = (
+            _nearest(grouped, step, centre)
+            .mul_(step)
+            .add_(centre)
+            .sub_(grouped)
+            .square_()
+            .mul_(importance)
+        )
         candidates.append((error.sum(dim=-1, keepdim=True), step, centre))
     errors, steps, centres = (torch.cat(parts, dim=-1) for parts in zip(*candidates, strict=True))
     best = errors.argmin(dim=-1, keepdim=True)
@@ -81,7 +96,9 @@ def _compensated(weight: Tensor, hessian: Tensor, step: Tensor, centre: Tensor) 
     order = hessian.diagonal().argsort(descending=True)
     hessian = hessian[order][:, order].cpu().double()  # not every device has float64
     hessian.diagonal().add_(DAMPING * hessian.diagonal().mean() + 1e-30)
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
+    spread = torch.linalg.cholesky(
+        torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True
+    )
     # Row i says how far each later column moves for the error of column i.
     spread = (spread / spread.diagonal()[:, None]).float().to(weight.device)
 
@@ -97,7 +114,9 @@ def _compensated(weight: Tensor, hessian: Tensor, step: Tensor, centre: Tensor) 
     return levels[order.argsort()].T
 
 
-def calibration_ids(model: nn.Module, calibration: Any, tokenizer: PreTrainedTokenizerBase | None) -> Tensor:
+def calibration_ids(
+    model: nn.Module, calibration: Any, tokenizer: PreTrainedTokenizerBase | None
+) -> Tensor:
     """A text, texts, documents or token ids, cut into windows [n, at most WINDOW]."""
     texts = [calibration] if isinstance(calibration, str) else calibration
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
@@ -106,15 +125,22 @@ def calibration_ids(model: nn.Module, calibration: Any, tokenizer: PreTrainedTok
     try:
         ids, config = torch.cat(as_documents(model, calibration)), find_decoder(model).config
     except KitError as error:
-        raise KitError(f"calibration must be a text, a list of texts, or token ids. {error}") from error
+        raise KitError(
+            f"calibration must be a text, a list of texts, or token ids. {error}"
+        ) from error
     if not 2 <= len(ids) <= MOST_TOKENS:
-        raise KitError(f"calibration has {len(ids):,} tokens. Give 2 to {MOST_TOKENS:,}. About 8,000 work well.")
+        raise KitError(
+            f"calibration has {len(ids):,} tokens. Give 2 to {MOST_TOKENS:,}. About 8,000 work well."
+        )
     window = min(WINDOW, len(ids), getattr(config, "max_position_embeddings", None) or WINDOW)
     return ids[: len(ids) // window * window].view(-1, window)
 
 
 def calibrate(
-    model: nn.Module, ids: Tensor, linears: Mapping[str, nn.Module], replace: Callable[[str, Tensor | None], None]
+    model: nn.Module,
+    ids: Tensor,
+    linears: Mapping[str, nn.Module],
+    replace: Callable[[str, Tensor | None], None],
 ) -> None:
     """Call `replace(name, hessian)` for each of `linears` in a layer, before the layer passes its output on.
 
@@ -127,7 +153,9 @@ def calibrate(
         x = args[0].flatten(0, -2).float()
         hessians[linear] = x.T @ x + hessians.get(linear, 0)
         if not hessians[linear].isfinite().all():
-            raise KitError(f"Calibration gives {names[linear]} inputs that are not finite. Try the model in float32.")
+            raise KitError(
+                f"Calibration gives {names[linear]} inputs that are not finite. Try the model in float32."
+            )
 
     def on_entry(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         inside = [module for module in layer.modules() if module in names]
@@ -143,7 +171,9 @@ def calibrate(
 def _own_tokenizer(model: nn.Module) -> PreTrainedTokenizerBase:
     problem = "Calibration text needs the model's tokenizer. Pass tokenizer=, or give token ids."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(find_outer(model).name_or_path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            find_outer(model).name_or_path, trust_remote_code=False
+        )
     except Exception as error:
         raise KitError(problem) from error
     if len(tokenizer) < 256:  # what transformers makes of a folder with no vocabulary

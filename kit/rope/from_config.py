@@ -20,7 +20,9 @@ def rope_parameters_by_type(config: PreTrainedConfig) -> dict[str | None, Mappin
     return by_type or ({None: parameters} if parameters.get("rope_theta") is not None else {})
 
 
-def lengths_of(config: PreTrainedConfig, parameters: Mapping[str, Any] | None = None) -> tuple[int | None, int | None]:
+def lengths_of(
+    config: PreTrainedConfig, parameters: Mapping[str, Any] | None = None
+) -> tuple[int | None, int | None]:
     """The length that a model was trained to before any scaling, and the length that its config claims.
 
     `parameters` are those of one layer type, by default the full-attention layers. A model with no limit, such as
@@ -29,13 +31,17 @@ def lengths_of(config: PreTrainedConfig, parameters: Mapping[str, Any] | None = 
     by_type = rope_parameters_by_type(config)
     if parameters is None:
         parameters = by_type.get(FULL_ATTENTION) or next(iter(by_type.values()), {})
-    claimed = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    claimed = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_seq_len", None
+    )
     if claimed is None or claimed < 1:
         return None, None
     dual_chunks = getattr(config, "dual_chunk_attention_config", None) or {}
     outer, inner = getattr(config, TRAINED_LENGTH, None), parameters.get(TRAINED_LENGTH)
     # transformers prefers the outer key, unless each layer type has parameters of its own.
-    stated = (outer or inner if None in by_type else inner or outer) or dual_chunks.get(TRAINED_LENGTH)
+    stated = (outer or inner if None in by_type else inner or outer) or dual_chunks.get(
+        TRAINED_LENGTH
+    )
     # Vicuna-16k and LongChat keep the trained length under the usual key, and the scaled one under their own.
     scaled = getattr(config, "max_sequence_length", None)
     if parameters.get("rope_type") == "linear" and scaled == claimed * parameters["factor"]:
@@ -46,7 +52,9 @@ def lengths_of(config: PreTrainedConfig, parameters: Mapping[str, Any] | None = 
 def supported_length(config: PreTrainedConfig) -> float:
     """The length that a model was trained or scaled for, or infinity if its config names none."""
     claimed, by_type = lengths_of(config)[1] or math.inf, rope_parameters_by_type(config)
-    dynamic = [rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"]
+    dynamic = [
+        rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"
+    ]
     return round(claimed * max(dynamic)) if dynamic else claimed
 
 
@@ -57,7 +65,11 @@ def is_ordinary(parameters: Mapping[str, object]) -> bool:
 
 
 def rope_of(
-    config: PreTrainedConfig, layer_type: str | None = None, *, pairing: str, pairs: int | None = None
+    config: PreTrainedConfig,
+    layer_type: str | None = None,
+    *,
+    pairing: str,
+    pairs: int | None = None,
 ) -> RopeSpec:
     """The rotary embedding that a text config gives the layers of `layer_type`, by default the full-attention ones.
 
@@ -67,28 +79,42 @@ def rope_of(
     origin, by_type = type(config).__name__, rope_parameters_by_type(config)
     layer_type = layer_type or default_layer_type(config)
     if (parameters := by_type.get(None) or by_type.get(layer_type)) is None:
-        others = f" for {layer_type!r} layers, only for {', '.join(map(repr, by_type))}" if by_type else ""
+        others = (
+            f" for {layer_type!r} layers, only for {', '.join(map(repr, by_type))}"
+            if by_type
+            else ""
+        )
         raise KitError(f"{origin} has no rotary embedding{others}.")
     kind = parameters.get("rope_type", "default")
     if not is_ordinary(parameters):
-        raise KitError(f"{origin} has a {kind} rotary embedding of its own design, which the kit cannot describe.")
+        raise KitError(
+            f"{origin} has a {kind} rotary embedding of its own design, which the kit cannot describe."
+        )
     trained, claimed = lengths_of(config, parameters)
     if trained is None or claimed is None:
-        raise KitError(f"{origin} has no max_position_embeddings, so its trained length is unknown.")
+        raise KitError(
+            f"{origin} has no max_position_embeddings, so its trained length is unknown."
+        )
     width = 2 * pairs if pairs else _rotary_width(layer_config(config, layer_type), parameters)
     if width < 2 or width % 2:
-        raise KitError(f"head_dim times partial_rotary_factor is {width}, which is not a whole number of pairs.")
+        raise KitError(
+            f"head_dim times partial_rotary_factor is {width}, which is not a whole number of pairs."
+        )
 
     theta = check_theta("rope_parameters.rope_theta", parameters.get("rope_theta"))
     # transformers starts dynamic scaling at the claimed length, whatever else the config says.
-    rope = RopeSpec("default", theta, 1.0, width, pairing, claimed if kind == "dynamic" else trained)
+    rope = RopeSpec(
+        "default", theta, 1.0, width, pairing, claimed if kind == "dynamic" else trained
+    )
     if kind == "default":
         return rope
     given = dict(parameters)
     if kind == "longrope" and config.model_type == "phimoe":  # other classes ignore this key
         given["attention_factor"] = given.get("long_mscale")
     if None not in by_type:
-        given.pop("truncate", None)  # transformers reads it only from a config with one rotary embedding
+        given.pop(
+            "truncate", None
+        )  # transformers reads it only from a config with one rotary embedding
     if given.get("factor") is None and kind in ("yarn", "longrope"):
         given["factor"] = max(claimed / trained, 1.0)
     return with_scaling(rope, kind, given.get("factor"), given, "rope_parameters.")
@@ -100,7 +126,9 @@ def default_layer_type(config: PreTrainedConfig) -> str:
     return types[0] if len(types) == 1 else FULL_ATTENTION
 
 
-def layer_config(config: PreTrainedConfig, layer_type: str | None = FULL_ATTENTION) -> PreTrainedConfig:
+def layer_config(
+    config: PreTrainedConfig, layer_type: str | None = FULL_ATTENTION
+) -> PreTrainedConfig:
     """`config` as the first layer of `layer_type` sees it. Gemma 4's head size, for one, differs by layer."""
     if not getattr(config, "is_heterogeneous", False):
         return config

@@ -61,7 +61,9 @@ class Remapping:
         """The distance that is used from each query to each key, as they broadcast. It is NaN for a hidden key."""
         true = queries - keys
         far = self.far_query_positions(queries) - self.far_key_positions(keys)
-        hidden = (true < 0) | ((self.kind == "sinks") & (true >= self.window) & (keys >= self.sinks))
+        hidden = (true < 0) | (
+            (self.kind == "sinks") & (true >= self.window) & (keys >= self.sinks)
+        )
         return np.where(hidden, np.nan, np.where(true < self.window, true, far))
 
     @property
@@ -79,20 +81,43 @@ class Remapping:
     @property
     def options(self) -> dict[str, Any]:
         """The keywords of `kit.remap_positions`."""
-        chosen = {name: getattr(self, name) for name in REMAPPINGS[self.kind] if name != "damping" or self.damping}
+        chosen = {
+            name: getattr(self, name)
+            for name in REMAPPINGS[self.kind]
+            if name != "damping" or self.damping
+        }
         return {"kind": self.kind, "window": self.window, **chosen}
 
 
 def new_remapping(
-    trained_length: int, kind: str, *, window: int | None = None, length: int | None = None, **options: object
+    trained_length: int,
+    kind: str,
+    *,
+    window: int | None = None,
+    length: int | None = None,
+    **options: object,
 ) -> Remapping:
     """Check the arguments of `kit.remap_positions`, and choose the ones that were left out."""
     kind = check_choice("kind", kind, REMAPPINGS)
-    options = {name: value for name, value in options.items() if value is not None and (name, value) != ("damping", 0)}
+    options = {
+        name: value
+        for name, value in options.items()
+        if value is not None and (name, value) != ("damping", 0)
+    }
     if unknown := sorted(options.keys() - REMAPPINGS[kind]):
-        raise KitError(f"{kind} has no {unknown[0]}=. It takes {', '.join(('window', *REMAPPINGS[kind]))}.")
-    length = USUAL_REACH * trained_length if length is None else check_integer("length", length, high=2**30)
-    sinks = check_integer("sinks", options.get("sinks", USUAL_SINKS), low=0, high=2**30) if kind == "sinks" else 0
+        raise KitError(
+            f"{kind} has no {unknown[0]}=. It takes {', '.join(('window', *REMAPPINGS[kind]))}."
+        )
+    length = (
+        USUAL_REACH * trained_length
+        if length is None
+        else check_integer("length", length, high=2**30)
+    )
+    sinks = (
+        check_integer("sinks", options.get("sinks", USUAL_SINKS), low=0, high=2**30)
+        if kind == "sinks"
+        else 0
+    )
     if window is None:
         window = max(trained_length - sinks if kind == "sinks" else trained_length // 2, 1)
     window = check_integer("window", window, high=2**30)

@@ -13,9 +13,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from transformers import PreTrainedConfig
 
-from kit.display import Summarized
-from kit.errors import KitError, check_choice, check_flag, check_index, check_integer, check_number, check_positive
-from kit.views.plots import plot_wavelengths
+from kit.display.summaries import Summarized
+from kit.errors import (
+    KitError,
+    check_choice,
+    check_flag,
+    check_index,
+    check_integer,
+    check_number,
+    check_positive,
+)
+from kit.rope.plots import plot_wavelengths
 
 KINDS = ("default", "linear", "ntk", "dynamic", "yarn", "llama3", "longrope", "stretch")
 check_factor = partial(check_number, low=1, high=1e6)
@@ -68,8 +76,14 @@ class RopeSpec(Summarized):
     def as_longrope(self) -> "RopeSpec":
         """The same rotation as a factor for each pair. `dynamic` has no such form, since it depends on the length."""
         plain = self.unscaled().frequencies()
-        short, long = (tuple((plain / self.frequencies(n)).tolist()) for n in (1, self.trained_length + 1))
-        params = {"short_factor": short, "long_factor": long, "attention_factor": self.attention_factor}
+        short, long = (
+            tuple((plain / self.frequencies(n)).tolist()) for n in (1, self.trained_length + 1)
+        )
+        params = {
+            "short_factor": short,
+            "long_factor": long,
+            "attention_factor": self.attention_factor,
+        }
         return replace(self, kind="longrope", params=params)
 
     def frequencies(self, length: int | None = None) -> np.ndarray:
@@ -86,13 +100,17 @@ class RopeSpec(Summarized):
                 growth = max(self.factor * (length / self.trained_length - 1) + 1, 1)
                 return replace(self.unscaled(), theta=self.ntk_theta(growth)).frequencies()
             case "longrope":  # Ding et al., 2024
-                return plain / np.array(self.params["long_factor" if length > self.trained_length else "short_factor"])
+                return plain / np.array(
+                    self.params["long_factor" if length > self.trained_length else "short_factor"]
+                )
             case "yarn":  # Peng et al., 2023
                 slowed = self._yarn_ramp()
             case "llama3":  # Grattafiori et al., 2024
                 turns = self.trained_length * plain / math.tau
                 low, high = self.params["low_freq_factor"], self.params["high_freq_factor"]
-                slowed = np.clip((high - turns) / (high - low or 1e-9), 0, 1)  # Llama 4 has them equal
+                slowed = np.clip(
+                    (high - turns) / (high - low or 1e-9), 0, 1
+                )  # Llama 4 has them equal
             case _:
                 return plain
         return plain * (1 - slowed + slowed / self.factor)
@@ -145,7 +163,9 @@ class RopeSpec(Summarized):
             parameters["factor"] = self.factor
         if self.kind in ("yarn", "llama3", "longrope"):
             parameters["original_max_position_embeddings"] = self.trained_length
-        return parameters | {key: list(v) if isinstance(v, tuple) else v for key, v in self.params.items()}
+        return parameters | {
+            key: list(v) if isinstance(v, tuple) else v for key, v in self.params.items()
+        }
 
     @property
     def label(self) -> str:
@@ -183,18 +203,26 @@ PARAMETERS: dict[str, dict[str, Callable[[str, object], object]]] = {
         "truncate": check_flag,
     },
     "llama3": {"low_freq_factor": check_positive, "high_freq_factor": check_positive},
-    "longrope": {"short_factor": check_stretches, "long_factor": check_stretches, "attention_factor": check_positive},
+    "longrope": {
+        "short_factor": check_stretches,
+        "long_factor": check_stretches,
+        "attention_factor": check_positive,
+    },
 }
 
 
-def with_scaling(rope: RopeSpec, kind: str, factor: object, given: Mapping[str, object], prefix: str = "") -> RopeSpec:
+def with_scaling(
+    rope: RopeSpec, kind: str, factor: object, given: Mapping[str, object], prefix: str = ""
+) -> RopeSpec:
     """`rope` with a scaling of one of transformers' kinds. Error messages put `prefix` before a parameter's name."""
     params: dict[str, Any] = {}
     for name, check in PARAMETERS[kind].items():
         if given.get(name) is not None:
             params[name] = value = check(prefix + name, given[name])
             if isinstance(value, tuple) and len(value) != rope.pairs:
-                raise KitError(f"{prefix}{name} has {len(value)} numbers for {rope.pairs} RoPE pairs.")
+                raise KitError(
+                    f"{prefix}{name} has {len(value)} numbers for {rope.pairs} RoPE pairs."
+                )
         elif name in REQUIRED:
             raise KitError(f"{prefix}{name} is missing, and {kind} scaling needs it.")
     if kind == "llama3" and params["high_freq_factor"] < params["low_freq_factor"]:
@@ -205,7 +233,12 @@ def with_scaling(rope: RopeSpec, kind: str, factor: object, given: Mapping[str, 
 
 
 def scaled_rope(
-    rope: RopeSpec, kind: str, *, factor: float | None = None, length: int | None = None, **params: object
+    rope: RopeSpec,
+    kind: str,
+    *,
+    factor: float | None = None,
+    length: int | None = None,
+    **params: object,
 ) -> RopeSpec:
     """`rope` without its own scaling, and then scaled. The arguments are those of `kit.scale_rope`.
 
@@ -223,39 +256,55 @@ def scaled_rope(
     if kind == "stretch":
         stretch = _each_pairs_stretch(params.pop("stretch", None), rope.pairs)
         _refuse_unknown(kind, params, ["stretch", "attention_factor"])
-        kind, params = "longrope", {"attention_factor": 1.0, "short_factor": stretch, "long_factor": stretch} | params
+        kind, params = (
+            "longrope",
+            {"attention_factor": 1.0, "short_factor": stretch, "long_factor": stretch} | params,
+        )
         factor = max(*stretch, 1.0) if factor is None and length is None else factor
     if factor is None and length is None and kind != "default":
         raise KitError(f"{kind} scaling needs factor=, or length= for the length to reach.")
     if kind == "default" and factor is not None and check_factor("factor", factor) != 1:
-        raise KitError('The "default" kind takes rope_theta= and no factor. For a theta from a factor, use "ntk".')
+        raise KitError(
+            'The "default" kind takes rope_theta= and no factor. For a theta from a factor, use "ntk".'
+        )
     factor = check_factor("factor", (length or trained) / trained if factor is None else factor)
     if kind == "ntk":  # bloc97, 2023
         _refuse_unknown(kind, params, [])
         return replace(rope, theta=rope.ntk_theta(factor), factor=factor)
 
     _refuse_unknown(kind, params, list(PARAMETERS[kind]))
-    defaults = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "short_factor": (1.0,) * rope.pairs}  # as in Llama 3.1
+    defaults = {
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "short_factor": (1.0,) * rope.pairs,
+    }  # as in Llama 3.1
     return with_scaling(rope, kind, factor, defaults | params)
 
 
 def describe_scaling(kind: str, factor: object = None, **params: object) -> str:
     """A short label, such as "yarn x4, beta_fast 16"."""
     words = [f"{kind} x{factor:.3g}" if isinstance(factor, int | float) else str(kind)]
-    return ", ".join(words + [f"{name} {v:g}" for name, v in params.items() if isinstance(v, int | float)])
+    return ", ".join(
+        words + [f"{name} {v:g}" for name, v in params.items() if isinstance(v, int | float)]
+    )
 
 
 def _each_pairs_stretch(stretch: object, pairs: int) -> tuple[float, ...]:
     if isinstance(stretch, Mapping):
         given = {
-            check_index("a pair in stretch", pair, pairs): check_positive("stretch", by) for pair, by in stretch.items()
+            check_index("a pair in stretch", pair, pairs): check_positive("stretch", by)
+            for pair, by in stretch.items()
         }
         return tuple(given.get(pair, 1.0) for pair in range(pairs))
     if len(stretch := check_stretches("stretch", stretch)) != pairs:
-        raise KitError(f"stretch has {len(stretch)} numbers for {pairs} RoPE pairs. A dict may name only some.")
+        raise KitError(
+            f"stretch has {len(stretch)} numbers for {pairs} RoPE pairs. A dict may name only some."
+        )
     return stretch
 
 
 def _refuse_unknown(kind: str, params: Mapping[str, object], known: list[str]) -> None:
     if unknown := sorted(params.keys() - known):
-        raise KitError(f"{kind} scaling has no {unknown[0]}=. It takes {', '.join([*known, 'rope_theta'])}.")
+        raise KitError(
+            f"{kind} scaling has no {unknown[0]}=. It takes {', '.join([*known, 'rope_theta'])}."
+        )

@@ -40,18 +40,29 @@ def add_lora(
     modules of the layers or, in an MoE, those of the attention. A vision tower is never a target.
     `train_embeddings` trains the embedding and the head in full, and `train_norms` the norms.
     """
-    rank, dropout = check_integer("rank", rank, high=4096), check_number("dropout", dropout, low=0, high=1)
+    rank, dropout = (
+        check_integer("rank", rank, high=4096),
+        check_number("dropout", dropout, low=0, high=1),
+    )
     alpha = 2 * rank if alpha is None else check_number("alpha", alpha, above=0)
     outer = without_adapter(model)
     in_text = {*find_decoder(outer).modules(), outer.get_output_embeddings()}
     modules = {name: module for name, module in outer.named_modules() if module in in_text}
-    chosen = _default_targets(outer) if targets is None else _named_targets(outer, modules, as_list(targets))
+    chosen = (
+        _default_targets(outer)
+        if targets is None
+        else _named_targets(outer, modules, as_list(targets))
+    )
 
     vocabulary = vocabulary_names(outer) if train_embeddings else []
     if any(isinstance(modules[name], PackedLinear | PackedEmbedding) for name in vocabulary):
-        raise KitError(f"train_embeddings needs unquantized embeddings. Quantize with skip={_last_parts(vocabulary)}.")
+        raise KitError(
+            f"train_embeddings needs unquantized embeddings. Quantize with skip={_last_parts(vocabulary)}."
+        )
     if both := sorted(set(vocabulary).intersection(chosen)):
-        raise KitError(f"train_embeddings trains {both[0]} in full, so it cannot be among the targets too.")
+        raise KitError(
+            f"train_embeddings trains {both[0]} in full, so it cannot be among the targets too."
+        )
     norms = set(norms_of(outer) if train_norms else ())
     whole = vocabulary + [name for name, module in modules.items() if module in norms]
     config = peft.LoraConfig(
@@ -62,28 +73,50 @@ def add_lora(
         target_modules=_shortened(outer, chosen),
         modules_to_save=_shortened(outer, whole) or None,
         fan_in_fan_out=all(isinstance(modules[name], Conv1D) for name in chosen),
-        ensure_weight_tying=train_embeddings and len({modules[name].weight for name in vocabulary}) == 1,
+        ensure_weight_tying=train_embeddings
+        and len({modules[name].weight for name in vocabulary}) == 1,
     )
     try:
         return with_adapter(outer, config)
     except ValueError as error:
-        raise KitError(f"peft cannot add this adapter to {type(outer).__name__}: {error}") from error
+        raise KitError(
+            f"peft cannot add this adapter to {type(outer).__name__}: {error}"
+        ) from error
 
 
 def _default_targets(outer: PreTrainedModel) -> list[str]:
     parts = list(layer_stack(outer))
-    if moe_modules(outer):  # the attention, or what a hybrid has in its place: they know their slot in the cache
-        parts = [child for layer in parts for child in layer.children() if hasattr(child, "layer_idx")]
+    if moe_modules(
+        outer
+    ):  # the attention, or what a hybrid has in its place: they know their slot in the cache
+        parts = [
+            child for layer in parts for child in layer.children() if hasattr(child, "layer_idx")
+        ]
         parts = [part for part in parts if not moe_modules(part)]
     inside = {module for part in parts for module in part.modules()}
     # A Mamba layer, known by its D, reads the weights of these two directly, and would pass over an adapter on them.
-    inside -= {part._modules.get(name) for part in inside if hasattr(part, "D") for name in ("dt_proj", "out_proj")}
-    return [name for name, module in outer.named_modules() if module in inside and _is_linear(module)]
+    inside -= {
+        part._modules.get(name)
+        for part in inside
+        if hasattr(part, "D")
+        for name in ("dt_proj", "out_proj")
+    }
+    return [
+        name for name, module in outer.named_modules() if module in inside and _is_linear(module)
+    ]
 
 
-def _named_targets(outer: PreTrainedModel, modules: dict[str, nn.Module], targets: list[object]) -> list[str]:
-    names = [name for name, module in modules.items() if _is_linear(module) or isinstance(module, nn.Embedding)]
-    found = [[name for name in names if f".{name}".endswith(f".{target}")] for target in targets or [""]]
+def _named_targets(
+    outer: PreTrainedModel, modules: dict[str, nn.Module], targets: list[object]
+) -> list[str]:
+    names = [
+        name
+        for name, module in modules.items()
+        if _is_linear(module) or isinstance(module, nn.Embedding)
+    ]
+    found = [
+        [name for name in names if f".{name}".endswith(f".{target}")] for target in targets or [""]
+    ]
     for target, matches in zip(targets or [""], found, strict=True):
         if not matches:
             known = ", ".join(_last_parts(_default_targets(outer)))
@@ -94,7 +127,9 @@ def _named_targets(outer: PreTrainedModel, modules: dict[str, nn.Module], target
 def _is_linear(module: nn.Module) -> bool:
     """Some routers are subclasses of Linear that return several tensors."""
     return (
-        isinstance(module, nn.Linear | Conv1D) and not hasattr(module, "num_experts") and not hasattr(module, "top_k")
+        isinstance(module, nn.Linear | Conv1D)
+        and not hasattr(module, "num_experts")
+        and not hasattr(module, "top_k")
     )
 
 
@@ -121,10 +156,18 @@ def add_prompt(model: nn.Module, *, length: int = 16, deep: bool = False) -> Any
     outer, depth = without_adapter(model), len(layer_stack(model))
     hidden = outer.get_input_embeddings().embedding_dim
     width = hidden * (depth if deep else 1)
-    sizes = {"token_dim": width, "num_layers": depth, "num_attention_heads": getattr(config, "num_attention_heads", 1)}
-    tuned = with_adapter(outer, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=length, **sizes))
+    sizes = {
+        "token_dim": width,
+        "num_layers": depth,
+        "num_attention_heads": getattr(config, "num_attention_heads", 1),
+    }
+    tuned = with_adapter(
+        outer, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=length, **sizes)
+    )
     with torch.no_grad():
-        start = tuned.word_embeddings(torch.randint(config.vocab_size, (length,), device=input_device(model)))
+        start = tuned.word_embeddings(
+            torch.randint(config.vocab_size, (length,), device=input_device(model))
+        )
         tuned.prompt_encoder["default"].embedding.weight.copy_(pad(start, (0, width - hidden)))
     if deep and depth > 1:
         _check_slices_arrive(tuned)
@@ -134,7 +177,15 @@ def add_prompt(model: nn.Module, *, length: int = 16, deep: bool = False) -> Any
 def _check_slices_arrive(tuned: PeftModel) -> None:
     """They travel as a keyword argument, which some decoders do not hand on to their layers."""
     arrived = []
-    with evaluating(tuned), pre_hooks(layer_stack(tuned), lambda _, __, given: arrived.append(SLICES in given)):
-        tuned(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(tuned)), use_cache=False)
+    with (
+        evaluating(tuned),
+        pre_hooks(layer_stack(tuned), lambda _, __, given: arrived.append(SLICES in given)),
+    ):
+        tuned(
+            input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(tuned)),
+            use_cache=False,
+        )
     if not all(arrived):
-        raise KitError(f"{type(find_decoder(tuned)).__name__} cannot take a deep prompt. Pass deep=False.")
+        raise KitError(
+            f"{type(find_decoder(tuned)).__name__} cannot take a deep prompt. Pass deep=False."
+        )

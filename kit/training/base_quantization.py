@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from kit.config.own_keys import is_packed
 from kit.errors import KitError
 from kit.model.parts import find_outer
+from kit.model.quantized import is_packed, scheme_of
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import BNB_SCHEMES, check_installed, to_bnb
 from kit.quantization.layers import Int4Linear
-from kit.quantization.quantize import HELD_AS, held_options, quantize, record, scheme_of
+from kit.quantization.quantize import HELD_AS, held_options, quantize, record
 from kit.training.base_weights import plain_name
 
 INT4_PARTS = ("weight", "groups", "scales")

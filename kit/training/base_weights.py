@@ -25,9 +25,13 @@ def plain_name(name: str) -> str:
 def base_parameters(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter that is not an adapter's. A tied one appears under each of its names."""
     outer = find_outer(model)
-    adapters = set(vars(outer).get("peft_config", ()))  # peft keeps each adapter's weights under its name
+    adapters = set(
+        vars(outer).get("peft_config", ())
+    )  # peft keeps each adapter's weights under its name
     named = outer.named_parameters(remove_duplicate=False)
-    return {plain_name(name): weight for name, weight in named if adapters.isdisjoint(name.split("."))}
+    return {
+        plain_name(name): weight for name, weight in named if adapters.isdisjoint(name.split("."))
+    }
 
 
 def float_names(model: nn.Module) -> set[str]:
@@ -45,7 +49,9 @@ def changed_weights(model: nn.Module) -> dict[str, Tensor]:
     names = sorted(model_state(model).changed_weights | trained)
     if problem := quantized_changes(model):
         raise KitError(problem)
-    return {name: weight.detach() for weight, name in {weights[name]: name for name in names}.items()}
+    return {
+        name: weight.detach() for weight, name in {weights[name]: name for name in names}.items()
+    }
 
 
 def quantized_changes(model: nn.Module) -> str | None:
@@ -66,7 +72,9 @@ def set_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         if name not in own or own[name].shape != weight.shape:
             raise ValueError(f"this model has no {name} of shape {list(weight.shape)}")
         if own[name].is_meta:
-            raise KitError(f"The adapter replaces {name}, which is offloaded. Load the model without offloading.")
+            raise KitError(
+                f"The adapter replaces {name}, which is offloaded. Load the model without offloading."
+            )
         own[name].copy_(weight)
     mark_changed(model, weights)
 

@@ -39,7 +39,11 @@ def new_rows(model: nn.Module, count: int, seed: int | None) -> dict[str, Tensor
     for name, table in _tables(find_outer(model)).items():
         weight = _floats(table).cpu()
         # The noise is small beside the rows' own spread, or a new token's logit could drown the old ones.
-        noise = torch.randn(count, weight.shape[1], generator=generator) * weight.std(dim=0) / weight.shape[1] ** 0.5
+        noise = (
+            torch.randn(count, weight.shape[1], generator=generator)
+            * weight.std(dim=0)
+            / weight.shape[1] ** 0.5
+        )
         rows[f"{name}.weight"] = weight.mean(dim=0) + noise * (seed is not None)
         if getattr(table, "bias", None) is not None:
             rows[f"{name}.bias"] = table.bias.detach().mean().repeat(count)
@@ -52,7 +56,10 @@ def append_rows(model: nn.Module, rows: Mapping[str, Tensor]) -> None:
     old_size, tables = find_decoder(model).config.vocab_size, _tables(outer)
     if {f"{name}.weight" for name in tables} != {name for name in rows if name.endswith(".weight")}:
         raise KitError("The new tokens' rows are for a model whose head is tied differently.")
-    grown = {name: _grown(table, rows[f"{name}.weight"], rows.get(f"{name}.bias")) for name, table in tables.items()}
+    grown = {
+        name: _grown(table, rows[f"{name}.weight"], rows.get(f"{name}.bias"))
+        for name, table in tables.items()
+    }
     size, embedding = old_size + len(next(iter(rows.values()))), outer.get_input_embeddings()
     for name, table in tables.items():
         for part, tensor in grown[name].items():
@@ -87,7 +94,10 @@ def _tables(outer: PreTrainedModel, *, under_adapters: bool = False) -> dict[str
         tables[name] = table = table.table if isinstance(table, PackedEmbedding) else table
         if table is None:
             del tables[name]
-        elif not (isinstance(table, nn.Embedding) or type(table) in (nn.Linear, Int8Linear)) or table.weight.is_meta:
+        elif (
+            not (isinstance(table, nn.Embedding) or type(table) in (nn.Linear, Int8Linear))
+            or table.weight.is_meta
+        ):
             raise KitError(
                 f"The {name} is a {type(table).__name__} on {table.weight.device}, which cannot grow. Call "
                 "resize_vocab before adding an adapter to it, offloading it, or quantizing it with another package."

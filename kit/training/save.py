@@ -20,11 +20,12 @@ from kit.config.own_keys import set_patch_keys
 from kit.errors import KitError, check_tokenizer, warn_user
 from kit.internals import quietly
 from kit.model.parts import find_decoder, find_outer, layer_stack
+from kit.model.quantized import scheme_of
 from kit.model.state import model_state
 from kit.patches.remap_positions import active_remapping
 from kit.patches.scale_rope import active_changes
 from kit.quantization.bnb import forget_unpacking
-from kit.quantization.quantize import scheme_of, skipped_modules
+from kit.quantization.quantize import skipped_modules
 from kit.training.base_quantization import calibrated_weights, quantization_record
 from kit.training.base_weights import changed_weights, plain_name
 from kit.training.new_tokens import added_rows
@@ -54,7 +55,9 @@ EXTRA_FILES = {
 HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 
 
-def save(model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+def save(
+    model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None
+) -> None:
     """Save a model, the adapter of a peft model, or a value head with either. A failure leaves `folder` as it was.
 
     It replaces an older save of the same kind, and refuses a folder with one of another kind.
@@ -64,22 +67,14 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBa
     tuned = find_adapter(model)
     folder = as_folder(folder)
     if tuned is not None and is_source_of(folder, model):
-        raise KitError(f"{folder} holds the model that this adapter needs. Save the adapter in a folder of its own.")
+        raise KitError(
+            f"{folder} holds the model that this adapter needs. Save the adapter in a folder of its own."
+        )
     if hasattr(model, "indices"):
-        raise KitError("The result of load_blocks cannot be saved. To save the first layers, use kit.load(layers=n).")
+        raise KitError(
+            "The result of load_blocks cannot be saved. To save the first layers, use kit.load(layers=n)."
+        )
     _write(model, folder, tokenizer)
-
-
-def save_adapter(
-    model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None, **options: object
-) -> None:
-    """Save a peft model's adapter as `save` does, also into the folder that its base came from.
-
-    `options` go to peft's `save_pretrained`.
-    """
-    if find_adapter(model) is None:
-        raise KitError("This model has no adapter. Pass what kit.add_lora or kit.add_prompt returned, or use kit.save.")
-    _write(model, as_folder(folder), tokenizer, **options)
 
 
 def save_pretrained(model: nn.Module, save_directory: PathLike, **options: object) -> None:
@@ -99,7 +94,9 @@ def find_adapter(model: PreTrainedModel) -> peft.PeftModel | None:
     if not isinstance(model, peft.PeftModel):
         tuned = model_state(outer).peft_model
         if in_model and (tuned is None or tuned.peft_config is not in_model):
-            raise KitError("This model has an adapter inside it. Pass the peft model that holds it.")
+            raise KitError(
+                "This model has an adapter inside it. Pass the peft model that holds it."
+            )
         return tuned if in_model else None
     if in_model is not (None if model.active_peft_config.is_prompt_learning else model.peft_config):
         raise KitError(
@@ -109,13 +106,23 @@ def find_adapter(model: PreTrainedModel) -> peft.PeftModel | None:
     return model
 
 
-def _write(model: nn.Module, folder: Path, tokenizer: PreTrainedTokenizerBase | None, **options: Any) -> None:
+def _write(
+    model: nn.Module, folder: Path, tokenizer: PreTrainedTokenizerBase | None, **options: Any
+) -> None:
     outer, tuned, head = find_outer(model), find_adapter(model), {}
     if (v_head := getattr(model, "_orig_mod", model)._modules.get("v_head")) is not None:
-        by_trainer, gathered = "state_dict" in options, options.pop("state_dict", None) or {}  # if they are sharded
-        head = {f"v_head.{name}": x for name, x in (_part(gathered, "v_head.") or v_head.state_dict()).items()}
+        by_trainer, gathered = (
+            "state_dict" in options,
+            options.pop("state_dict", None) or {},
+        )  # if they are sharded
+        head = {
+            f"v_head.{name}": x
+            for name, x in (_part(gathered, "v_head.") or v_head.state_dict()).items()
+        }
         options["state_dict"] = _part(gathered, "pretrained_model.") or None
-        if by_trainer and tuned is None:  # `Trainer` resumes from the model's file alone, so the head goes there too
+        if (
+            by_trainer and tuned is None
+        ):  # `Trainer` resumes from the model's file alone, so the head goes there too
             options["state_dict"] = (options["state_dict"] or outer.state_dict()) | head
     whole = tuned is None and (not head or _differs_from_its_checkpoint(outer))
     if (tokenizer := model_state(model).tokenizer if tokenizer is None else tokenizer) is not None:
@@ -145,13 +152,22 @@ def _write(model: nn.Module, folder: Path, tokenizer: PreTrainedTokenizerBase | 
             (staging / "README.md").unlink(missing_ok=True)
 
 
-def _write_model(outer: PreTrainedModel, staging: Path, state_dict: dict[str, Tensor] | None) -> None:
+def _write_model(
+    outer: PreTrainedModel, staging: Path, state_dict: dict[str, Tensor] | None
+) -> None:
     """Write a transformers model, or refuse one that would not load again."""
     if outer.get_output_embeddings() is None:
-        raise KitError(f"This {type(outer).__name__} has no LM head, so it could not be loaded as a language model.")
-    count, stated = len(layer_stack(outer)), getattr(find_decoder(outer).config, "num_hidden_layers", None)
+        raise KitError(
+            f"This {type(outer).__name__} has no LM head, so it could not be loaded as a language model."
+        )
+    count, stated = (
+        len(layer_stack(outer)),
+        getattr(find_decoder(outer).config, "num_hidden_layers", None),
+    )
     if count != stated and count != len(layer_stack(empty_model(outer.config))):
-        raise KitError(f"This model has {count} layers, and its config says {stated}. Set config.num_hidden_layers.")
+        raise KitError(
+            f"This model has {count} layers, and its config says {stated}. Set config.num_hidden_layers."
+        )
     for name, rule in MODULES_TO_PATCH_FOR_QUANTIZATION.items():
         applies = getattr(outer, "quantization_method", None) in rule["quantization_methods"]
         if applies and any(type(module).__name__ == name for module in outer.modules()):
@@ -161,7 +177,9 @@ def _write_model(outer: PreTrainedModel, staging: Path, state_dict: dict[str, Te
             )
     forget_unpacking(outer)
     outer.save_pretrained(staging, state_dict=state_dict)
-    config = copy.deepcopy(outer.config)  # as before `prepare_for_training`, whose settings would break generation
+    config = copy.deepcopy(
+        outer.config
+    )  # as before `prepare_for_training`, whose settings would break generation
     config.get_text_config().update(model_state(outer).inference_settings or {})
     set_patch_keys(config, patches_to_save(outer).as_json)
     config.save_pretrained(staging)
@@ -189,14 +207,23 @@ def _write_adapter(tuned: peft.PeftModel, staging: Path, folder: Path, **options
         "unquantized": sorted(set(map(plain_name, skipped_modules(tuned)))),
         "untied": model_state(tuned).untied,
     }
-    (staging / ADAPTER_SETTINGS).write_text(json.dumps(settings | {k: bool(v) for k, v in extras.items()}, indent=2))
+    (staging / ADAPTER_SETTINGS).write_text(
+        json.dumps(settings | {k: bool(v) for k, v in extras.items()}, indent=2)
+    )
     for key, tensors in extras.items():
         if tensors:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, staging / EXTRA_FILES[key])
+            save_file(
+                {name: tensor.contiguous() for name, tensor in tensors.items()},
+                staging / EXTRA_FILES[key],
+            )
     shared = [path for path in staging.iterdir() if path.is_file()]
-    options.setdefault("save_embedding_layers", False)  # "auto" asks the Hub, and would save all rows for a few
+    options.setdefault(
+        "save_embedding_layers", False
+    )  # "auto" asks the Hub, and would save all rows for a few
     peft.PeftModel.save_pretrained(tuned, str(staging), **options)
-    for config in staging.glob("*/adapter_config.json"):  # an adapter that is not called "default" has a subfolder
+    for config in staging.glob(
+        "*/adapter_config.json"
+    ):  # an adapter that is not called "default" has a subfolder
         for path in shared:
             shutil.copy(path, config.parent)
 
@@ -232,4 +259,8 @@ def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:
 
 
 def _part(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in state.items()
+        if name.startswith(prefix)
+    }

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from kit.checkpoint import ADAPTER_CONFIG, Checkpoint, read_json, tensors_in
-from kit.config.own_keys import is_packed
 from kit.errors import KitError
 from kit.internals import renamer
 from kit.model.parts import find_outer
-from kit.quantization.quantize import scheme_of
+from kit.model.quantized import is_packed, scheme_of
 from kit.training.base_weights import base_parameters, changed_weights, plain_name, vocabulary_names
 
 ADAPTER_SETTINGS = "kit_adapter.json"

@@ -51,7 +51,9 @@ def unsaved_patches(model: nn.Module) -> list[str]:
     return [name for name in unsaved if name not in ablations]
 
 
-def read_patches(values: Mapping[str, object], config: PreTrainedConfig, origin: str) -> SavedPatches:
+def read_patches(
+    values: Mapping[str, object], config: PreTrainedConfig, origin: str
+) -> SavedPatches:
     """The patches in `values`, which hold an `as_json`. `config` is the model's text config."""
     options = values.get(REMAPPING_KEY) or {}
     named = values.get(ABLATIONS_KEY) or {}

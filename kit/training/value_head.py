@@ -38,8 +38,15 @@ class ValueModel(peft.PeftModel):
     def __init__(self, model: PreTrainedModel, dropout: float) -> None:
         nn.Module.__init__(self)
         self.pretrained_model, self.training = model, model.training
-        summary = nn.Linear(find_decoder(model).config.hidden_size, 1, device=input_device(model), dtype=torch.float32)
-        self.v_head = nn.ModuleDict({"dropout": nn.Dropout(dropout), "summary": summary}).train(model.training)
+        summary = nn.Linear(
+            find_decoder(model).config.hidden_size,
+            1,
+            device=input_device(model),
+            dtype=torch.float32,
+        )
+        self.v_head = nn.ModuleDict({"dropout": nn.Dropout(dropout), "summary": summary}).train(
+            model.training
+        )
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -50,15 +57,23 @@ class ValueModel(peft.PeftModel):
             return getattr(self.pretrained_model, name)
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **options: object
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        **options: object,
     ) -> ValueOutput:
         """Without `labels`, logits are for the last token only. `logits_to_keep=0` gives them all."""
         options = {"logits_to_keep": int(labels is None), "use_cache": False} | options
         with final_states(self) as hidden:
-            inner = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **options)
+            inner = self.pretrained_model(
+                input_ids=input_ids, attention_mask=attention_mask, labels=labels, **options
+            )
         summary: Any = self.v_head["summary"]
         text = hidden[0][:, -input_ids.shape[1] :].to(summary.weight)  # a tuned prompt comes first
-        return ValueOutput(inner.loss, inner.logits, summary(self.v_head["dropout"](text))[..., 0].float())
+        return ValueOutput(
+            inner.loss, inner.logits, summary(self.v_head["dropout"](text))[..., 0].float()
+        )
 
     def get_base_model(self) -> PreTrainedModel:
         return find_outer(self)
@@ -77,7 +92,10 @@ class ValueModel(peft.PeftModel):
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """It also takes the inner model's weights under their own names, as `save_pretrained` writes them."""
         own = ("v_head.", "pretrained_model.")
-        named = {name if name.startswith(own) else own[1] + name: tensor for name, tensor in state_dict.items()}
+        named = {
+            name if name.startswith(own) else own[1] + name: tensor
+            for name, tensor in state_dict.items()
+        }
         return super().load_state_dict(named, strict, assign)
 
 
@@ -87,7 +105,9 @@ for _name in vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.
 
 
 @torch.inference_mode(False)
-def add_value_head(model: PreTrainedModel, source: PathLike | None = None, *, dropout: float = 0.1) -> ValueModel:
+def add_value_head(
+    model: PreTrainedModel, source: PathLike | None = None, *, dropout: float = 0.1
+) -> ValueModel:
     """Wrap a plain or a peft model so that it also gives a value for each token, as a reward model does.
 
     The head is new, unless `source` names a folder or a Hub id that holds a saved one.
@@ -103,6 +123,8 @@ def add_value_head(model: PreTrainedModel, source: PathLike | None = None, *, dr
 
 def _load_head(valued: ValueModel, path: Path) -> None:
     try:
-        valued.v_head.load_state_dict({name.removeprefix("v_head."): x for name, x in tensors_in(path)})
+        valued.v_head.load_state_dict(
+            {name.removeprefix("v_head."): x for name, x in tensors_in(path)}
+        )
     except RuntimeError as error:
         raise KitError(f"{path} does not fit this model: {error}") from error

@@ -22,12 +22,17 @@ from transformers import PreTrainedModel
 from kit.errors import KitError, warn_user
 from kit.model.changes import Bound, all_or_nothing, replace_method
 from kit.model.parts import find_decoder, find_outer, layer_stack
+from kit.model.quantized import keep_nf4_layout, scheme_of
 from kit.model.state import model_state, update_state
 from kit.model.tokens import positions_from_mask
-from kit.quantization.bnb import keep_nf4_layout
 from kit.quantization.dequantize import dequantize, dequantize_head
-from kit.quantization.quantize import scheme_of
-from kit.training.base_weights import base_parameters, mark_changed, plain_name, quantized_changes, untie_head
+from kit.training.base_weights import (
+    base_parameters,
+    mark_changed,
+    plain_name,
+    quantized_changes,
+    untie_head,
+)
 from kit.training.save import find_adapter, save_pretrained
 
 SLICES = "kit_prompts"
@@ -43,8 +48,12 @@ def without_adapter(model: nn.Module) -> Any:
                 "further, keep a LoRA with kit.merge_adapter(model), or load the model without it."
             )
         warn_user("This replaces the adapter that the model had.")
-    elif (last := model_state(outer).peft_model) is not None:  # peft's own `merge_and_unload` took the last one off
-        mark_changed(outer, [f"{name}.weight" for name in vars(last.base_model)["targeted_module_names"]])
+    elif (
+        last := model_state(outer).peft_model
+    ) is not None:  # peft's own `merge_and_unload` took the last one off
+        mark_changed(
+            outer, [f"{name}.weight" for name in vars(last.base_model)["targeted_module_names"]]
+        )
     if problem := quantized_changes(remove_adapter(outer)):
         warn_user(problem)
     return outer
@@ -71,7 +80,9 @@ def remove_adapter(model: nn.Module) -> PreTrainedModel:
     """Unlike peft's `unload`, this puts back the originals of modules that were trained whole."""
     outer = find_outer(model)
     if "peft_config" in vars(outer):
-        mark_changed(outer, [name for name, weight in base_parameters(outer).items() if weight.requires_grad])
+        mark_changed(
+            outer, [name for name, weight in base_parameters(outer).items() if weight.requires_grad]
+        )
     for name, module in reversed(list(outer.named_modules())):
         if isinstance(module, AuxiliaryTrainingWrapper):
             outer.set_submodule(name, module.original_module)
@@ -109,11 +120,18 @@ def merge_adapter(model: nn.Module) -> PreTrainedModel:
     if it or the embedding has a LoRA. A failure or an interrupt leaves the adapter in place.
     """
     if (tuned := find_adapter(model)) is None or tuned.active_peft_config.is_prompt_learning:
-        raise KitError("merge_adapter takes a model with a LoRA adapter. A tuned prompt cannot be merged.")
+        raise KitError(
+            "merge_adapter takes a model with a LoRA adapter. A tuned prompt cannot be merged."
+        )
     if (scheme := scheme_of(tuned)) not in (None, "int8", "int4", "nf4", "fp4", "llm.int8"):
-        raise KitError(f"A {scheme} model cannot be dequantized. Load the adapter on the unquantized model.")
+        raise KitError(
+            f"A {scheme} model cannot be dequantized. Load the adapter on the unquantized model."
+        )
     # peft adds into the weights in place. The backup is kept on the CPU, so that a GPU needs no room for it.
-    outer, floats = find_outer(tuned), [w for w in _adapted(tuned).values() if w.is_floating_point() and not w.is_meta]
+    outer, floats = (
+        find_outer(tuned),
+        [w for w in _adapted(tuned).values() if w.is_floating_point() and not w.is_meta],
+    )
     backup = {weight: weight.detach().to("cpu", copy=True) for weight in floats}
     try:
         return _merge(tuned)
@@ -127,18 +145,31 @@ def merge_adapter(model: nn.Module) -> PreTrainedModel:
 def _merge(model: PreTrainedModel) -> PreTrainedModel:
     outer = find_outer(model)
     mark_changed(
-        outer, [*_adapted(outer), *(n for n, weight in base_parameters(outer).items() if weight.requires_grad)]
+        outer,
+        [
+            *_adapted(outer),
+            *(n for n, weight in base_parameters(outer).items() if weight.requires_grad),
+        ],
     )
-    if scheme_of(outer):  # peft picks its layers' classes by what they wrap, so the adapter is built again on floats
+    if scheme_of(
+        outer
+    ):  # peft picks its layers' classes by what they wrap, so the adapter is built again on floats
         config = copy.deepcopy(model.active_peft_config)
-        state = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+        state = peft.get_peft_model_state_dict(
+            model, adapter_name=model.active_adapter, save_embedding_layers=False
+        )
         dequantize(remove_adapter(model))
         update_state(outer, changed_weights=frozenset(base_parameters(outer)))
         peft.set_peft_model_state_dict(model := peft.get_peft_model(outer, config), state)
-    if any(isinstance(one, BaseTunerLayer) for one in (outer.get_input_embeddings(), outer.get_output_embeddings())):
+    if any(
+        isinstance(one, BaseTunerLayer)
+        for one in (outer.get_input_embeddings(), outer.get_output_embeddings())
+    ):
         untie_head(outer)
     for layer in outer.modules():
-        if isinstance(layer, BaseTunerLayer):  # peft appends to this list, which could not be undone
+        if isinstance(
+            layer, BaseTunerLayer
+        ):  # peft appends to this list, which could not be undone
             layer.merged_adapters = list(layer.merged_adapters)
     return remove_adapter(model.merge_and_unload()).requires_grad_()
 
@@ -147,18 +178,24 @@ def _adapted(model: nn.Module) -> dict[str, Tensor]:
     """The base weights that merging changes."""
     kinds, modules = BaseTunerLayer | AuxiliaryTrainingWrapper, find_outer(model).named_modules()
     owners = tuple(f"{plain_name(name)}." for name, module in modules if isinstance(module, kinds))
-    return {name: weight for name, weight in base_parameters(model).items() if name.startswith(owners)}
+    return {
+        name: weight for name, weight in base_parameters(model).items() if name.startswith(owners)
+    }
 
 
 def connect_prompt(tuned: Any) -> None:
     if tuned.active_peft_config.peft_type != "PROMPT_TUNING":
         return
     replace_method(tuned, "get_prompt", _first_slice)
-    del tuned.word_embeddings  # peft keeps the embedding that it found, which `quantize` may replace
+    del (
+        tuned.word_embeddings
+    )  # peft keeps the embedding that it found, which `quantize` may replace
     tuned.word_embeddings = _CurrentEmbedding(_embed, tuned)
     hooks = [find_decoder(tuned).register_forward_pre_hook(_before_decoder, with_kwargs=True)]
     for index, layer in list(enumerate(layer_stack(tuned)))[1:]:
-        hooks.append(layer.register_forward_pre_hook(partial(_before_layer, index), with_kwargs=True))
+        hooks.append(
+            layer.register_forward_pre_hook(partial(_before_layer, index), with_kwargs=True)
+        )
     update_state(tuned, prompt_hooks=tuple(hooks))
 
 
@@ -190,7 +227,9 @@ def _before_decoder(decoder: nn.Module, args: Any, given: dict[str, object]) -> 
     slices = model_state(decoder).prompt_slices
     update_state(decoder, prompt_slices=())
     if len(slices) > 1:
-        given = given | {SLICES: slices}  # as a keyword, a checkpointed layer has them again when it runs again
+        given = given | {
+            SLICES: slices
+        }  # as a keyword, a checkpointed layer has them again when it runs again
     mask = given.get("attention_mask")
     if given.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
         given = given | {"position_ids": positions_from_mask(mask, args, given)}
@@ -201,4 +240,7 @@ def _before_layer(index: int, _: nn.Module, args: Any, given: dict[str, Any]) ->
     if SLICES not in given:
         return None
     hidden, prompt = args[0], given[SLICES][index]
-    return (hidden + pad(prompt.to(hidden), (0, 0, 0, hidden.shape[1] - prompt.shape[1])), *args[1:]), given
+    return (
+        hidden + pad(prompt.to(hidden), (0, 0, 0, hidden.shape[1] - prompt.shape[1])),
+        *args[1:],
+    ), given

@@ -41,58 +41,90 @@ class Case:
     def __str__(self) -> str:
         heads = f"{self.kv_heads * self.group}/{self.kv_heads} heads of {self.head_dim}"
         keys = f", {self.queries + self.cached} keys" if self.cached else ""
-        words = [f"batch {self.batch}, {heads}, {self.queries} {'token' if self.queries == 1 else 'tokens'}{keys}"]
-        words += [f"{name} {getattr(self, name)}".replace("torch.", "") for name in self.unusual() if name not in SIZES]
+        words = [
+            f"batch {self.batch}, {heads}, {self.queries} {'token' if self.queries == 1 else 'tokens'}{keys}"
+        ]
+        words += [
+            f"{name} {getattr(self, name)}".replace("torch.", "")
+            for name in self.unusual()
+            if name not in SIZES
+        ]
         return ", ".join(words)
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.batch * self.kv_heads * self.group * self.queries * (self.queries + self.cached), self.head_dim
+        return self.batch * self.kv_heads * self.group * self.queries * (
+            self.queries + self.cached
+        ), self.head_dim
 
     @property
     def extensions(self) -> list[str]:
         """What this case asks for that many attention functions do not offer."""
-        return [name for name in EXTENSIONS if getattr(self, name)] + [V_HEAD_SIZE] * bool(self.v_dim)
+        return [name for name in EXTENSIONS if getattr(self, name)] + [V_HEAD_SIZE] * bool(
+            self.v_dim
+        )
 
     def inputs(self, device: Device) -> tuple[list[Any], dict[str, Any]]:
         """[q, k, v], and the keywords that differ from the defaults."""
         keys = self.queries + self.cached
-        shapes = [(self.kv_heads * self.group, self.queries), (self.kv_heads, keys), (self.kv_heads, keys)]
+        shapes = [
+            (self.kv_heads * self.group, self.queries),
+            (self.kv_heads, keys),
+            (self.kv_heads, keys),
+        ]
         tensors = [self._heads(*shape, seed, device) for seed, shape in enumerate(shapes)]
         options = {name: getattr(self, name) for name in self.unusual() if name in KEYWORDS}
         if self.spans is not None:
             options["spans"] = self._spans().to(device, torch.int32)
         if self.sinks:
-            options["sinks"] = torch.linspace(1, 3, self.kv_heads * self.group).to(device, self.dtype)
+            options["sinks"] = torch.linspace(1, 3, self.kv_heads * self.group).to(
+                device, self.dtype
+            )
         if self.rotated:
             options["cos"], options["sin"] = self._tables(device)
         return tensors, options
 
     def differentiated(self, args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
-        return dict(zip("qkv", args, strict=True)) | ({"the sinks": options["sinks"]} if self.sinks else {})
+        return dict(zip("qkv", args, strict=True)) | (
+            {"the sinks": options["sinks"]} if self.sinks else {}
+        )
 
-    def outputs(self, function: Callable[..., object], args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
+    def outputs(
+        self, function: Callable[..., object], args: list[Any], options: dict[str, Any]
+    ) -> dict[str, Tensor]:
         outs = call_foreign(function, args, options)
         return {"output": outs[0], "log-sum-exp": outs[1]} if self.return_lse else {"output": outs}
 
     def lacking(self, *functions: Callable[..., object]) -> str:
         """The first option of this case that the signature of one of `functions` rules out, or ""."""
         keywords = set(self.inputs("cpu")[1])
-        if missing := {name for function in functions for name in keywords - accepted(function, keywords)}:
+        if missing := {
+            name for function in functions for name in keywords - accepted(function, keywords)
+        }:
             return min(missing)
         # A signature cannot show whether V may have its own head size, so the other extensions stand for it.
-        return V_HEAD_SIZE if self.v_dim and not all(accepted(function, EXTENSIONS) for function in functions) else ""
+        return (
+            V_HEAD_SIZE
+            if self.v_dim and not all(accepted(function, EXTENSIONS) for function in functions)
+            else ""
+        )
 
     def option_refusable_by(self, function: Callable[..., object]) -> str:
         """An extension of this case that `function` takes only through **options, and so has not claimed, or ""."""
-        return self.extensions[0] if self.extensions and parameters_of(function).keys().isdisjoint(EXTENSIONS) else ""
+        return (
+            self.extensions[0]
+            if self.extensions and parameters_of(function).keys().isdisjoint(EXTENSIONS)
+            else ""
+        )
 
     def simpler(self) -> Iterator["Case"]:
         """Cases one step plainer than this, the boldest steps first."""
         unusual = self.unusual()
         for name in reversed(unusual):
             yield replace(self, **{name: getattr(Case, name)})
-        for name in (name for name in unusual if name in (*SIZES, "window", "prefix") and name != "head_dim"):
+        for name in (
+            name for name in unusual if name in (*SIZES, "window", "prefix") and name != "head_dim"
+        ):
             value = getattr(self, name)
             for less in dict.fromkeys(int(value * share) for share in (1 / 2, 3 / 4, 7 / 8, 0.999)):
                 if less > 0 or name == "cached":
@@ -104,7 +136,9 @@ class Case:
 
     def _heads(self, heads: int, tokens: int, seed: int, device: Device) -> Tensor:
         size = self.v_dim if seed == 2 and self.v_dim else self.head_dim
-        x = torch.randn(self.batch, heads, tokens, size, generator=torch.Generator().manual_seed(seed))
+        x = torch.randn(
+            self.batch, heads, tokens, size, generator=torch.Generator().manual_seed(seed)
+        )
         x = (x * (self.gain if seed < 2 else 1)).to(device, self.dtype)
         match self.layout:
             case "token major":  # as transformers' projections give them
@@ -117,26 +151,50 @@ class Case:
         return x
 
     def _tables(self, device: Device) -> list[Tensor]:
-        rows, pairs = 1 if self.tables == "shared" else self.batch, int(self.head_dim * (self.rotated or 1)) // 2
-        angles = 3 * torch.randn(rows, self.queries, pairs, generator=torch.Generator().manual_seed(3))
+        rows, pairs = (
+            1 if self.tables == "shared" else self.batch,
+            int(self.head_dim * (self.rotated or 1)) // 2,
+        )
+        angles = 3 * torch.randn(
+            rows, self.queries, pairs, generator=torch.Generator().manual_seed(3)
+        )
         tables = [table.to(device, self.dtype) for table in (angles.cos(), angles.sin())]
         # transformers' tables hold each angle twice, and the kernels get the first half.
-        return [table.repeat(1, 1, 2)[..., :pairs] for table in tables] if self.tables == "strided" else tables
+        return (
+            [table.repeat(1, 1, 2)[..., :pairs] for table in tables]
+            if self.tables == "strided"
+            else tables
+        )
 
     def _spans(self) -> Tensor:
-        keys, shape = self.queries + self.cached, (self.batch, self.kv_heads * self.group, self.queries)
+        keys, shape = (
+            self.queries + self.cached,
+            (self.batch, self.kv_heads * self.group, self.queries),
+        )
         if self.spans == "scattered":
-            return torch.randint(keys + 1, (*shape, 2), generator=torch.Generator().manual_seed(4)).sort().values
+            return (
+                torch.randint(keys + 1, (*shape, 2), generator=torch.Generator().manual_seed(4))
+                .sort()
+                .values
+            )
         marks = torch.arange(1, self.batch + 1)[:, None, None] * keys // (self.batch + 1)
-        first, stop = (marks, torch.tensor(keys)) if self.spans == "left padding" else (torch.tensor(0), marks + 1)
-        return torch.stack([end.expand(self.batch, 1, self.queries) for end in (first, stop)], dim=-1)
+        first, stop = (
+            (marks, torch.tensor(keys))
+            if self.spans == "left padding"
+            else (torch.tensor(0), marks + 1)
+        )
+        return torch.stack(
+            [end.expand(self.batch, 1, self.queries) for end in (first, stop)], dim=-1
+        )
 
 
 class RopeCase(Case):
     def inputs(self, device: Device) -> tuple[list[Any], dict[str, Any]]:
         """[x, cos, sin], and the keywords that differ from the defaults."""
         x = self._heads(self.kv_heads * self.group, self.queries, 0, device)
-        return [x, *self._tables(device)], {} if self.pairing == "halves" else {"pairing": self.pairing}
+        return [x, *self._tables(device)], {} if self.pairing == "halves" else {
+            "pairing": self.pairing
+        }
 
     def differentiated(self, args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
         return {"x": args[0]}
@@ -201,8 +259,14 @@ ROPE_CASES = [
         *(RopeCase(queries, group=2) for queries in (1, 2, 17, 64, 259)),
         *(RopeCase(17, head_dim=size) for size in (8, 80, 256)),
         RopeCase(131, group=3, head_dim=128),
-        *(RopeCase(19, head_dim=size, rotated=share) for size, share in ((64, 0.25), (80, 0.3), (128, 0.5))),
-        *(RopeCase(19, batch=3, group=2, tables=tables) for tables in ("shared", "per row", "strided")),
+        *(
+            RopeCase(19, head_dim=size, rotated=share)
+            for size, share in ((64, 0.25), (80, 0.3), (128, 0.5))
+        ),
+        *(
+            RopeCase(19, batch=3, group=2, tables=tables)
+            for tables in ("shared", "per row", "strided")
+        ),
         *(RopeCase(19, batch=2, group=3, layout=layout) for layout in LAYOUTS),
         *(RopeCase(37, head_dim=64, dtype=dtype) for dtype in HALF_TYPES),
     )

@@ -14,13 +14,14 @@ from matplotlib.figure import Figure
 
 from kit import kernels
 from kit.devices import Device, choose_device
-from kit.display import Summarized, progress
+from kit.display.progress import progress
+from kit.display.summaries import Summarized
 from kit.errors import KitError
 from kit.kernels.launch import HAS_TRITON, SETTINGS, launch_settings, noting_edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import is_kernel, name_of
-from kit.views.plots import plot_errors, plot_margins
 from kit.workbench.cases import ATTENTION_CASES, ROPE_CASES, Case, representatives
+from kit.workbench.check_plots import plot_errors, plot_margins
 from kit.workbench.compiler_report import DoesNotCompile, check_targets, compile_launches
 from kit.workbench.given_case import GivenCase
 from kit.workbench.outcome import AnyCase, Function, Outcome, outcome_of, results
@@ -62,23 +63,34 @@ class Check(Summarized):
             return plot_margins(self.table.set_index("case")["error"], ax=ax)
         if self.smallest.errors is None:
             raise KitError(f"There are no errors to draw: {self.smallest.problem}")
-        return plot_errors(self.smallest.errors.numpy(), self.smallest.worst, str(self.smallest.case), ax=ax)
+        return plot_errors(
+            self.smallest.errors.numpy(), self.smallest.worst, str(self.smallest.case), ax=ax
+        )
 
     def _summary(self) -> tuple[str, dict[str, Any]]:
         failed, total = (self.table["problem"] != "").sum(), len(self.table)
         if self.smallest is None:
-            title, rows = f"passed all {total} cases", {"worst error": f"{self.table['error'].max():.0%} of the limit"}
+            title, rows = (
+                f"passed all {total} cases",
+                {"worst error": f"{self.table['error'].max():.0%} of the limit"},
+            )
         else:
             title = f"failed {failed} of {total} cases"
             rows = {"smallest failure": str(self.smallest.case), "problem": self.smallest.problem}
             if self.smallest.errors is not None:
-                hint = ", and workbench.diff of your edited function shows what you changed" * bool(self.edits)
+                hint = ", and workbench.diff of your edited function shows what you changed" * bool(
+                    self.edits
+                )
                 rows["next"] = f"This result's plot() shows where it is wrong{hint}."
         if self.edits:
             rows["your edits"] = ", ".join(self.edits)
         if self.skipped:
-            names = {option: f"{option}=" if option.isidentifier() else option for option in self.skipped}
-            rows["not tested"] = ", ".join(f"{names[option]} ({count})" for option, count in self.skipped.items())
+            names = {
+                option: f"{option}=" if option.isidentifier() else option for option in self.skipped
+            }
+            rows["not tested"] = ", ".join(
+                f"{names[option]} ({count})" for option, count in self.skipped.items()
+            )
         if self.unreached:
             rows["never reached"] = "\n".join(self.unreached)
         if self.compiled_for:
@@ -112,7 +124,9 @@ def check(
     device, chosen = choose_device(device), _as_cases(cases)
     check_targets(target or [])
     if not (callable(fn) and callable(reference)) or is_kernel(fn):
-        raise KitError(f"A check takes two functions that return their results; got {fn!r} and {reference!r}.")
+        raise KitError(
+            f"A check takes two functions that return their results; got {fn!r} and {reference!r}."
+        )
     interpreted = HAS_TRITON and device.type == "cpu"
     # A GPU keeps the table's tiles, which are the ones that it will run.
     tiles = SETTINGS.get().tiles or (SMALL_TILES if interpreted else None)
@@ -123,7 +137,9 @@ def check(
         triton_internals().covering() if interpreted else nullcontext() as coverage,
     ):
         run = partial(
-            _with_each_config, partial(outcome_of, fn, reference, device=device, gradients=gradients), coverage
+            _with_each_config,
+            partial(outcome_of, fn, reference, device=device, gradients=gradients),
+            coverage,
         )
         outcomes = [run(case) for case in progress(chosen, desc="checking", unit="case")]
         first = next((outcome for outcome in outcomes if outcome.problem), None)
@@ -131,18 +147,29 @@ def check(
     skipped = Counter(outcome.lacks for outcome in outcomes if outcome.lacks)
     outcomes = [outcome for outcome in outcomes if not outcome.lacks]
     if not outcomes:
-        raise KitError(f"{name_of(fn)} could run none of the cases, because it lacks {', '.join(skipped)}.")
+        raise KitError(
+            f"{name_of(fn)} could run none of the cases, because it lacks {', '.join(skipped)}."
+        )
 
     unreached, compiled_for = [], None
     if coverage is not None and smallest is None:
         unreached = unreached_branches(coverage.functions, coverage.lines)
-        has_own_code = any(is_users(function.__code__.co_filename) for function in coverage.functions)
+        has_own_code = any(
+            is_users(function.__code__.co_filename) for function in coverage.functions
+        )
         if target and has_own_code and not triton_internals().compiler_is_off():
             smallest, compiled_for = _compile(fn, [one.case for one in outcomes], gradients, target)
-            outcomes = [smallest if smallest and one.case == smallest.case else one for one in outcomes]
-    rows = [(str(one.case), None if one.errors is None else one.errors.max().item(), one.problem) for one in outcomes]
+            outcomes = [
+                smallest if smallest and one.case == smallest.case else one for one in outcomes
+            ]
+    rows = [
+        (str(one.case), None if one.errors is None else one.errors.max().item(), one.problem)
+        for one in outcomes
+    ]
     table = pd.DataFrame(rows, columns=["case", "error", "problem"])
-    return Check(name_of(fn), table, smallest, skipped, launches, unreached, compiled_for, sorted(edits))
+    return Check(
+        name_of(fn), table, smallest, skipped, launches, unreached, compiled_for, sorted(edits)
+    )
 
 
 def check_attention(
@@ -193,19 +220,27 @@ def _with_each_config(run: Callable[[AnyCase], Outcome], coverage: Any, case: An
         coverage.choice, coverage.tuned = len(outcomes), {}
         outcomes.append(outcome := run(case))
         if outcome.problem and coverage.tuned:
-            return replace(outcome, problem=f"with {' and '.join(coverage.tuned)}: {outcome.problem}")
+            return replace(
+                outcome, problem=f"with {' and '.join(coverage.tuned)}: {outcome.problem}"
+            )
     return max(outcomes, key=lambda one: 0 if one.errors is None else one.errors.max().item())
 
 
-def _compile(fn: Function, cases: list[Any], gradients: bool, target: str) -> tuple[Outcome | None, str | None]:
+def _compile(
+    fn: Function, cases: list[Any], gradients: bool, target: str
+) -> tuple[Outcome | None, str | None]:
     """Returns the first failure, or `target` on success."""
     compiled_for = None
     for case in progress(
-        representatives(cases) if isinstance(cases[0], Case) else cases, desc="compiling", unit="case"
+        representatives(cases) if isinstance(cases[0], Case) else cases,
+        desc="compiling",
+        unit="case",
     ):
         args, options = case.inputs("cpu")
         try:
-            compile_launches(partial(results, fn, case, args, options, gradients), target, SMALL_TILES)
+            compile_launches(
+                partial(results, fn, case, args, options, gradients), target, SMALL_TILES
+            )
         except DoesNotCompile as error:
             return Outcome(case, str(error)), None
         except Exception:  # it serves this case without Triton, or it looks at results, which compiling does not give
@@ -216,7 +251,10 @@ def _compile(fn: Function, cases: list[Any], gradients: bool, target: str) -> tu
 
 def _shrink(failure: Outcome, run: Callable[[AnyCase], Outcome]) -> Outcome:
     """Take any simpler case that fails in the same way, until none does."""
-    tried, waiting = {failure.case}, list(failure.case.simpler()) if isinstance(failure.case, Case) else []
+    tried, waiting = (
+        {failure.case},
+        list(failure.case.simpler()) if isinstance(failure.case, Case) else [],
+    )
     while waiting and len(tried) <= MOST_SHRINKING_STEPS:
         if (case := waiting.pop(0)) not in tried and case.queries + case.cached > 0:
             tried.add(case)

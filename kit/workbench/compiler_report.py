@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map
 
 from kit import kernels
 from kit.devices import DType
-from kit.display import Tabulated, progress
+from kit.display.progress import progress
+from kit.display.summaries import Tabulated
 from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, noting_edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
@@ -81,7 +82,11 @@ class CompileReport(Tabulated):
     def _tables(self) -> list[pd.DataFrame]:
         """One table would be too wide for a notebook."""
         table = self.table.set_index(["kernel", "target"])
-        last = [name for name in ("config", *InnerLoop._fields) if name in table and table[name].notna().any()]
+        last = [
+            name
+            for name in ("config", *InnerLoop._fields)
+            if name in table and table[name].notna().any()
+        ]
         return [
             table.drop(columns=["config", *InnerLoop._fields], errors="ignore"),
             *([table[last].astype("string").fillna("")] if last else []),
@@ -104,17 +109,25 @@ def compile_report(
     rows, ptx, lines = [], {}, []
     with noting_edits() as edits:
         for target in check_targets(targets):
-            for name, (launch, compiled) in compile_launches(call, target, tiles, name_of(fn)).items():
+            for name, (launch, compiled) in compile_launches(
+                call, target, tiles, name_of(fn)
+            ).items():
                 ptx[name, target] = assembly = compiled.asm["ptx" if target in GPUS else "amdgcn"]
                 code = disassemble(compiled) if target in GPUS else None
                 loop, body = inner_loop(compiled, code) if code else (InnerLoop(), [])
                 row = {"kernel": name, "target": target}
                 resources = _resources(compiled, target, assembly, code)
                 rows.append(row | {"config": launch.config} | resources | loop._asdict())
-                lines += [row | line for line in count_by_line(launch, code.instructions, body)] if code else []
+                lines += (
+                    [row | line for line in count_by_line(launch, code.instructions, body)]
+                    if code
+                    else []
+                )
     table = pd.DataFrame(rows).astype(dict.fromkeys(InnerLoop._fields, "Int64"))
     table = table if table["config"].any() else table.drop(columns="config")
-    return CompileReport(table, ptx, pd.DataFrame(lines, columns=["kernel", "target", *LINE_COLUMNS]), sorted(edits))
+    return CompileReport(
+        table, ptx, pd.DataFrame(lines, columns=["kernel", "target", *LINE_COLUMNS]), sorted(edits)
+    )
 
 
 def compile_launches(
@@ -132,8 +145,13 @@ def compile_launches(
         try:
             compiled = triton_internals().compile_launch(launch, target)
         except Exception as error:
-            which, reason = f" with {launch.config}" if launch.config else "", explain_compile_error(error, launch)
-            raise DoesNotCompile(f"{name} does not compile for {target}{which}: {reason}") from error
+            which, reason = (
+                f" with {launch.config}" if launch.config else "",
+                explain_compile_error(error, launch),
+            )
+            raise DoesNotCompile(
+                f"{name} does not compile for {target}{which}: {reason}"
+            ) from error
         if all(compiled.hash != other.hash for _, other in found.values()):
             variants[name] += 1
             found[f"{name} ({variants[name]})" if variants[name] > 1 else name] = launch, compiled
@@ -171,7 +189,11 @@ def kernel_report(
 
 
 def sweep_tiles(
-    fn: Callable[..., object], *args: object, tiles: Iterable[Tiles], target: str = "sm_90", **kwargs: object
+    fn: Callable[..., object],
+    *args: object,
+    tiles: Iterable[Tiles],
+    target: str = "sm_90",
+    **kwargs: object,
 ) -> pd.DataFrame:
     """Run `compile_report` with each of `tiles`, on a function that calls the kit's attention kernels.
 
@@ -181,9 +203,13 @@ def sweep_tiles(
     (target,) = check_targets(target)
     candidates = [tiles] if isinstance(tiles, Tiles) else list(tiles)
     if not all(isinstance(candidate, Tiles) for candidate in candidates):
-        raise KitError(f"tiles must be a list of workbench.Tiles(queries, keys, warps, stages); got {candidates}.")
+        raise KitError(
+            f"tiles must be a list of workbench.Tiles(queries, keys, warps, stages); got {candidates}."
+        )
     if (edits := edits_of(fn)) and edits.tiles:
-        raise KitError(f"{name_of(fn)} has tiles of its own. To sweep them, make it without tiles=.")
+        raise KitError(
+            f"{name_of(fn)} has tiles of its own. To sweep them, make it without tiles=."
+        )
     rows = [
         vars(candidate) | row
         for candidate in progress(candidates, desc="compiling")
@@ -195,20 +221,37 @@ def sweep_tiles(
 
 
 def _try_tiles(
-    fn: Callable[..., object], args: Sequence[Any], kwargs: dict[str, object], tiles: Tiles, target: str
+    fn: Callable[..., object],
+    args: Sequence[Any],
+    kwargs: dict[str, object],
+    tiles: Tiles,
+    target: str,
 ) -> list[dict[object, object]]:
-    if tiles.queries * tiles.keys >= REGISTERS_PER_MULTIPROCESSOR:  # the compiler would take minutes to agree
-        return [{"fits": False, "error": "The tile of scores alone would fill a multiprocessor's registers."}]
+    if (
+        tiles.queries * tiles.keys >= REGISTERS_PER_MULTIPROCESSOR
+    ):  # the compiler would take minutes to agree
+        return [
+            {
+                "fits": False,
+                "error": "The tile of scores alone would fill a multiprocessor's registers.",
+            }
+        ]
     try:
-        table = compile_report(fn, *args, targets=target, tiles=tiles, **kwargs).table.drop(columns="target")
+        table = compile_report(fn, *args, targets=target, tiles=tiles, **kwargs).table.drop(
+            columns="target"
+        )
     except DoesNotCompile as error:
         return [{"fits": False, "error": str(error)}]
     if not table["fits"].all():
-        table.loc[~table["fits"], "error"] = f"It needs more shared or tensor memory than {target} has."
+        table.loc[~table["fits"], "error"] = (
+            f"It needs more shared or tensor memory than {target} has."
+        )
     elif args and getattr(args[0], "is_cuda", False):
         try:
             with launch_settings(tiles=tiles):
-                table["ms"] = median_milliseconds(lambda: _on_triton(fn)(*args, **kwargs), args[0].device)
+                table["ms"] = median_milliseconds(
+                    lambda: _on_triton(fn)(*args, **kwargs), args[0].device
+                )
         except triton_internals().OutOfResources as error:  # this GPU is smaller than `target`
             table = table.assign(fits=False, error=str(error))
     return table.to_dict("records")
@@ -233,7 +276,9 @@ def _on_triton(function: Any) -> Callable[..., Any]:
     return function
 
 
-def _resources(compiled: Any, target: str, assembly: str, code: MachineCode | None) -> dict[str, object]:
+def _resources(
+    compiled: Any, target: str, assembly: str, code: MachineCode | None
+) -> dict[str, object]:
     shared, gpu = compiled.metadata.shared, GPUS.get(target)
     if code:
         registers, spills = _number(r"REG:(\d+)", code.usage), _number(r"STACK:(\d+)", code.usage)
@@ -264,5 +309,7 @@ def occupancy(gpu: Gpu, registers: int, shared: int, warps: int) -> float:
 
 def _number(pattern: str, text: str) -> int:
     if (match := re.search(pattern, text)) is None:
-        raise KitError(f"The compiler's output has no {pattern!r}. This version of Triton is not supported.")
+        raise KitError(
+            f"The compiler's output has no {pattern!r}. This version of Triton is not supported."
+        )
     return int(match[1])

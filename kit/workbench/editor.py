@@ -12,13 +12,18 @@ from html import escape
 from typing import Any
 
 from kit import kernels
-from kit.display import as_plain_text, in_notebook
+from kit.display.progress import in_notebook
+from kit.display.summaries import as_plain_text
 from kit.errors import KitError, check_choice
 from kit.kernels.launch import Edits, triton_internals
 from kit.kernels.tile_sizes import Tiles
 
 MODULES = ("tiling", "rotary", "prefill", "decode", "backward")
-DIFF_COLOURS = {"+": "#2ea04340", "-": "#f8514940", "@": "#388bfd30"}  # translucent, for a light or a dark theme
+DIFF_COLOURS = {
+    "+": "#2ea04340",
+    "-": "#f8514940",
+    "@": "#388bfd30",
+}  # translucent, for a light or a dark theme
 
 
 def kernel_source(name: str) -> str:
@@ -40,7 +45,10 @@ def kernel_source(name: str) -> str:
     lines = ["import triton", "import triton.language as tl", "", "from kit import workbench"]
     if imports:
         lines += ["", "with workbench.keeping_edits(globals()):"]
-        lines += [f"    from {module} import {', '.join(names)}" for module, names in sorted(imports.items())]
+        lines += [
+            f"    from {module} import {', '.join(names)}"
+            for module, names in sorted(imports.items())
+        ]
     role = "rope" if name == "rope_kernel" else "attention"
     last = f"my_{role} = workbench.{role}_with({name}, namespace=globals())"
     return "\n".join([*lines, "", "", inspect.getsource(function), "", last])
@@ -73,14 +81,20 @@ def attention_with(
     steps, unless decode is edited too, and has no gradient unless both backward kernels are. `tiles` replaces
     the table's. With `namespace=globals()`, the edited functions of other cells join in; `del` one to drop it.
     """
-    others = {name: function for name, function in _edited_in(namespace or {}).items() if name != "rope_kernel"}
+    others = {
+        name: function
+        for name, function in _edited_in(namespace or {}).items()
+        if name != "rope_kernel"
+    }
     edits = _build_edits(others | _by_name(functions), tiles)
     if list(edits.kernels) == ["rope"]:
         raise KitError(f"kernels.attention never runs {', '.join(edits.functions)}.")
     return _through(kernels.attention, edits)
 
 
-def rope_with(*functions: object, namespace: Mapping[str, object] | None = None) -> Callable[..., object]:
+def rope_with(
+    *functions: object, namespace: Mapping[str, object] | None = None
+) -> Callable[..., object]:
     """Make a version of `kernels.rope` in which your Triton `functions` replace the kit's of the same names."""
     edits = _build_edits(_edited_in(namespace or {}) | _by_name(functions), None)
     if edits.kernels and "rope" not in edits.kernels:
@@ -99,7 +113,9 @@ class Diff(str):
             f'<div style="background-color:{DIFF_COLOURS.get(line[:1], "transparent")}">{escape(line)}</div>'
             for line in repr(self).splitlines()
         )
-        return as_plain_text(f'<pre style="margin:0;white-space:pre;overflow-x:auto;font-size:11px">{lines}</pre>')
+        return as_plain_text(
+            f'<pre style="margin:0;white-space:pre;overflow-x:auto;font-size:11px">{lines}</pre>'
+        )
 
 
 def diff(function: Callable[..., object]) -> Diff:
@@ -107,8 +123,13 @@ def diff(function: Callable[..., object]) -> Diff:
     edits = edits_of(function)
     lines: list[str] = []
     for name, edited in (edits.functions if edits else _by_name([function])).items():
-        ours, theirs = (textwrap.dedent(inspect.getsource(one.fn)).splitlines() for one in (_stock()[name], edited))
-        lines += difflib.unified_diff(ours, theirs, f"the kit's {name}", f"your {name}", lineterm="", n=2)
+        ours, theirs = (
+            textwrap.dedent(inspect.getsource(one.fn)).splitlines()
+            for one in (_stock()[name], edited)
+        )
+        lines += difflib.unified_diff(
+            ours, theirs, f"the kit's {name}", f"your {name}", lineterm="", n=2
+        )
     return Diff("\n".join(lines))
 
 
@@ -124,7 +145,9 @@ def _through(public: Callable[..., object], edits: Edits) -> Callable[..., objec
 
     # With no `backend` to pass, nothing can route around the edit.
     signature = inspect.signature(public)
-    parameters = [one for one in signature.parameters.values() if one.name not in ("backend", "_edits")]
+    parameters = [
+        one for one in signature.parameters.values() if one.name not in ("backend", "_edits")
+    ]
     vars(run).update(__signature__=signature.replace(parameters=parameters), edits=edits)
     run.__name__ = run.__qualname__ = f"edited {public.__name__}"
     return run
@@ -135,7 +158,9 @@ def _by_name(functions: Sequence[Any]) -> dict[str, Any]:
         if not triton_internals().is_jitted(function):
             raise KitError(f"Expected a @triton.jit function; got {function!r}.")
         if function.__name__ not in _stock():
-            raise KitError(f"{function.__name__} must keep the name of what it replaces: one of {', '.join(_stock())}.")
+            raise KitError(
+                f"{function.__name__} must keep the name of what it replaces: one of {', '.join(_stock())}."
+            )
     return {function.__name__: function for function in functions}
 
 
@@ -166,7 +191,11 @@ def _build_edits(given: dict[str, Any], tiles: Tiles | None) -> Edits:
                 functions[used] = callee
             changes[used], further = rebuilt(used, callee)
             reached |= further
-        if "sees" in given and "queries_that_see_all" in changes and "queries_that_see_all" not in given:
+        if (
+            "sees" in given
+            and "queries_that_see_all" in changes
+            and "queries_that_see_all" not in given
+        ):
             changes["queries_that_see_all"] = shims.no_query_sees_all
         if reached:
             function = internals.with_globals(function, changes)
@@ -198,4 +227,9 @@ def _stock() -> dict[str, Any]:
     """Every Triton function of the kit, by name."""
     is_jitted = triton_internals().is_jitted
     modules = [importlib.import_module(f"kit.kernels.{module}") for module in MODULES]
-    return {name: value for module in modules for name, value in vars(module).items() if is_jitted(value)}
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if is_jitted(value)
+    }

@@ -28,7 +28,11 @@ class GivenCase:
     @property
     def dtype(self) -> torch.dtype:
         """The narrowest float type among the arguments."""
-        return min((x.dtype for x in floats_in(self.args)), key=lambda dtype: dtype.itemsize, default=torch.float32)
+        return min(
+            (x.dtype for x in floats_in(self.args)),
+            key=lambda dtype: dtype.itemsize,
+            default=torch.float32,
+        )
 
     def lacking(self, *functions: Callable[..., object]) -> str:
         return ""
@@ -43,17 +47,27 @@ class GivenCase:
         chosen: dict[str, Tensor] = {}
         marked = any(x.requires_grad for x in floats_in(self.args))
         for index, (given, copy) in enumerate(zip(self.args, args, strict=True)):
-            tensors = [y for x, y in zip(floats_in(given), floats_in(copy), strict=True) if x.requires_grad == marked]
+            tensors = [
+                y
+                for x, y in zip(floats_in(given), floats_in(copy), strict=True)
+                if x.requires_grad == marked
+            ]
             chosen |= _numbered(f"argument {index}", tensors)
         if not chosen:
             raise KitError("gradients=True needs a tensor of floats among the arguments.")
         return chosen
 
-    def outputs(self, function: Callable[..., object], args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
+    def outputs(
+        self, function: Callable[..., object], args: list[Any], options: dict[str, Any]
+    ) -> dict[str, Tensor]:
         outs = tree_leaves(result := run(function, *args))
         if not (outs and all(isinstance(out, Tensor) for out in outs)):
-            raise KitError(f"{name_of(function)} must return one or more tensors; got {type(result).__name__}.")
-        message = f"{name_of(function)} has no backward pass. Give it one with torch.autograd.Function."
+            raise KitError(
+                f"{name_of(function)} must return one or more tensors; got {type(result).__name__}."
+            )
+        message = (
+            f"{name_of(function)} has no backward pass. Give it one with torch.autograd.Function."
+        )
         if not any(out.requires_grad for out in outs):
             outs = [without_backward(out, floats_in(args), message) for out in outs]
         return _numbered("output", outs)
@@ -76,4 +90,6 @@ def _copy(x: Tensor, device: Device) -> Tensor:
 def _described(x: object) -> str:
     if not isinstance(x, Tensor):
         return f"{x!r:.40}"
-    return f"{dtype_name(x.dtype)} {list(x.shape)}" + ("" if x.is_contiguous() else f" with strides {x.stride()}")
+    return f"{dtype_name(x.dtype)} {list(x.shape)}" + (
+        "" if x.is_contiguous() else f" with strides {x.stride()}"
+    )

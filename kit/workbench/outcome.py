@@ -21,7 +21,13 @@ from kit.workbench.source_lines import explain_run_error
 
 AnyCase = Case | GivenCase
 Function = Callable[..., object]
-ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_permuted, torch.empty_strided, Tensor.new_empty)
+ALLOCATORS = (
+    torch.empty,
+    torch.empty_like,
+    torch.empty_permuted,
+    torch.empty_strided,
+    Tensor.new_empty,
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,9 @@ class Outcome:
     lacks: str = ""  # what kept the case from running, such as a missing option
 
 
-def outcome_of(fn: Function, reference: Function, case: AnyCase, device: torch.device, gradients: bool) -> Outcome:
+def outcome_of(
+    fn: Function, reference: Function, case: AnyCase, device: torch.device, gradients: bool
+) -> Outcome:
     if case.dtype == torch.bfloat16 and device.type == "cuda" and capability(device) < 80:
         return Outcome(case, lacks="bfloat16, which this GPU lacks")
     if lacking := case.lacking(fn, reference):
@@ -47,7 +55,9 @@ def outcome_of(fn: Function, reference: Function, case: AnyCase, device: torch.d
     except Exception as error:
         if refused := case.option_refusable_by(reference):
             return Outcome(case, lacks=refused)
-        raise KitError(f"The reference itself fails on {case}: {explain_run_error(error)}") from error
+        raise KitError(
+            f"The reference itself fails on {case}: {explain_run_error(error)}"
+        ) from error
     if any(x.isnan().any() for x in exact.values()):
         return Outcome(case, lacks="a reference that is free of NaN")
 
@@ -77,8 +87,13 @@ def results(
     with torch.set_grad_enabled(gradients):
         found = case.outputs(function, args, options)
     if gradients:
-        outs, generator = [out for out in found.values() if out.requires_grad], torch.Generator().manual_seed(5)
-        d_outs = [torch.randn(out.shape, generator=generator).to(case.dtype).to(out) for out in outs]
+        outs, generator = (
+            [out for out in found.values() if out.requires_grad],
+            torch.Generator().manual_seed(5),
+        )
+        d_outs = [
+            torch.randn(out.shape, generator=generator).to(case.dtype).to(out) for out in outs
+        ]
         # Given tensors, `grad` would be a call that `_EmptyIsNan` handles, and so is switched off for.
         ends = [[get_gradient_edge(x) for x in tensors] for tensors in (outs, leaves.values())]
         grads = run(torch.autograd.grad, *ends, d_outs, allow_unused=True)
@@ -87,23 +102,42 @@ def results(
     return {name: x.detach() for name, x in found.items()}
 
 
-def _compared(case: AnyCase, got: dict[str, Tensor], exact: dict[str, Tensor], plain: dict[str, Tensor]) -> Outcome:
+def _compared(
+    case: AnyCase, got: dict[str, Tensor], exact: dict[str, Tensor], plain: dict[str, Tensor]
+) -> Outcome:
     if isinstance(case, Case) and got["output"].dtype != case.dtype:
         return Outcome(case, f"returned {got['output'].dtype} for {case.dtype} inputs")
     kinds = [[(x.dtype, list(x.shape)) for x in one.values()] for one in (got, plain)]
     if isinstance(case, GivenCase) and kinds[0] != kinds[1]:
-        return Outcome(case, "returned {}, where the reference returns {}".format(*(str(one)[1:-1] for one in kinds)))
+        return Outcome(
+            case,
+            "returned {}, where the reference returns {}".format(
+                *(str(one)[1:-1] for one in kinds)
+            ),
+        )
 
     shares = {
-        name: errors(x, exact[name]).cpu() / _limit(exact[name], plain[name]) for name, x in got.items() if x.numel()
+        name: errors(x, exact[name]).cpu() / _limit(exact[name], plain[name])
+        for name, x in got.items()
+        if x.numel()
     }
     if not shares:
         return Outcome(case, errors=torch.zeros(1, 1))
-    worst = max(shares, key=lambda name: min(shares[name].max().item(), 1))  # a wrong output before its gradients
+    worst = max(
+        shares, key=lambda name: min(shares[name].max().item(), 1)
+    )  # a wrong output before its gradients
     share, table = shares[worst].max().item(), torch.atleast_2d(shares[worst])
-    how = "NaN, infinite or never written" if share == torch.inf else f"off by {share:,.1f} times the limit"
+    how = (
+        "NaN, infinite or never written"
+        if share == torch.inf
+        else f"off by {share:,.1f} times the limit"
+    )
     # Attention's tensors are drawn as [B, H, T, D], and any other as rows and columns.
-    table = table.reshape(*table.shape, 1, 1).flatten(3) if isinstance(case, Case) else table.flatten(0, -2)
+    table = (
+        table.reshape(*table.shape, 1, 1).flatten(3)
+        if isinstance(case, Case)
+        else table.flatten(0, -2)
+    )
     return Outcome(case, f"the {worst} is {how}" if share > 1 else "", table, worst)
 
 
@@ -121,8 +155,12 @@ def _widened(x: Tensor) -> Tensor:
 class _EmptyIsNan(TorchFunctionMode):
     """Fresh memory often holds the last result, which would hide an output that is never written."""
 
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         out = function(*args, **kwargs or {})
         if function in ALLOCATORS:
-            out.data.fill_(torch.nan if out.is_floating_point() else 113)  # any unlikely integer will do
+            out.data.fill_(
+                torch.nan if out.is_floating_point() else 113
+            )  # any unlikely integer will do
         return out

@@ -17,7 +17,11 @@ from kit.workbench.machine_code import Instruction
 
 LINE_COLUMNS = ("function", "line", "source", "instructions", "in_loop")
 KIT = str(Path(kit.__path__[0]))
-LIBRARIES = (KIT + "/", *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), "<frozen")
+LIBRARIES = (
+    KIT + "/",
+    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
+    "<frozen",
+)
 
 
 def is_users(filename: str) -> bool:
@@ -32,9 +36,18 @@ def name_line(filename: str, line: int, function: str) -> str:
 def explain_run_error(error: BaseException) -> str:
     """The innermost error, and the innermost line of the user's that led to it."""
     chain = list(_causes(error))
-    frames = [frame for one in chain for frame in traceback.extract_tb(one.__traceback__) if is_users(frame.filename)]
+    frames = [
+        frame
+        for one in chain
+        for frame in traceback.extract_tb(one.__traceback__)
+        if is_users(frame.filename)
+    ]
     cause = next((one for one in chain if type(one).__name__ != "InterpreterError"), error)
-    where = f"\n  at {name_line(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name)}" if frames else ""
+    where = (
+        f"\n  at {name_line(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name)}"
+        if frames
+        else ""
+    )
     return f"{type(cause).__name__}: {cause}{where}"
 
 
@@ -44,11 +57,18 @@ def explain_compile_error(error: BaseException, launch: object) -> str:
     functions = {function.src: function.fn for function in triton_internals().functions_of(launch)}
     message = getattr(chain[-1], "error_message", None) or str(chain[-1])
     for one in reversed(chain):
-        function, line = functions.get(getattr(one, "src", None)), getattr(getattr(one, "node", None), "lineno", None)
+        function, line = (
+            functions.get(getattr(one, "src", None)),
+            getattr(getattr(one, "node", None), "lineno", None),
+        )
         if function is not None and line is not None and is_users(function.__code__.co_filename):
             source, start = inspect.getsourcelines(function)
-            decorators = next(index for index, text in enumerate(source) if text.lstrip().startswith("def "))
-            where = name_line(function.__code__.co_filename, start + decorators + line - 1, function.__name__)
+            decorators = next(
+                index for index, text in enumerate(source) if text.lstrip().startswith("def ")
+            )
+            where = name_line(
+                function.__code__.co_filename, start + decorators + line - 1, function.__name__
+            )
             return f"{message}\n  at {where}"
     return str(chain[-1])
 
@@ -60,20 +80,33 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def count_by_line(launch: object, code: list[Instruction], loop: list[Instruction]) -> list[dict[str, object]]:
+def count_by_line(
+    launch: object, code: list[Instruction], loop: list[Instruction]
+) -> list[dict[str, object]]:
     """A row for each source line. An instruction counts for the user's line that led to it, or else for the kit's."""
     names: dict[tuple[str, int], str] = {}
     for function in triton_internals().functions_of(launch):
         source, start = inspect.getsourcelines(function.fn)
-        names |= {(function.fn.__code__.co_filename, start + i): function.__name__ for i in range(len(source))}
+        names |= {
+            (function.fn.__code__.co_filename, start + i): function.__name__
+            for i in range(len(source))
+        }
 
     def line_of(instruction: Instruction) -> tuple[str, int]:
         places = instruction.origin or [("", 0)]
         return min(places, key=lambda place: (not is_users(place[0]), not place[0].startswith(KIT)))
 
     rows, in_loop = [], Counter(map(line_of, loop))
-    for place, count in sorted(Counter(map(line_of, code)).items(), key=lambda x: (not is_users(x[0][0]), x[0])):
-        values = (names.get(place, ""), place[1], linecache.getline(*place).strip(), count, in_loop[place])
+    for place, count in sorted(
+        Counter(map(line_of, code)).items(), key=lambda x: (not is_users(x[0][0]), x[0])
+    ):
+        values = (
+            names.get(place, ""),
+            place[1],
+            linecache.getline(*place).strip(),
+            count,
+            in_loop[place],
+        )
         rows.append(dict(zip(LINE_COLUMNS, values, strict=True)))
     return rows
 
@@ -91,13 +124,22 @@ def unreached_branches(functions: set[Any], lines: set[tuple[str, int]]) -> list
         ran = {line for file, line in lines if file == filename}
         for node, side in _never_entered(tree, ran):
             if is_users(filename) or isinstance(node, ast.For | ast.While):
-                found.add((function.__name__, node.lineno, side + name_line(filename, node.lineno, function.__name__)))
+                found.add(
+                    (
+                        function.__name__,
+                        node.lineno,
+                        side + name_line(filename, node.lineno, function.__name__),
+                    )
+                )
     return [description for *_, description in sorted(found)]
 
 
 def _never_entered(node: ast.AST, ran: set[int]) -> Iterator[tuple[ast.stmt, str]]:
     """Outermost branches only."""
-    for side, block in (("", getattr(node, "body", [])), ("the else of ", getattr(node, "orelse", []))):
+    for side, block in (
+        ("", getattr(node, "body", [])),
+        ("the else of ", getattr(node, "orelse", [])),
+    ):
         entered = not block or not ran.isdisjoint(range(block[0].lineno, block[-1].end_lineno + 1))
         if not entered and isinstance(node, ast.If | ast.For | ast.While):
             yield node, side

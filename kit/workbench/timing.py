@@ -38,9 +38,13 @@ def random_heads(
     return q, k, v
 
 
-def rotary_tables(tokens: int, pairs: int, *, dtype: torch.dtype, device: Device) -> tuple[Tensor, Tensor]:
+def rotary_tables(
+    tokens: int, pairs: int, *, dtype: torch.dtype, device: Device
+) -> tuple[Tensor, Tensor]:
     """cos and sin [1, tokens, pairs] for theta 10,000."""
-    angles = torch.arange(tokens, device=device)[None, :, None] * 1e4 ** (-torch.arange(pairs, device=device) / pairs)
+    angles = torch.arange(tokens, device=device)[None, :, None] * 1e4 ** (
+        -torch.arange(pairs, device=device) / pairs
+    )
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 

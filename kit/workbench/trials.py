@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from kit import kernels
-from kit.display import Summarized
+from kit.display.summaries import Summarized
 from kit.errors import KitError
 from kit.kernels.launch import noting_edits
 from kit.model.changes import all_or_nothing, post_hooks
 from kit.model.lm_head import chunks_of, divergence, token_losses
 from kit.model.parts import attention_modules, find_decoder
+from kit.model.run_once import hidden_and_head, run_once
 from kit.model.tokens import TokenIds, as_batch, real_tokens
 from kit.patches.patch import suspended
 from kit.patches.use_kernels import use_kernels
-from kit.probes.loss import hidden_and_head, run_once
 from kit.workbench.timing import median_milliseconds
 
 
@@ -52,8 +52,14 @@ class Trial(Summarized):
     def _summary(self) -> tuple[str, dict[str, object]]:
         verdict = "none: all are within rounding noise"
         if (layer := self.first_diverging_layer) is not None:
-            verdict = "{}, off by {error:.2g} where rounding gives {noise:.2g}".format(layer, **self.table.loc[layer])
-        times = "{:.1f} ms to {:.1f} ms".format(*self.milliseconds) if self.milliseconds else "needs a GPU"
+            verdict = "{}, off by {error:.2g} where rounding gives {noise:.2g}".format(
+                layer, **self.table.loc[layer]
+            )
+        times = (
+            "{:.1f} ms to {:.1f} ms".format(*self.milliseconds)
+            if self.milliseconds
+            else "needs a GPU"
+        )
         return "Trial on the model", {
             "first diverging layer": verdict,
             "logit KL": f"{self.kl:.2g} nats",
@@ -94,13 +100,22 @@ def trial(
         time_before = _time(model, batch)
     with use_kernels(model, attention=_rounded_otherwise, backend="torch"):
         noise = _differences(_run(model, batch)[0], outputs_before)
-    table = pd.DataFrame({"error": _differences(outputs_after, outputs_before), "noise": noise}).rename_axis("layer")
+    table = pd.DataFrame(
+        {"error": _differences(outputs_after, outputs_before), "noise": noise}
+    ).rename_axis("layer")
     table["limit"] = 4 * table["noise"] + max(torch.finfo(find_decoder(model).dtype).eps, 1e-5)
 
     before, after = (hidden[:, :-1][scored] for hidden in (before, after))
-    kl = torch.cat([divergence(*(head(x[c]).cpu().double() for x in (after, before))) for c in chunks_of(before, head)])
+    kl = torch.cat(
+        [
+            divergence(*(head(x[c]).cpu().double() for x in (after, before)))
+            for c in chunks_of(before, head)
+        ]
+    )
     targets = batch["input_ids"][:, 1:][scored][None]
-    loss_before, loss_after = (token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after))
+    loss_before, loss_after = (
+        token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after)
+    )
     times = (time_before, time_after) if time_before and time_after else None
     return Trial(table, kl.mean().item(), loss_before, loss_after, launches, times, sorted(edits))
 
@@ -112,17 +127,27 @@ def _rounded_otherwise(q: Tensor, k: Tensor, v: Tensor, *, scale: float, **optio
 
 def _differences(outputs: list[Tensor], baseline: list[Tensor]) -> list[float]:
     return [
-        ((new - old).norm() / old.norm().clamp(min=1e-30)).item() for new, old in zip(outputs, baseline, strict=True)
+        ((new - old).norm() / old.norm().clamp(min=1e-30)).item()
+        for new, old in zip(outputs, baseline, strict=True)
     ]
 
 
-def _run(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
+def _run(
+    model: nn.Module, batch: Mapping[str, Tensor]
+) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
     """Each attention's output at real tokens, the final hidden states, and the head."""
     outputs, real = [], real_tokens(batch).cpu()
-    with post_hooks(attention_modules(model).values(), lambda _, __, out: outputs.append(out[0].cpu()[real].float())):
+    with post_hooks(
+        attention_modules(model).values(),
+        lambda _, __, out: outputs.append(out[0].cpu()[real].float()),
+    ):
         return outputs, *hidden_and_head(model, batch)
 
 
 def _time(model: nn.Module, batch: Mapping[str, Tensor]) -> float | None:
     device = batch["input_ids"].device
-    return median_milliseconds(lambda: run_once(model, batch), device) if device.type == "cuda" else None
+    return (
+        median_milliseconds(lambda: run_once(model, batch), device)
+        if device.type == "cuda"
+        else None
+    )

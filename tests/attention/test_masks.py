@@ -15,7 +15,10 @@ def test_spans_say_what_transformers_own_mask_says(monkeypatch, data):
     kv_offset, length = data.draw(st.integers(0, past)), past + q_length
     edges = st.tuples(st.integers(0, length), st.integers(0, length))
     padded = edges.map(lambda edge: [edge[0] <= i < edge[1] for i in range(length)])
-    rows = data.draw(st.none() | st.tuples(padded, padded | st.lists(st.booleans(), min_size=length, max_size=length)))
+    rows = data.draw(
+        st.none()
+        | st.tuples(padded, padded | st.lists(st.booleans(), min_size=length, max_size=length))
+    )
     functions = [
         masking_utils.causal_mask_function,
         masking_utils.sliding_window_causal_mask_function(3),
@@ -31,7 +34,9 @@ def test_spans_say_what_transformers_own_mask_says(monkeypatch, data):
         "attention_mask": rows and torch.tensor(rows),
     }
     expected = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
-    spans, mask, *starts, _ = masks.read_mask(masks.span_mask(**arguments), q_length, arguments["kv_length"])
+    spans, mask, *starts, _ = masks.read_mask(
+        masks.span_mask(**arguments), q_length, arguments["kv_length"]
+    )
     if mask is None:
         keys = torch.arange(arguments["kv_length"])
         mask = visible(keys[-q_length:], keys, spans=spans)

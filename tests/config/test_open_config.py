@@ -19,13 +19,28 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model_type": "phi3", "original_max_position_embeddings": 16, "rope_scaling": {"type": "yarn", **STRETCHES}},
+        {
+            "model_type": "phi3",
+            "original_max_position_embeddings": 16,
+            "rope_scaling": {"type": "yarn", **STRETCHES},
+        },
         {"model_type": "phi3", "rope_scaling": {"type": "longrope", **STRETCHES}},
         {"model_type": "qwen3", "num_key_value_heads": 2, "use_qk_norm": True},
         {"model_type": "glm"},
         {"is_causal": False},
-        {"model_type": "mistral", "num_key_value_heads": 2, "layer_types": ["full_attention", "sliding_attention"]},
-        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}},
+        {
+            "model_type": "mistral",
+            "num_key_value_heads": 2,
+            "layer_types": ["full_attention", "sliding_attention"],
+        },
+        {
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 1.0,
+            }
+        },
     ],
     ids=str,
 )
@@ -45,7 +60,9 @@ def test_numbers_written_as_strings(family):
         return str(value) if isinstance(value, int | float) else value
 
     values = tiny_config(family).to_dict()
-    assert_same_config(open_config(quoted(values) | {"label2id": values["label2id"]}).config, tiny_config(family))
+    assert_same_config(
+        open_config(quoted(values) | {"label2id": values["label2id"]}).config, tiny_config(family)
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +72,10 @@ def test_numbers_written_as_strings(family):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "phi3", "attention_bias": True}, "attention_bias"),
-        ({"dual_chunk_attention_config": {"original_max_position_embeddings": 16}}, "dual_chunk_attention_config"),
+        (
+            {"dual_chunk_attention_config": {"original_max_position_embeddings": 16}},
+            "dual_chunk_attention_config",
+        ),
     ],
 )
 def test_an_ignored_key_that_may_change_the_maths_is_refused(changes, key):
@@ -87,7 +107,9 @@ def with_points(value):
     return float(value) if type(value) is int else value
 
 
-@pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "gemma3", "mpt", "qwen2_vl", "llava", "bamba"])
+@pytest.mark.parametrize(
+    "family", [*CURRENT_FAMILIES, "gemma3", "mpt", "qwen2_vl", "llava", "bamba"]
+)
 def test_whole_numbers_written_with_a_point(family):
     values = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
     clean, pointed = (open_config(one).config for one in (values, with_points(values)))
@@ -136,14 +158,24 @@ def test_a_window_that_only_the_cache_would_follow_is_removed():
     with pytest.raises(kit.KitError, match="sliding_window = 8"):
         open_config(LLAMA | {"sliding_window": 8})
     ignored = open_config(tiny_config(sliding_window=8))
-    mistral = {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 8, "use_sliding_window": False}
+    mistral = {
+        "model_type": "mistral",
+        "num_key_value_heads": 2,
+        "sliding_window": 8,
+        "use_sliding_window": False,
+    }
     for opened in (ignored, open_config(LLAMA | mistral)):
-        assert getattr(opened.config, "sliding_window", None) is None and "removed" in opened.repairs[0]
+        assert (
+            getattr(opened.config, "sliding_window", None) is None
+            and "removed" in opened.repairs[0]
+        )
 
 
 def test_windowed_layers_with_no_window():
     assert (
-        open_config(tiny_config("qwen2").to_dict() | {"use_sliding_window": False}).config.layer_types
+        open_config(
+            tiny_config("qwen2").to_dict() | {"use_sliding_window": False}
+        ).config.layer_types
         == ["full_attention"] * 2
     )
     with pytest.raises(kit.KitError, match="sliding_window is null"):
@@ -152,14 +184,22 @@ def test_windowed_layers_with_no_window():
 
 def test_another_familys_name_for_a_type_that_transformers_knows_gets_a_warning():
     with pytest.warns(kit.KitWarning, match="class of its own for helium"):
-        assert open_config(LLAMA | {"model_type": "helium"}, family="llama").config.model_type == "llama"
+        assert (
+            open_config(LLAMA | {"model_type": "helium"}, family="llama").config.model_type
+            == "llama"
+        )
 
 
 def test_keys_that_name_code_are_dropped():
-    opened = open_config(LLAMA | {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "a.B"}})
+    opened = open_config(
+        LLAMA | {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "a.B"}}
+    )
     assert opened.config._attn_implementation is None and not hasattr(opened.config, "auto_map")
     assert opened.unused == ("attn_implementation", "auto_map")
-    code = {"_attn_implementation_internal": "someone/kernel", "experts_implementation": "someone/kernel"}
+    code = {
+        "_attn_implementation_internal": "someone/kernel",
+        "experts_implementation": "someone/kernel",
+    }
     config = open_config({"model_type": "gemma3", "text_config": code} | code).config
     assert "someone" not in repr((vars(config), vars(config.text_config)))
 
@@ -167,9 +207,17 @@ def test_keys_that_name_code_are_dropped():
 @pytest.mark.parametrize(
     ("family", "overrides", "expected"),
     [
-        ("gpt2", {"num_layers": np.int64(1), "norm_eps": 0.5}, {"n_layer": 1, "layer_norm_epsilon": 0.5}),
+        (
+            "gpt2",
+            {"num_layers": np.int64(1), "norm_eps": 0.5},
+            {"n_layer": 1, "layer_norm_epsilon": 0.5},
+        ),
         ("gemma2", {"num_layers": 1, "activation": "relu"}, {"layer_types": ["sliding_attention"]}),
-        ("gemma2", {"activation": "relu", "dtype": torch.float16}, {"hidden_activation": "relu", "dtype": torch.half}),
+        (
+            "gemma2",
+            {"activation": "relu", "dtype": torch.float16},
+            {"hidden_activation": "relu", "dtype": torch.half},
+        ),
         ("mistral", {"sliding_window": None, "max_length": 99}, {"sliding_window": None}),
         ("qwen3_moe", {"sliding_window": 5, "experts": 8}, {"sliding_window": 5, "num_experts": 8}),
         (
@@ -196,5 +244,7 @@ def test_overrides_by_a_specs_field_names(family, overrides, expected):
     ],
 )
 def test_overrides_of_the_rotary_embedding(overrides, expected):
-    rope = kit.read_spec(tiny_config(max_position_embeddings=64, rope_parameters=YARN), overrides=overrides).rope
+    rope = kit.read_spec(
+        tiny_config(max_position_embeddings=64, rope_parameters=YARN), overrides=overrides
+    ).rope
     assert (rope.kind, rope.theta, rope.factor, rope.trained_length) == expected

@@ -34,13 +34,22 @@ def test_every_spelling_of_a_scaling_gives_one_spec():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"rope_scaling": {"type": "linear", "rope_type": "dynamic", "factor": 2}}, "rope_type.*type.*disagree"),
+        (
+            {"rope_scaling": {"type": "linear", "rope_type": "dynamic", "factor": 2}},
+            "rope_type.*type.*disagree",
+        ),
         ({"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}, "rope_theta.*disagree"),
         ({"rope_scaling": {"type": "spiral", "factor": 2}}, "rope_scaling.type.*spiral"),
-        *(({"rope_scaling": {"type": "yarn", "factor": bad}}, "factor") for bad in (0, True, float("nan"), 0.5, [2])),
+        *(
+            ({"rope_scaling": {"type": "yarn", "factor": bad}}, "factor")
+            for bad in (0, True, float("nan"), 0.5, [2])
+        ),
         ({"rope_scaling": {"type": "linear"}}, "Missing.*factor"),
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
-        ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "1 numbers for 8"),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}},
+            "1 numbers for 8",
+        ),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_attention_heads": 5}, "hidden size"),
@@ -64,18 +73,25 @@ def test_a_bad_value_names_its_file_and_field(tmp_path, changes, named):
 @pytest.mark.parametrize("theta", [{"rope_theta": 1e6}, {"rope_parameters": {"rope_theta": 1e6}}])
 def test_theta_survives_scaling(theta):
     scaling = {"rope_scaling": {"type": "linear", "factor": 2}}
-    for spec in (kit.read_spec(LLAMA | theta | scaling), kit.read_spec(LLAMA | theta, overrides=scaling)):
+    for spec in (
+        kit.read_spec(LLAMA | theta | scaling),
+        kit.read_spec(LLAMA | theta, overrides=scaling),
+    ):
         assert (spec.rope.theta, spec.rope.kind) == (1e6, "linear")
         assert spec.to_transformers().rope_parameters["rope_theta"] == 1e6
 
 
-@pytest.mark.parametrize(("changes", "expected"), [({"head_dim": 32}, 32), ({"head_dim": None}, 16), ({}, 16)])
+@pytest.mark.parametrize(
+    ("changes", "expected"), [({"head_dim": 32}, 32), ({"head_dim": None}, 16), ({}, 16)]
+)
 def test_head_size(changes, expected):
     spec = spec_of(**changes)
     assert spec.head_dim == spec.rope.width == spec.to_transformers().head_dim == expected
 
 
-@pytest.mark.parametrize("window", [{"sliding_window": None}, {"sliding_window": 32, "use_sliding_window": False}])
+@pytest.mark.parametrize(
+    "window", [{"sliding_window": None}, {"sliding_window": 32, "use_sliding_window": False}]
+)
 def test_a_window_that_is_off(window):
     assert spec_of(**window).sliding_window is None
     assert spec_of(**window).layer(1) == (spec_of().rope, None)
@@ -83,7 +99,9 @@ def test_a_window_that_is_off(window):
 
 def test_overrides_take_either_name_and_catch_a_slip():
     scaled = LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500}}
-    spec = kit.read_spec(scaled, overrides={"num_layers": 1, "rope_theta": 1e5, "rope_scaling": None})
+    spec = kit.read_spec(
+        scaled, overrides={"num_layers": 1, "rope_theta": 1e5, "rope_scaling": None}
+    )
     assert (spec.num_layers, spec.rope.theta, spec.rope.kind) == (1, 1e5, "default")
     with pytest.raises(kit.KitError, match="Did you mean 'num_layers'"):
         kit.read_spec(LLAMA, overrides={"num_layer": 1})
@@ -96,12 +114,16 @@ def test_the_family_comes_from_the_argument_or_the_architecture():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(tmp_path, encoding):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding=encoding, newline="\r\n")
+    (tmp_path / "config.json").write_text(
+        json.dumps(LLAMA, indent=1), encoding=encoding, newline="\r\n"
+    )
     assert kit.read_spec(tmp_path) == spec_of()
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("{oops", "as JSON"), ("[]", "JSON object"), (" " * 5_000_000, "limit")], ids=range(3)
+    ("content", "message"),
+    [("{oops", "as JSON"), ("[]", "JSON object"), (" " * 5_000_000, "limit")],
+    ids=range(3),
 )
 def test_a_broken_file_is_named(tmp_path, content, message):
     (tmp_path / "config.json").write_text(content)
@@ -118,10 +140,32 @@ def test_a_source_that_is_not_there(source):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("llama", {"hidden_act": "gelu", "rms_norm_eps": 0.1, "attention_bias": True, "mlp_bias": True}),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 99.0, "factor": 4.0, "beta_fast": 2}}),
+        (
+            "llama",
+            {"hidden_act": "gelu", "rms_norm_eps": 0.1, "attention_bias": True, "mlp_bias": True},
+        ),
+        (
+            "llama",
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "rope_theta": 99.0,
+                    "factor": 4.0,
+                    "beta_fast": 2,
+                }
+            },
+        ),
         ("gpt_neox", {"use_parallel_residual": False, "layer_norm_eps": 0.1}),
-        ("gpt_neox", {"rope_parameters": {"rope_type": "default", "rope_theta": 99.0, "partial_rotary_factor": 1.0}}),
+        (
+            "gpt_neox",
+            {
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 99.0,
+                    "partial_rotary_factor": 1.0,
+                }
+            },
+        ),
     ],
 )
 def test_the_translated_config_builds_the_same_model(family, changes):
@@ -135,14 +179,35 @@ def test_the_translated_config_builds_the_same_model(family, changes):
 @pytest.mark.hub
 def test_the_two_real_models():
     smol, pythia = kit.read_spec(SMOLLM, revision="main"), kit.read_spec(PYTHIA)
-    assert (smol.num_heads, smol.num_kv_heads, smol.trained_length, smol.rope.theta) == (9, 3, 8192, 1e5)
-    assert (pythia.family, pythia.head_dim, pythia.rope.width, pythia.trained_length) == ("gpt_neox", 64, 16, 2048)
+    assert (smol.num_heads, smol.num_kv_heads, smol.trained_length, smol.rope.theta) == (
+        9,
+        3,
+        8192,
+        1e5,
+    )
+    assert (pythia.family, pythia.head_dim, pythia.rope.width, pythia.trained_length) == (
+        "gpt_neox",
+        64,
+        16,
+        2048,
+    )
 
 
 @pytest.mark.parametrize(
     ("architecture", "family"),
-    [("LlamaForCausalLM", "llama"), ("MistralForCausalLM", "mistral"), ("Gemma3ForCausalLM", "gemma3_text")],
+    [
+        ("LlamaForCausalLM", "llama"),
+        ("MistralForCausalLM", "mistral"),
+        ("Gemma3ForCausalLM", "gemma3_text"),
+    ],
 )
 def test_a_config_that_names_only_its_class_has_that_familys_defaults(architecture, family):
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
-    assert kit.read_spec(sizes | {"architectures": [architecture]}) == kit.read_spec(sizes | {"model_type": family})
+    sizes = {
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+    }
+    assert kit.read_spec(sizes | {"architectures": [architecture]}) == kit.read_spec(
+        sizes | {"model_type": family}
+    )

@@ -25,10 +25,16 @@ def rope_parameters(draw):
                 "mscale_all_dim": st.floats(0, 2),
             },
         ),
-        "llama3": st.fixed_dictionaries({"low_freq_factor": st.floats(0.5, 2), "high_freq_factor": st.floats(3, 9)}),
+        "llama3": st.fixed_dictionaries(
+            {"low_freq_factor": st.floats(0.5, 2), "high_freq_factor": st.floats(3, 9)}
+        ),
         "longrope": st.fixed_dictionaries({"short_factor": stretches, "long_factor": stretches}),
     }
-    common = {"rope_theta": draw(st.floats(100, 1e6)), "factor": draw(st.floats(1, 32)), "partial_rotary_factor": share}
+    common = {
+        "rope_theta": draw(st.floats(100, 1e6)),
+        "factor": draw(st.floats(1, 32)),
+        "partial_rotary_factor": share,
+    }
     return {"rope_type": kind} | common | draw(own.get(kind, st.just({})))
 
 
@@ -36,7 +42,9 @@ def rope_parameters(draw):
 @given(rope_parameters(), st.sampled_from([16, 2048]), st.integers(1, 10_000))
 def test_frequencies_are_those_of_transformers(parameters, trained, length):
     config = tiny_config("gpt_neox", rope_parameters=parameters, max_position_embeddings=trained)
-    expected, attention_factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length)
+    expected, attention_factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](
+        config, seq_len=length
+    )
     rope = rope_of(config, pairing="halves")
     np.testing.assert_allclose(rope.frequencies(length), expected, rtol=2e-5)
     np.testing.assert_allclose(rope.attention_factor, attention_factor)

@@ -21,7 +21,8 @@ def assert_compiles_right(model, prompts, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme", "by_layer"), [("mistral", None, False), ("mistral", None, True), ("gpt_neox", "int4", True)]
+    ("family", "scheme", "by_layer"),
+    [("mistral", None, False), ("mistral", None, True), ("gpt_neox", "int4", True)],
 )
 def test_a_compiled_step_is_right_and_serves_every_prompt(monkeypatch, family, scheme, by_layer):
     monkeypatch.setattr(compiled_module, "BY_LAYER", ("cpu",) * by_layer)
@@ -31,12 +32,16 @@ def test_a_compiled_step_is_right_and_serves_every_prompt(monkeypatch, family, s
         kit.scale_rope(model, "yarn", factor=2)
         kit.use_kernels(model)
     notes, told = [], []
-    monkeypatch.setattr(compiled_module, "passing_note", lambda text: nullcontext(notes.append(text)))
+    monkeypatch.setattr(
+        compiled_module, "passing_note", lambda text: nullcontext(notes.append(text))
+    )
     for prompts in (PROMPTS, ["other", "words"], ["x" * 125, "y" * 3], ["long " * 220, "z"]):
         # A packed step rounds to bf16, where the last bit of a float can tip a value over.
         assert_compiles_right(model, prompts, 2**-7 if scheme else 1e-4)
         told.append(len(notes))
-    assert told[0] and len(set(told)) == 1  # the user waits for the compiler on the first prompt only
+    assert (
+        told[0] and len(set(told)) == 1
+    )  # the user waits for the compiler on the first prompt only
 
 
 @on_a_cpu
@@ -49,7 +54,9 @@ def test_replayed_int8_steps_equal_a_plain_pass_and_follow_later_changes(monkeyp
     def assert_as_a_plain_pass(tolerance=1e-5):
         scores = []
         keep = [lambda _, step: scores.append(step) or step]
-        out = kit.generate(model, tokenizer, "abc", max_new_tokens=12, compile=True, logits_processor=keep)
+        out = kit.generate(
+            model, tokenizer, "abc", max_new_tokens=12, compile=True, logits_processor=keep
+        )
         with torch.no_grad():
             expected = model(torch.tensor([out.prompt_ids + out.token_ids])).logits[0, 3:-1]
         assert (torch.cat(scores[1:]) - expected).abs().max() <= tolerance * expected.abs().max()
@@ -58,7 +65,9 @@ def test_replayed_int8_steps_equal_a_plain_pass_and_follow_later_changes(monkeyp
     model.model.layers[1].mlp.down_proj.scales.mul_(2)
     assert_as_a_plain_pass()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out * 3)
-    assert_as_a_plain_pass(2**-5)  # a layer with a hook is not compiled, so each of its products rounds to bf16
+    assert_as_a_plain_pass(
+        2**-5
+    )  # a layer with a hook is not compiled, so each of its products rounds to bf16
 
     weight = weakref.ref(model.lm_head.weight)
     model = None
@@ -87,7 +96,8 @@ def test_what_cannot_be_compiled_is_named():
 
 
 @pytest.mark.parametrize(
-    ("raised", "seen"), [(torch.OutOfMemoryError, torch.OutOfMemoryError), (RuntimeError, kit.KitError)]
+    ("raised", "seen"),
+    [(torch.OutOfMemoryError, torch.OutOfMemoryError), (RuntimeError, kit.KitError)],
 )
 def test_a_failure_to_compile_is_explained_unless_memory_ran_out(raised, seen):
     compiled = Mock(side_effect=[RuntimeError("fail_on_recompile"), raised("the cause")])
@@ -107,5 +117,7 @@ def test_calls_share_the_memory_of_their_caches_where_the_whole_step_is_one_grap
     model, held = tiny_model(max_position_embeddings=2048), []
     for prompts in (["long " * 60, "z"], ["x" * 125, "y" * 3], ["other", "words"]):
         assert_compiles_right(model, prompts, 1e-4)
-        held.append(torch.empty(2**16))  # so that the allocator would not give the same address by chance
+        held.append(
+            torch.empty(2**16)
+        )  # so that the allocator would not give the same address by chance
     assert len(addresses) == 1

@@ -7,7 +7,15 @@ import torch
 import kit
 from kit.generation.result import Generation
 from kit.model.parts import attention_modules
-from tests.tiny import CURRENT_FAMILIES, DEVICE, SMOLLM, logits, tiny_model, tiny_multimodal, tiny_tokenizer
+from tests.tiny import (
+    CURRENT_FAMILIES,
+    DEVICE,
+    SMOLLM,
+    logits,
+    tiny_model,
+    tiny_multimodal,
+    tiny_tokenizer,
+)
 
 
 @pytest.fixture
@@ -24,7 +32,11 @@ def test_each_row_of_a_batch_is_what_transformers_gives_alone(pair):
     prompts = ["a", "a much longer prompt", "mid"]
     outs = kit.generate(*pair, prompts, max_new_tokens=8)
     assert [out.token_ids for out in outs] == [stock_tokens(*pair, prompt, 8) for prompt in prompts]
-    assert outs[1].text == pair[1].decode(outs[1].token_ids) == kit.generate(*pair, prompts[1], max_new_tokens=8).text
+    assert (
+        outs[1].text
+        == pair[1].decode(outs[1].token_ids)
+        == kit.generate(*pair, prompts[1], max_new_tokens=8).text
+    )
     assert outs[0].finish == "length" and outs[0].tokens_per_second > 0
 
 
@@ -38,7 +50,9 @@ def test_a_row_ends_at_its_own_end_token(pair):
 def test_a_seed_fixes_the_sample_and_spares_the_global_generator(pair):
     state = torch.get_rng_state()
     first, again, other = (
-        kit.generate(*pair, "x", do_sample=True, temperature=1.5, seed=seed, max_new_tokens=12).token_ids
+        kit.generate(
+            *pair, "x", do_sample=True, temperature=1.5, seed=seed, max_new_tokens=12
+        ).token_ids
         for seed in (1, 1, 2)
     )
     assert first == again != other
@@ -56,13 +70,16 @@ def test_messages_go_through_the_chat_template(pair):
     model, tokenizer = pair
     with pytest.raises(kit.KitError, match="no chat template"):
         kit.generate(*pair, "hi", chat=True)
-    tokenizer.chat_template = (
-        "{% for m in messages %}[{{m.role}}]{{m.content}}{% endfor %}{{'>' * add_generation_prompt}}"
+    tokenizer.chat_template = "{% for m in messages %}[{{m.role}}]{{m.content}}{% endfor %}{{'>' * add_generation_prompt}}"
+    messages, expected = (
+        [{"role": "user", "content": "hi"}],
+        stock_tokens(model, tokenizer, "[user]hi>", 5),
     )
-    messages, expected = [{"role": "user", "content": "hi"}], stock_tokens(model, tokenizer, "[user]hi>", 5)
     assert kit.generate(*pair, "hi", chat=True, max_new_tokens=5).token_ids == expected
     assert kit.generate(*pair, messages, max_new_tokens=5).token_ids == expected
-    assert [out.token_ids for out in kit.generate(*pair, [messages] * 2, max_new_tokens=5)] == [expected] * 2
+    assert [out.token_ids for out in kit.generate(*pair, [messages] * 2, max_new_tokens=5)] == [
+        expected
+    ] * 2
 
 
 def test_it_warns_only_past_the_trained_length():
@@ -118,24 +135,37 @@ def test_text_stays_text_in_html():
     assert "<script>" not in html and "$x$" not in html
 
 
-@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}, {"do_sample": True, "temperature": 3.0}])
+@pytest.mark.parametrize(
+    "options", [{}, {"prompt_lookup_num_tokens": 3}, {"do_sample": True, "temperature": 3.0}]
+)
 def test_choices_are_the_models_probabilities(pair, options):
     out = kit.generate(*pair, "abcabcab", max_new_tokens=6, seed=0, **options)
     ids = torch.tensor([pair[1]("abcabcab").input_ids + out.token_ids], device=DEVICE)
     expected, table = logits(pair[0], ids)[0, 7:-1].softmax(dim=-1), out.choices().table
-    assert table["probability"].tolist() == pytest.approx(expected[range(6), out.token_ids].tolist(), rel=1e-3)
+    assert table["probability"].tolist() == pytest.approx(
+        expected[range(6), out.token_ids].tolist(), rel=1e-3
+    )
     expected[range(6), out.token_ids] = 0
-    assert [share for _, share in table["runners_up"][5]] == pytest.approx(expected[5].topk(4)[0].tolist(), rel=1e-3)
+    assert [share for _, share in table["runners_up"][5]] == pytest.approx(
+        expected[5].topk(4)[0].tolist(), rel=1e-3
+    )
 
 
 @pytest.mark.filterwarnings("error")
 def test_choices_show_tokens_as_text():
-    choices = Generation("", [1], 1.0, "eos", [("<script>$x$\n", 0.5, [('"><b>$\\y$你', 0.4)])]).choices()
+    choices = Generation(
+        "", [1], 1.0, "eos", [("<script>$x$\n", 0.5, [('"><b>$\\y$你', 0.4)])]
+    ).choices()
     html = choices._repr_html_()
     assert "<script>" not in html and '"><b>$' not in html and "$x$" not in html and "40.0%" in html
     figure = choices.plot()
-    assert [(bar.get_x(), bar.get_width()) for bar in figure.axes[0].patches] == [(0, 0.5), pytest.approx((0.5, 0.4))]
-    assert figure._repr_png_().startswith(b"\x89PNG")  # drawing it would fail on parsed mathematics or a missing glyph
+    assert [(bar.get_x(), bar.get_width()) for bar in figure.axes[0].patches] == [
+        (0, 0.5),
+        pytest.approx((0.5, 0.4)),
+    ]
+    assert figure._repr_png_().startswith(
+        b"\x89PNG"
+    )  # drawing it would fail on parsed mathematics or a missing glyph
 
 
 def scripted(pair, text, **options):
@@ -143,7 +173,9 @@ def scripted(pair, text, **options):
     script = pair[1](text).input_ids
 
     def force(so_far, scores):
-        return torch.full_like(scores, -1e9).index_fill(1, so_far.new_tensor([script[so_far.shape[1] - 1]]), 0)
+        return torch.full_like(scores, -1e9).index_fill(
+            1, so_far.new_tensor([script[so_far.shape[1] - 1]]), 0
+        )
 
     out = kit.generate(*pair, "x", max_new_tokens=len(script), logits_processor=[force], **options)
     return out.text, out.finish
@@ -151,11 +183,25 @@ def scripted(pair, text, **options):
 
 def test_every_spelling_of_an_ending_ends_the_text(pair):
     (dot,) = pair[1](".").input_ids
-    for eos in (dot, [dot], (dot, 250), torch.tensor(dot), torch.tensor([dot]), torch.tensor([dot]).numpy()):
+    for eos in (
+        dot,
+        [dot],
+        (dot, 250),
+        torch.tensor(dot),
+        torch.tensor([dot]),
+        torch.tensor([dot]).numpy(),
+    ):
         assert scripted(pair, "ab.cd", eos_token_id=eos) == ("ab", "eos")
-    for options in ({"stop": "b."}, {"stop_strings": "b."}, {"stop_strings": ["z", "b."], "stop": "y"}):
+    for options in (
+        {"stop": "b."},
+        {"stop_strings": "b."},
+        {"stop_strings": ["z", "b."], "stop": "y"},
+    ):
         assert scripted(pair, "ab.cd", **options) == ("a", "stop")
-    assert scripted(pair, "ab.cd", stopping_criteria=[lambda ids, _: ids[:, -1] == dot]) == ("ab.", "stop")
+    assert scripted(pair, "ab.cd", stopping_criteria=[lambda ids, _: ids[:, -1] == dot]) == (
+        "ab.",
+        "stop",
+    )
     assert scripted(pair, "ab.cd", max_length=3) == ("ab", "length")
     assert scripted(pair, "ab.cd", max_time=1e-9) == ("a", "time")
     pair[0].generation_config.stop_strings = "."
@@ -173,7 +219,15 @@ def test_the_tokenizers_end_token_and_special_stop_strings_count(pair):
 
 def test_whole_numbers_serve_for_floats_and_added_tokens_need_rows(pair):
     whole, floats = (
-        kit.generate(*pair, "x", do_sample=True, seed=0, max_new_tokens=4, temperature=n, repetition_penalty=n)
+        kit.generate(
+            *pair,
+            "x",
+            do_sample=True,
+            seed=0,
+            max_new_tokens=4,
+            temperature=n,
+            repetition_penalty=n,
+        )
         for n in (2, 2.0)
     )
     assert whole.token_ids == floats.token_ids and whole.prompt_ids == pair[1]("x").input_ids
@@ -184,13 +238,19 @@ def test_whole_numbers_serve_for_floats_and_added_tokens_need_rows(pair):
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_longrope_is_right_for_each_row_that_crosses_the_trained_length(family):
-    model, tokenizer, prompts = tiny_model(family), tiny_tokenizer(), ["hello there", "hi you", "a" * 16, "b" * 19]
+    model, tokenizer, prompts = (
+        tiny_model(family),
+        tiny_tokenizer(),
+        ["hello there", "hi you", "a" * 16, "b" * 19],
+    )
     kit.scale_rope(model, "longrope", factor=4, long_factor=list(range(1, 9)))
     outs = kit.generate(model, tokenizer, prompts, max_new_tokens=14, eos_token_id=None)
     for prompt, out in zip(prompts, outs, strict=True):
         ids = tokenizer(prompt, return_tensors="pt").input_ids.to(DEVICE)
         for _ in range(14):
-            ids = torch.cat([ids, logits(model, ids, use_cache=False)[:, -1:].argmax(dim=-1)], dim=1)
+            ids = torch.cat(
+                [ids, logits(model, ids, use_cache=False)[:, -1:].argmax(dim=-1)], dim=1
+            )
         assert out.token_ids == ids[0, len(prompt) :].tolist()
 
 
@@ -202,7 +262,9 @@ def test_a_long_padded_batch_builds_no_square_mask_and_each_row_is_as_alone(fami
     prompts, masks = ["a longer prompt", "short one"], []
     expected = [stock_tokens(model, tiny_tokenizer(), prompt, 6) for prompt in prompts]
     attention = attention_modules(model)[1]
-    attention.register_forward_pre_hook(lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True)
+    attention.register_forward_pre_hook(
+        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+    )
     outs = kit.generate(model, tiny_tokenizer(), prompts, max_new_tokens=6, eos_token_id=None)
     assert [out.token_ids for out in outs] == expected
     assert masks[0].shape[-1] < len(prompts[0])
@@ -222,7 +284,9 @@ def test_threads_keep_their_own_seeds_and_leave_no_patch(pair):
     def sample(index, together=False):
         if together:
             begun.wait()
-        return kit.generate(models[index], tokenizer, "abc", max_new_tokens=12, do_sample=True, seed=index).token_ids
+        return kit.generate(
+            models[index], tokenizer, "abc", max_new_tokens=12, do_sample=True, seed=index
+        ).token_ids
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(sample, range(3), [True] * 3)) == [sample(index) for index in range(3)]

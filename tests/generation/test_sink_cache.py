@@ -30,14 +30,18 @@ def test_the_cache_is_bounded_and_gives_the_logits_of_a_whole_pass(family, monke
     steps, read, slots = decode(model)
     assert slots < 2 + 4 + 3
     for row, prompt in enumerate(PROMPTS):
-        assert_same_logits(steps[row], logits(model, read[row, None, len(PROMPTS[0]) - len(prompt) :])[0, -20:])
+        assert_same_logits(
+            steps[row], logits(model, read[row, None, len(PROMPTS[0]) - len(prompt) :])[0, -20:]
+        )
 
 
 def test_an_edit_still_gets_true_indices(monkeypatch):
     monkeypatch.setattr(cache, "DROPPED_AT_ONCE", 3)
     model = tiny_model()
     kit.remap_positions(model, "sinks", window=4, sinks=2)
-    kit.edit_attention(model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + 3 * (kv_idx == 1))
+    kit.edit_attention(
+        model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + 3 * (kv_idx == 1)
+    )
     steps, read, _ = decode(model, 6)
     assert_same_logits(steps[0], logits(model, read[:1])[0, -6:])
 

@@ -18,4 +18,6 @@ def small_tiles(monkeypatch):
 @pytest.fixture(autouse=True)
 def unwritten_outputs_are_nan(monkeypatch):
     empty_like = torch.empty_like
-    monkeypatch.setattr(torch, "empty_like", lambda *args, **kwargs: empty_like(*args, **kwargs).fill_(torch.nan))
+    monkeypatch.setattr(
+        torch, "empty_like", lambda *args, **kwargs: empty_like(*args, **kwargs).fill_(torch.nan)
+    )

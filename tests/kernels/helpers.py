@@ -11,9 +11,22 @@ def randn(*shape, dtype=torch.float32, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
 
 
-def heads(batch=1, q_heads=2, kv_heads=1, q_len=40, k_len=None, head_dim=16, dtype=torch.float32, v_dim=None):
+def heads(
+    batch=1,
+    q_heads=2,
+    kv_heads=1,
+    q_len=40,
+    k_len=None,
+    head_dim=16,
+    dtype=torch.float32,
+    v_dim=None,
+):
     k_len = q_len if k_len is None else k_len
-    shapes = [(q_heads, q_len, head_dim), (kv_heads, k_len, head_dim), (kv_heads, k_len, v_dim or head_dim)]
+    shapes = [
+        (q_heads, q_len, head_dim),
+        (kv_heads, k_len, head_dim),
+        (kv_heads, k_len, v_dim or head_dim),
+    ]
     return [randn(batch, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
 
 
@@ -24,7 +37,9 @@ def tables(batch, tokens, pairs):
 
 def spans_of(first, stop):
     """From anything that broadcasts to [B, H, Tq]."""
-    both = torch.stack(torch.broadcast_tensors(torch.as_tensor(first), torch.as_tensor(stop)), dim=-1)
+    both = torch.stack(
+        torch.broadcast_tensors(torch.as_tensor(first), torch.as_tensor(stop)), dim=-1
+    )
     return both.view((1,) * (4 - both.ndim) + both.shape).to(DEVICE, torch.int32)
 
 

@@ -26,20 +26,31 @@ def cases(draw, q_lens):
         "scale": draw(st.sampled_from([None, 0.4])),
     }
     if draw(st.booleans()):
-        shape = draw(st.sampled_from([1, batch])), draw(st.sampled_from([1, kv_heads * group])), q_len
+        shape = (
+            draw(st.sampled_from([1, batch])),
+            draw(st.sampled_from([1, kv_heads * group])),
+            q_len,
+        )
         generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
         first, stop = (torch.randint(-2, k_len + 3, shape, generator=generator) for _ in range(2))
         options["spans"] = spans_of(first // 2, stop + draw(st.sampled_from([0, k_len])))
     if draw(st.booleans()):
-        options |= tables(draw(st.sampled_from([1, batch])), q_len, draw(st.integers(1, head_dim // 2)))
+        options |= tables(
+            draw(st.sampled_from([1, batch])), q_len, draw(st.integers(1, head_dim // 2))
+        )
         options["pairing"] = draw(st.sampled_from(["halves", "adjacent"]))
-    return heads(batch, kv_heads * group, kv_heads, q_len, k_len, head_dim, draw(st.sampled_from(DTYPES))), options
+    return heads(
+        batch, kv_heads * group, kv_heads, q_len, k_len, head_dim, draw(st.sampled_from(DTYPES))
+    ), options
 
 
 @given(case=cases(st.integers(17, 50)))
 def test_prefill_and_its_gradients(backend, case):
     launches = assert_matches_float64("attention", case[0], backend, gradients=True, **case[1])
-    assert backend == "torch" or launches["prefill"] == launches["query_grad"] == launches["key_grad"] == 1
+    assert (
+        backend == "torch"
+        or launches["prefill"] == launches["query_grad"] == launches["key_grad"] == 1
+    )
 
 
 @given(case=cases(st.integers(1, 16)))
@@ -59,19 +70,25 @@ def test_head_sizes(backend, head_dim, dtype):
         assert_matches_float64("attention", tensors, backend, gradients=q_len > 1, **rotation)
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float16, 64), (torch.float32, 64)])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float16, 64), (torch.float32, 64)]
+)
 @pytest.mark.parametrize("q_len", [1, 423])
 def test_the_usual_tiles_on_a_longer_text(backend, dtype, head_dim, q_len):
     tensors, rotation = heads(1, 2, 1, q_len, 700, head_dim, dtype), tables(1, q_len, head_dim // 2)
     with launch_settings(tiles=None):
         for mask in ({}, {"window": 300, "prefix": 4, "spans": spans_of([150] * q_len, 690)}):
-            assert_matches_float64("attention", tensors, backend, gradients=q_len > 1, **rotation, **mask)
+            assert_matches_float64(
+                "attention", tensors, backend, gradients=q_len > 1, **rotation, **mask
+            )
 
 
 def test_a_large_batch_decodes_with_no_merge():
     pytest.importorskip("triton")
     tensors, sinks = heads(75, 4, 2, 1, 20, v_dim=8), randn(4)
-    assert assert_matches_float64("attention", tensors, "triton", sinks=sinks, return_lse=True) == {"decode": 1}
+    assert assert_matches_float64("attention", tensors, "triton", sinks=sinks, return_lse=True) == {
+        "decode": 1
+    }
 
 
 def test_a_group_wider_than_a_decode_tile(backend):
@@ -101,14 +118,18 @@ def test_left_padding(backend, padding):
     alone = kernels.attention(*(x[:, :, padding:] for x in (q, k, v)), backend=backend)
     assert not out[:, :, :padding].any()
     torch.testing.assert_close(out[:, :, padding:], alone)
-    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (out, alone)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (out, alone))
+    )
 
 
 @pytest.mark.parametrize("q_len", [1, 20])
 def test_views_of_one_tensor_and_transposes(backend, q_len):
     q, k, v = randn(2, 20, 2, 48).transpose(1, 2).chunk(3, dim=-1)
     rotation = tables(2, q_len, 4)
-    assert_matches_float64("attention", [q[:, :, -q_len:], k, v], backend, gradients=q_len > 1, **rotation)
+    assert_matches_float64(
+        "attention", [q[:, :, -q_len:], k, v], backend, gradients=q_len > 1, **rotation
+    )
     transposed = [x.mT.contiguous().mT for x in (q[:, :, -q_len:], k, v)]
     assert_matches_float64("attention", transposed, backend, gradients=q_len > 1, **rotation)
 
@@ -146,7 +167,10 @@ def test_huge_scores_do_not_overflow(backend, q_len):
 def test_gradients_repeat_exactly():
     pytest.importorskip("triton")
     tensors = [x.requires_grad_() for x in heads(1, 4, 1, 40)]
-    first, second = (torch.autograd.grad(kernels.attention(*tensors, backend="triton").sum(), tensors) for _ in "12")
+    first, second = (
+        torch.autograd.grad(kernels.attention(*tensors, backend="triton").sum(), tensors)
+        for _ in "12"
+    )
     assert all(map(torch.equal, first, second))
 
 

@@ -23,7 +23,10 @@ from tests.tiny import DEVICE, tiny_model
 @pytest.mark.parametrize("placement", ["whole", "split"])
 def test_every_tool_works_on_a_device_without_float64_and_over_two_devices(placement):
     command = [sys.executable, "-m", "tests.second_device", placement]
-    assert subprocess.check_output(command, text=True, timeout=600) == "aten.add.Tensor mixes devices\n"
+    assert (
+        subprocess.check_output(command, text=True, timeout=600)
+        == "aten.add.Tensor mixes devices\n"
+    )
 
 
 def test_every_tool_that_takes_a_model_is_tried_there():
@@ -48,7 +51,10 @@ class NoReadingBack(TorchDispatchMode):
 def test_a_decode_step_reads_no_value_back(backend, q_len, options):
     tensors, spans = heads(q_len=q_len, k_len=99), spans_of([3] * q_len, 80).long()
     options = options | tables(1, q_len, 4) | {"window": 50, "prefix": 2}
-    with triton_internals().recording() if backend == "triton" else torch.no_grad(), NoReadingBack():
+    with (
+        triton_internals().recording() if backend == "triton" else torch.no_grad(),
+        NoReadingBack(),
+    ):
         kernels.attention(*tensors, spans=spans, backend=backend, **options)
 
 
@@ -76,7 +82,9 @@ def test_a_few_queries_still_split_the_keys(q_len):
 def test_what_auto_takes_on_a_gpu(monkeypatch, capability, dtype, bound_by_memory, chosen):
     pytest.importorskip("triton")
     monkeypatch.setattr(dispatch, "capability", lambda _: capability)
-    x = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1), dtype=dtype, shape=(1, 8, 99, 64))
+    x = SimpleNamespace(
+        is_cuda=True, device=torch.device("cuda", 1), dtype=dtype, shape=(1, 8, 99, 64)
+    )
     assert dispatch.resolve_backend("auto", x, bound_by_memory=bound_by_memory) == chosen
 
 
@@ -85,7 +93,9 @@ def test_without_a_c_compiler_auto_takes_pytorch_and_says_so_once(monkeypatch, t
     monkeypatch.setattr(dispatch, "capability", lambda _: 90)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    x = SimpleNamespace(is_cuda=True, device=torch.device("cuda"), dtype=torch.float16, shape=(1, 8, 99, 64))
+    x = SimpleNamespace(
+        is_cuda=True, device=torch.device("cuda"), dtype=torch.float16, shape=(1, 8, 99, 64)
+    )
     with pytest.warns(kit.KitWarning, match="C compiler") as caught:
         assert [dispatch.resolve_backend("auto", x) for _ in range(3)] == ["torch"] * 3
     assert len(caught) == 1
@@ -97,13 +107,17 @@ def test_without_a_c_compiler_auto_takes_pytorch_and_says_so_once(monkeypatch, t
 def test_the_tiles_of_a_t4_fit_its_shared_memory(queries):
     pytest.importorskip("triton")
     tensors = heads(1, 4, 2, queries, 256, 128, dtype=torch.float16)
-    report = workbench.compile_report(kernels.attention, *tensors, backend="triton", targets="sm_75")
+    report = workbench.compile_report(
+        kernels.attention, *tensors, backend="triton", targets="sm_75"
+    )
     assert report.table["shared_kb"].max() <= 64
 
 
 def test_llm_int8_multiplies_by_tensors_on_the_device_that_it_was_moved_to(monkeypatch):
     layers = pytest.importorskip("bitsandbytes.nn")
-    monkeypatch.setattr(layers.Int8Params, "detach", lambda self: self)  # so that it may move to meta, as to CUDA
+    monkeypatch.setattr(
+        layers.Int8Params, "detach", lambda self: self
+    )  # so that it may move to meta, as to CUDA
     kit.quantize(model := tiny_model(), "llm.int8")
     state = torch.nn.Module.to(model, "meta").model.layers[0].mlp.up_proj.state
     assert state.CB.is_meta and state.SCB.is_meta

@@ -20,4 +20,9 @@ print(sum(os.waitpid(os.fork() or os._exit(differs()), 0)[1] != 0 for _ in range
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_the_first_cosines_of_a_process_are_like_its_later_ones():
     threads = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
-    assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | threads, timeout=300) == b"0\n"
+    assert (
+        subprocess.check_output(
+            [sys.executable, "-c", PROGRAM], env=os.environ | threads, timeout=300
+        )
+        == b"0\n"
+    )

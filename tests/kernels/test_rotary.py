@@ -15,8 +15,14 @@ def test_any_shape_and_layout_forward_and_backward(backend, data, dtype, pairing
     head_dim = data.draw(st.sampled_from([2, 8, 20, 64, 80, 96, 256]))
     shape = [data.draw(st.integers(1, most)) for most in (3, 5, 70)] + [head_dim]
     order = data.draw(st.permutations(range(4)))
-    x = randn(*(shape[axis] for axis in order), dtype=dtype).permute(*(order.index(axis) for axis in range(4)))
-    rotation = tables(data.draw(st.sampled_from([1, shape[0]])), shape[2], data.draw(st.integers(1, head_dim // 2)))
+    x = randn(*(shape[axis] for axis in order), dtype=dtype).permute(
+        *(order.index(axis) for axis in range(4))
+    )
+    rotation = tables(
+        data.draw(st.sampled_from([1, shape[0]])),
+        shape[2],
+        data.draw(st.integers(1, head_dim // 2)),
+    )
     assert_matches_float64("rope", [x], backend, gradients=True, pairing=pairing, **rotation)
 
 
@@ -29,7 +35,8 @@ def test_the_rest_of_a_head_passes_through_bit_for_bit(backend, pairing, dtype):
     out.backward(d_out)
     for got, expected in ((out, x), (x.grad, d_out)):
         assert torch.equal(
-            got[..., 6:].contiguous().view(torch.uint8), expected[..., 6:].contiguous().view(torch.uint8)
+            got[..., 6:].contiguous().view(torch.uint8),
+            expected[..., 6:].contiguous().view(torch.uint8),
         )
 
 
@@ -37,14 +44,18 @@ def test_each_row_has_its_own_positions(backend):
     x, (cos, sin) = randn(3, 2, 9, 16), tables(3, 9, 8).values()
     together = kernels.rope(x, cos, sin, backend=backend)
     for row in range(3):
-        assert torch.equal(together[[row]], kernels.rope(x[[row]], cos[[row]], sin[[row]], backend=backend))
+        assert torch.equal(
+            together[[row]], kernels.rope(x[[row]], cos[[row]], sin[[row]], backend=backend)
+        )
 
 
 def test_tables_with_any_strides(backend):
     cos, sin = tables(2, 18, 16).values()
     x = randn(2, 2, 9, 16)
     assert_matches_float64("rope", [x], backend, cos=cos[:, :9, :8], sin=sin[:, ::2, ::2])
-    assert_matches_float64("rope", [x], backend, cos=cos[:1, :9, :8].expand(2, -1, -1), sin=sin[:, 9:, 8:])
+    assert_matches_float64(
+        "rope", [x], backend, cos=cos[:1, :9, :8].expand(2, -1, -1), sin=sin[:, 9:, 8:]
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 9, 16), (1, 8, 8), (3, 9, 8), (9, 8)])

@@ -29,7 +29,9 @@ def test_a_score_modifier(q_len):
     out = kernels.attention(q.requires_grad_(q_len > 2), k, v, score_mod=capped_alibi)
     torch.testing.assert_close(out, expected.float())
     if q.requires_grad:
-        with pytest.raises(kit.KitError, match="no backward pass unless you also pass score_mod_grad"):
+        with pytest.raises(
+            kit.KitError, match="no backward pass unless you also pass score_mod_grad"
+        ):
             out.sum().backward()
 
 
@@ -37,7 +39,11 @@ def test_a_score_modifier(q_len):
 def biased(score, batch, head, position, key, extra):
     """A steep ALiBi, which overflows on the keys after a query, and a table that has no row or column to spare."""
     slopes, table = extra
-    return tl.sin(score) + tl.load(slopes + head) * (key - position) + tl.load(table + position * 129 + key)
+    return (
+        tl.sin(score)
+        + tl.load(slopes + head) * (key - position)
+        + tl.load(table + position * 129 + key)
+    )
 
 
 @triton.jit
@@ -52,11 +58,16 @@ def biased_in_pytorch(score, batch, head, position, key, extra):
 @pytest.mark.parametrize(("q_len", "softcap"), [(129, None), (33, 1.5), (3, None)])
 def test_training_through_a_modifier_that_reads_tables(q_len, softcap):
     table = randn(129, 129)
-    table[126], table[:, 5] = -torch.inf, -torch.inf  # a query that sees nothing, and a key that nothing sees
+    table[126], table[:, 5] = (
+        -torch.inf,
+        -torch.inf,
+    )  # a query that sees nothing, and a key that nothing sees
     tensors = [x.requires_grad_(q_len > 3) for x in heads(1, 2, 1, q_len, 129)]
     options = {"extra": (torch.tensor([0.1, 4.0], device=DEVICE), table), "softcap": softcap}
     got = kernels.attention(*tensors, score_mod=biased, score_mod_grad=biased_grad, **options)
-    exact = kernels.reference.attention(*(x.double() for x in tensors), score_mod=biased_in_pytorch, **options)
+    exact = kernels.reference.attention(
+        *(x.double() for x in tensors), score_mod=biased_in_pytorch, **options
+    )
     torch.testing.assert_close(got, exact.float())
     if q_len > 3:
         gradients = (torch.autograd.grad(out.square().sum(), tensors) for out in (got, exact))
@@ -73,7 +84,10 @@ def test_a_modifier_passes_through_torch_compile(monkeypatch, sees_triton):
     def layer(q, k, v):
         return kernels.attention(q, k, v, score_mod=biased, score_mod_grad=biased_grad, extra=extra)
 
-    outs = (one(*tensors) for one in (layer, torch.compile(layer, fullgraph=not sees_triton, backend="aot_eager")))
+    outs = (
+        one(*tensors)
+        for one in (layer, torch.compile(layer, fullgraph=not sees_triton, backend="aot_eager"))
+    )
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), tensors) for out in outs))
 
 
@@ -82,12 +96,18 @@ def test_a_modifier_passes_through_torch_compile(monkeypatch, sees_triton):
     [
         ({"score_mod": capped_alibi, "backend": "torch"}, "cannot use"),
         ({"score_mod": lambda score, *_: score}, r"score_mod must be a @triton\.jit"),
-        ({"score_mod": capped_alibi, "score_mod_grad": 1}, r"score_mod_grad must be a @triton\.jit"),
+        (
+            {"score_mod": capped_alibi, "score_mod_grad": 1},
+            r"score_mod_grad must be a @triton\.jit",
+        ),
         ({"score_mod_grad": capped_alibi}, "none was given"),
         ({"extra": (randn(2),)}, "has neither"),
         ({"score_mod": biased, "extra": randn(2)}, "must be a tuple"),
         ({"score_mod": biased, "extra": (2.0,)}, r"extra\[0\] must be a tensor"),
-        ({"score_mod": biased, "extra": (randn(2), randn(2).requires_grad_())}, r"extra\[1\] requires a gradient"),
+        (
+            {"score_mod": biased, "extra": (randn(2), randn(2).requires_grad_())},
+            r"extra\[1\] requires a gradient",
+        ),
         ({"score_mod": biased}, "takes 6 arguments.*no extra"),
         ({"score_mod": capped_alibi, "extra": (randn(2),)}, "takes 5 arguments.*with extra"),
     ],

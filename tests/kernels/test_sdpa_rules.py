@@ -26,7 +26,12 @@ def efficient_kernel_takes(q, k, v, capability):
 
 
 def flash_kernel_takes(q, k, v, mask, capability):
-    return capability >= 80 and q.element_size() == 2 and mask is None and q.shape[3] == v.shape[3] <= 256
+    return (
+        capability >= 80
+        and q.element_size() == 2
+        and mask is None
+        and q.shape[3] == v.shape[3] <= 256
+    )
 
 
 class Watching(TorchFunctionMode):
@@ -37,9 +42,13 @@ class Watching(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.waits += function in (torch.Tensor.cpu, torch.Tensor.item, torch.Tensor.__bool__)
         if function is scaled_dot_product_attention:
-            (q, k, v, mask, *_), self.calls = (*args, (kwargs or {}).get("attn_mask")), self.calls + 1
+            (q, k, v, mask, *_), self.calls = (
+                (*args, (kwargs or {}).get("attn_mask")),
+                self.calls + 1,
+            )
             if not (
-                efficient_kernel_takes(q, k, v, self.capability) or flash_kernel_takes(q, k, v, mask, self.capability)
+                efficient_kernel_takes(q, k, v, self.capability)
+                or flash_kernel_takes(q, k, v, mask, self.capability)
             ):
                 self.most_scores = max(self.most_scores, q.shape[2] * k.shape[2])
         return function(*args, **kwargs or {})
@@ -63,7 +72,11 @@ def on_pretend_gpu(monkeypatch, capability):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(sdpa, "_cuda_efficient", watching.efficient)
     for module in (sdpa, layers):
-        monkeypatch.setattr(module, "has_fused_kernel", lambda _, dtype: has_fused_kernel(torch.device("cuda"), dtype))
+        monkeypatch.setattr(
+            module,
+            "has_fused_kernel",
+            lambda _, dtype: has_fused_kernel(torch.device("cuda"), dtype),
+        )
     return watching
 
 
@@ -78,7 +91,9 @@ def remapped(model, ids):
 
 
 def masked(model, ids):
-    with kit.edit_attention(model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 50 + head):
+    with kit.edit_attention(
+        model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 50 + head
+    ):
         return kit.perplexity(model, ids)
 
 
@@ -86,7 +101,9 @@ TOOLS = {
     "perplexity": kit.perplexity,
     "padding": lambda model, _: kit.perplexity(model, padded_batch(LENGTH)),
     "trace": kit.trace,
-    "generate": lambda model, _: kit.generate(model, tiny_tokenizer(), "a" * LENGTH, max_new_tokens=2),
+    "generate": lambda model, _: kit.generate(
+        model, tiny_tokenizer(), "a" * LENGTH, max_new_tokens=2
+    ),
     "training": train,
     "remap_positions": remapped,
     "mask_mod": masked,

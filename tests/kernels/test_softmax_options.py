@@ -15,14 +15,20 @@ from tests.kernels.test_attention import cases
 from tests.tiny import DEVICE
 
 OPTIONS = ("softcap", "sinks", "return_lse", "v_dim")
-ALONE_AND_TOGETHER = pytest.mark.parametrize("names", [*([name] for name in OPTIONS), OPTIONS], ids="+".join)
+ALONE_AND_TOGETHER = pytest.mark.parametrize(
+    "names", [*([name] for name in OPTIONS), OPTIONS], ids="+".join
+)
 
 
 def with_options(tensors, names, v_dim=40):
     q, k, v = tensors
     if "v_dim" in names:
         v = randn(*v.shape[:3], v_dim, dtype=v.dtype, seed=2)
-    options = {"softcap": 1.5, "sinks": 2 * randn(q.shape[1], dtype=q.dtype, seed=5), "return_lse": True}
+    options = {
+        "softcap": 1.5,
+        "sinks": 2 * randn(q.shape[1], dtype=q.dtype, seed=5),
+        "return_lse": True,
+    }
     return [q, k, v], {name: value for name, value in options.items() if name in names}
 
 
@@ -44,13 +50,21 @@ def test_the_options_under_any_mask(backend, case, names, v_dim, gradients):
     assert_matches_float64("attention", tensors, backend, gradients=gradients, **options, **case[1])
 
 
-@pytest.mark.parametrize("mask", [{"window": 50}, {"window": 40, "prefix": 3}, {"causal": False, "window": 9}, {}])
+@pytest.mark.parametrize(
+    "mask", [{"window": 50}, {"window": 40, "prefix": 3}, {"causal": False, "window": 9}, {}]
+)
 @pytest.mark.parametrize("padding", [None, 21])
 @pytest.mark.parametrize("gradients", [False, True])
 def test_the_log_sum_exp_where_most_keys_need_no_mask(mask, padding, gradients):
     spans = padding and spans_of([[[0] * 90], [[padding] * 90]], 100)
     assert_matches_float64(
-        "attention", heads(2, 2, 1, 90, 110), "torch", gradients=gradients, return_lse=True, spans=spans, **mask
+        "attention",
+        heads(2, 2, 1, 90, 110),
+        "torch",
+        gradients=gradients,
+        return_lse=True,
+        spans=spans,
+        **mask,
     )
 
 
@@ -64,7 +78,10 @@ def test_a_sink_counts_once_however_the_keys_are_split(backend):
 @pytest.mark.parametrize("q_len", [1, 20])
 def test_a_soft_cap_on_huge_scores(backend, q_len):
     q = torch.ones(1, 1, q_len, 1, device=DEVICE, requires_grad=q_len > 1)
-    k, v = (torch.tensor(x, device=DEVICE).view(1, 1, 3, 1) for x in ([6e3, 9e3, -9e3], [1.0, 3.0, 100.0]))
+    k, v = (
+        torch.tensor(x, device=DEVICE).view(1, 1, 3, 1)
+        for x in ([6e3, 9e3, -9e3], [1.0, 3.0, 100.0])
+    )
     out = kernels.attention(q, k, v, softcap=50, causal=False, backend=backend)
     torch.testing.assert_close(out, torch.full_like(out, 2))
     assert q_len == 1 or not torch.autograd.grad(out.sum(), q)[0].any()
@@ -73,7 +90,10 @@ def test_a_soft_cap_on_huge_scores(backend, q_len):
 def test_gradients_pass_through_a_merge(backend):
     one = torch.ones(1, 1, 1, 1, device=DEVICE)
     keys = [torch.zeros_like(one).requires_grad_() for _ in range(2)]
-    parts = [kernels.attention(one, k, one * value, return_lse=True, backend=backend) for value, k in enumerate(keys)]
+    parts = [
+        kernels.attention(one, k, one * value, return_lse=True, backend=backend)
+        for value, k in enumerate(keys)
+    ]
     out, lse = kernels.merge(*parts)
     assert (out.item(), lse.item()) == pytest.approx((0.5, math.log(2)))
     assert [x.item() for x in torch.autograd.grad(out, keys)] == pytest.approx([-0.25, 0.25])
@@ -83,22 +103,33 @@ def test_gradients_pass_through_a_merge(backend):
 @pytest.mark.parametrize("sink", [None, -math.inf])
 def test_a_row_that_sees_no_key_in_either_part(backend, gradients, sink):
     tensors = [x.requires_grad_(gradients) for x in heads(q_len=20)]
-    options = {"return_lse": True, "sinks": sink and torch.full((2,), sink, device=DEVICE, requires_grad=gradients)}
+    options = {
+        "return_lse": True,
+        "sinks": sink and torch.full((2,), sink, device=DEVICE, requires_grad=gradients),
+    }
     parts = (spans_of([5] * 20, 9), spans_of([9] * 20, 20))
-    out, lse = kernels.merge(*(kernels.attention(*tensors, spans=one, backend=backend, **options) for one in parts))
+    out, lse = kernels.merge(
+        *(kernels.attention(*tensors, spans=one, backend=backend, **options) for one in parts)
+    )
     assert not out[:, :, :5].any()
     assert lse[:, :, :5].isneginf().all()
     expected = kernels.reference.attention(*tensors, spans=spans_of([5] * 20, 20), **options)
     torch.testing.assert_close((out, lse), expected)
     if gradients:
         leaves = tensors + [options["sinks"]] * (sink is not None)
-        torch.testing.assert_close(*(torch.autograd.grad(x.sum() + y.sum(), leaves) for x, y in ((out, lse), expected)))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(x.sum() + y.sum(), leaves) for x, y in ((out, lse), expected))
+        )
 
 
 def test_with_no_keys_the_sinks_are_the_whole_denominator(backend):
     sinks = randn(2)
-    out, lse = kernels.attention(*heads(q_len=3, k_len=0, v_dim=4), sinks=sinks, return_lse=True, backend=backend)
-    torch.testing.assert_close((out, lse), (out.new_zeros(1, 2, 3, 4), sinks[None, :, None].expand(1, 2, 3)))
+    out, lse = kernels.attention(
+        *heads(q_len=3, k_len=0, v_dim=4), sinks=sinks, return_lse=True, backend=backend
+    )
+    torch.testing.assert_close(
+        (out, lse), (out.new_zeros(1, 2, 3, 4), sinks[None, :, None].expand(1, 2, 3))
+    )
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
@@ -107,7 +138,9 @@ def test_autocast_is_followed_as_by_sdpa(backend, softcap):
     with torch.autocast(DEVICE, torch.bfloat16):
         out = kernels.attention(q, k, v.bfloat16(), softcap=softcap, backend=backend)
     assert out.dtype == torch.bfloat16
-    assert torch.equal(out, kernels.attention(*(x.bfloat16() for x in (q, k, v)), softcap=softcap, backend=backend))
+    assert torch.equal(
+        out, kernels.attention(*(x.bfloat16() for x in (q, k, v)), softcap=softcap, backend=backend)
+    )
 
 
 class LargestTensor(TorchDispatchMode):
@@ -115,7 +148,9 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         out = function(*args, **kwargs or {})
-        self.size = max([self.size, *(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))])
+        self.size = max(
+            [self.size, *(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))]
+        )
         return out
 
 
@@ -127,7 +162,14 @@ def test_the_torch_backend_neither_builds_nor_saves_a_square(names, mask):
     with LargestTensor() as largest:
         kernels.attention(*tensors, backend="torch", **options, **mask)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-            outs = kernels.attention(*(x.requires_grad_() for x in tensors), backend="torch", **options, **mask)
+            outs = kernels.attention(
+                *(x.requires_grad_() for x in tensors), backend="torch", **options, **mask
+            )
         sum(out.sum() for out in tree_leaves(outs)).backward()
-    assert largest.size <= (16 if DEVICE == "cpu" else 32) * 256  # one band, which is twice as tall on a GPU
-    assert sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values()) < 256 * 256
+    assert (
+        largest.size <= (16 if DEVICE == "cpu" else 32) * 256
+    )  # one band, which is twice as tall on a GPU
+    assert (
+        sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values())
+        < 256 * 256
+    )

@@ -34,7 +34,9 @@ def sharded(folder, family="llama", scheme=None, **changes):
     return model
 
 
-WRITERS = {name: lambda folder, name=name: sharded(folder, name) for name in FAMILIES | FURTHER_FAMILIES} | {
+WRITERS = {
+    name: lambda folder, name=name: sharded(folder, name) for name in FAMILIES | FURTHER_FAMILIES
+} | {
     "tied": lambda folder: sharded(folder, tie_word_embeddings=True),
     "chatglm": write_chatglm,
     "prefixed": lambda folder: write_chatglm(folder, pre_seq_len=3),
@@ -67,48 +69,91 @@ def test_chained_blocks_give_the_whole_models_logits(tmp_path, kind):
     assert_same_logits(head.head(norm.norm(out)), logits(whole, batch), mask)
 
     caches = first.new_cache(), rest.new_cache()
-    pieces = [rest(first(part, cache=caches[0]), cache=caches[1]) for part in start.embed(IDS).split([8, 2, 2], dim=1)]
+    pieces = [
+        rest(first(part, cache=caches[0]), cache=caches[1])
+        for part in start.embed(IDS).split([8, 2, 2], dim=1)
+    ]
     assert_same_logits(head.head(norm.norm(torch.cat(pieces, dim=1))), logits(whole, IDS))
 
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_streamed_model_holds_one_block_and_gives_the_same(tmp_path, kind):
     WRITERS[kind](tmp_path)
-    whole, streamed = (kit.load_model(tmp_path, dtype="float32", stream=stream) for stream in (False, True))
+    whole, streamed = (
+        kit.load_model(tmp_path, dtype="float32", stream=stream) for stream in (False, True)
+    )
     layers, held = streamed.base_model.layers, []
     for layer in layers:
         layer.mlp.register_forward_hook(
             lambda *_: held.append(sum(not next(one.parameters()).is_meta for one in layers))
         )
-    with kit.scale_rope(whole, "yarn", factor=2), kit.scale_rope(streamed, "yarn", factor=2), kit.use_kernels(streamed):
-        torch.testing.assert_close(kit.loss_by_position(streamed, IDS), kit.loss_by_position(whole, IDS))
-        torch.testing.assert_close(kit.trace(streamed, IDS).weights(1, 1), kit.trace(whole, IDS).weights(1, 1))
+    with (
+        kit.scale_rope(whole, "yarn", factor=2),
+        kit.scale_rope(streamed, "yarn", factor=2),
+        kit.use_kernels(streamed),
+    ):
+        torch.testing.assert_close(
+            kit.loss_by_position(streamed, IDS), kit.loss_by_position(whole, IDS)
+        )
+        torch.testing.assert_close(
+            kit.trace(streamed, IDS).weights(1, 1), kit.trace(whole, IDS).weights(1, 1)
+        )
     assert kit.load_report(streamed).device == f"{whole.device}, read as needed"
     assert set(held) == {1} and all(weight.is_meta for weight in layers.parameters())
-    outs = [kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=3).token_ids for model in (whole, streamed)]
+    outs = [
+        kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=3).token_ids
+        for model in (whole, streamed)
+    ]
     assert outs[0] == outs[1]
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "granite", "olmo", "multimodal"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "granite", "olmo", "multimodal"]
+)
 def test_every_way_of_loading_a_part_of_a_current_model(tmp_path, family):
     changes = {"embedding_multiplier": 3.0} if family == "granite" else {}
-    whole = tiny_multimodal() if family == "multimodal" else tiny_model(family, attention="eager", **changes)
+    whole = (
+        tiny_multimodal()
+        if family == "multimodal"
+        else tiny_model(family, attention="eager", **changes)
+    )
     whole.save_pretrained(tmp_path, max_shard_size="60KB")
     expected = whole(IDS, output_hidden_states=True)
-    first, last = kit.load_blocks(tmp_path, 0, parts="embedding"), kit.load_blocks(tmp_path, 1, parts=["norm", "head"])
+    first, last = (
+        kit.load_blocks(tmp_path, 0, parts="embedding"),
+        kit.load_blocks(tmp_path, 1, parts=["norm", "head"]),
+    )
     assert_same_logits(last.head(last.norm(last(first(first.embed(IDS))))), expected.logits)
     assert_same_logits(logits(kit.load_model(tmp_path, stream=True), IDS), expected.logits)
-    assert_same_logits(logits(kit.load_model(tmp_path, layers=1), IDS), last.head(last.norm(expected.hidden_states[1])))
+    assert_same_logits(
+        logits(kit.load_model(tmp_path, layers=1), IDS),
+        last.head(last.norm(expected.hidden_states[1])),
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "request_", "message"),
     [
         ("gpt2", {}, lambda folder: kit.load_blocks(folder, 1), "other parts.*wpe"),
-        ("bamba", {"attn_layer_indices": [1]}, lambda folder: kit.load_blocks(folder, 1), "must start at 0"),
-        ("qwen3_next", {}, lambda folder: kit.load_split(folder, ranks=2), "linear_attention layers"),
-        ("minicpm3", LATENT, lambda folder: kit.load_model(folder, layers=1), "depends on the number of layers"),
+        (
+            "bamba",
+            {"attn_layer_indices": [1]},
+            lambda folder: kit.load_blocks(folder, 1),
+            "must start at 0",
+        ),
+        (
+            "qwen3_next",
+            {},
+            lambda folder: kit.load_split(folder, ranks=2),
+            "linear_attention layers",
+        ),
+        (
+            "minicpm3",
+            LATENT,
+            lambda folder: kit.load_model(folder, layers=1),
+            "depends on the number of layers",
+        ),
     ],
 )
 def test_a_model_that_cannot_be_taken_apart_is_refused_before_any_weight_is_read(
@@ -119,14 +164,21 @@ def test_a_model_that_cannot_be_taken_apart_is_refused_before_any_weight_is_read
         request_(tmp_path)
 
 
-@pytest.mark.parametrize("saved", ["the embedding", "the head", "two equal weights", "two different weights"])
+@pytest.mark.parametrize(
+    "saved", ["the embedding", "the head", "two equal weights", "two different weights"]
+)
 def test_every_way_of_loading_ties_as_transformers_does(tmp_path, saved):
     tiny_model().save_pretrained(tmp_path)
     tiny_config(tie_word_embeddings=True).save_pretrained(tmp_path)
-    weights = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    weights = {
+        name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
     if saved == "two equal weights":
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
-    weights.pop({"the embedding": "lm_head.weight", "the head": "model.embed_tokens.weight"}.get(saved), None)
+    weights.pop(
+        {"the embedding": "lm_head.weight", "the head": "model.embed_tokens.weight"}.get(saved),
+        None,
+    )
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     expected = logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), IDS)
     for options in ({}, {"layers": 2}, {"stream": True}):
@@ -136,13 +188,18 @@ def test_every_way_of_loading_ties_as_transformers_does(tmp_path, saved):
             assert is_tied == model.config.tie_word_embeddings == (saved != "two different weights")
     blocks = kit.load_blocks(tmp_path, range(2), parts=["embedding", "norm", "head"])
     assert_same_logits(blocks.head(blocks.norm(blocks(blocks.embed(IDS)))), expected)
-    assert (logits(kit.load_model(tmp_path, quantize="int8"), IDS) - expected).abs().max() < 0.1 * expected.abs().max()
+    assert (
+        logits(kit.load_model(tmp_path, quantize="int8"), IDS) - expected
+    ).abs().max() < 0.1 * expected.abs().max()
 
 
 @torch.no_grad()
 def test_a_hybrids_recurrent_block_runs_alone_but_keeps_no_cache(tmp_path):
     (whole := tiny_model("qwen3_next")).save_pretrained(tmp_path)
-    block, states = kit.load_blocks(tmp_path, 0), whole(IDS, output_hidden_states=True).hidden_states
+    block, states = (
+        kit.load_blocks(tmp_path, 0),
+        whole(IDS, output_hidden_states=True).hidden_states,
+    )
     assert_same_logits(block(states[0]), states[1])
     with pytest.raises(kit.KitError, match="cannot keep a cache"):
         block.new_cache()
@@ -154,7 +211,11 @@ def test_a_folder_whose_other_shards_are_gone(tmp_path):
         if path.name not in needed:
             path.unlink()
     blocks = kit.load_blocks(tmp_path, range(1, 2))
-    with kit.scale_rope(whole, "yarn", factor=2), kit.scale_rope(blocks, "yarn", factor=2), kit.use_kernels(blocks):
+    with (
+        kit.scale_rope(whole, "yarn", factor=2),
+        kit.scale_rope(blocks, "yarn", factor=2),
+        kit.use_kernels(blocks),
+    ):
         states = whole(IDS, output_hidden_states=True).hidden_states
         assert_same_logits(blocks(states[1]), states[2])
     for request in (kit.load_blocks, kit.plan_blocks):
@@ -194,7 +255,9 @@ def test_ignored_keys_spare_their_shard(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen2_moe", "gpt_neox"])
 def test_the_first_layers_are_an_ordinary_model(tmp_path, family):
     whole, short = sharded(tmp_path / "whole", family), kit.load_model(tmp_path / "whole", layers=2)
-    torch.testing.assert_close(kit.trace(short, IDS).weights(1, 3), kit.trace(whole, IDS).weights(1, 3))
+    torch.testing.assert_close(
+        kit.trace(short, IDS).weights(1, 3), kit.trace(whole, IDS).weights(1, 3)
+    )
     short.save_pretrained(tmp_path / "short")
     again = AutoModelForCausalLM.from_pretrained(tmp_path / "short").to(DEVICE)
     assert len(again.base_model.layers) == 2 and torch.equal(logits(again), logits(short))
@@ -204,14 +267,25 @@ def test_the_first_layers_are_an_ordinary_model(tmp_path, family):
 def test_patches_and_traces_on_a_model_offloaded_to_disk(tmp_path, kind):
     WRITERS[kind](folder := tmp_path / "model")
     whole = kit.load_model(folder, dtype="float32")
-    model = kit.load_model(folder, dtype="float32", max_memory={"cpu": "150KB"}, offload_folder=tmp_path / "disk")
+    model = kit.load_model(
+        folder, dtype="float32", max_memory={"cpu": "150KB"}, offload_folder=tmp_path / "disk"
+    )
     assert "disk" in model.hf_device_map.values()
     for one in (whole, model):
         kit.scale_rope(one, "yarn", factor=2), kit.use_kernels(one), kit.ablate_heads(one, [(0, 1)])
-    torch.testing.assert_close(kit.loss_by_position(model, IDS).cpu(), kit.loss_by_position(whole, IDS).cpu())
-    torch.testing.assert_close(kit.trace(model, IDS).weights(1, 0), kit.trace(whole, IDS).weights(1, 0))
+    torch.testing.assert_close(
+        kit.loss_by_position(model, IDS).cpu(), kit.loss_by_position(whole, IDS).cpu()
+    )
+    torch.testing.assert_close(
+        kit.trace(model, IDS).weights(1, 0), kit.trace(whole, IDS).weights(1, 0)
+    )
     assert (
-        len({tuple(kit.generate(one, tiny_tokenizer(), "ab", max_new_tokens=3).token_ids) for one in (whole, model)})
+        len(
+            {
+                tuple(kit.generate(one, tiny_tokenizer(), "ab", max_new_tokens=3).token_ids)
+                for one in (whole, model)
+            }
+        )
         == 1
     )
 
@@ -220,7 +294,9 @@ def test_patches_and_traces_on_a_model_offloaded_to_disk(tmp_path, kind):
 def test_a_half_head_on_a_cpu_gives_fp32(tmp_path, monkeypatch, stream):
     monkeypatch.setattr("kit.model.lm_head.WEIGHTS_AT_ONCE", 64 * 100)
     tiny_model().bfloat16().save_pretrained(tmp_path)
-    head = kit.load_model(tmp_path, dtype="auto" if stream else "bfloat16", device="cpu", stream=stream).lm_head
+    head = kit.load_model(
+        tmp_path, dtype="auto" if stream else "bfloat16", device="cpu", stream=stream
+    ).lm_head
     x = torch.randn(3, 64).bfloat16()
     assert head.weight.dtype == torch.bfloat16
     torch.testing.assert_close(head(x), (x.double() @ head.weight.double().T).float())
@@ -237,7 +313,10 @@ def test_a_half_head_on_a_cpu_gives_fp32(tmp_path, monkeypatch, stream):
         (lambda folder: kit.load_blocks(folder, 0)(IDS), "hidden states"),
         (lambda folder: kit.load_model(folder, layers=3), "layers"),
         (lambda folder: kit.load_model(folder, stream=True, quantize="int8"), "stream"),
-        (lambda folder: kit.load_model(folder, stream=True).save_pretrained(folder), "no weights to save"),
+        (
+            lambda folder: kit.load_model(folder, stream=True).save_pretrained(folder),
+            "no weights to save",
+        ),
         (lambda folder: kit.load_model(folder, device_map="auto", quantize="int8"), "device_map"),
     ],
 )

@@ -12,8 +12,19 @@ from kit.quantization.layers import Int4Linear
 from tests.foreign import CHATGLM, NEOX, write_chatglm, write_neox_13b
 from tests.tiny import DEVICE, assert_same_logits, logits, padded_batch, token_ids
 
-FIXTURES = ["v2-sharded", "v2-32k", "v3-32k", "v2-multi-head", "v2-int8", "v2-int4", "v2-prefix", "v2-prefix-projected"]
-SAMPLES = Path(__file__).parents[1] / "data" / "chatglm"  # random weights, with the logits of ChatGLM's own code
+FIXTURES = [
+    "v2-sharded",
+    "v2-32k",
+    "v3-32k",
+    "v2-multi-head",
+    "v2-int8",
+    "v2-int4",
+    "v2-prefix",
+    "v2-prefix-projected",
+]
+SAMPLES = (
+    Path(__file__).parents[1] / "data" / "chatglm"
+)  # random weights, with the logits of ChatGLM's own code
 IDS = token_ids(1, 12)
 QKV = "transformer.encoder.layers.1.self_attention.query_key_value.weight"
 
@@ -27,7 +38,9 @@ def assert_computes(model, forward):
 
 
 def edit_weights(folder, edit):
-    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     edit(weights)
     save_file(weights, folder / "model.safetensors")
 
@@ -38,8 +51,15 @@ def test_the_original_codes_logits_and_tokens(name):
     expected = load_file(SAMPLES / f"{name}.expected.safetensors", device=DEVICE)
     assert type(model).__name__ == "GlmForCausalLM"
     assert (logits(model, expected["input_ids"]) - expected["logits"]).abs().max() <= 1e-4
-    for cache in ({}, {"use_cache": False}, {"cache_implementation": "static", "disable_compile": True}):
-        assert torch.equal(model.generate(expected["greedy"][:, :10], max_new_tokens=8, **cache), expected["greedy"])
+    for cache in (
+        {},
+        {"use_cache": False},
+        {"cache_implementation": "static", "disable_compile": True},
+    ):
+        assert torch.equal(
+            model.generate(expected["greedy"][:, :10], max_new_tokens=8, **cache),
+            expected["greedy"],
+        )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +85,9 @@ def test_it_computes_the_checkpoint_and_saves_and_reloads(tmp_path, write, chang
     model.save_pretrained(tmp_path / "new", max_shard_size="50KB")
     assert torch.equal(logits(load(tmp_path / "new")), logits(model))
     if stock:
-        assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "new").to(DEVICE)), logits(model))
+        assert torch.equal(
+            logits(AutoModelForCausalLM.from_pretrained(tmp_path / "new").to(DEVICE)), logits(model)
+        )
     else:
         with pytest.raises(ValueError, match="kit_g"):  # and not a model that lacks the changes
             AutoModelForCausalLM.from_pretrained(tmp_path / "new")
@@ -79,19 +101,27 @@ def test_a_left_padded_batch_with_a_prefix(tmp_path, backend):
     alone = inputs["input_ids"][1, 5:]
     expected, weights = forward(alone)
     assert_same_logits(logits(model, inputs)[1, 5:].cpu(), expected)
-    both, one = (model.generate(**x, max_new_tokens=4) for x in (inputs, {"input_ids": alone[None]}))
+    both, one = (
+        model.generate(**x, max_new_tokens=4) for x in (inputs, {"input_ids": alone[None]})
+    )
     assert torch.equal(both[1, 5:], one[0])
 
-    torch.testing.assert_close(kit.trace(model, inputs).weights(1, 2, batch=1)[5:, 5:], weights[2, :, 3:].float())
+    torch.testing.assert_close(
+        kit.trace(model, inputs).weights(1, 2, batch=1)[5:, 5:], weights[2, :, 3:].float()
+    )
     scores = kit.trace(model, alone, layers=1).head_scores()
-    assert scores["entropy"].tolist() == pytest.approx(torch.special.entr(weights).sum(-1).mean(-1).tolist(), abs=1e-4)
+    assert scores["entropy"].tolist() == pytest.approx(
+        torch.special.entr(weights).sum(-1).mean(-1).tolist(), abs=1e-4
+    )
     assert scores["sink"].tolist() == pytest.approx(weights[..., 3].mean(-1).tolist(), abs=1e-5)
 
 
 def test_a_prefix_trains_survives_odd_masks_and_is_never_dropped(tmp_path):
     forward, model = write_chatglm(tmp_path, pre_seq_len=3), load(tmp_path)
     mask = torch.ones_like(IDS).index_fill(1, torch.tensor(4, device=DEVICE), 0)
-    assert_same_logits(logits(model, IDS, attention_mask=mask)[mask.bool()].cpu(), forward(IDS[mask.bool()])[0])
+    assert_same_logits(
+        logits(model, IDS, attention_mask=mask)[mask.bool()].cpu(), forward(IDS[mask.bool()])[0]
+    )
     model(IDS, labels=IDS).loss.backward()
     assert model.model.layers[0].self_attn.prefix_keys.grad.any()
     model.set_attn_implementation("sdpa")
@@ -101,14 +131,21 @@ def test_a_prefix_trains_survives_odd_masks_and_is_never_dropped(tmp_path):
 
 @pytest.mark.parametrize("as_file", [False, True])
 def test_a_separate_prefix_checkpoint(tmp_path, as_file):
-    forward, name = write_chatglm(tmp_path / "base", pre_seq_len=3), "transformer.prefix_encoder.embedding.weight"
+    forward, name = (
+        write_chatglm(tmp_path / "base", pre_seq_len=3),
+        "transformer.prefix_encoder.embedding.weight",
+    )
     edit_weights(
-        tmp_path / "base", lambda weights: torch.save({name: weights.pop(name)}, tmp_path / "pytorch_model.bin")
+        tmp_path / "base",
+        lambda weights: torch.save({name: weights.pop(name)}, tmp_path / "pytorch_model.bin"),
     )
     with pytest.raises(kit.KitError, match=r"lacks.*prefix_encoder"):
         load(tmp_path / "base")
     (tmp_path / "base/config.json").write_text(json.dumps(CHATGLM))
-    assert_computes(load(tmp_path / "base", prefix=tmp_path / "pytorch_model.bin" if as_file else tmp_path), forward)
+    assert_computes(
+        load(tmp_path / "base", prefix=tmp_path / "pytorch_model.bin" if as_file else tmp_path),
+        forward,
+    )
     with pytest.raises(kit.KitError, match="not a tuned prefix"):
         load(tmp_path / "base", prefix=tmp_path / "base")
 
@@ -120,7 +157,12 @@ def test_four_bit_weights_unpack_high_nibble_first(tmp_path):
 
     write_chatglm(tmp_path, quantization_bit=4)
     edit_weights(tmp_path, pack)
-    assert load(tmp_path).model.layers[1].self_attn.v_proj.dequantize()[0, :4].tolist() == [0.5, -1, -3.5, 3.5]
+    assert load(tmp_path).model.layers[1].self_attn.v_proj.dequantize()[0, :4].tolist() == [
+        0.5,
+        -1,
+        -3.5,
+        3.5,
+    ]
     with pytest.raises(kit.KitError, match="no quantization_bit"):
         load(tmp_path, overrides={"quantization_bit": 0})
 
@@ -132,7 +174,9 @@ def test_pickles_and_a_half_type(tmp_path, archive):
     torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=archive)
     (tmp_path / "model.safetensors").unlink()
     model = kit.load_model(tmp_path, dtype="bfloat16")
-    assert torch.equal(model.model.layers[1].self_attn.q_proj.weight.cpu(), weights[QKV][:64].bfloat16())
+    assert torch.equal(
+        model.model.layers[1].self_attn.q_proj.weight.cpu(), weights[QKV][:64].bfloat16()
+    )
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
 
 
@@ -155,7 +199,9 @@ def test_a_pickle_with_code_is_refused(tmp_path):
         (lambda weights: weights.update({QKV: weights[QKV][:96]}), "96 rows"),
         (lambda weights: weights.update({QKV: weights[QKV][:, :8].clone()}), "do not fit"),
         (
-            lambda weights: weights.update({QKV.replace("query_key_value.weight", "dense.bias"): torch.ones(32)}),
+            lambda weights: weights.update(
+                {QKV.replace("query_key_value.weight", "dense.bias"): torch.ones(32)}
+            ),
             "ignore",
         ),
     ],
@@ -168,7 +214,12 @@ def test_weights_that_do_not_match_are_named(tmp_path, edit, named):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"rmsnorm": False}, {"fp32_residual_connection": True}, {"apply_residual_connection_post_layernorm": True}]
+    "flag",
+    [
+        {"rmsnorm": False},
+        {"fp32_residual_connection": True},
+        {"apply_residual_connection_post_layernorm": True},
+    ],
 )
 def test_unusual_flags_are_refused_by_name(tmp_path, flag):
     write_chatglm(tmp_path, **flag)
@@ -183,13 +234,22 @@ def test_a_family_with_no_class_says_so(tmp_path, model_type):
         kit.load(tmp_path)
 
 
-@pytest.mark.parametrize(("write", "family"), [(write_chatglm, "chat_glm_2"), (write_neox_13b, "gpt-neox-13b")])
+@pytest.mark.parametrize(
+    ("write", "family"), [(write_chatglm, "chat_glm_2"), (write_neox_13b, "gpt-neox-13b")]
+)
 def test_a_preset_stands_in_for_a_missing_config(tmp_path, write, family):
     forward, spec = write(tmp_path), kit.read_spec(tmp_path)
     (tmp_path / "config.json").unlink()
     with pytest.raises(kit.KitError, match="chatglm2-6b"):
         load(tmp_path)
-    sizes = ("num_layers", "hidden_size", "num_heads", "head_dim", "intermediate_size", "vocab_size")
+    sizes = (
+        "num_layers",
+        "hidden_size",
+        "num_heads",
+        "head_dim",
+        "intermediate_size",
+        "vocab_size",
+    )
     model = load(tmp_path, family=family, overrides={name: getattr(spec, name) for name in sizes})
     assert_computes(model, forward)
     assert "preset stands in" in repr(kit.load_report(model))
@@ -197,7 +257,9 @@ def test_a_preset_stands_in_for_a_missing_config(tmp_path, write, family):
 
 def test_an_index_that_points_outside_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CHATGLM))
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {QKV: "../x.safetensors"}}))
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {QKV: "../x.safetensors"}})
+    )
     with pytest.raises(kit.KitError, match="outside its folder"):
         load(tmp_path)
 
@@ -206,5 +268,7 @@ def test_loading_int4_makes_no_second_copy_in_the_saved_layout(monkeypatch):
     copied = []
     monkeypatch.setattr(Int4Linear, "_save_to_state_dict", lambda layer, *_: copied.append(layer))
     model = load(SAMPLES / "v2-int4")
-    assert sum(isinstance(module, Int4Linear) for module in model.modules()) == 6 * len(model.model.layers)
+    assert sum(isinstance(module, Int4Linear) for module in model.modules()) == 6 * len(
+        model.model.layers
+    )
     assert copied == []

@@ -46,17 +46,28 @@ def test_a_current_model_computes_what_transformers_eager_attention_does(tmp_pat
     assert_same_logits(logits(kit.load_model(tmp_path)), logits(saved))
 
 
-@pytest.mark.parametrize(("wrapper", "text"), [("llama4", "llama4_text"), ("mistral3", "mistral"), ("llava", "llama")])
+@pytest.mark.parametrize(
+    ("wrapper", "text"), [("llama4", "llama4_text"), ("mistral3", "mistral"), ("llava", "llama")]
+)
 def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, wrapper, text):
-    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 2,
+    }
     vision |= {"image_size": 8, "patch_size": 4}
     vision |= (
         dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 16)
         if text == "llama4_text"
         else {}
     )
-    config = AutoConfig.for_model(wrapper, text_config=tiny_config(text).to_dict(), vision_config=vision)
-    (saved := AutoModelForImageTextToText.from_config(config).to(DEVICE).eval()).save_pretrained(tmp_path)
+    config = AutoConfig.for_model(
+        wrapper, text_config=tiny_config(text).to_dict(), vision_config=vision
+    )
+    (saved := AutoModelForImageTextToText.from_config(config).to(DEVICE).eval()).save_pretrained(
+        tmp_path
+    )
     tiny_tokenizer().save_pretrained(tmp_path)
     model, tokenizer = kit.load(tmp_path)
     assert model.generation_config.pad_token_id == tokenizer.pad_token_id
@@ -67,10 +78,14 @@ def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, wrapper, text):
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
 def test_two_saves_in_one_folder_are_refused_but_an_index_alone_is_not(folder, options):
-    tiny_model(hidden_act="relu", initializer_range=0.3).save_pretrained(folder / "new", max_shard_size="100KB")
+    tiny_model(hidden_act="relu", initializer_range=0.3).save_pretrained(
+        folder / "new", max_shard_size="100KB"
+    )
     for path in (folder / "new").glob("model*"):
         path.rename(folder / path.name)
-    with pytest.raises(kit.KitError, match=r"both model\.safetensors and model\.safetensors\.index\.json"):
+    with pytest.raises(
+        kit.KitError, match=r"both model\.safetensors and model\.safetensors\.index\.json"
+    ):
         kit.load_model(folder, **options)
     tiny_model().save_pretrained(folder)  # which removes the shards, and leaves their index
     assert_same_logits(logits(kit.load_model(folder, **options)), logits(tiny_model()))
@@ -109,7 +124,7 @@ def test_an_adapter_beside_the_weights_is_applied_once_with_its_scaling(folder):
     tuned = kit.add_lora(model).eval()
     for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
         torch.nn.init.normal_(weight, std=0.1)
-    kit.save_adapter(tuned, folder / "adapter")
+    kit.save(tuned, folder / "adapter")
     for path in (folder / "adapter").iterdir():
         path.rename(folder / path.name)
     assert_same_logits(logits(kit.load_model(folder)), logits(tuned))
@@ -126,7 +141,11 @@ def test_a_tokenizer_truncates_at_the_scaled_length(tmp_path, kind):
     kit.save(model, tmp_path / "whole", tokenizer=tokenizer)
     kit.save(kit.add_lora(model), tmp_path / "adapter")
     scaled = kit.load(base, adapter=tmp_path / "adapter")[1], kit.load_tokenizer(tmp_path / "whole")
-    assert [len(one("x" * 99, truncation=True).input_ids) for one in (tokenizer, *scaled)] == [16, 64, 64]
+    assert [len(one("x" * 99, truncation=True).input_ids) for one in (tokenizer, *scaled)] == [
+        16,
+        64,
+        64,
+    ]
 
 
 def test_under_zero_3_there_is_no_device_map(folder, monkeypatch):
@@ -134,7 +153,9 @@ def test_under_zero_3_there_is_no_device_map(folder, monkeypatch):
     given, load_whole = {}, load.load_whole
     monkeypatch.setattr(load, "is_deepspeed_zero3_enabled", lambda: True)
     monkeypatch.setattr(load, "choose_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(load, "load_whole", lambda *args, **kw: given.update(kw) or load_whole(*args, **kw))
+    monkeypatch.setattr(
+        load, "load_whole", lambda *args, **kw: given.update(kw) or load_whole(*args, **kw)
+    )
     kit.load_model(folder)
     assert "dtype" in given and "device_map" not in given
     with pytest.raises(kit.KitError, match="ZeRO-3"):
@@ -185,10 +206,25 @@ def test_common_faults_are_mended_and_reported(folder, tmp_path_factory, caplog)
     model, tokenizer = kit.load(folder)
 
     generation = model.generation_config
-    assert tokenizer.pad_token_id == model.config.pad_token_id == generation.pad_token_id == tokenizer.eos_token_id
+    assert (
+        tokenizer.pad_token_id
+        == model.config.pad_token_id
+        == generation.pad_token_id
+        == tokenizer.eos_token_id
+    )
     assert model.config.use_cache and generation.use_cache and model.config.pretraining_tp == 1
-    assert (generation.do_sample, generation.temperature, generation.repetition_penalty) == (False, None, 1.2)
-    for fault in ("pad_token_id was -1", "use_cache", "pretraining_tp", "temperature=0.9", "no pad token"):
+    assert (generation.do_sample, generation.temperature, generation.repetition_penalty) == (
+        False,
+        None,
+        1.2,
+    )
+    for fault in (
+        "pad_token_id was -1",
+        "use_cache",
+        "pretraining_tp",
+        "temperature=0.9",
+        "no pad token",
+    ):
         assert fault in repr(kit.load_report(model)) and fault in caplog.text
     model.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
     assert kit.load_report(kit.load_model(saved)).repairs == ()
@@ -203,18 +239,35 @@ def test_a_checkpoint_with_no_end_token_gets_the_tokenizers(folder):
 
 
 def test_sampling_settings_that_agree_are_kept(folder):
-    edit_json(folder / "generation_config.json", temperature=0.6, do_sample=True, eos_token_id=[3, 4])
+    edit_json(
+        folder / "generation_config.json", temperature=0.6, do_sample=True, eos_token_id=[3, 4]
+    )
     generation = kit.load_model(folder).generation_config
-    assert (generation.do_sample, generation.temperature, generation.eos_token_id) == (True, 0.6, [3, 4])
+    assert (generation.do_sample, generation.temperature, generation.eos_token_id) == (
+        True,
+        0.6,
+        [3, 4],
+    )
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"), "lacks.*layers.1.mlp.up_proj"),
+        (
+            lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"),
+            "lacks.*layers.1.mlp.up_proj",
+        ),
         (lambda tensors: tensors.pop("lm_head.weight"), "lacks.*lm_head"),
-        (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"norm.weight is \[3\], not \[64\]"),
-        (lambda tensors: tensors.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}), "q_proj.bias"),
+        (
+            lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}),
+            r"norm.weight is \[3\], not \[64\]",
+        ),
+        (
+            lambda tensors: tensors.update(
+                {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}
+            ),
+            "q_proj.bias",
+        ),
     ],
 )
 def test_weights_that_do_not_match_are_named(folder, edit, message):
@@ -228,7 +281,9 @@ def test_layers_that_an_override_cuts_are_noted(folder):
     assert len(model.model.layers) == 1 and "layers.1" in kit.load_report(model).notes[0]
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])])
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])]
+)
 def test_a_damaged_shard_is_named(tmp_path, damage):
     tiny_model().save_pretrained(tmp_path, max_shard_size="100KB")
     damage(shard := sorted(tmp_path.glob("*.safetensors"))[1])
@@ -249,7 +304,10 @@ def test_a_folder_with_only_a_tokenizer(tmp_path):
 
 def test_a_checkpoints_code_is_never_run(folder):
     (folder / "custom.py").write_text("raise SystemExit('ran')")
-    edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"})
+    edit_json(
+        folder / "config.json",
+        auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"},
+    )
     model, _ = kit.load(folder)
     assert "not run" in kit.load_report(model).notes[0]
 
@@ -263,7 +321,9 @@ def test_two_loads_at_once(folder):
     dtypes = [torch.float32, torch.bfloat16] * 2
     with ThreadPoolExecutor(4) as pool:
         models = list(pool.map(lambda dtype: kit.load_model(folder, dtype=dtype), dtypes))
-    assert [{p.dtype for p in model.parameters()} for model in models] == [{dtype} for dtype in dtypes]
+    assert [{p.dtype for p in model.parameters()} for model in models] == [
+        {dtype} for dtype in dtypes
+    ]
     assert torch.get_default_dtype() == torch.float32
 
 
@@ -283,7 +343,8 @@ def test_the_automatic_dtype(monkeypatch, saved, device, capability, expected):
 
 
 @pytest.mark.parametrize(
-    "option", [{"dtype": "int8"}, {"device": "gpu"}, {"device": "cuda:99"}, {"attn_implementation": "fast"}]
+    "option",
+    [{"dtype": "int8"}, {"device": "gpu"}, {"device": "cuda:99"}, {"attn_implementation": "fast"}],
 )
 def test_bad_options_are_named(folder, option):
     with pytest.raises(kit.KitError, match=next(iter(option.values()))):

@@ -29,7 +29,9 @@ def write(folder, model, changes, layout):
     else:
         shards = {name: f"{int('layers.1' in name)}.safetensors" for name in tensors}
         for shard in set(shards.values()):
-            save_file({name: x for name, x in tensors.items() if shards[name] == shard}, folder / shard)
+            save_file(
+                {name: x for name, x in tensors.items() if shards[name] == shard}, folder / shard
+            )
         index = {"metadata": {}, "weight_map": shards}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
@@ -37,7 +39,8 @@ def write(folder, model, changes, layout):
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("layout", ["bin", "safetensors", "shards"])
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(UP, torch.float8_e4m3fn), (UP, torch.uint8), ("lm_head.weight", torch.int8)]
+    ("name", "dtype"),
+    [(UP, torch.float8_e4m3fn), (UP, torch.uint8), ("lm_head.weight", torch.int8)],
 )
 def test_quantized_weights_with_no_config_are_refused(tmp_path, name, dtype, layout, load):
     model = tiny_model()

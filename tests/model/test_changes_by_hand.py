@@ -6,12 +6,21 @@ import pytest
 import torch
 
 import kit
-from tests.tiny import assert_same_logits, logits, tiny_model, tiny_multimodal, tiny_tokenizer, token_ids
+from tests.tiny import (
+    assert_same_logits,
+    logits,
+    tiny_model,
+    tiny_multimodal,
+    tiny_tokenizer,
+    token_ids,
+)
 
 IDS = token_ids(1, 12)
 PATCHES = {
     "remap_positions": lambda model: kit.remap_positions(model, "rerope", window=4),
-    "edit_attention": lambda model: kit.edit_attention(model, mask_mod=lambda b, h, i, j: i - j < 3),
+    "edit_attention": lambda model: kit.edit_attention(
+        model, mask_mod=lambda b, h, i, j: i - j < 3
+    ),
     "ablate_heads": lambda model: kit.ablate_heads(model, [(1, 0)]),
     "use_kernels": lambda model: kit.use_kernels(model, backend="torch"),
 }
@@ -19,7 +28,9 @@ PROBES = {
     "perplexity": lambda model: kit.perplexity(model, IDS),
     "trace": lambda model: kit.trace(model, IDS),
     "supports": kit.supports,
-    "compare_rope": lambda model: kit.compare_rope(model, token_ids(1, 24), ["yarn", "rerope"]),
+    "compare_methods": lambda model: kit.compare_methods(
+        model, token_ids(1, 24), ["yarn", "rerope"]
+    ),
     "fit_rope": lambda model: kit.fit_rope(model, token_ids(2, 32), length=32, steps=1),
     "explain_rope": lambda model: kit.explain_rope(model, "yarn"),
     "generate": lambda model: kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=2),
@@ -52,7 +63,9 @@ def test_a_failed_look_is_not_remembered():
     assert_traces_as_eager(model.float())
 
 
-@pytest.mark.parametrize("meanwhile", [PROBES["perplexity"], lambda model: kit.use_kernels(model).undo()])
+@pytest.mark.parametrize(
+    "meanwhile", [PROBES["perplexity"], lambda model: kit.use_kernels(model).undo()]
+)
 def test_a_layer_can_be_taken_out_and_put_back(meanwhile):
     model = tiny_model(attention="eager")
     every, model.model.layers = model.model.layers, model.model.layers[:1]
@@ -83,7 +96,10 @@ def test_a_layer_put_in_under_a_patch_is_refused_until_the_patch_is_applied_agai
     model = tiny_model()
     plain, old = logits(model), model.model.layers[1]
     PATCHES[patch](model)
-    patched, twin = logits(model), copy.deepcopy(old) if copied else type(old)(model.config, 1).to(model.device)
+    patched, twin = (
+        logits(model),
+        copy.deepcopy(old) if copied else type(old)(model.config, 1).to(model.device),
+    )
     twin.load_state_dict(old.state_dict())
     model.model.layers[1] = twin.eval()
     with pytest.raises(kit.KitError, match=f"Layer 1 was put in after {patch}"):
@@ -104,8 +120,13 @@ def test_a_scaling_of_the_shared_rotary_module_reaches_a_new_layer():
 @pytest.mark.parametrize("order", [(1, 2), (0, 2), (0, 0, 1), (2, 1, 0)])
 def test_generation_is_right_after_layers_are_dropped_repeated_or_reordered(order):
     model, tokenizer = tiny_model(num_hidden_layers=3), tiny_tokenizer()
-    model.model.layers = torch.nn.ModuleList(copy.deepcopy(model.model.layers[index]) for index in order)
-    outs = [kit.generate(model, tokenizer, "abc", max_new_tokens=8, use_cache=cached) for cached in (True, False)]
+    model.model.layers = torch.nn.ModuleList(
+        copy.deepcopy(model.model.layers[index]) for index in order
+    )
+    outs = [
+        kit.generate(model, tokenizer, "abc", max_new_tokens=8, use_cache=cached)
+        for cached in (True, False)
+    ]
     assert outs[0].token_ids == outs[1].token_ids
 
 

@@ -40,11 +40,15 @@ def test_losses_and_traces(family):
     losses = cross_entropy(expected.logits[:, :-1].mT, BATCH["input_ids"][:, 1:], reduction="none")
     got = kit.loss_by_position(model, BATCH)
     torch.testing.assert_close(got[REAL[:, :-1]], losses[REAL[:, :-1]], atol=2e-4, rtol=0)
-    torch.testing.assert_close(got[1, 5:], kit.loss_by_position(model, BATCH["input_ids"][1, 5:])[0], atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        got[1, 5:], kit.loss_by_position(model, BATCH["input_ids"][1, 5:])[0], atol=2e-4, rtol=0
+    )
 
     traced = kit.trace(model, BATCH)
     assert traced.layers == ([1] if family == "qwen3_next" else [0, 1])
-    for layer, weights in zip(traced.layers, filter(torch.is_tensor, expected.attentions), strict=True):
+    for layer, weights in zip(
+        traced.layers, filter(torch.is_tensor, expected.attentions), strict=True
+    ):
         for head in range(4):
             ours = traced.weights(layer, head, batch=1)
             torch.testing.assert_close(ours[5:], weights[1, head, 5:].cpu(), atol=2e-5, rtol=0)
@@ -52,14 +56,27 @@ def test_losses_and_traces(family):
 
 @each_family
 def test_the_kernels_in_a_pass_and_with_a_cache(family, backend):
-    model, options = eager(family), {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
-    expected, steps = logits(model, BATCH), model.generate(**BATCH, **options, pad_token_id=1).logits
+    model, options = (
+        eager(family),
+        {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True},
+    )
+    expected, steps = (
+        logits(model, BATCH),
+        model.generate(**BATCH, **options, pad_token_id=1).logits,
+    )
     with kit.use_kernels(model, backend=backend) as patch:
         assert_same_logits(logits(model, BATCH), expected, REAL)
-        assert_same_logits(torch.stack(model.generate(**BATCH, **options, pad_token_id=1).logits), torch.stack(steps))
+        assert_same_logits(
+            torch.stack(model.generate(**BATCH, **options, pad_token_id=1).logits),
+            torch.stack(steps),
+        )
     assert not any("fallback" in name for name in patch.launches)
-    assert backend == "torch" or (patch.launches["decode"] and not patch.launches["torch attention"])
-    assert any("rope" in name for name in patch.launches) == (family not in ("deepseek_v3", "llama4_text"))
+    assert backend == "torch" or (
+        patch.launches["decode"] and not patch.launches["torch attention"]
+    )
+    assert any("rope" in name for name in patch.launches) == (
+        family not in ("deepseek_v3", "llama4_text")
+    )
 
 
 @each_family
@@ -84,7 +101,10 @@ def test_scale_rope_takes_a_layer_type():
     parameters["sliding_attention"].update(rope_type="linear", factor=3.0)
     kit.scale_rope(model, "linear", factor=3, layers="sliding_attention")
     assert_same_logits(logits(model), logits(eager("gemma3_text", rope_parameters=parameters)))
-    assert [model_rope(model, kind).label for kind in model.config.layer_types] == ["linear x3", "unscaled"]
+    assert [model_rope(model, kind).label for kind in model.config.layer_types] == [
+        "linear x3",
+        "unscaled",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -115,9 +135,15 @@ def test_a_scaling_that_would_miss_its_layers_is_refused(family, changes, layer_
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_layers_rotation_and_window_are_found(family, expected, dtype):
     def rotation(layer):
-        return layer.rope and (layer.heads.layout.pairing, layer.heads.layout.offset, len(layer.frequencies()))
+        return layer.rope and (
+            layer.heads.layout.pairing,
+            layer.heads.layout.offset,
+            len(layer.frequencies()),
+        )
 
-    assert [(rotation(layer), layer.window) for layer in attention_layers(eager(family).to(dtype))] == expected
+    assert [
+        (rotation(layer), layer.window) for layer in attention_layers(eager(family).to(dtype))
+    ] == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -130,7 +156,9 @@ def test_a_rotation_is_found_whatever_the_weights(family):
 def test_learning_about_a_model_passes_no_users_hook_and_happens_once():
     model, seen, passes = tiny_model(), [], []
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
-    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: passes.append(module)):
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: passes.append(module)
+    ):
         kit.trace(model, token_ids(1, 7)), kit.trace(model, token_ids(1, 8))
     assert seen == [7, 8] and passes.count(model.model) == 3
 
@@ -139,16 +167,27 @@ def test_the_pair_scores_of_latent_attention_add_up_and_follow_the_rotation():
     traced = kit.trace(eager("deepseek_v3"), [[7] * 6])  # in layer 0, only the positions differ
     near, far = (traced.pair_scores(0, 1, 5, key).table for key in (5, 1))
     weights = traced.weights(0, 1, 5)
-    assert (near["score"] - far["score"]).sum() == pytest.approx((weights[5] / weights[1]).log().item(), abs=1e-4)
+    assert (near["score"] - far["score"]).sum() == pytest.approx(
+        (weights[5] / weights[1]).log().item(), abs=1e-4
+    )
     assert far["content"].tolist() == pytest.approx(near["score"].tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
 def test_a_checkpoints_own_scaling_depends_on_no_other_text(kind):
-    factors = {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": TRAINED}
-    model = tiny_model(rope_parameters={"rope_type": kind, "factor": 2.0} | (factors if kind == "longrope" else {}))
+    factors = {
+        "short_factor": [1.0] * 8,
+        "long_factor": [3.0] * 8,
+        "original_max_position_embeddings": TRAINED,
+    }
+    model = tiny_model(
+        rope_parameters={"rope_type": kind, "factor": 2.0} | (factors if kind == "longrope" else {})
+    )
     batch = padded_batch(40, pads=(0, 16, 30))
-    alone = [kit.loss_by_position(model, batch["input_ids"][row, pads:])[0] for row, pads in enumerate((0, 16, 30))]
+    alone = [
+        kit.loss_by_position(model, batch["input_ids"][row, pads:])[0]
+        for row, pads in enumerate((0, 16, 30))
+    ]
     logits(model, token_ids(1, 90))
     for row, expected in zip(kit.loss_by_position(model, batch), alone, strict=True):
         torch.testing.assert_close(row[-len(expected) :], expected, atol=1e-4, rtol=0)
@@ -159,7 +198,9 @@ def test_under_any_patch_angles_come_from_unrounded_frequencies(cast_first):
     model, positions = tiny_model(), torch.tensor([[256, 257, 2049, 8191]], device=DEVICE)
     exact, _ = model.model.rotary_emb(torch.zeros(1, device=DEVICE), positions)
     kit.use_kernels(model.bfloat16() if cast_first else model)
-    assert torch.equal(model.bfloat16().model.rotary_emb(torch.zeros(1, device=DEVICE), positions)[0], exact)
+    assert torch.equal(
+        model.bfloat16().model.rotary_emb(torch.zeros(1, device=DEVICE), positions)[0], exact
+    )
 
 
 def test_left_padding_on_learned_positions_draws_a_warning():
@@ -171,14 +212,18 @@ def test_left_padding_on_learned_positions_draws_a_warning():
     ("family", "refused"),
     [
         ("gpt_oss", set()),
-        ("gpt2", {"scale_rope", "remap_positions", "compare_rope", "fit_rope", "quantize"}),
+        ("gpt2", {"scale_rope", "remap_positions", "fit_rope", "quantize"}),
     ],
 )
 def test_supports_names_what_does_not_work_and_changes_nothing(family, refused):
     model = eager(family)
     before, modules, state = logits(model), list(model.modules()), torch.get_rng_state()
     table = kit.supports(model)
-    assert set(table.index[~table["works"]]) == refused and (table["reason"] == "").equals(table["works"])
+    assert set(table.index[~table["works"]]) == refused and (table["reason"] == "").equals(
+        table["works"]
+    )
     assert torch.equal(logits(model), before) and list(model.modules()) == modules
-    assert all(weight.requires_grad for weight in model.parameters()) and torch.equal(torch.get_rng_state(), state)
+    assert all(weight.requires_grad for weight in model.parameters()) and torch.equal(
+        torch.get_rng_state(), state
+    )
     assert kit.active_patches(model) == [] and "forward" not in vars(model)

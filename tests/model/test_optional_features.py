@@ -20,26 +20,49 @@ GEMMA = GQA | {
 SHARED = GEMMA | {"num_kv_shared_layers": 2, "global_head_dim": 16}
 FEATURES = {
     "shared KV": ("gemma4_text", SHARED),
-    "shared KV and wide layers": ("gemma4_text", SHARED | {"global_head_dim": 32, "use_double_wide_mlp": True}),
-    "keys as values": ("gemma4_text", GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "shared KV and wide layers": (
+        "gemma4_text",
+        SHARED | {"global_head_dim": 32, "use_double_wide_mlp": True},
+    ),
+    "keys as values": (
+        "gemma4_text",
+        GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "experts beside the MLP": (
         "gemma4_text",
-        GEMMA | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+        GEMMA
+        | {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 16,
+        },
     ),
-    "shared KV in Gemma 3n": ("gemma3n_text", GEMMA | {"num_kv_shared_layers": 2, "activation_sparsity_pattern": None}),
-    "a scale for each layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
+    "shared KV in Gemma 3n": (
+        "gemma3n_text",
+        GEMMA | {"num_kv_shared_layers": 2, "activation_sparsity_pattern": None},
+    ),
+    "a scale for each layer": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
+    ),
     "norms in Phi": ("phi", {"qk_layernorm": True}),
     "norms in StableLM": ("stablelm", {"qk_layernorm": True, "num_key_value_heads": 2}),
     "norms in Cohere": ("cohere", {"use_qk_norm": True}),
     "clipping": ("olmo", {"clip_qkv": 0.5}),
-    "a projected embedding": ("opt", {"word_embed_proj_dim": 32, "do_layer_norm_before": False, "ffn_dim": 96}),
+    "a projected embedding": (
+        "opt",
+        {"word_embed_proj_dim": 32, "do_layer_norm_before": False, "ffn_dim": 96},
+    ),
     "halves in DeepSeek": ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
     "temperature tuning": ("llama4_text", {"floor_scale": 4, "attn_scale": 0.5}),
 }
 PATCHES = {
     "rerope": lambda model: kit.remap_positions(model, "rerope", window=4),
     "sinks": lambda model: kit.remap_positions(model, "sinks", window=4),
-    "edit": lambda model: kit.edit_attention(model, score_mod=lambda score, b, h, i, j: score - 0.3 * (i - j)),
+    "edit": lambda model: kit.edit_attention(
+        model, score_mod=lambda score, b, h, i, j: score - 0.3 * (i - j)
+    ),
     "ablation": lambda model: kit.ablate_heads(model, [(3, 1), (2, 0)]),
     "kernels": lambda model: kit.use_kernels(model, backend="torch"),
     "scaling": lambda model: kit.scale_rope(model, "linear", factor=2, layers="sliding_attention"),
@@ -55,15 +78,19 @@ def shared_kv(**changes):
 @torch.no_grad()
 def test_each_tool_agrees_with_eager_attention_or_refuses(feature):
     family, changes = FEATURES[feature]
-    reference = tiny_model(family, attention="eager", vocab_size=census.VOCAB, max_position_embeddings=64, **changes)
-    outcomes = {check.__name__: census.outcome(check, reference.cpu()) for check in census.CHECKS}
-    assert {tool: verdict for tool, (verdict, _) in outcomes.items() if verdict != "right"} == dict.fromkeys(
-        ["scale_rope"] * (family in ("gemma4_text", "gpt2", "opt")), "refused"
+    reference = tiny_model(
+        family, attention="eager", vocab_size=census.VOCAB, max_position_embeddings=64, **changes
     )
+    outcomes = {check.__name__: census.outcome(check, reference.cpu()) for check in census.CHECKS}
+    assert {
+        tool: verdict for tool, (verdict, _) in outcomes.items() if verdict != "right"
+    } == dict.fromkeys(["scale_rope"] * (family in ("gemma4_text", "gpt2", "opt")), "refused")
 
 
 @pytest.mark.parametrize("patch", PATCHES)
-def test_a_patch_on_shared_keys_is_the_same_in_a_whole_pass_on_the_last_tokens_and_with_a_cache(patch, monkeypatch):
+def test_a_patch_on_shared_keys_is_the_same_in_a_whole_pass_on_the_last_tokens_and_with_a_cache(
+    patch, monkeypatch
+):
     monkeypatch.setattr("kit.generation.cache.DROPPED_AT_ONCE", 2)
     model, ids, scores = shared_kv(), token_ids(1, 20), []
     plain = logits(model, ids)
@@ -72,7 +99,9 @@ def test_a_patch_on_shared_keys_is_the_same_in_a_whole_pass_on_the_last_tokens_a
     assert torch.allclose(whole, plain, atol=1e-4) == (patch == "kernels")
     assert_same_logits(logits(model, ids, logits_to_keep=3), whole[:, -3:])
     keep = [lambda _, step: scores.append(step) or step]
-    out = kit.generate(model, tiny_tokenizer(), "a long prompt", max_new_tokens=12, logits_processor=keep)
+    out = kit.generate(
+        model, tiny_tokenizer(), "a long prompt", max_new_tokens=12, logits_processor=keep
+    )
     again = logits(model, torch.tensor([out.prompt_ids + out.token_ids], device=model.device))
     assert_same_logits(torch.cat(scores), again[0, -13:-1])
 
@@ -110,7 +139,9 @@ def test_a_sharing_layer_has_the_window_of_its_type():
 def test_a_long_prompt_on_shared_keys_gives_the_eager_token():
     out = kit.generate(shared_kv(), tiny_tokenizer(), "The tide comes in. " * 30, max_new_tokens=1)
     reference = shared_kv(attention="eager")
-    assert out.token_ids == [logits(reference, torch.tensor([out.prompt_ids], device=reference.device))[0, -1].argmax()]
+    assert out.token_ids == [
+        logits(reference, torch.tensor([out.prompt_ids], device=reference.device))[0, -1].argmax()
+    ]
 
 
 def test_training_on_shared_keys_gives_the_eager_gradients():
@@ -118,7 +149,9 @@ def test_training_on_shared_keys_gives_the_eager_gradients():
     kit.prepare_for_training(model := copy.deepcopy(reference))
     for one in (model, reference):
         one.train()(input_ids=ids, labels=ids).loss.backward()
-    gradients = ({name: weight.grad for name, weight in one.named_parameters()} for one in (model, reference))
+    gradients = (
+        {name: weight.grad for name, weight in one.named_parameters()} for one in (model, reference)
+    )
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 

@@ -13,14 +13,30 @@ SAMPLE = "注意力 ok 👩‍🔬\n\n    if a < b :\tתדר ברק مرحبا  
 def byte_level():
     """With so few merges, some tokens hold the end of one character and the start of the next."""
     core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    core.train_from_iterator([SAMPLE], trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet))
+    core.train_from_iterator(
+        [SAMPLE], trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet)
+    )
     return PreTrainedTokenizerFast(tokenizer_object=core, clean_up_tokenization_spaces=True)
 
 
 def sentencepiece():
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "o", "k", "▁▁", "▁o", "▁ok"]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        "o",
+        "k",
+        "▁▁",
+        "▁o",
+        "▁ok",
+    ]
     merges = [("▁", "o"), ("▁o", "k"), ("▁", "▁")]
     return LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=merges)
 
@@ -46,7 +62,9 @@ def test_a_character_belongs_to_its_first_token_and_half_of_one_is_escaped():
     assert token_texts(tokenizer, [999]) == ["<id 999>"]
 
 
-@pytest.mark.parametrize(("pieces", "expected"), [(["▁ok"], " ok"), (["▁▁", "▁ok"], "   ok"), (["k", "▁ok"], "k ok")])
+@pytest.mark.parametrize(
+    ("pieces", "expected"), [(["▁ok"], " ok"), (["▁▁", "▁ok"], "   ok"), (["k", "▁ok"], "k ok")]
+)
 def test_a_continuation_keeps_its_leading_spaces(pieces, expected):
     tokenizer = sentencepiece()
     ids = tokenizer.convert_tokens_to_ids(pieces)

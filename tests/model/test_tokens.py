@@ -18,7 +18,13 @@ def model():
 def test_ways_to_pass_sequences_of_different_lengths(model):
     rows = [[5, 6, 7], [8, 9]]
     left = {"input_ids": [[5, 6, 7], [0, 8, 9]], "attention_mask": [[1, 1, 1], [0, 1, 1]]}
-    for inputs in (rows, list(map(np.array, rows)), {"input_ids": rows}, [{"input_ids": row} for row in rows], left):
+    for inputs in (
+        rows,
+        list(map(np.array, rows)),
+        {"input_ids": rows},
+        [{"input_ids": row} for row in rows],
+        left,
+    ):
         assert [ids.tolist() for ids in as_documents(model, inputs)] == rows
         batch = as_batch(model, inputs)
         real = batch["attention_mask"].bool()
@@ -29,7 +35,11 @@ def test_ways_to_pass_sequences_of_different_lengths(model):
 def test_keys_that_change_nothing_are_accepted(model):
     batch = padded_batch()
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    more = batch | {"labels": labels, "token_type_ids": labels * 0, "special_tokens_mask": labels * 0}
+    more = batch | {
+        "labels": labels,
+        "token_type_ids": labels * 0,
+        "special_tokens_mask": labels * 0,
+    }
     assert kit.perplexity(model, more) == kit.perplexity(model, batch)
 
 
@@ -54,4 +64,4 @@ def test_positions_are_followed_or_refused(model):
     given = {"input_ids": IDS, "position_ids": ONES.cumsum(dim=1) * 3}
     assert not kit.find_outliers(model, given).table.equals(kit.find_outliers(model, IDS).table)
     with pytest.raises(kit.KitError, match="position_ids"):
-        kit.compare_rope(model, given, [])
+        kit.compare_methods(model, given, [])

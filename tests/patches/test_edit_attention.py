@@ -8,7 +8,15 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 import kit
-from tests.tiny import DEVICE, assert_same_logits, logits, padded_batch, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import (
+    DEVICE,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    tiny_tokenizer,
+    token_ids,
+)
 
 SLOPES = torch.tensor([0.5, 0.25, 0.1, 0.0], device=DEVICE)
 BY_KEY = torch.linspace(-1, 1, 16, device=DEVICE).sin()
@@ -34,38 +42,56 @@ def narrow_bands(monkeypatch):
 def with_dense_mask(batch, window=16):
     real = batch["attention_mask"].bool()
     indices = torch.meshgrid(
-        *(torch.arange(n, device=DEVICE) for n in (len(real), 4, *[real.shape[1]] * 2)), indexing="ij"
+        *(torch.arange(n, device=DEVICE) for n in (len(real), 4, *[real.shape[1]] * 2)),
+        indexing="ij",
     )
     distance = indices[2] - indices[3]
     padding = real.byte().argmax(dim=1).view(-1, 1, 1, 1)
     indices = (*indices[:2], *((x - padding).clamp(min=0) for x in indices[2:]))
     seen = sinks_and_window(*indices) & (distance >= 0) & (distance < window) & real[:, None, None]
-    return {"input_ids": batch["input_ids"], "attention_mask": alibi(0.0, *indices).masked_fill(~seen, -1e30)}
+    return {
+        "input_ids": batch["input_ids"],
+        "attention_mask": alibi(0.0, *indices).masked_fill(~seen, -1e30),
+    }
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mistral", "deepseek_v3"])
 @pytest.mark.parametrize(("pads", "side"), [((0, 0), "left"), ((0, 5), "left"), ((0, 5), "right")])
 def test_logits_loss_gradients_and_trace_follow_the_edit(family, pads, side):
-    model, eager, batch = tiny_model(family), tiny_model(family, attention="eager"), padded_batch(12, pads, side)
+    model, eager, batch = (
+        tiny_model(family),
+        tiny_model(family, attention="eager"),
+        padded_batch(12, pads, side),
+    )
     real = batch["attention_mask"].bool()
-    expected = eager(**with_dense_mask(batch, 6 if family == "mistral" else 16), output_attentions=True)
+    expected = eager(
+        **with_dense_mask(batch, 6 if family == "mistral" else 16), output_attentions=True
+    )
     kit.edit_attention(model, **EDIT)
     got = model(**batch).logits
     assert_same_logits(got, expected.logits, real)
 
     ours, theirs = (
-        torch.autograd.grad(out[real].square().mean(), [p for p in one.parameters() if p.ndim < 3], allow_unused=True)
+        torch.autograd.grad(
+            out[real].square().mean(),
+            [p for p in one.parameters() if p.ndim < 3],
+            allow_unused=True,
+        )
         for one, out in ((model, got), (eager, expected.logits))
     )
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
 
     scored = real[:, :-1] & real[:, 1:]
     losses = cross_entropy(expected.logits[:, :-1].mT, batch["input_ids"][:, 1:], reduction="none")
-    torch.testing.assert_close(kit.loss_by_position(model, batch)[scored], losses[scored], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        kit.loss_by_position(model, batch)[scored], losses[scored], atol=1e-4, rtol=0
+    )
     traced, rows = kit.trace(model, batch), real[1].cpu()
     for head in range(4):
         weights = expected.attentions[1][1, head].detach().cpu()
-        torch.testing.assert_close(traced.weights(1, head, batch=1)[rows], weights[rows], atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            traced.weights(1, head, batch=1)[rows], weights[rows], atol=1e-5, rtol=0
+        )
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "llama4_text"])
@@ -76,7 +102,12 @@ def test_indices_count_from_the_start_with_every_cache(family, cache, pads):
         pytest.skip("this transformers cannot build a chunked mask for a static cache")
     model, batch = tiny_model(family, attn_temperature_tuning=False), padded_batch(4, pads)
     kit.edit_attention(model, **EDIT)
-    options = {"max_new_tokens": 9, "pad_token_id": 1, "return_dict_in_generate": True, "output_logits": True}
+    options = {
+        "max_new_tokens": 9,
+        "pad_token_id": 1,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
     cached = model.generate(**batch, **options, cache_implementation=cache, disable_compile=True)
     uncached = model.generate(**batch, **options, use_cache=False)
     assert_same_logits(torch.stack(cached.logits), torch.stack(uncached.logits))
@@ -105,9 +136,13 @@ def test_named_edits_stack_in_order_and_a_replacement_keeps_its_place():
         kit.edit_attention(model, score_mod=lambda score, *_: score * 2, name="sharpen", layers=1)
         kit.edit_attention(model, **EDIT, layers=[-1])
     kit.edit_attention(model, score_mod=lambda score, *_: score * 3, name="sharpen", layers=1)
-    kit.edit_attention(once, score_mod=lambda s, *at: alibi(s * 3, *at), mask_mod=sinks_and_window, layers=1)
+    kit.edit_attention(
+        once, score_mod=lambda s, *at: alibi(s * 3, *at), mask_mod=sinks_and_window, layers=1
+    )
     assert torch.equal(logits(model), logits(once))
-    assert torch.equal(*(kit.trace(one, token_ids(1, 9)).weights(0, 0) for one in (model, tiny_model())))
+    assert torch.equal(
+        *(kit.trace(one, token_ids(1, 9)).weights(0, 0) for one in (model, tiny_model()))
+    )
 
 
 def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients():
@@ -121,10 +156,16 @@ def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients():
 
 
 def test_a_tensor_that_the_edit_uses_can_be_trained():
-    model, ids, slope = tiny_model().double(), token_ids(1, 12), torch.tensor(0.3, dtype=torch.float64, device=DEVICE)
+    model, ids, slope = (
+        tiny_model().double(),
+        token_ids(1, 12),
+        torch.tensor(0.3, dtype=torch.float64, device=DEVICE),
+    )
 
     def loss(slope):
-        kit.edit_attention(model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + slope * kv_idx)
+        kit.edit_attention(
+            model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + slope * kv_idx
+        )
         return model(ids).logits.square().mean()
 
     assert torch.autograd.gradcheck(loss, slope.requires_grad_(), eps=1e-3, atol=1e-4)
@@ -133,9 +174,13 @@ def test_a_tensor_that_the_edit_uses_can_be_trained():
 def test_training_keeps_no_square_of_scores():
     model, saved = tiny_model(num_hidden_layers=1, max_position_embeddings=512), []
     kit.edit_attention(model, score_mod=lambda score, *_: score.tanh())
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.numel()) or x, lambda x: x
+    ):
         model.model(token_ids(1, 512))
-    assert sum(saved) < 4 * 512 * 512  # one layer's weights, which plain autograd would save three times over
+    assert (
+        sum(saved) < 4 * 512 * 512
+    )  # one layer's weights, which plain autograd would save three times over
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 import kit
-from tests.tiny import DEVICE, assert_same_logits, logits, padded_batch, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import (
+    DEVICE,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    tiny_tokenizer,
+    token_ids,
+)
 
 IDS = token_ids(1, 40)
 MATRIX = torch.linspace(-1, 1, 256, device=DEVICE).sin().view(16, 16)
@@ -45,7 +53,9 @@ def delays_through_a_buffer(out, at):
 def smooths_by_fft(out, at):
     count = out.shape[2]
     decay = torch.fft.rfft(0.5 ** torch.arange(count, device=out.device), 2 * count)
-    return torch.fft.irfft(torch.fft.rfft(out, 2 * count, dim=2) * decay[:, None], dim=2)[:, :, :count]
+    return torch.fft.irfft(torch.fft.rfft(out, 2 * count, dim=2) * decay[:, None], dim=2)[
+        :, :, :count
+    ]
 
 
 def top_p(scores, at):
@@ -86,7 +96,10 @@ CAUSAL = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_leak_is_refused_unless_it_is_asked_for(edit, dtype):
     model = tiny_model().to(dtype)
-    with kit.edit_attention(model, **edit), pytest.raises(kit.KitError, match=r"later tokens.*reads_ahead=True"):
+    with (
+        kit.edit_attention(model, **edit),
+        pytest.raises(kit.KitError, match=r"later tokens.*reads_ahead=True"),
+    ):
         logits(model, IDS)
     with kit.edit_attention(model, **edit, reads_ahead=True):
         assert logits(model, IDS).isfinite().all()
@@ -109,14 +122,19 @@ def test_a_causal_edit_runs_as_it_would_unchecked(edit, batch):
         lambda model: kit.perplexity(model, IDS),
         lambda model: kit.trace(model, IDS, layers=0),
         lambda model: kit.attribute(model, IDS),
-        lambda model: kit.generate(model, tiny_tokenizer(), "a prompt of more than twenty bytes", max_new_tokens=1),
+        lambda model: kit.generate(
+            model, tiny_tokenizer(), "a prompt of more than twenty bytes", max_new_tokens=1
+        ),
         lambda model: torch.inference_mode()(model)(IDS),
         lambda model: model(IDS[:, 20:], past_key_values=tiny_model()(IDS[:, :20]).past_key_values),
     ],
 )
 def test_every_kind_of_pass_is_checked(use):
     model = tiny_model(max_position_embeddings=64)
-    with kit.edit_attention(model, row_mod=heavy_hitters), pytest.raises(kit.KitError, match="later tokens"):
+    with (
+        kit.edit_attention(model, row_mod=heavy_hitters),
+        pytest.raises(kit.KitError, match="later tokens"),
+    ):
         use(model)
 
 
@@ -142,11 +160,17 @@ def test_the_check_neither_calls_the_function_again_nor_touches_what_it_keeps():
         logits(model, IDS)
     assert len(kept) == 2
     torch.testing.assert_close(total, sum(out.sum(dim=(0, 1, 2)) for out, *_ in kept))
-    assert torch.rand(1, generator=generator) == torch.rand(3, generator=torch.Generator().manual_seed(0))[2]
+    assert (
+        torch.rand(1, generator=generator)
+        == torch.rand(3, generator=torch.Generator().manual_seed(0))[2]
+    )
 
 
 def test_a_row_mod_that_needs_earlier_bands_says_so(monkeypatch):
     monkeypatch.setattr("kit.attention.call.SCORES_AT_ONCE", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr("kit.attention.call.FEWEST_ROWS", 20)
-    with kit.edit_attention(model := tiny_model(), **CAUSAL[2]), pytest.warns(kit.KitWarning, match="each band"):
+    with (
+        kit.edit_attention(model := tiny_model(), **CAUSAL[2]),
+        pytest.warns(kit.KitWarning, match="each band"),
+    ):
         logits(model, IDS)

@@ -66,13 +66,19 @@ def dense_attention(module, q, k, v, mask, scaling, **options):
     if cap := options.get("softcap"):
         scores = cap * (scores / cap).tanh()
     scores = mods["score_mod"](scores, *indices, layer=layer) if "score_mod" in mods else scores
-    hidden = (mask < 0) | (~mods["mask_mod"](*indices, layer=layer) if "mask_mod" in mods else False)
-    scores = mods.get("row_mod", lambda x, _: x)(scores.masked_fill(hidden, -torch.inf), at).masked_fill(
-        hidden, -torch.inf
+    hidden = (mask < 0) | (
+        ~mods["mask_mod"](*indices, layer=layer) if "mask_mod" in mods else False
     )
-    sinks = getattr(module, "sinks", q.new_full(q.shape[1:2], -1e30))[:, None, None].expand(*q.shape[:3], 1)
+    scores = mods.get("row_mod", lambda x, _: x)(
+        scores.masked_fill(hidden, -torch.inf), at
+    ).masked_fill(hidden, -torch.inf)
+    sinks = getattr(module, "sinks", q.new_full(q.shape[1:2], -1e30))[:, None, None].expand(
+        *q.shape[:3], 1
+    )
     weights = torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
-    return mods.get("output_mod", lambda x, _: x)(weights @ v, at).transpose(1, 2).contiguous(), weights
+    return mods.get("output_mod", lambda x, _: x)(weights @ v, at).transpose(
+        1, 2
+    ).contiguous(), weights
 
 
 AttentionInterface.register("dense_with_mods", dense_attention)
@@ -94,29 +100,47 @@ def small_tiles(monkeypatch):
 
 @pytest.mark.parametrize("mods", EDITS, ids="+".join)
 @pytest.mark.parametrize(
-    ("family", "side"), [("llama", "left"), ("gpt_neox", "right"), ("gemma2", "left"), ("gpt_oss", "right")]
+    ("family", "side"),
+    [("llama", "left"), ("gpt_neox", "right"), ("gemma2", "left"), ("gpt_oss", "right")],
 )
 def test_logits_gradients_and_traces_equal_those_of_dense_attention(family, side, mods):
-    model, dense, batch = tiny_model(family), dense_model(family, mods), padded_batch(38, (0, 9), side)
+    model, dense, batch = (
+        tiny_model(family),
+        dense_model(family, mods),
+        padded_batch(38, (0, 9), side),
+    )
     dense.config.padding = batch["attention_mask"].argmax(dim=1).view(-1, 1, 1, 1)
     real, expected = batch["attention_mask"].bool(), dense(**batch, output_attentions=True)
     kit.edit_attention(model, **mods)
     assert_same_logits(got := model(**batch).logits, expected.logits, real)
     ours, theirs = (
-        torch.autograd.grad(out[real].square().mean(), list(one.parameters()), materialize_grads=True)
+        torch.autograd.grad(
+            out[real].square().mean(), list(one.parameters()), materialize_grads=True
+        )
         for one, out in ((model, got), (dense, expected.logits))
     )
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-3)
     traced, rows = kit.trace(model, batch), real[1].cpu()
     for head in range(4):
         weights = expected.attentions[1][1, head].detach().cpu()
-        torch.testing.assert_close(traced.weights(1, head, batch=1)[rows], weights[rows], atol=2e-5, rtol=0)
+        torch.testing.assert_close(
+            traced.weights(1, head, batch=1)[rows], weights[rows], atol=2e-5, rtol=0
+        )
     assert traced.head_scores()["entropy"].notna().all()
 
 
-@given(st.integers(17, 45), st.sampled_from([1, 2]), st.sampled_from([1, 4]), st.floats(0, 0.6), st.integers(0, 99))
+@given(
+    st.integers(17, 45),
+    st.sampled_from([1, 2]),
+    st.sampled_from([1, 4]),
+    st.floats(0, 0.6),
+    st.integers(0, 99),
+)
 def test_any_pattern_of_tiles_gives_what_the_dense_mask_does(length, rows, heads, share, seed):
-    table = torch.rand(rows, heads, 9, 15, generator=torch.Generator().manual_seed(seed)).to(DEVICE) < share
+    table = (
+        torch.rand(rows, heads, 9, 15, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+        < share
+    )
     mods = {"mask_mod": lambda b, h, q, k, layer: table[b % rows, h % heads, q // 5, k // 3]}
     model, ids = tiny_model(), token_ids(2, length)
     with kit.edit_attention(model, **mods):
@@ -128,10 +152,18 @@ def test_any_pattern_of_tiles_gives_what_the_dense_mask_does(length, rows, heads
 def test_cached_generation_follows_every_function(family, cache):
     model, batch = tiny_model(family), padded_batch(5, (0, 2))
     kit.edit_attention(model, **MODS)
-    options = {"max_new_tokens": 9, "pad_token_id": 1, "return_dict_in_generate": True, "output_logits": True}
+    options = {
+        "max_new_tokens": 9,
+        "pad_token_id": 1,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
     cached = model.generate(**batch, **options, cache_implementation=cache, disable_compile=True)
     assert_same_logits(
-        *(torch.stack(one.logits) for one in (cached, model.generate(**batch, **options, use_cache=False)))
+        *(
+            torch.stack(one.logits)
+            for one in (cached, model.generate(**batch, **options, use_cache=False))
+        )
     )
 
 
@@ -145,7 +177,11 @@ def test_the_summary_counts_the_tiles_that_were_skipped():
 
 
 def test_qkv_and_output_mods_stay_on_the_kernels_and_their_traces_can_be_saved(backend, tmp_path):
-    model, ids, mods = tiny_model(), token_ids(1, 20), {"qkv_mod": qkv_mod, "output_mod": output_mod}
+    model, ids, mods = (
+        tiny_model(),
+        token_ids(1, 20),
+        {"qkv_mod": qkv_mod, "output_mod": output_mod},
+    )
     kit.edit_attention(model, **mods)
     patch = kit.use_kernels(model, backend=backend)
     assert_same_logits(logits(model, ids), logits(dense_model("llama", mods), ids))
@@ -159,12 +195,19 @@ def test_they_stack_with_a_remapping_and_an_ablation():
     kit.remap_positions(model, "rerope", window=4)
     with (
         kit.ablate_heads(model, [(0, 1), (1, 1)]),
-        kit.edit_attention(model, score_mod=lambda s, b, h, q, k: torch.where(q - k < 9, 2 * s, -torch.inf)),
+        kit.edit_attention(
+            model, score_mod=lambda s, b, h, q, k: torch.where(q - k < 9, 2 * s, -torch.inf)
+        ),
     ):
         expected = logits(model, ids)
-    kit.edit_attention(model, qkv_mod=lambda q, k, v, at: (q, 4 * k, v), row_mod=lambda scores, at: scores / 2)
     kit.edit_attention(
-        model, mask_mod=lambda b, h, q, k: q - k < 9, output_mod=lambda out, at: out * (at.head != 1), name="2"
+        model, qkv_mod=lambda q, k, v, at: (q, 4 * k, v), row_mod=lambda scores, at: scores / 2
+    )
+    kit.edit_attention(
+        model,
+        mask_mod=lambda b, h, q, k: q - k < 9,
+        output_mod=lambda out, at: out * (at.head != 1),
+        name="2",
     )
     assert_same_logits(logits(model, ids), expected)
 
@@ -173,14 +216,20 @@ def test_they_stack_with_a_remapping_and_an_ablation():
     ("mods", "named"),
     [
         ({"qkv_mod": lambda q, k, v: (q, k, v)}, r"\(q, k, v, at\)"),
-        ({"qkv_mod": lambda q, k, v, at: (k, v)}, r"return q, k, v .* \[2, 4, 12, 16\], \[2, 2, 12, 16\]"),
+        (
+            {"qkv_mod": lambda q, k, v, at: (k, v)},
+            r"return q, k, v .* \[2, 4, 12, 16\], \[2, 2, 12, 16\]",
+        ),
         ({"row_mod": lambda scores, at: scores > 0}, "torch.bool"),
         ({"row_mod": 3}, r"\(scores, at\)"),
         ({"output_mod": lambda out, at: None}, r"output_mod\(out, at\).*NoneType"),
     ],
 )
 def test_a_wrong_signature_or_shape_shows_the_right_one(mods, named):
-    with pytest.raises(kit.KitError, match=named), kit.edit_attention(model := tiny_model(), **mods):
+    with (
+        pytest.raises(kit.KitError, match=named),
+        kit.edit_attention(model := tiny_model(), **mods),
+    ):
         logits(model)
 
 
@@ -191,7 +240,12 @@ def test_ablate_heads_takes_no_heads_and_the_rows_of_a_table():
         assert logits(model).equal(plain)
     with kit.ablate_heads(model, [(1, 2)]):
         expected = logits(model)
-    for heads in (table, table.iloc[0], table.set_index(["layer", "head"]), table.set_index(["layer", "head"])["sink"]):
+    for heads in (
+        table,
+        table.iloc[0],
+        table.set_index(["layer", "head"]),
+        table.set_index(["layer", "head"])["sink"],
+    ):
         with kit.ablate_heads(model, heads):
             assert logits(model).equal(expected)
 
@@ -201,7 +255,10 @@ def test_values_follow_an_output_mod_that_scales_or_shifts_and_refuse_any_other(
     plain = kit.trace(model, ids, values=True).weights(0, 3)
     with kit.edit_attention(model, output_mod=lambda out, at: out * at.head + 1):
         torch.testing.assert_close(kit.trace(model, ids, values=True).weights(0, 3), 3 * plain)
-    with kit.edit_attention(model, output_mod=lambda out, at: out.relu()), pytest.raises(kit.KitError, match="values"):
+    with (
+        kit.edit_attention(model, output_mod=lambda out, at: out.relu()),
+        pytest.raises(kit.KitError, match="values"),
+    ):
         kit.trace(model, ids, values=True)
 
 
@@ -216,7 +273,9 @@ def test_an_edit_that_replaces_one_on_other_layers_warns():
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, a bad index ends the process")
 def test_a_table_that_is_too_short_raises_when_compiling_too():
     model, table = tiny_model(num_hidden_layers=1), torch.zeros(99)[:4]
-    kit.edit_attention(model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + table[kv_idx])
+    kit.edit_attention(
+        model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + table[kv_idx]
+    )
     with pytest.raises(IndexError):
         kit.generate(model, tiny_tokenizer(), "abcd", max_new_tokens=3, compile=True)
 
@@ -248,5 +307,7 @@ def test_trying_a_noisy_modifier_leaves_the_random_numbers_as_they_were():
     torch.manual_seed(0)
     expected = torch.rand(4, device=DEVICE)
     torch.manual_seed(0)
-    with kit.edit_attention(model, score_mod=lambda score, b, h, i, j: score + torch.rand_like(score)):
+    with kit.edit_attention(
+        model, score_mod=lambda score, b, h, i, j: score + torch.rand_like(score)
+    ):
         assert torch.equal(torch.rand(4, device=DEVICE), expected)

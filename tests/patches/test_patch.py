@@ -13,7 +13,15 @@ from transformers import AutoModelForCausalLM
 
 import kit
 from tests.habits import interrupted, lines_run, replica_on
-from tests.tiny import DEVICE, assert_same_logits, logits, tiny_config, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import (
+    DEVICE,
+    assert_same_logits,
+    logits,
+    tiny_config,
+    tiny_model,
+    tiny_tokenizer,
+    token_ids,
+)
 
 
 def within(window, batch, head, q_idx, kv_idx):
@@ -26,12 +34,16 @@ def windowed(size, q, k, v):
 
 # Two settings of each patch.
 PATCHES = {
-    "use_kernels": lambda model, n: kit.use_kernels(model, attention=functools.partial(windowed, n)),
+    "use_kernels": lambda model, n: kit.use_kernels(
+        model, attention=functools.partial(windowed, n)
+    ),
     "scale_rope": lambda model, n: kit.scale_rope(model, "yarn", factor=n),
     "ablate_heads": lambda model, n: kit.ablate_heads(model, [(0, n)]),
 }
 EVERY_PATCH = PATCHES | {
-    "edit_attention": lambda model, n: kit.edit_attention(model, mask_mod=functools.partial(within, n)),
+    "edit_attention": lambda model, n: kit.edit_attention(
+        model, mask_mod=functools.partial(within, n)
+    ),
     "remap_positions": lambda model, n: kit.remap_positions(model, "rerope", window=n),
 }
 each_patch = pytest.mark.parametrize("apply", EVERY_PATCH.values(), ids=EVERY_PATCH)
@@ -40,10 +52,19 @@ each_patch = pytest.mark.parametrize("apply", EVERY_PATCH.values(), ids=EVERY_PA
 def structure_of(model):
     """Every module's attributes and hooks, and the config that it reads."""
     modules = [
-        (name, type(m), sorted(vars(m)), m.training, len(m._forward_pre_hooks), len(m._forward_hooks))
+        (
+            name,
+            type(m),
+            sorted(vars(m)),
+            m.training,
+            len(m._forward_pre_hooks),
+            len(m._forward_hooks),
+        )
         for name, m in model.named_modules()
     ]
-    configs = [m.config for m in model.modules() if hasattr(m, "config") and not hasattr(m, "inv_freq")]
+    configs = [
+        m.config for m in model.modules() if hasattr(m, "config") and not hasattr(m, "inv_freq")
+    ]
     return modules, [(config._attn_implementation, config.rope_parameters) for config in configs]
 
 
@@ -114,8 +135,10 @@ def test_an_interrupt_at_every_line_leaves_one_whole_patch_or_none(apply, action
 CALLS = EVERY_PATCH | {
     "trace": lambda model, _: kit.trace(model, token_ids(1, 4)),
     "perplexity": lambda model, _: kit.perplexity(model, token_ids(1, 4)),
-    "compare_rope": lambda model, _: kit.compare_rope(model, token_ids(1, 17), ["yarn"]),
-    "generate": lambda model, _: kit.generate(model, tiny_tokenizer(), "a", max_new_tokens=2, seed=0),
+    "compare_methods": lambda model, _: kit.compare_methods(model, token_ids(1, 17), ["yarn"]),
+    "generate": lambda model, _: kit.generate(
+        model, tiny_tokenizer(), "a", max_new_tokens=2, seed=0
+    ),
 }
 
 
@@ -161,7 +184,9 @@ def test_patches_with_names_of_their_own_stack():
     kit.ablate_heads(both, [(0, 2), (1, 0)])
     assert torch.equal(logits(model), logits(both))
     kit.scale_rope(model, "linear", factor=2)
-    with pytest.raises(kit.KitError, match="Another kind of patch on this model is called 'scale_rope'"):
+    with pytest.raises(
+        kit.KitError, match="Another kind of patch on this model is called 'scale_rope'"
+    ):
         kit.ablate_heads(model, [(0, 1)], name="scale_rope")
 
 
@@ -194,13 +219,17 @@ def test_a_deep_copy_has_its_own_patch(apply):
 def test_ablation_equals_zeroing_the_heads_output_weights(family):
     model, edited = tiny_model(family), tiny_model(family)
     kit.ablate_heads(model, [(0, 1), (-1, 3), (1, 0)])
-    outputs = [m for name, m in edited.named_modules() if name.endswith(("o_proj", "attention.dense"))]
+    outputs = [
+        m for name, m in edited.named_modules() if name.endswith(("o_proj", "attention.dense"))
+    ]
     for layer, head in [(0, 1), (1, 3), (1, 0)]:
         outputs[layer].weight.data.view(64, 4, -1)[:, head] = 0
     assert_same_logits(logits(model), logits(edited))
 
 
-@pytest.mark.parametrize(("heads", "named"), [([(2, 0)], "layer"), ([(0, 4)], "head"), ((0, 1), "pairs")])
+@pytest.mark.parametrize(
+    ("heads", "named"), [([(2, 0)], "layer"), ([(0, 4)], "head"), ((0, 1), "pairs")]
+)
 def test_bad_heads_are_named(heads, named):
     model = tiny_model()
     with pytest.raises(kit.KitError, match=named):

@@ -10,7 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kit
-from tests.tiny import DEVICE, TRAINED, assert_same_logits, logits, padded_batch, tiny_model, token_ids
+from tests.tiny import (
+    DEVICE,
+    TRAINED,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    token_ids,
+)
 
 KINDS = {
     "rerope": {"window": 4},
@@ -46,12 +54,22 @@ def dense_logits(model, ids, kind, sees=lambda i, j: True, **options):
     length, window = ids.shape[1], options["window"]
     positions, mask = torch.zeros(length, length), torch.full((length, 1, 1, length), -1e9)
     for i in range(length):
-        seen = {j: d for j in range(length) if sees(i, j) and (d := distance(i, j, kind, **options)) is not None}
+        seen = {
+            j: d
+            for j in range(length)
+            if sees(i, j) and (d := distance(i, j, kind, **options)) is not None
+        }
         far = [j for j in seen if i - j >= window]
         for j, d in seen.items():
             excess = max(1, len(far) / (TRAINED - window)) if j in far else 1
-            positions[i, j], mask[i, 0, 0, j] = length - d, -options.get("damping", 0) * math.log(excess)
-    inputs = {"attention_mask": mask.expand(-1, -1, length, -1).to(DEVICE), "position_ids": positions.to(DEVICE)}
+            positions[i, j], mask[i, 0, 0, j] = (
+                length - d,
+                -options.get("damping", 0) * math.log(excess),
+            )
+    inputs = {
+        "attention_mask": mask.expand(-1, -1, length, -1).to(DEVICE),
+        "position_ids": positions.to(DEVICE),
+    }
     return model(ids.expand(length, -1), use_cache=False, **inputs).logits.diagonal().T[None]
 
 
@@ -60,8 +78,30 @@ def one_layer(family="llama", **changes):
 
 
 def test_the_reference_gives_the_worked_cases():
-    assert [distance(9, j, "sinks", 4, sinks=2) for j in range(10)] == [5, 4, None, None, None, None, 3, 2, 1, 0]
-    assert [distance(9, j, "self_extend", 4, group=2) for j in range(10)] == [6, 6, 5, 5, 4, 4, 3, 2, 1, 0]
+    assert [distance(9, j, "sinks", 4, sinks=2) for j in range(10)] == [
+        5,
+        4,
+        None,
+        None,
+        None,
+        None,
+        3,
+        2,
+        1,
+        0,
+    ]
+    assert [distance(9, j, "self_extend", 4, group=2) for j in range(10)] == [
+        6,
+        6,
+        5,
+        5,
+        4,
+        4,
+        3,
+        2,
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -70,7 +110,10 @@ def test_logits_and_gradients_are_those_of_dense_attention(kind, backend):
     options = KINDS[kind] | ({"damping": 0.7} if kind == "leaky" else {})
     weights, plain = list(model.model.layers[0].self_attn.parameters()), logits(model, ids)
     expected = dense_logits(model, ids, kind, **options)
-    with kit.use_kernels(model, backend=backend) as kernels, kit.remap_positions(model, kind, **options):
+    with (
+        kit.use_kernels(model, backend=backend) as kernels,
+        kit.remap_positions(model, kind, **options),
+    ):
         got = model(ids).logits
         gradients = [torch.autograd.grad(out.square().sum(), weights) for out in (got, expected)]
     assert kernels.launches["prefill" if backend == "triton" else "torch attention"] == 2
@@ -106,14 +149,23 @@ def test_huge_values_in_the_channels_that_do_not_rotate():
 def test_a_text_of_several_bands(kind):
     model, ids, options = one_layer(), token_ids(1, 1500), KINDS[kind] | {"window": 600}
     distances = {j: d for j in range(1500) if (d := distance(1499, j, kind, **options)) is not None}
-    seen, positions = ids[:, list(distances)], 1500.0 - torch.tensor([list(distances.values())], device=DEVICE)
+    seen, positions = (
+        ids[:, list(distances)],
+        1500.0 - torch.tensor([list(distances.values())], device=DEVICE),
+    )
     expected = logits(model, seen, position_ids=positions, attention_mask=torch.ones_like(seen))
     kit.remap_positions(model, kind, **options)
     assert_same_logits(logits(model, ids)[:, -1], expected[:, -1])
 
 
 @settings(max_examples=15)
-@given(st.sampled_from(list(KINDS)), st.integers(1, 14), st.integers(1, 5), st.integers(1, 30), st.sampled_from([0, 1]))
+@given(
+    st.sampled_from(list(KINDS)),
+    st.integers(1, 14),
+    st.integers(1, 5),
+    st.integers(1, 30),
+    st.sampled_from([0, 1]),
+)
 @torch.no_grad()
 def test_any_window_and_length(kind, window, number, length, damping):
     model, ids = one_layer(), token_ids(1, length)
@@ -124,7 +176,9 @@ def test_any_window_and_length(kind, window, number, length, damping):
     assert_same_logits(logits(model, ids), expected)
 
 
-@pytest.mark.parametrize("scaling", [{"kind": "yarn"}, {"kind": "longrope", "long_factor": [1, 1, 2, 2, 3, 3, 4, 4]}])
+@pytest.mark.parametrize(
+    "scaling", [{"kind": "yarn"}, {"kind": "longrope", "long_factor": [1, 1, 2, 2, 3, 3, 4, 4]}]
+)
 @torch.no_grad()
 def test_it_follows_a_scaling_that_comes_before_or_after(scaling):
     model, ids = one_layer(), token_ids(1, 23)
@@ -134,7 +188,9 @@ def test_it_follows_a_scaling_that_comes_before_or_after(scaling):
     kit.scale_rope(model, factor=4, **scaling)
     assert_same_logits(logits(model, ids), expected)
     both = kit.loss_by_position(model, [ids[0], ids[0, :12]])
-    torch.testing.assert_close(both[1, :11], kit.loss_by_position(model, ids[:, :12])[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        both[1, :11], kit.loss_by_position(model, ids[:, :12])[0], rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -145,22 +201,40 @@ def test_padding_and_packing_change_no_text(kind):
         batch = padded_batch(26, (0, 7, 26), side)
         out, real = model(**batch).logits, batch["attention_mask"][1].bool()
         assert_same_logits(out[1:2, real], logits(model, batch["input_ids"][1:2, real]))
-        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out.sum(), list(model.parameters())))
-    ids, positions = token_ids(1, 31), torch.cat([torch.arange(11), torch.arange(20)]).to(DEVICE)[None]
-    assert_same_logits(logits(model, ids, position_ids=positions, use_cache=False)[:, 11:], logits(model, ids[:, 11:]))
+        assert all(
+            gradient.isfinite().all()
+            for gradient in torch.autograd.grad(out.sum(), list(model.parameters()))
+        )
+    ids, positions = (
+        token_ids(1, 31),
+        torch.cat([torch.arange(11), torch.arange(20)]).to(DEVICE)[None],
+    )
+    assert_same_logits(
+        logits(model, ids, position_ids=positions, use_cache=False)[:, 11:],
+        logits(model, ids[:, 11:]),
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("family", "cache"), [("llama", None), ("llama", "static"), ("mistral", None), ("qwen3_next", None)]
+    ("family", "cache"),
+    [("llama", None), ("llama", "static"), ("mistral", None), ("qwen3_next", None)],
 )
 def test_cached_decoding_of_a_padded_batch_equals_each_whole_pass(kind, family, cache):
     model, batch = tiny_model(family), padded_batch(8, (0, 5))
     kit.remap_positions(model, kind, **KINDS[kind])
-    options = {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    options = {
+        "cache_implementation": cache,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "pad_token_id": 0,
+    }
     out = model.generate(**batch, max_new_tokens=8, **options)
     for row, pads in enumerate((0, 5)):
-        assert_same_logits(torch.stack(out.logits)[:, row], logits(model, out.sequences[row, None, pads:-1])[0, -8:])
+        assert_same_logits(
+            torch.stack(out.logits)[:, row],
+            logits(model, out.sequences[row, None, pads:-1])[0, -8:],
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -169,7 +243,9 @@ def test_a_trace_shows_the_weights_that_were_used(kind):
     distances = {j: distance(19, j, kind, **KINDS[kind]) for j in range(20)}
     keys = [j for j, d in distances.items() if d is not None]
     inputs = {"position_ids": torch.tensor([[20.0 - distances[j] for j in keys]], device=DEVICE)}
-    expected = model(ids[:, keys], attention_mask=torch.ones_like(ids[:, keys]), output_attentions=True, **inputs)
+    expected = model(
+        ids[:, keys], attention_mask=torch.ones_like(ids[:, keys]), output_attentions=True, **inputs
+    )
     kit.remap_positions(model, kind, **KINDS[kind])
     weights = kit.trace(model, ids).weights(0, 2)[-1]
     torch.testing.assert_close(weights[keys].cpu(), expected.attentions[0][0, 2, -1].cpu())
@@ -177,7 +253,9 @@ def test_a_trace_shows_the_weights_that_were_used(kind):
 
 def test_it_composes_with_other_patches_and_survives_copying():
     model, ids = one_layer(), token_ids(1, 20)
-    expected = dense_logits(model, ids, "self_extend", lambda i, j: j != 3 or i == 3, **KINDS["self_extend"])
+    expected = dense_logits(
+        model, ids, "self_extend", lambda i, j: j != 3 or i == 3, **KINDS["self_extend"]
+    )
     kit.edit_attention(model, mask_mod=hide_key_3)
     patch = kit.remap_positions(model, "self_extend", **KINDS["self_extend"])
     twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
@@ -193,8 +271,13 @@ def hide_key_3(batch, head, q_idx, kv_idx):
 def test_the_probes_take_it():
     model, ids = tiny_model(), token_ids(1, 40)
     patch = kit.remap_positions(model, "rerope", window=4)
-    result = kit.compare_rope(model, ids, [("rerope", 4), "self_extend", {"kind": "sinks", "sinks": 1}])
-    assert list(result.table.index)[1:-1] == ["rerope, window 4", "self_extend", "sinks, sinks 1"] and patch.active
+    result = kit.compare_methods(
+        model, ids, [("rerope", 4), "self_extend", {"kind": "sinks", "sinks": 1}]
+    )
+    assert (
+        list(result.table.index)[1:-1] == ["rerope, window 4", "self_extend", "sinks, sinks 1"]
+        and patch.active
+    )
     assert torch.equal(result.losses["rerope, window 4"], kit.loss_by_position(model, ids).cpu())
     assert torch.equal(result.losses["unscaled"], kit.loss_by_position(tiny_model(), ids).cpu())
 

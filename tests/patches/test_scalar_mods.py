@@ -51,7 +51,9 @@ def test_the_result_is_that_of_each_scalar_by_itself(role, function):
         if role == "mask_mod":
             return scores.masked_fill(~mask_by_loop(function, **layer), -torch.inf)
         places = torch.cartesian_prod(*(torch.arange(size, device=DEVICE) for size in scores.shape))
-        edited = [function(score, *place) for score, place in zip(scores.flatten(), places, strict=True)]
+        edited = [
+            function(score, *place) for score, place in zip(scores.flatten(), places, strict=True)
+        ]
         return torch.stack(edited).view_as(scores)
 
     with kit.edit_attention(model, row_mod=by_loop, layers=1, reads_ahead=True):
@@ -89,7 +91,9 @@ def test_a_reduction_over_the_score_is_refused(reduced):
 
 
 @pytest.mark.parametrize("length", [9, 40])
-@pytest.mark.parametrize("scaled", [lambda s, x: s * x, lambda s, x: s / x, lambda s, x: (s * x).tanh() * x])
+@pytest.mark.parametrize(
+    "scaled", [lambda s, x: s * x, lambda s, x: s / x, lambda s, x: (s * x).tanh() * x]
+)
 def test_a_learned_factor_gets_one_gradient_wherever_it_meets_hidden_keys(length, scaled):
     model, ids = tiny_model(), token_ids(1, length)
     factor = torch.tensor(1.3, device=DEVICE, requires_grad=True)
@@ -104,17 +108,23 @@ def test_a_learned_factor_gets_one_gradient_wherever_it_meets_hidden_keys(length
 def test_training_a_row_mod_keeps_no_square_of_scores():
     model, saved = tiny_model(num_hidden_layers=1, max_position_embeddings=512), []
     kit.edit_attention(model, row_mod=lambda scores, at: scores.tanh())
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.numel()) or x, lambda x: x
+    ):
         model.model(token_ids(1, 512))
     assert sum(saved) < 4 * 512 * 512
 
 
-@pytest.mark.parametrize(("length", "checkpointing"), [(200, None), (9, False), (9, True), (200, False), (200, True)])
+@pytest.mark.parametrize(
+    ("length", "checkpointing"), [(200, None), (9, False), (9, True), (200, False), (200, True)]
+)
 def test_a_mask_that_changes_before_the_backward_pass_is_refused(length, checkpointing):
     model, ids, parity = tiny_model().train(), token_ids(1, length), [0]
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
-    kit.edit_attention(model, mask_mod=lambda b, h, q, k: (q == k) | ((k + k // 2) % 2 == parity[0]))
+    kit.edit_attention(
+        model, mask_mod=lambda b, h, q, k: (q == k) | ((k + k // 2) % 2 == parity[0])
+    )
     first, second = (model(ids, labels=ids).loss for _ in range(2))
     first.backward()
     parity[0] = 1

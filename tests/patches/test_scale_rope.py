@@ -8,7 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kit
-from tests.tiny import DEVICE, TRAINED, assert_same_logits, logits, tiny_config, tiny_model, token_ids
+from tests.tiny import (
+    DEVICE,
+    TRAINED,
+    assert_same_logits,
+    logits,
+    tiny_config,
+    tiny_model,
+    token_ids,
+)
 
 THETA = 500.0
 LONG, SHORT = token_ids(2, 50), token_ids(2, 10)
@@ -71,7 +79,9 @@ def test_phi3_saves_an_equivalent_or_refuses(kind, tmp_path):
         return
     kit.scale_rope(model, kind, **ours)
     model.save_pretrained(tmp_path)
-    assert_same_logits(logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), LONG), logits(model, LONG))
+    assert_same_logits(
+        logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), LONG), logits(model, LONG)
+    )
     x, positions = torch.zeros(1, device=DEVICE), torch.arange(50, device=DEVICE)[None]
     expected = built_with("llama", **theirs).model.rotary_emb(x, positions)
     torch.testing.assert_close(model.model.rotary_emb(x, positions), expected)
@@ -91,16 +101,23 @@ def test_a_checkpoints_own_scaling_is_replaced_with_a_warning():
     before = logits(model, LONG)
     with pytest.warns(kit.KitWarning, match="own llama3"):
         patch = kit.scale_rope(model, "linear", length=3 * TRAINED)
-    assert_same_logits(logits(model, LONG), logits(built_with("llama", rope_type="linear", factor=3.0), LONG))
+    assert_same_logits(
+        logits(model, LONG), logits(built_with("llama", rope_type="linear", factor=3.0), LONG)
+    )
     patch.undo()
     assert torch.equal(logits(model, LONG), before)
 
 
 def test_a_users_value_wins_over_a_derived_one():
     model = tiny_model()
-    assert kit.scale_rope(model, "yarn", factor=4).rope.attention_factor == pytest.approx(1 + 0.1 * math.log(4))
+    assert kit.scale_rope(model, "yarn", factor=4).rope.attention_factor == pytest.approx(
+        1 + 0.1 * math.log(4)
+    )
     kit.scale_rope(model, "yarn", factor=2, length=8 * TRAINED, attention_factor=1.0)
-    assert model.config.rope_parameters["factor"] == 2 and model.model.rotary_emb.attention_scaling == 1
+    assert (
+        model.config.rope_parameters["factor"] == 2
+        and model.model.rotary_emb.attention_scaling == 1
+    )
 
 
 def test_dynamic_scaling_forgets_earlier_calls():
@@ -115,8 +132,15 @@ def test_dynamic_scaling_forgets_earlier_calls():
 def test_dynamic_scaling_decodes_as_transformers_does():
     model, built = built_with("llama"), built_with("llama", rope_type="dynamic", factor=4.0)
     kit.scale_rope(model, "dynamic", factor=4)
-    options = {"max_new_tokens": 20, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    assert_same_logits(*(torch.stack(one.generate(SHORT, **options).logits) for one in (model, built)))
+    options = {
+        "max_new_tokens": 20,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    assert_same_logits(
+        *(torch.stack(one.generate(SHORT, **options).logits) for one in (model, built))
+    )
 
 
 @pytest.mark.parametrize("cast", ["before", "after", "autocast"])
@@ -128,7 +152,9 @@ def test_angles_come_from_unrounded_frequencies(cast):
     with torch.autocast(DEVICE, torch.bfloat16, enabled=cast == "autocast"):
         cos, _ = model.model.rotary_emb(torch.zeros(1, device=DEVICE), positions)
     exact = (positions[..., None].cpu() * 1e4 ** (-torch.arange(8).double() / 8) / 3).cos()
-    assert (cos[..., :8].cpu() - exact).abs().max() < 1e-3  # frequencies rounded to bf16 are off by over 1
+    assert (
+        cos[..., :8].cpu() - exact
+    ).abs().max() < 1e-3  # frequencies rounded to bf16 are off by over 1
 
 
 def test_a_stretch_may_name_only_some_pairs():
@@ -166,7 +192,9 @@ def test_a_model_with_no_rotary_embedding():
 
 def test_a_factor_that_gives_no_whole_length_is_kept_and_draws_no_warning(monkeypatch):
     heard = []
-    monkeypatch.setattr(logging.getLogger("transformers.modeling_rope_utils"), "callHandlers", heard.append)
+    monkeypatch.setattr(
+        logging.getLogger("transformers.modeling_rope_utils"), "callHandlers", heard.append
+    )
     kit.scale_rope(model := tiny_model(), "yarn", factor=1.37)
     assert logits(model).isfinite().all() and model.config.rope_parameters["factor"] == 1.37
     assert heard == []
@@ -194,20 +222,30 @@ def test_a_config_with_a_null_head_size_is_scaled_like_one_that_states_it(kind):
     assert models[0].config.head_dim is None
 
 
-@pytest.mark.parametrize(("family", "pairing"), [("deepseek_v3", "adjacent"), ("glm", "adjacent"), ("llama", "halves")])
+@pytest.mark.parametrize(
+    ("family", "pairing"), [("deepseek_v3", "adjacent"), ("glm", "adjacent"), ("llama", "halves")]
+)
 def test_a_spec_and_a_live_model_agree_on_the_pairing(family, pairing):
     model = tiny_model(family)
-    assert kit.read_spec(model).rope.pairing == kit.scale_rope(model, "linear", factor=2).rope.pairing == pairing
+    assert (
+        kit.read_spec(model).rope.pairing
+        == kit.scale_rope(model, "linear", factor=2).rope.pairing
+        == pairing
+    )
 
 
 def test_a_model_with_a_fixed_table_of_angles_is_explained_like_its_spec():
     model = tiny_model("gptj", rotary_dim=8)
-    assert kit.explain_rope(model, "yarn").table.equals(kit.explain_rope(kit.read_spec(model), "yarn").table)
+    assert kit.explain_rope(model, "yarn").table.equals(
+        kit.explain_rope(kit.read_spec(model), "yarn").table
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "phimoe"])
 @pytest.mark.parametrize("attention_factor", [1.0, 1.25])
-def test_a_saved_stretch_names_its_attention_factor_as_vllm_reads_it(tmp_path, family, attention_factor):
+def test_a_saved_stretch_names_its_attention_factor_as_vllm_reads_it(
+    tmp_path, family, attention_factor
+):
     model = tiny_model(family, num_key_value_heads=2)
     kit.scale_rope(model, "stretch", stretch={7: 4}, attention_factor=attention_factor)
     cos, _ = model.model.rotary_emb(torch.zeros(1, device=model.device), token_ids(1, 1) * 0)
@@ -224,4 +262,6 @@ def test_a_saved_stretch_names_its_attention_factor_as_vllm_reads_it(tmp_path, f
 
 def test_long_factors_that_the_class_would_ignore_are_refused():
     with pytest.raises(kit.KitError, match="never uses long_factor"):
-        kit.scale_rope(tiny_model("phimoe", num_key_value_heads=2), "longrope", factor=2, long_factor=[2] * 8)
+        kit.scale_rope(
+            tiny_model("phimoe", num_key_value_heads=2), "longrope", factor=2, long_factor=[2] * 8
+        )

@@ -29,11 +29,15 @@ def rolled_mask(length, heads, ratio=0.25):
 
 
 @pytest.mark.parametrize(
-    ("family", "length"), [*((name, 21) for name in FAMILIES | FURTHER_FAMILIES), ("llama", 3), ("llama", 9)]
+    ("family", "length"),
+    [*((name, 21) for name in FAMILIES | FURTHER_FAMILIES), ("llama", 3), ("llama", 9)],
 )
 def test_train_mode_has_the_mask_and_eval_mode_has_none(family, length, backend):
     model, ids = tiny_model(family), token_ids(2, length)  # groups of 5 lie within any window here
-    expected, full = logits(tiny_model(family), ids, attention_mask=rolled_mask(length, 4)), logits(model, ids)
+    expected, full = (
+        logits(tiny_model(family), ids, attention_mask=rolled_mask(length, 4)),
+        logits(model, ids),
+    )
     with kit.shift_attention(model), kit.use_kernels(model, backend=backend):
         assert_same_logits(logits(model.train(), ids), expected)
         assert_same_logits(logits(model.eval(), ids), full)
@@ -41,7 +45,12 @@ def test_train_mode_has_the_mask_and_eval_mode_has_none(family, length, backend)
 
 
 def test_gradients_at_an_awkward_length(backend):
-    sizes = {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48, "num_hidden_layers": 1}
+    sizes = {
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "hidden_size": 48,
+        "num_hidden_layers": 1,
+    }
     model, stock, ids = tiny_model(**sizes).train(), tiny_model(**sizes), token_ids(1, 583)
     kit.shift_attention(model), kit.use_kernels(model, backend=backend)
     model(ids, labels=ids).loss.backward()
@@ -56,7 +65,9 @@ def test_a_padded_row_is_as_when_alone(family, length, side):
     model, batch = tiny_model(family).train(), padded_batch(length, (0, 13), side)
     kit.shift_attention(model)
     real = batch["attention_mask"][1].bool()
-    assert_same_logits(logits(model, batch)[1, real], logits(model, batch["input_ids"][1:, real])[0])
+    assert_same_logits(
+        logits(model, batch)[1, real], logits(model, batch["input_ids"][1:, real])[0]
+    )
 
 
 def test_no_token_sees_a_later_one():
@@ -71,7 +82,9 @@ def test_no_token_sees_a_later_one():
 def test_blocks_give_what_the_reference_does(length, pads, ratio, shifted):
     q, k, v = (torch.randn(2, heads, length, 8, dtype=torch.float64) for heads in (6, 2, 2))
     positions, first = torch.arange(length), torch.tensor([[0], [pads]])
-    spans = torch.stack([first.expand(2, length), positions.expand(2, length) + 1], dim=-1).int()[:, None]
+    spans = torch.stack([first.expand(2, length), positions.expand(2, length) + 1], dim=-1).int()[
+        :, None
+    ]
     spans = shifted_spans(spans, positions, 6, ratio) if shifted else spans
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sdpa, "SHORTEST_BLOCKS", 1)
@@ -82,7 +95,9 @@ def test_blocks_give_what_the_reference_does(length, pads, ratio, shifted):
 def test_the_masked_work_is_skipped(monkeypatch):
     pairs, real, model = [], sdpa._sdpa, tiny_model(num_hidden_layers=1).train()
     monkeypatch.setattr(
-        sdpa, "_sdpa", lambda q, k, *a, **o: pairs.append(q[..., 0].numel() * k.shape[2]) or real(q, k, *a, **o)
+        sdpa,
+        "_sdpa",
+        lambda q, k, *a, **o: pairs.append(q[..., 0].numel() * k.shape[2]) or real(q, k, *a, **o),
     )
     kit.shift_attention(model), kit.use_kernels(model, backend="torch")
     logits(model, token_ids(1, 1024))
@@ -91,7 +106,9 @@ def test_the_masked_work_is_skipped(monkeypatch):
 
 def test_its_figure_and_its_refusals():
     patch = kit.shift_attention(model := tiny_model(), group_ratio=0.5)
-    assert torch.equal(patch.mask(13), rolled_mask(13, 2, 0.5)[0].cpu()) and patch.plot()._repr_png_()
+    assert (
+        torch.equal(patch.mask(13), rolled_mask(13, 2, 0.5)[0].cpu()) and patch.plot()._repr_png_()
+    )
     with pytest.raises(kit.KitError, match=r"model\.eval"):
         model.train().generate(token_ids(1, 4), max_new_tokens=2)
     with pytest.raises(kit.KitError, match="group_ratio"):
@@ -99,8 +116,13 @@ def test_its_figure_and_its_refusals():
 
 
 def test_a_packed_text_gets_the_groups_that_it_has_alone():
-    model, texts = tiny_model(max_position_embeddings=64).train(), [token_ids(1, n, seed=n) for n in (24, 9, 13)]
+    model, texts = (
+        tiny_model(max_position_embeddings=64).train(),
+        [token_ids(1, n, seed=n) for n in (24, 9, 13)],
+    )
     kit.shift_attention(model)
     positions = torch.cat([torch.arange(text.shape[1], device=text.device) for text in texts])[None]
     packed = logits(model, torch.cat(texts, dim=1), position_ids=positions, use_cache=False)
-    assert_same_logits(packed, torch.cat([logits(model, text, use_cache=False) for text in texts], dim=1))
+    assert_same_logits(
+        packed, torch.cat([logits(model, text, use_cache=False) for text in texts], dim=1)
+    )

@@ -12,7 +12,9 @@ import kit
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, token_ids
 
 LONGEST = 20
-TABLE = torch.linspace(-2, 2, LONGEST, device=DEVICE).sin()  # an index past a text's end would overrun it
+TABLE = torch.linspace(
+    -2, 2, LONGEST, device=DEVICE
+).sin()  # an index past a text's end would overrun it
 EDIT = {
     "qkv_mod": lambda q, k, v, at: (q * (2 + TABLE[at.q_idx]), k, v * TABLE[at.kv_idx].mT),
     "score_mod": lambda score, b, h, q, k: score + TABLE[k] * TABLE[q],
@@ -39,7 +41,9 @@ def packed(texts):
     return {"input_ids": torch.cat(texts)[None], "position_ids": positions[None]}
 
 
-@given(st.lists(st.integers(1, LONGEST), min_size=2, max_size=3), st.sampled_from(["llama", "mistral"]))
+@given(
+    st.lists(st.integers(1, LONGEST), min_size=2, max_size=3), st.sampled_from(["llama", "mistral"])
+)
 def test_padding_and_packing_change_no_logit(lengths, family):
     model = edited(family)
     texts = [token_ids(1, length, seed)[0] for seed, length in enumerate(lengths)]
@@ -54,12 +58,16 @@ def test_padding_and_packing_change_no_logit(lengths, family):
 def test_texts_that_a_custom_mask_keeps_apart_count_from_their_own_starts():
     model, ids = edited(), token_ids(1, 20)
     blocks = torch.block_diag(torch.ones(8, 8), torch.ones(12, 12)).tril().bool().to(DEVICE)
-    assert_same_logits(logits(model, ids, attention_mask=blocks[None, None])[:, 8:], logits(model, ids[:, 8:]))
+    assert_same_logits(
+        logits(model, ids, attention_mask=blocks[None, None])[:, 8:], logits(model, ids[:, 8:])
+    )
 
 
 def test_a_chunk_is_no_text():
     model, seen = tiny_model("llama4_text"), []
-    kit.edit_attention(model, output_mod=lambda out, at: seen.append(at.q_idx.flatten().tolist()) or out)
+    kit.edit_attention(
+        model, output_mod=lambda out, at: seen.append(at.q_idx.flatten().tolist()) or out
+    )
     logits(model, packed([token_ids(1, 7)[0], token_ids(1, 8)[0]]), use_cache=False)
     assert seen == [[*range(7), *range(8)]] * 2
 
@@ -70,20 +78,33 @@ def test_losses_and_traces_are_those_of_the_text_alone(family, arrange):
     model, texts = edited(family), [token_ids(1, 18)[0], token_ids(1, 13, seed=1)[0]]
     batch = arrange(texts)
     torch.testing.assert_close(
-        kit.loss_by_position(model, batch)[-1, -12:], kit.loss_by_position(model, texts[1])[0], atol=1e-4, rtol=0
+        kit.loss_by_position(model, batch)[-1, -12:],
+        kit.loss_by_position(model, texts[1])[0],
+        atol=1e-4,
+        rtol=0,
     )
-    if (family, arrange) != ("opt", packed):  # OPT attends across packed texts, so a trace refuses them
+    if (family, arrange) != (
+        "opt",
+        packed,
+    ):  # OPT attends across packed texts, so a trace refuses them
         weights = kit.trace(model, batch).weights(1, 2, batch=-1)[-13:, -13:]
-        torch.testing.assert_close(weights, kit.trace(model, texts[1]).weights(1, 2), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            weights, kit.trace(model, texts[1]).weights(1, 2), atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_confirm_hides_the_columns_of_a_padded_text(family):
     model, text = edited(family), token_ids(1, 12)[0]
     padded = {name: x[1:] for name, x in left_padded([token_ids(1, 17)[0], text]).items()}
-    alone, behind_padding = kit.attribute(model, text).confirm(3), kit.attribute(model, padded).confirm(3)
+    alone, behind_padding = (
+        kit.attribute(model, text).confirm(3),
+        kit.attribute(model, padded).confirm(3),
+    )
     assert (behind_padding[["query", "key"]] - 5).equals(alone[["query", "key"]])
-    assert behind_padding["measured"].tolist() == pytest.approx(alone["measured"].tolist(), abs=1e-4)
+    assert behind_padding["measured"].tolist() == pytest.approx(
+        alone["measured"].tolist(), abs=1e-4
+    )
     assert alone["measured"].abs().min() > 1e-3
 
 
@@ -93,7 +114,9 @@ def test_tuned_tokens_shift_no_index_and_are_not_edited(config, edit_first):
     base, ids, seen = tiny_model(max_position_embeddings=64), token_ids(1, 18), []
 
     def spy(q, k, v, at):
-        seen.append((at.q_idx.flatten().tolist(), at.kv_idx.flatten().tolist(), q.shape[2], k.shape[2]))
+        seen.append(
+            (at.q_idx.flatten().tolist(), at.kv_idx.flatten().tolist(), q.shape[2], k.shape[2])
+        )
         return q, k, v
 
     edit = partial(kit.edit_attention, qkv_mod=spy, mask_mod=lambda b, h, q, k: k < 0)
@@ -112,10 +135,16 @@ def test_tuned_tokens_shift_no_index_and_are_not_edited(config, edit_first):
 @pytest.mark.parametrize("config", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 def test_padding_behind_tuned_tokens_shifts_no_index(config):
-    tuned = peft.get_peft_model(tiny_model(), config(task_type="CAUSAL_LM", num_virtual_tokens=5)).eval()
+    tuned = peft.get_peft_model(
+        tiny_model(), config(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    ).eval()
     seen = []
-    kit.edit_attention(tuned, row_mod=lambda s, at: seen.append(at.q_idx[:, 0, -1, 0].tolist()) or s, layers=0)
-    tuned.generate(**left_padded([token_ids(1, 7)[0], token_ids(1, 3)[0]]), max_new_tokens=3, pad_token_id=0)
+    kit.edit_attention(
+        tuned, row_mod=lambda s, at: seen.append(at.q_idx[:, 0, -1, 0].tolist()) or s, layers=0
+    )
+    tuned.generate(
+        **left_padded([token_ids(1, 7)[0], token_ids(1, 3)[0]]), max_new_tokens=3, pad_token_id=0
+    )
     assert seen == [[6, 2], [7, 3], [8, 4]]
 
 
@@ -124,11 +153,20 @@ def test_options_bound_to_an_own_function_count_from_each_text(arrange, backend)
     model, texts = tiny_model(), [token_ids(1, 14)[0], token_ids(1, 11, seed=1)[0]]
     with kit.edit_attention(model, mask_mod=EDIT["mask_mod"]):
         expected = logits(model, texts[1][None])[0]
-    kit.use_kernels(model, backend=backend, attention=partial(kit.kernels.attention, prefix=2, window=4))
+    kit.use_kernels(
+        model, backend=backend, attention=partial(kit.kernels.attention, prefix=2, window=4)
+    )
     assert_same_logits(logits(model, arrange(texts), use_cache=False)[-1, -11:], expected)
     if arrange is left_padded:
-        options = {"max_new_tokens": 3, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
-        together, alone = (model.generate(**left_padded(some), **options).logits[-1] for some in (texts, texts[1:]))
+        options = {
+            "max_new_tokens": 3,
+            "pad_token_id": 0,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        together, alone = (
+            model.generate(**left_padded(some), **options).logits[-1] for some in (texts, texts[1:])
+        )
         assert_same_logits(together[1], alone[0])
 
 
@@ -148,7 +186,8 @@ def test_kv_head_is_that_of_the_keys_or_of_each_query_head():
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 @pytest.mark.parametrize("layers", [slice(None), slice(1, None)])
 @pytest.mark.parametrize(
-    "patch", [partial(kit.edit_attention, **EDIT), partial(kit.remap_positions, kind="rerope", window=2)]
+    "patch",
+    [partial(kit.edit_attention, **EDIT), partial(kit.remap_positions, kind="rerope", window=2)],
 )
 def test_a_cache_that_keys_were_evicted_from_is_refused(family, layers, patch):
     model, ids = tiny_model(family), token_ids(1, 9)

@@ -8,7 +8,17 @@ import torch
 import kit
 from kit import kernels
 from kit.patches.use_kernels import check_against_reference
-from tests.tiny import DEVICE, FAMILIES, PYTHIA, SMOLLM, assert_same_logits, logits, padded_batch, tiny_model, token_ids
+from tests.tiny import (
+    DEVICE,
+    FAMILIES,
+    PYTHIA,
+    SMOLLM,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    token_ids,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -20,7 +30,9 @@ def test_logits_match_on_a_padded_batch_and_undo_is_exact(backend, family, side)
         assert_same_logits(logits(model, batch), expected, batch["attention_mask"])
     assert patch.backend == backend
     assert patch.launches == (
-        {"rope": 2, "prefill": 2} if backend == "triton" else {"torch rope": 4, "torch attention": 2}
+        {"rope": 2, "prefill": 2}
+        if backend == "triton"
+        else {"torch rope": 4, "torch attention": 2}
     )
     assert torch.equal(logits(model, batch), expected)
 
@@ -30,7 +42,12 @@ def test_logits_match_on_a_padded_batch_and_undo_is_exact(backend, family, side)
 @pytest.mark.parametrize("pads", [(0, 4), (0,)])
 def test_transformers_own_generate(backend, family, cache, pads):
     model, batch = tiny_model(family), padded_batch(9, pads)
-    options = {"max_new_tokens": 4, "cache_implementation": cache, "pad_token_id": 1, "disable_compile": True}
+    options = {
+        "max_new_tokens": 4,
+        "cache_implementation": cache,
+        "pad_token_id": 1,
+        "disable_compile": True,
+    }
     options |= {"return_dict_in_generate": True, "output_logits": True}
     expected = model.generate(**batch, **options)
     with kit.use_kernels(model, backend=backend) as patch:
@@ -84,7 +101,9 @@ def test_gradients(backend, family, checkpointing):
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
     def gradients():
-        loss = model(**batch, use_cache=False).logits[batch["attention_mask"].bool()].square().mean()
+        loss = (
+            model(**batch, use_cache=False).logits[batch["attention_mask"].bool()].square().mean()
+        )
         return torch.autograd.grad(loss, list(model.parameters()))
 
     expected = gradients()
@@ -94,7 +113,9 @@ def test_gradients(backend, family, checkpointing):
 
 def test_lora_trains_on_the_kernels(backend):
     peft = pytest.importorskip("peft")
-    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False)
+    lora = peft.LoraConfig(
+        r=2, target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False
+    )
     model, ids = peft.get_peft_model(tiny_model(), lora), token_ids(1, 20)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     expected = torch.autograd.grad(model(ids, labels=ids).loss, trained)
@@ -136,7 +157,11 @@ def test_attention_dropout_is_not_dropped():
 
 @pytest.mark.parametrize(
     ("family", "named"),
-    [("bloom", "BloomModel has no attention"), ("bert", "not causal"), ("doge", "builds a mask of its own")],
+    [
+        ("bloom", "BloomModel has no attention"),
+        ("bert", "not causal"),
+        ("doge", "builds a mask of its own"),
+    ],
 )
 def test_a_model_that_cannot_take_the_kernels_is_refused_unchanged(family, named):
     model = tiny_model(family, num_key_value_heads=4, attention="eager")
@@ -212,7 +237,9 @@ def test_an_own_function_gets_only_the_keywords_that_it_takes():
 
 def test_an_own_function_keeps_its_bound_options(backend):
     model, windowed = tiny_model("mistral", sliding_window=None), tiny_model("mistral")
-    kit.use_kernels(model, attention=functools.partial(kernels.attention, window=6), backend=backend)
+    kit.use_kernels(
+        model, attention=functools.partial(kernels.attention, window=6), backend=backend
+    )
     assert_same_logits(logits(model), logits(windowed))
 
 
@@ -225,10 +252,16 @@ def test_a_triton_score_mod_gets_indices_into_the_whole_sequence_with_every_cach
     model, edited, batch = tiny_model(family), tiny_model(family), padded_batch(5, (0, 2))
     kit.use_kernels(model, attention=functools.partial(kernels.attention, score_mod=by_index))
     kit.edit_attention(edited, score_mod=lambda score, _, __, q, k: score + 3.0 * (k % 3 == q % 2))
-    options = {"max_new_tokens": 5, "pad_token_id": 1, "return_dict_in_generate": True, "output_logits": True}
+    options = {
+        "max_new_tokens": 5,
+        "pad_token_id": 1,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
     got = model.generate(**batch, **options, cache_implementation=cache, disable_compile=True)
     assert_same_logits(
-        torch.stack(got.logits), torch.stack(edited.generate(**batch, **options, use_cache=False).logits)
+        torch.stack(got.logits),
+        torch.stack(edited.generate(**batch, **options, use_cache=False).logits),
     )
 
 
@@ -257,7 +290,9 @@ def test_an_own_function_with_no_gradient_cannot_train_in_silence():
         model(token_ids(1, 5)).logits.sum().backward()
 
 
-@pytest.mark.parametrize("options", [{"layers": [2]}, {"layers": []}, {"backend": "fast"}, {"attention": "flash"}])
+@pytest.mark.parametrize(
+    "options", [{"layers": [2]}, {"layers": []}, {"backend": "fast"}, {"attention": "flash"}]
+)
 def test_bad_options_leave_the_earlier_patch(options):
     model = tiny_model()
     patch = kit.use_kernels(model)
@@ -270,8 +305,13 @@ def test_bad_options_leave_the_earlier_patch(options):
 @pytest.mark.parametrize("name", [SMOLLM, PYTHIA])
 def test_real_models_on_a_left_padded_batch(real_model, backend, name):
     model, tokenizer = real_model(name)
-    texts = ["Rotary embeddings turn each pair of channels by an angle that grows with position. " * 2, "A short one"]
-    batch = dict(tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE))
+    texts = [
+        "Rotary embeddings turn each pair of channels by an angle that grows with position. " * 2,
+        "A short one",
+    ]
+    batch = dict(
+        tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
+    )
     expected = logits(model, batch)
     with kit.use_kernels(model, backend=backend):
         assert_same_logits(logits(model, batch), expected, batch["attention_mask"])

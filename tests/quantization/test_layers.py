@@ -16,7 +16,11 @@ def random(*shape, seed=0):
 
 
 def packed(weight, bias, group_size):
-    return to_int4(weight, bias, group_size) if group_size else to_int8(weight, bias, centred=len(weight) % 2 == 0)
+    return (
+        to_int4(weight, bias, group_size)
+        if group_size
+        else to_int8(weight, bias, centred=len(weight) % 2 == 0)
+    )
 
 
 def relative_error(got, expected):
@@ -30,11 +34,18 @@ def by_the_documented_layout(state, width):
         levels = weight[:, 0].double()
     else:
         step, centre = state["groups"].double()[..., None].unbind(dim=2)
-        levels = (torch.stack([weight % 16, weight // 16], dim=-1).flatten(2).double() - 8) * step + centre
+        levels = (
+            torch.stack([weight % 16, weight // 16], dim=-1).flatten(2).double() - 8
+        ) * step + centre
     return levels.flatten(1)[:, :width] * state["scales"][:, None] + state.get("offset", 0)
 
 
-@given(st.integers(3, 150), st.sampled_from([7, 32, 40, 96, 300]), st.sampled_from([0, 32, 128]), st.booleans())
+@given(
+    st.integers(3, 150),
+    st.sampled_from([7, 32, 40, 96, 300]),
+    st.sampled_from([0, 32, 128]),
+    st.booleans(),
+)
 def test_every_path_multiplies_by_the_saved_weight(rows, width, group_size, with_bias):
     original, bias = random(rows, width), random(rows) if with_bias else None
     layer = packed(original, bias, group_size)
@@ -52,7 +63,9 @@ def test_every_path_multiplies_by_the_saved_weight(rows, width, group_size, with
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the packed products are for CPUs")
-@pytest.mark.parametrize(("group_size", "product"), [(0, "_weight_int8pack_mm"), (32, "_weight_int4pack_mm_for_cpu")])
+@pytest.mark.parametrize(
+    ("group_size", "product"), [(0, "_weight_int8pack_mm"), (32, "_weight_int4pack_mm_for_cpu")]
+)
 def test_a_decode_step_never_expands_the_weight(group_size, product):
     layer = packed(random(64, 64), None, group_size)
     with torch.profiler.profile(acc_events=True) as profile:
@@ -90,7 +103,10 @@ def test_rows_of_zeros_stay_zero(group_size):
 
 
 def test_compensation_lowers_the_error_on_correlated_inputs():
-    weight, mixing = random(48, 160), random(160, 160, seed=1) * torch.logspace(0, -2, 160, device=DEVICE)[:, None]
+    weight, mixing = (
+        random(48, 160),
+        random(160, 160, seed=1) * torch.logspace(0, -2, 160, device=DEVICE)[:, None],
+    )
     seen, unseen = (random(2000, 160, seed=seed) @ mixing for seed in (2, 3))
     plain, compensated = (to_int4(weight, None, 32, hessian) for hessian in (None, seen.T @ seen))
     assert relative_error(compensated(unseen), unseen @ weight.T) < 0.5 * relative_error(

@@ -15,7 +15,11 @@ from kit.quantization.quantize import bytes_held
 from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
 
 OURS = ["int8", "int4"]
-MODELS = [("llama", {}), ("llama", {"tie_word_embeddings": True}), ("gpt_neox", {"intermediate_size": 100})]
+MODELS = [
+    ("llama", {}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("gpt_neox", {"intermediate_size": 100}),
+]
 MODELS += [("glm", {}), ("mixtral", {}), ("qwen2_moe", {})]
 
 
@@ -25,7 +29,11 @@ def with_the_rounded_weights(model, quantized):
         if isinstance(module, PackedLinear):
             owner, _, last = name.rpartition(".")
             weight = model.get_parameter(owner)[int(last)] if last.isdigit() else None
-            weight = model.get_submodule(name.removesuffix(".table")).weight if weight is None else weight
+            weight = (
+                model.get_submodule(name.removesuffix(".table")).weight
+                if weight is None
+                else weight
+            )
             weight.data.copy_(module.dequantize())
     return model
 
@@ -44,7 +52,10 @@ def test_it_computes_the_rounded_model_and_saves_and_reloads(tmp_path, scheme, f
     again = kit.load_model(tmp_path / "second", quantize=scheme)
     assert bytes_held(again) == report.bytes
     for other in (again, copy.deepcopy(model)):
-        assert all(torch.equal(logits(other, ids), logits(model, ids)) for ids in (token_ids(2, 12), token_ids(1, 1)))
+        assert all(
+            torch.equal(logits(other, ids), logits(model, ids))
+            for ids in (token_ids(2, 12), token_ids(1, 1))
+        )
     with pytest.raises(RuntimeError, match=r"mismatch|conversion"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "first")
 
@@ -55,8 +66,12 @@ def test_bitsandbytes_gives_what_transformers_would(folder, tmp_path, scheme, mo
     settings = copy.deepcopy(model.config.quantization_config)
     with monkeypatch.context() as on_an_older_cpu:
         on_an_older_cpu.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
-        theirs = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map=model.device)
-    assert torch.equal(logits(model), logits(theirs)) and not torch.equal(logits(model), logits(kit.load_model(folder)))
+        theirs = AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=settings, device_map=model.device
+        )
+    assert torch.equal(logits(model), logits(theirs)) and not torch.equal(
+        logits(model), logits(kit.load_model(folder))
+    )
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(kit.load_model(tmp_path / "saved", dtype="float32")), logits(model))
 
@@ -71,7 +86,9 @@ def test_it_composes_with_the_patches_and_lora(scheme, backend):
         # LLM.int8 rounds its inputs too, so that a difference of 1e-7 can grow to a whole level.
         assert (patched - logits(model, ids)).abs().max() < (0.2 if scheme == "llm.int8" else 1e-4)
         assert kit.trace(model, ids).weights(1, 0).sum() == pytest.approx(12)
-    assert kit.quantize(model, scheme).scheme == scheme and not torch.equal(logits(model, ids), patched)
+    assert kit.quantize(model, scheme).scheme == scheme and not torch.equal(
+        logits(model, ids), patched
+    )
     tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj", "down_proj"]))
     tuned(ids, labels=ids).loss.backward()
     assert all(weight.grad.any() for name, weight in tuned.named_parameters() if "lora_B" in name)
@@ -81,14 +98,21 @@ def test_a_tied_embedding_shares_the_heads_bytes():
     model = tiny_model(tie_word_embeddings=True)
     assert "shared with the head" in repr(kit.quantize(model, "int4"))
     model.tie_weights()
-    assert model.model.embed_tokens.weight is model.lm_head.weight and model.lm_head.weight.dtype == torch.int8
+    assert (
+        model.model.embed_tokens.weight is model.lm_head.weight
+        and model.lm_head.weight.dtype == torch.int8
+    )
     assert logits(model.to(torch.bfloat16)).dtype == torch.bfloat16
 
 
 def test_skipped_modules_stay_and_are_listed(tmp_path):
     model = tiny_model(tie_word_embeddings=True, num_hidden_layers=11)
     table = kit.quantize(model, "int4", skip=["layers.1", "down_*", "lm_head"]).table
-    assert type(model.model.layers[1].self_attn.q_proj) is type(model.model.layers[0].mlp.down_proj) is nn.Linear
+    assert (
+        type(model.model.layers[1].self_attn.q_proj)
+        is type(model.model.layers[0].mlp.down_proj)
+        is nn.Linear
+    )
     assert isinstance(model.model.layers[10].self_attn.q_proj, Int4Linear)
     assert table.loc["model.embed_tokens"].tolist() == ["float32", "tied to a module that stays"]
     model.save_pretrained(tmp_path)
@@ -105,26 +129,43 @@ def test_calibration_brings_the_logits_closer(family):
     plain, tuned, by_ids = (tiny_model(family) for _ in range(3))
     kit.quantize(plain, "int4")
     kit.quantize(by_ids, "int4", calibration=token_ids(200, 16, seed=1))
-    assert (logits(by_ids, ids) - expected).abs().median() < 0.9 * (logits(plain, ids) - expected).abs().median()
+    assert (logits(by_ids, ids) - expected).abs().median() < 0.9 * (
+        logits(plain, ids) - expected
+    ).abs().median()
     kit.quantize(tuned, "int4", calibration=text, tokenizer=tiny_tokenizer())
     assert not torch.equal(logits(tuned), logits(plain))
 
 
 def test_calibration_takes_documents_and_makes_float64_only_on_the_cpu(monkeypatch):
-    ids, models, moved, to_cpu = token_ids(1, 48)[0], [tiny_model(), tiny_model()], [], torch.Tensor.cpu
+    ids, models, moved, to_cpu = (
+        token_ids(1, 48)[0],
+        [tiny_model(), tiny_model()],
+        [],
+        torch.Tensor.cpu,
+    )
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moved.append(to_cpu(x)) or moved[-1])
-    monkeypatch.setattr(torch.Tensor, "double", lambda x: x.to(torch.float64) if x is moved[-1] else pytest.fail())
-    kit.quantize(models[0], "int4", calibration=ids), kit.quantize(models[1], "int4", calibration=[ids[:7], ids[7:]])
+    monkeypatch.setattr(
+        torch.Tensor, "double", lambda x: x.to(torch.float64) if x is moved[-1] else pytest.fail()
+    )
+    (
+        kit.quantize(models[0], "int4", calibration=ids),
+        kit.quantize(models[1], "int4", calibration=[ids[:7], ids[7:]]),
+    )
     assert moved and torch.equal(*map(logits, models))
 
 
 def test_repeating_changes_nothing_and_another_scheme_is_refused(folder, tmp_path):
     model = kit.load_model(folder, quantize="int8")
-    assert isinstance(model.lm_head, Int8Linear) and isinstance(model.model.embed_tokens, PackedEmbedding)
+    assert isinstance(model.lm_head, Int8Linear) and isinstance(
+        model.model.embed_tokens, PackedEmbedding
+    )
     before = logits(model)
     kit.quantize(model, "int8")
     model.save_pretrained(tmp_path / "int8")
-    for request in (lambda: kit.quantize(model, "nf4"), lambda: kit.load_model(tmp_path / "int8", quantize="int4")):
+    for request in (
+        lambda: kit.quantize(model, "nf4"),
+        lambda: kit.load_model(tmp_path / "int8", quantize="int4"),
+    ):
         with pytest.raises(kit.KitError, match="already quantized to int8"):
             request()
     assert torch.equal(logits(model), before)
@@ -184,14 +225,18 @@ def test_a_checkpoint_names_what_it_needs(folder, settings, message):
 def test_a_missing_packed_tensor_is_named(tmp_path, part):
     kit.quantize(model := tiny_model(), "int4")
     model.save_pretrained(tmp_path)
-    weights = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    weights = {
+        name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
     del weights[f"model.layers.1.mlp.up_proj.{part}"]
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(kit.KitError, match=r"layers\.1\.mlp\.up_proj"):
         kit.load_model(tmp_path)
 
 
-@pytest.mark.parametrize("other", [{"group_size": 64}, {"skip": "layers.1"}, {"calibration": [5, 6, 8]}])
+@pytest.mark.parametrize(
+    "other", [{"group_size": 64}, {"skip": "layers.1"}, {"calibration": [5, 6, 8]}]
+)
 def test_quantizing_again_with_other_options_is_refused(other):
     model, options = tiny_model(), {"skip": "layers.0", "calibration": [5, 6, 7]}
     for again in ({}, {"group_size": 32}):

@@ -13,4 +13,7 @@ def pretend_training(model, seed=1):
 
 def contents(folder):
     """Every file and folder under `folder`, with its bytes."""
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    return {
+        str(path.relative_to(folder)): path.is_file() and path.read_bytes()
+        for path in folder.rglob("*")
+    }

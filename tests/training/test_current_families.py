@@ -76,9 +76,15 @@ def test_adapters_train_and_come_back_with_their_scaling_and_tokens(tmp_path, fa
         kit.scale_rope(model, "linear", factor=2), kit.resize_vocab(model, tokenizer)
         kit.prepare_for_training(tuned := pretend_training(add(model)))
         tuned.train()(input_ids=ids, labels=ids).loss.backward()
-        assert all(weight.grad.any(dim=0).all() for weight in tuned.parameters() if weight.requires_grad)
+        assert all(
+            weight.grad.any(dim=0).all() for weight in tuned.parameters() if weight.requires_grad
+        )
         kit.save(tuned.eval(), tmp_path / "adapter")
-        assert_same_logits(logits(kit.load_model(base, adapter=tmp_path / "adapter")), expected := logits(tuned))
-    assert all(any(f"layers.{i}." in name for name in tuned.targeted_module_names) for i in range(2))
+        assert_same_logits(
+            logits(kit.load_model(base, adapter=tmp_path / "adapter")), expected := logits(tuned)
+        )
+    assert all(
+        any(f"layers.{i}." in name for name in tuned.targeted_module_names) for i in range(2)
+    )
     kit.save(kit.merge_adapter(tuned), tmp_path / "merged")
     assert_same_logits(logits(kit.load_model(tmp_path / "merged")), expected)

@@ -23,9 +23,20 @@ prepare = in_place(kit.prepare_for_training)
 SETUPS = {
     "prepare, lora": [prepare, kit.add_lora],
     "lora, prepare, int8": [kit.add_lora, prepare, in_place(kit.quantize, "int8")],
-    "int4, deep prompt": [in_place(kit.quantize, "int4"), lambda model: kit.add_prompt(model, length=2, deep=True)],
-    "nf4, lora, value head": [in_place(kit.quantize, "nf4"), prepare, kit.add_lora, kit.add_value_head],
-    "fp32 norms": [torch.nn.Module.bfloat16, in_place(kit.prepare_for_training, fp32_norms=True, fp32_head=True)],
+    "int4, deep prompt": [
+        in_place(kit.quantize, "int4"),
+        lambda model: kit.add_prompt(model, length=2, deep=True),
+    ],
+    "nf4, lora, value head": [
+        in_place(kit.quantize, "nf4"),
+        prepare,
+        kit.add_lora,
+        kit.add_value_head,
+    ],
+    "fp32 norms": [
+        torch.nn.Module.bfloat16,
+        in_place(kit.prepare_for_training, fp32_norms=True, fp32_head=True),
+    ],
 }
 
 
@@ -71,13 +82,20 @@ CHANGES = {
     "quantize": (lambda model: model, lambda model: kit.quantize(model, "int8")),
     "add_lora": (with_lora, lambda model: kit.add_lora(model, targets="v_proj")),
     "merge_adapter": (with_lora, kit.merge_adapter),
-    "merge into int8": (lambda model: with_lora(in_place(kit.quantize, "int8")(model)), kit.merge_adapter),
+    "merge into int8": (
+        lambda model: with_lora(in_place(kit.quantize, "int8")(model)),
+        kit.merge_adapter,
+    ),
     "resize_vocab": (lambda model: model, lambda model: kit.resize_vocab(model, grown_tokenizer())),
 }
 
 
 def state(model):
-    outer = next(module for module in model.modules() if hasattr(module, "lm_head") and "config" in vars(module))
+    outer = next(
+        module
+        for module in model.modules()
+        if hasattr(module, "lm_head") and "config" in vars(module)
+    )
     names = [(name, weight.requires_grad) for name, weight in outer.named_parameters()]
     return names, sorted(vars(outer)), outer.config.to_dict(), logits(outer, IDS).tolist()
 

@@ -25,7 +25,10 @@ PATHS = {
     "lora": (None, kit.add_lora),
     "qlora int4": ("int4", kit.add_lora),
     "qlora nf4": ("nf4", kit.add_lora),
-    "shifted lora": (None, lambda model: kit.shift_attention(model) and kit.add_lora(model, train_norms=True)),
+    "shifted lora": (
+        None,
+        lambda model: kit.shift_attention(model) and kit.add_lora(model, train_norms=True),
+    ),
     "embeddings": (None, lambda model: kit.add_lora(model, train_embeddings=True)),
     "prompt": (None, lambda model: kit.add_prompt(model, length=3)),
     "deep prompt": ("int8", lambda model: kit.add_prompt(model, length=3, deep=True)),
@@ -33,7 +36,9 @@ PATHS = {
 
 
 def train(model, loss=lambda model: model(input_ids=IDS, labels=IDS).loss, steps=5):
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=0.01)
+    optimizer = torch.optim.Adam(
+        [weight for weight in model.parameters() if weight.requires_grad], lr=0.01
+    )
     losses = []
     for _ in range(steps):
         optimizer.zero_grad()
@@ -54,21 +59,33 @@ def gradients(model, loss, checkpointing):
     with model.get_submodule(
         next(n for n, _ in model.named_modules() if n.endswith("1.mlp"))
     ).register_forward_pre_hook(lambda *_: runs.append(1)):
-        found = torch.autograd.grad(loss(model.train()), [w for w in model.parameters() if w.requires_grad])
+        found = torch.autograd.grad(
+            loss(model.train()), [w for w in model.parameters() if w.requires_grad]
+        )
     assert len(runs) == 1 + checkpointing
     return found
 
 
 @pytest.mark.parametrize("path", [*PATHS, "value head"])
 def test_it_learns_spares_frozen_weights_and_checkpoints_exactly(folder, path):
-    scheme, add = PATHS.get(path, (None, lambda model: kit.add_value_head(kit.add_lora(model), dropout=0)))
-    loss = value_loss if path == "value head" else lambda model: model(input_ids=IDS, labels=IDS).loss
+    scheme, add = PATHS.get(
+        path, (None, lambda model: kit.add_value_head(kit.add_lora(model), dropout=0))
+    )
+    loss = (
+        value_loss if path == "value head" else lambda model: model(input_ids=IDS, labels=IDS).loss
+    )
     model = add(kit.load_model(folder, quantize=scheme))
     kit.prepare_for_training(model)
-    frozen = {name: weight.data.clone() for name, weight in model.named_parameters() if not weight.requires_grad}
+    frozen = {
+        name: weight.data.clone()
+        for name, weight in model.named_parameters()
+        if not weight.requires_grad
+    }
     losses = train(model, loss)
     assert losses[-1] < losses[0] - 0.02 and any("q_proj" in name for name in frozen)
-    assert all(torch.equal(model.get_parameter(name).data, weight) for name, weight in frozen.items())
+    assert all(
+        torch.equal(model.get_parameter(name).data, weight) for name, weight in frozen.items()
+    )
     torch.testing.assert_close(gradients(model, loss, True), gradients(model, loss, False))
 
 
@@ -96,15 +113,24 @@ def test_it_comes_back_with_its_scaling_and_tokens(folder, tmp_path_factory, pat
 def test_every_family_takes_lora_which_peft_reads_and_merging_keeps(tmp_path, family):
     tiny_model(family).save_pretrained(tmp_path / "base")
     train(tuned := kit.add_lora(kit.load_model(tmp_path / "base")), steps=1)
-    kit.save_adapter(tuned, tmp_path / "adapter")
-    expected, stock = logits(tuned), AutoModelForCausalLM.from_pretrained(tmp_path / "base").to(DEVICE)
+    kit.save(tuned, tmp_path / "adapter")
+    expected, stock = (
+        logits(tuned),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "base").to(DEVICE),
+    )
     assert (logits(stock) - expected).abs().max() > 0.1
-    assert torch.equal(logits(peft.PeftModel.from_pretrained(stock, tmp_path / "adapter")), expected)
-    assert torch.equal(logits(kit.load_model(tmp_path / "base", adapter=tmp_path / "adapter")), expected)
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(stock, tmp_path / "adapter")), expected
+    )
+    assert torch.equal(
+        logits(kit.load_model(tmp_path / "base", adapter=tmp_path / "adapter")), expected
+    )
     assert_same_logits(logits(kit.merge_adapter(tuned)), expected)
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("llama", "int4"), ("llama", "nf4"), ("mixtral", "int8")])
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("llama", "int4"), ("llama", "nf4"), ("mixtral", "int8")]
+)
 def test_a_small_update_survives_merging_into_packed_weights(tmp_path, family, scheme):
     kit.quantize(model := tiny_model(family, tie_word_embeddings=True), scheme)
     before, tuned = logits(model), kit.add_lora(model)
@@ -126,29 +152,48 @@ def test_a_tied_model_through_growing_training_merging_and_saving(tmp_path):
     train(tuned := kit.add_lora(model, train_embeddings=True))
     tuned.save_pretrained(tmp_path / "adapter")
     expected = logits(tuned)
-    assert torch.equal(logits(kit.load_model(tmp_path / "base", adapter=tmp_path / "adapter")), expected)
-    rounded = logits(kit.load_model(tmp_path / "base", adapter=tmp_path / "adapter", quantize="int8"))
+    assert torch.equal(
+        logits(kit.load_model(tmp_path / "base", adapter=tmp_path / "adapter")), expected
+    )
+    rounded = logits(
+        kit.load_model(tmp_path / "base", adapter=tmp_path / "adapter", quantize="int8")
+    )
     assert 0 < (rounded - expected).norm() < 0.1 * (untrained - expected).norm()
     assert_same_logits(logits(merged := kit.merge_adapter(tuned)), expected)
     merged.save_pretrained(tmp_path / "merged")
     again = kit.load_model(tmp_path / "merged")
-    assert torch.equal(logits(again), logits(merged)) and again.lm_head.weight is again.model.embed_tokens.weight
+    assert (
+        torch.equal(logits(again), logits(merged))
+        and again.lm_head.weight is again.model.embed_tokens.weight
+    )
 
 
 def test_it_runs_under_trainer(folder, tmp_path_factory):
     model, output = kit.load_model(folder), tmp_path_factory.mktemp("run")
-    kit.scale_rope(model, "linear", factor=2), kit.shift_attention(model), kit.prepare_for_training(model)
-    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
+    (
+        kit.scale_rope(model, "linear", factor=2),
+        kit.shift_attention(model),
+        kit.prepare_for_training(model),
+    )
+    settings = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+    }
     arguments = TrainingArguments(
         output, max_steps=6, save_steps=6, dataloader_pin_memory=False, report_to=[], **settings
     )
     rows = [{"input_ids": ids, "labels": ids, "unused": 0} for ids in IDS.tolist()]
-    trainer = Trainer(tuned := kit.add_lora(model), arguments, train_dataset=rows, eval_dataset=rows)
+    trainer = Trainer(
+        tuned := kit.add_lora(model), arguments, train_dataset=rows, eval_dataset=rows
+    )
     before = trainer.evaluate()["eval_loss"]
     assert before == pytest.approx(kit.loss_by_position(tuned, IDS).mean().item(), rel=1e-5)
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before - 0.1
-    assert_identical(logits(kit.load_model(folder, adapter=output / "checkpoint-6")), logits(tuned.eval()))
+    assert_identical(
+        logits(kit.load_model(folder, adapter=output / "checkpoint-6")), logits(tuned.eval())
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
@@ -157,7 +202,11 @@ def test_a_deep_prompt_adds_a_slice_at_each_block_and_only_once(family):
         kit.add_prompt(tiny_model(family, max_position_embeddings=64), length=3, deep=True),
         tiny_model(family),
     )
-    table = torch.nn.init.normal_(tuned.prompt_encoder["default"].embedding.weight).detach().view(3, 2, 64)
+    table = (
+        torch.nn.init.normal_(tuned.prompt_encoder["default"].embedding.weight)
+        .detach()
+        .view(3, 2, 64)
+    )
     embedded = torch.cat([table[None, :, 0], stock.get_input_embeddings()(IDS[:1])], dim=1)
     stock.base_model.layers[0].register_forward_hook(
         lambda _, __, out: torch.cat([out[:, :3] + table[:, 1], out[:, 3:]], 1)
@@ -167,12 +216,16 @@ def test_a_deep_prompt_adds_a_slice_at_each_block_and_only_once(family):
         assert_same_logits(logits(tuned), logits(tiny_model(family)))
 
     tokenizer, prompts = tiny_tokenizer(), ["a", "a longer one"]
-    for prompt, out in zip(prompts, kit.generate(tuned, tokenizer, prompts, max_new_tokens=6), strict=True):
+    for prompt, out in zip(
+        prompts, kit.generate(tuned, tokenizer, prompts, max_new_tokens=6), strict=True
+    ):
         ids = torch.tensor([tokenizer(prompt).input_ids + out.token_ids], device=DEVICE)
         assert logits(tuned, ids)[0, -7:-1].argmax(dim=-1).tolist() == out.token_ids
 
 
-@pytest.mark.parametrize("add", [kit.add_prompt, lambda model: kit.add_lora(model, train_embeddings=True)])
+@pytest.mark.parametrize(
+    "add", [kit.add_prompt, lambda model: kit.add_lora(model, train_embeddings=True)]
+)
 def test_adding_again_starts_from_the_base(add):
     train(add(model := tiny_model()), steps=1)
     with pytest.warns(kit.KitWarning, match="replaces"):
@@ -194,9 +247,16 @@ def test_a_loaded_adapter_is_not_discarded_for_a_new_one(folder, add):
 @pytest.mark.parametrize("with_lora", [False, True])
 def test_a_value_head_saves_and_reloads(folder, tmp_path_factory, with_lora):
     model, saved = kit.load_model(folder), tmp_path_factory.mktemp("values")
-    train(valued := kit.add_value_head(kit.add_lora(model) if with_lora else model), value_loss, steps=2)
+    train(
+        valued := kit.add_value_head(kit.add_lora(model) if with_lora else model),
+        value_loss,
+        steps=2,
+    )
     valued.tie_weights()
-    assert valued.get_input_embeddings() is model.model.embed_tokens and valued(IDS).values.shape == IDS.shape
+    assert (
+        valued.get_input_embeddings() is model.model.embed_tokens
+        and valued(IDS).values.shape == IDS.shape
+    )
     assert hasattr(valued, "create_or_update_model_card") == with_lora
     valued.save_pretrained(saved)
     assert (saved / "model.safetensors").exists() != with_lora
@@ -207,16 +267,23 @@ def test_a_value_head_saves_and_reloads(folder, tmp_path_factory, with_lora):
         kit.add_value_head(base, saved)
 
 
-def test_bad_adapters_are_named_and_a_failed_save_loses_nothing(folder, tmp_path_factory, monkeypatch):
+def test_bad_adapters_are_named_and_a_failed_save_loses_nothing(
+    folder, tmp_path_factory, monkeypatch
+):
     saved, other = tmp_path_factory.mktemp("adapter"), tmp_path_factory.mktemp("other")
     (tuned := kit.add_lora(kit.load_model(folder))).save_pretrained(saved)
     files = {path: path.read_bytes() for path in saved.iterdir()}
     train(tuned, steps=1)
     with pytest.raises(kit.KitError, match="must be a tokenizer"):
-        kit.save_adapter(tuned, saved, tokenizer="not one")
+        kit.save(tuned, saved, tokenizer="not one")
     assert {path: path.read_bytes() for path in saved.iterdir()} == files
 
-    for changes in ({"num_hidden_layers": 3}, {"num_hidden_layers": 1}, {"hidden_size": 32}, {"vocab_size": 300}):
+    for changes in (
+        {"num_hidden_layers": 3},
+        {"num_hidden_layers": 1},
+        {"hidden_size": 32},
+        {"vocab_size": 300},
+    ):
         tiny_model(**changes).save_pretrained(other)
         with pytest.raises(kit.KitError, match=saved.name):
             kit.load_model(other, adapter=saved)

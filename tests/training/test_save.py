@@ -30,7 +30,9 @@ STEPS = {
     "nf4": lambda model, _: kit.quantize(model, "nf4"),
     "lora": lambda model, _: pretend_training(kit.add_lora(model)),
     "lora on the head": lambda model, _: pretend_training(kit.add_lora(model, targets="lm_head")),
-    "lora on the embedding": lambda model, _: pretend_training(kit.add_lora(model, targets=["embed_tokens", "q_proj"])),
+    "lora on the embedding": lambda model, _: pretend_training(
+        kit.add_lora(model, targets=["embed_tokens", "q_proj"])
+    ),
     "lora and embeddings": lambda model, _: pretend_training(
         kit.add_lora(model, train_embeddings=True, train_norms=True)
     ),
@@ -45,21 +47,28 @@ STEPS = {
 def bases(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in ("untied", "tied", "moe")}
     for name, folder in folders.items():
-        model = tiny_model("mixtral" if name == "moe" else "llama", tie_word_embeddings=name == "tied")
+        model = tiny_model(
+            "mixtral" if name == "moe" else "llama", tie_word_embeddings=name == "tied"
+        )
         kit.save(model, folder, tokenizer=tiny_tokenizer(pad_token="<pad>"))
     return folders
 
 
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=15)
-@given(st.sampled_from(["untied", "tied", "moe"]), st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6))
+@given(
+    st.sampled_from(["untied", "tied", "moe"]),
+    st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6),
+)
 @example("tied", ["lora on the head", "merge", "lora"])
 @example("tied", ["resize", "lora on the embedding", "merge", "resize", "lora"])
 @example("untied", ["lora and embeddings", "int8", "lora"])
 @example("moe", ["int4 in part", "lora"])
 @example("tied", ["resize", "int4", "lora", "prepare", "merge", "prompt"])
 @example("moe", ["lora", "merge", "int8", "lora"])
-def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases, tmp_path_factory, base, steps):
+def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(
+    bases, tmp_path_factory, base, steps
+):
     model, tokenizer = kit.load(bases[base])
     folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("model", "adapter")}
     for folder in folders.values():
@@ -86,7 +95,11 @@ def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases,
         else:
             loaded, its_tokenizer = kit.load(folder)
         ids = torch.cat(
-            [token_ids(1, 20), torch.tensor([[min(len(tokenizer), model.config.vocab_size) - 1]], device=DEVICE)], dim=1
+            [
+                token_ids(1, 20),
+                torch.tensor([[min(len(tokenizer), model.config.vocab_size) - 1]], device=DEVICE),
+            ],
+            dim=1,
         )
         assert_same_logits(logits(loaded, ids), logits(model, ids))
         assert len(its_tokenizer) == len(tokenizer) and (folder / "notes.txt").read_text() == "mine"
@@ -95,7 +108,10 @@ def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(bases,
 @contextmanager
 def full_disk():
     resource = pytest.importorskip("resource")
-    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler, limits = (
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         yield
@@ -116,7 +132,12 @@ def test_a_full_disk_leaves_the_older_save(tmp_path, wrap):
 
 def test_an_older_models_files_go_and_the_users_stay(folder):
     tiny_model().save_pretrained(folder, max_shard_size="100KB")
-    mine = {"README.md": b"card", "model_notes.json": b"{}", "optimizer.bin": b"state", "model.bin": b"other"}
+    mine = {
+        "README.md": b"card",
+        "model_notes.json": b"{}",
+        "optimizer.bin": b"state",
+        "model.bin": b"other",
+    }
     for name, data in (mine | {"pytorch_model.bin": b"stale"}).items():
         (folder / name).write_bytes(data)
     tokenizer_files = {"tokenizer.json", "tokenizer_config.json"}
@@ -127,14 +148,19 @@ def test_an_older_models_files_go_and_the_users_stay(folder):
         (kit.add_value_head(tiny_model()), model_files | {"value_head.safetensors"}),
     ]:
         kit.save(model, folder)
-        assert contents(folder).keys() == expected | mine.keys() and mine.items() <= contents(folder).items()
+        assert (
+            contents(folder).keys() == expected | mine.keys()
+            and mine.items() <= contents(folder).items()
+        )
 
 
 def test_a_model_saves_over_its_own_folder_but_its_adapter_does_not(folder):
     kit.scale_rope(model := kit.load_model(folder), "linear", factor=4)
     expected = logits(model)
     kit.save(model, folder)
-    assert torch.equal(logits(kit.load(folder)[0]), expected) and torch.equal(logits(model), expected)
+    assert torch.equal(logits(kit.load(folder)[0]), expected) and torch.equal(
+        logits(model), expected
+    )
     with pytest.raises(kit.KitError, match="holds the model that this adapter needs"):
         kit.save(kit.add_lora(model), folder)
 
@@ -144,7 +170,9 @@ def test_an_older_adapters_files_do_not_win(folder, tmp_path_factory):
     grow(*(first := kit.load(folder)))
     kit.add_lora(first[0]).save_pretrained(saved)
     model, tokenizer = kit.load(folder)
-    (tuned := pretend_training(kit.add_lora(model))).save_pretrained(saved, safe_serialization=False)
+    (tuned := pretend_training(kit.add_lora(model))).save_pretrained(
+        saved, safe_serialization=False
+    )
     loaded, its_tokenizer = kit.load(folder, adapter=saved)
     assert len(its_tokenizer) == len(tokenizer) and torch.equal(logits(loaded), logits(tuned))
 
@@ -160,7 +188,11 @@ def test_a_used_up_adapter_does_not_overwrite_its_save(folder, tmp_path_factory,
     files = contents(saved)
     with warnings.catch_warnings(action="ignore"):
         use_up(tuned)
-    for again in (tuned.save_pretrained, lambda path: kit.save(tuned, path), lambda _: kit.merge_adapter(tuned)):
+    for again in (
+        tuned.save_pretrained,
+        lambda path: kit.save(tuned, path),
+        lambda _: kit.merge_adapter(tuned),
+    ):
         with pytest.raises(kit.KitError, match="no longer in its model"):
             again(saved)
     assert contents(saved) == files
@@ -174,7 +206,9 @@ def test_the_model_under_a_lora_saves_the_adapter_or_refuses(folder, tmp_path_fa
     assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(model))
 
     tuned.merge_and_unload().save_pretrained(whole := tmp_path_factory.mktemp("whole"))
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(whole).to(DEVICE)), logits(model))
+    assert torch.equal(
+        logits(AutoModelForCausalLM.from_pretrained(whole).to(DEVICE)), logits(model)
+    )
     kit.save(second := pretend_training(kit.add_lora(model), seed=2), saved)
     assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(second))
 
@@ -191,10 +225,16 @@ def test_weights_that_the_user_unfroze_are_saved_with_the_adapter(folder, tmp_pa
 
 def test_each_patch_of_a_users_own_is_named_and_left_out(tmp_path):
     for model in (tiny_model(), kit.add_lora(tiny_model())):
-        kit.scale_rope(model, "linear", factor=2), kit.use_kernels(model), kit.shift_attention(model)
+        (
+            kit.scale_rope(model, "linear", factor=2),
+            kit.use_kernels(model),
+            kit.shift_attention(model),
+        )
         kit.ablate_heads(model, [(0, 1)])
         expected = logits(model)
-        kit.edit_attention(model, mask_mod=lambda batch, head, query, key: query - key < 4, name="window")
+        kit.edit_attention(
+            model, mask_mod=lambda batch, head, query, key: query - key < 4, name="window"
+        )
         with pytest.warns(kit.KitWarning) as caught:
             kit.save(model, tmp_path / type(model).__name__)
         assert [str(one.message).split("'")[1] for one in caught] == ["window"]
@@ -205,8 +245,15 @@ def test_each_patch_of_a_users_own_is_named_and_left_out(tmp_path):
 def test_a_trained_moe_is_saved_ready_to_generate(tmp_path):
     kit.prepare_for_training(model := tiny_model("mixtral")), kit.save(model, tmp_path)
     loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), token_ids(2, 4)
-    assert loaded.config.use_cache and not loaded.config.output_router_logits and model.config.output_router_logits
-    assert loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2).shape == (2, 6)
+    assert (
+        loaded.config.use_cache
+        and not loaded.config.output_router_logits
+        and model.config.output_router_logits
+    )
+    assert loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2).shape == (
+        2,
+        6,
+    )
 
 
 def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
@@ -215,7 +262,11 @@ def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
     for model, where, message in [
         (llama4, target, "Llama4TextExperts"),
         (kit.load_model(folder, stream=True), target, "streamed"),
-        (kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]), target, "load_blocks cannot be saved"),
+        (
+            kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]),
+            target,
+            "load_blocks cannot be saved",
+        ),
         (tiny_model().model, target, "no LM head"),
         (str(target), tiny_model(), "Expected a transformers"),
         (tiny_model(), folder / "config.json", "path of a folder"),
@@ -244,4 +295,6 @@ def test_saved_files_follow_the_umask(tmp_path, umask):
         kit.save(kit.add_lora(model), tmp_path / "adapter")
     finally:
         os.umask(before)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {0o666 & ~umask}
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {
+        0o666 & ~umask
+    }

@@ -15,14 +15,18 @@ ROWS = [{"input_ids": ids, "labels": ids} for ids in IDS.tolist()]
 
 
 def arguments(folder, **options):
-    return TrainingArguments(folder, report_to=[], disable_tqdm=True, dataloader_pin_memory=False, **options)
+    return TrainingArguments(
+        folder, report_to=[], disable_tqdm=True, dataloader_pin_memory=False, **options
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_predict_gives_logits_on_request_and_training_still_holds_none(tmp_path, family):
     kit.prepare_for_training(model := tiny_model(family))
     chunked = Trainer(model, arguments(tmp_path)).evaluate(ROWS)["eval_loss"]
-    assert kit.prepare_for_training(model, eval_logits=True).changes == {"eval_logits": (False, True)}
+    assert kit.prepare_for_training(model, eval_logits=True).changes == {
+        "eval_logits": (False, True)
+    }
     outcome = Trainer(kit.add_lora(model), arguments(tmp_path)).predict(ROWS)
     assert_same_logits(torch.tensor(outcome.predictions), logits(tiny_model(family), IDS).cpu())
     assert outcome.metrics["test_loss"] == pytest.approx(chunked, rel=1e-5)
@@ -54,14 +58,20 @@ def test_trainer_saves_and_resumes_a_value_head(tmp_path, with_lora):
     torch.testing.assert_close(resumed.model.eval()(IDS).values, expected, rtol=1e-3, atol=1e-3)
 
 
-def test_a_value_head_on_a_frozen_model_saves_the_model_only_if_it_has_changed(folder, tmp_path_factory):
+def test_a_value_head_on_a_frozen_model_saves_the_model_only_if_it_has_changed(
+    folder, tmp_path_factory
+):
     valued = kit.add_value_head(kit.load_model(folder).requires_grad_(False))
     Trainer(valued, arguments(saved := tmp_path_factory.mktemp("saved"))).save_model()
     assert contents(saved).keys() == {"value_head.safetensors", "training_args.bin"}
     kit.save(valued, folder)  # beside its model, which stays
-    assert torch.equal(kit.add_value_head(kit.load_model(folder), folder)(IDS).values, valued(IDS).values)
+    assert torch.equal(
+        kit.add_value_head(kit.load_model(folder), folder)(IDS).values, valued(IDS).values
+    )
     kit.scale_rope(valued, "linear", factor=2), kit.save(valued, saved)
-    assert torch.equal(kit.add_value_head(kit.load_model(saved), saved)(IDS).values, valued(IDS).values)
+    assert torch.equal(
+        kit.add_value_head(kit.load_model(saved), saved)(IDS).values, valued(IDS).values
+    )
 
 
 def fused_forward(outer, input_ids, **_):
@@ -79,4 +89,7 @@ def test_a_fused_loss_can_read_a_quantized_models_head(tied, prepared):
     tuned = kit.add_lora(model)
     model.forward = MethodType(fused_forward, model)
     assert_same_logits(tuned(input_ids=IDS), expected)
-    assert not model.lm_head.weight.requires_grad and (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert (
+        not model.lm_head.weight.requires_grad
+        and (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    )

@@ -5,8 +5,8 @@ import torch
 
 import kit
 from kit import kernels, workbench
+from kit.display.figures import as_png
 from kit.kernels import reference
-from kit.views.figures import as_png
 from kit.workbench.cases import Case
 
 right = partial(kernels.attention, backend="torch")
@@ -58,7 +58,9 @@ def scale_from_v(q, k, v, scale=None, **options):
 
 
 def ignored(keyword):
-    return lambda *tensors, **options: right(*tensors, **{name: v for name, v in options.items() if name != keyword})
+    return lambda *tensors, **options: right(
+        *tensors, **{name: v for name, v in options.items() if name != keyword}
+    )
 
 
 def no_running_maximum(q, k, v, **options):
@@ -77,7 +79,10 @@ def scales_q_in_place(q, k, v, scale=None, **options):
 # Each fault, and what its smallest case must look like.
 FAULTS = {
     "mask alignment": (top_left_mask, lambda case: case == Case(1, 1)),
-    "GQA mapping": (interleaved_groups, lambda case: (case.kv_heads, case.group, case.queries) == (2, 2, 1)),
+    "GQA mapping": (
+        interleaved_groups,
+        lambda case: (case.kv_heads, case.group, case.queries) == (2, 2, 1),
+    ),
     "ragged last tile": (ragged_tile_unwritten, lambda case: case == Case(65)),
     "ignored stride": (ignored_stride, lambda case: case.layout != "contiguous"),
     "window edge": (window_off_by_one, lambda case: case.window == 1),
@@ -95,7 +100,10 @@ FAULTS = {
     "low precision": (half_precision_inside, lambda case: case == Case()),
     "changed input": (scales_q_in_place, lambda case: case == Case()),
     "exception": (lambda q, k, v: q @ k, lambda case: case == Case()),
-    "wrong dtype": (lambda q, k, v: right(q, k, v).float(), lambda case: case.dtype != torch.float32),
+    "wrong dtype": (
+        lambda q, k, v: right(q, k, v).float(),
+        lambda case: case.dtype != torch.float32,
+    ),
 }
 
 
@@ -110,9 +118,12 @@ def test_a_planted_fault_is_caught_and_shrunk(fault):
 ROPE_FAULTS = {
     "sign": lambda x, cos, sin, **options: reference.rope(x, cos, -sin, **options),
     "pairing": lambda x, cos, sin, **_: reference.rope(x, cos, sin),
-    "one row's table": lambda x, cos, sin, **options: reference.rope(x, cos[:1], sin[:1], **options),
+    "one row's table": lambda x, cos, sin, **options: reference.rope(
+        x, cos[:1], sin[:1], **options
+    ),
     "rest lost": lambda x, cos, sin, **options: (
-        reference.rope(x, cos, sin, **options) * (torch.arange(x.shape[3], device=x.device) < 2 * cos.shape[2])
+        reference.rope(x, cos, sin, **options)
+        * (torch.arange(x.shape[3], device=x.device) < 2 * cos.shape[2])
     ),
 }
 
@@ -124,7 +135,9 @@ def test_a_planted_rope_fault_is_caught(fault):
 
 @pytest.mark.parametrize("name", ["attention", "rope"])
 def test_the_kits_own_kernels_pass_with_gradients(backend, name):
-    check = getattr(workbench, f"check_{name}")(partial(getattr(kernels, name), backend=backend), gradients=True)
+    check = getattr(workbench, f"check_{name}")(
+        partial(getattr(kernels, name), backend=backend), gradients=True
+    )
     assert check.passed and not check.skipped, check
     assert all(launch.startswith("torch") == (backend == "torch") for launch in check.launches)
 
@@ -134,7 +147,9 @@ def test_a_wrong_gradient_is_caught_on_request():
         return right(q, k.detach(), v, **options)
 
     assert workbench.check_attention(detached_keys).passed
-    assert "gradient of k" in workbench.check_attention(detached_keys, gradients=True).smallest.problem
+    assert (
+        "gradient of k" in workbench.check_attention(detached_keys, gradients=True).smallest.problem
+    )
 
 
 def test_keywords_that_a_function_lacks_are_reported_as_untested():
@@ -144,13 +159,17 @@ def test_keywords_that_a_function_lacks_are_reported_as_untested():
 
 def test_the_picture_shows_where_the_error_lies():
     figure = workbench.check_attention(ragged_tile_unwritten).plot()
-    assert figure.axes[0].images[0].get_array().mask.any(axis=1).nonzero()[0].tolist() == [64] and as_png(figure)
+    assert figure.axes[0].images[0].get_array().mask.any(axis=1).nonzero()[0].tolist() == [
+        64
+    ] and as_png(figure)
 
 
 def test_after_a_pass_the_picture_shows_the_margin():
     check = workbench.check_attention(right)
     figure = check.plot()
-    assert max(bar.get_width() for bar in figure.axes[0].patches) == check.table["error"].max() < 1 and as_png(figure)
+    assert max(bar.get_width() for bar in figure.axes[0].patches) == check.table[
+        "error"
+    ].max() < 1 and as_png(figure)
 
 
 def test_a_wrapper_that_cannot_handle_a_log_sum_exp_is_not_failed_for_it():

@@ -41,20 +41,31 @@ TUNED_FOR = triton.__version__.startswith("3.9")
 )
 def test_inner_loops_are_lean_and_use_matrix_units_and_async_loads(target, head_dim, dtype):
     assert {row for _, row in TABLE} == {"sm_80", "sm_90", "sm_100", "small", "fp32"}
-    table = workbench.kernel_report(head_dim=head_dim, dtype=dtype, backward=True, targets=target).table
-    assert set(table["kernel"]) == {*PRODUCTS, "merge", "rope", "rope (2)"} and table["fits"].all(), table
+    table = workbench.kernel_report(
+        head_dim=head_dim, dtype=dtype, backward=True, targets=target
+    ).table
+    assert (
+        set(table["kernel"]) == {*PRODUCTS, "merge", "rope", "rope (2)"} and table["fits"].all()
+    ), table
     products = table.set_index("kernel").loc[PRODUCTS]
     assert (products["matrix"] != "none").all() and (products["async_copies"] > 0).all(), table
     assert products.loc["prefill", "matrix"] == MATRIX[target]
     if TUNED_FOR:
         spills = [0, 0, 0, KEY_GRAD_SPILLS.get((target, head_dim), 0)]
-        assert (products["loop_spills"] <= spills).all() and (products["waits"] <= [1, 1, 2, 2]).all(), table
-        assert all(products.loc[name, "per_mflop"] <= most for name, most in GOALS.get((target, head_dim), {}).items())
+        assert (products["loop_spills"] <= spills).all() and (
+            products["waits"] <= [1, 1, 2, 2]
+        ).all(), table
+        assert all(
+            products.loc[name, "per_mflop"] <= most
+            for name, most in GOALS.get((target, head_dim), {}).items()
+        )
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_fp32_fits_the_smallest_gpu_and_uses_no_tf32(head_dim):
-    report = workbench.kernel_report(head_dim=head_dim, dtype="float32", backward=True, targets="sm_86")
+    report = workbench.kernel_report(
+        head_dim=head_dim, dtype="float32", backward=True, targets="sm_86"
+    )
     assert report.table["fits"].all(), report
     assert not any(".tf32" in ptx for ptx in report.ptx.values())
 
@@ -66,7 +77,10 @@ def test_products_that_warps_repeat_count_as_cost():
         kernels.attention, *workbench.random_heads(64, head_dim=64), tiles=tiles, target="sm_80"
     )
     mflop = 2 * 2 * 64 * 32 * 64 / 1e6
-    assert table["per_mflop"].tolist() == (table["loop_instructions"] * table["warps"] / mflop).round().tolist()
+    assert (
+        table["per_mflop"].tolist()
+        == (table["loop_instructions"] * table["warps"] / mflop).round().tolist()
+    )
 
 
 @triton.jit
@@ -82,12 +96,21 @@ def by_head_grad(score, batch, head, position, key, extra):
 def test_every_option_compiles_together():
     q, k, _ = workbench.random_heads(64, head_dim=48, device="cpu")
     sinks, slopes = torch.zeros(2, 32)
-    options = {"softcap": 30, "sinks": sinks, "return_lse": True, "window": 9, "prefix": 2, "extra": (slopes,)}
+    options = {
+        "softcap": 30,
+        "sinks": sinks,
+        "return_lse": True,
+        "window": 9,
+        "prefix": 2,
+        "extra": (slopes,),
+    }
     attend = partial(kernels.attention, score_mod=by_head, score_mod_grad=by_head_grad, **options)
 
     def steps():
         attend(q[:, :, -16:], k, k[..., :32])
-        attend(*(x.expand(99, -1, -1, -1) for x in (q[:, :, -1:], k, k[..., :32])))  # which needs no merge
+        attend(
+            *(x.expand(99, -1, -1, -1) for x in (q[:, :, -1:], k, k[..., :32]))
+        )  # which needs no merge
         out, lse = attend(q.detach().requires_grad_(), k, k[..., :32])
         (out.sum() + lse.sum()).backward()
 
@@ -123,12 +146,19 @@ def test_a_new_length_never_compiles_again():
         spans = torch.zeros(1, 1, queries, 2, dtype=torch.int32)
         with triton_internals().recording() as launches, launch_settings(target="sm_90"):
             q.requires_grad_(queries > 1)
-            out = kernels.attention(q, k, v, cos=cos, sin=sin, spans=spans, window=keys // 2, backend="triton")
+            out = kernels.attention(
+                q, k, v, cos=cos, sin=sin, spans=spans, window=keys // 2, backend="triton"
+            )
             if queries > 1:
                 out.backward(torch.empty_like(out))
         backend = make_backend(GPUTarget("cuda", 90, 32))
-        binders = [create_function_from_signature(one.kernel.signature, one.kernel.params, backend) for one in launches]
-        return str([bind(*one.args, **one.kwargs)[1:] for bind, one in zip(binders, launches, strict=True)])
+        binders = [
+            create_function_from_signature(one.kernel.signature, one.kernel.params, backend)
+            for one in launches
+        ]
+        return str(
+            [bind(*one.args, **one.kwargs)[1:] for bind, one in zip(binders, launches, strict=True)]
+        )
 
     assert len({variants(length, length) for length in (17, 64, 1000, 4097)}) == 1
     assert len({variants(1, length) for length in (2, 17, 64, 1000, 4097)}) == 1
@@ -151,12 +181,24 @@ def test_any_kernel_on_any_target():
 
 
 def test_a_sweep_shows_spills_and_tiles_that_do_not_fit():
-    tiles = [workbench.Tiles(512, 512), workbench.Tiles(128, 128, 4, 4), workbench.Tiles(128, 32, 8, 3)]
-    table = workbench.sweep_tiles(kernels.attention, *workbench.random_heads(256), tiles=tiles, target="sm_86")
-    assert table["fits"].tolist() == [False, False, True] and (table["error"] != "").tolist() == [True, True, False]
+    tiles = [
+        workbench.Tiles(512, 512),
+        workbench.Tiles(128, 128, 4, 4),
+        workbench.Tiles(128, 32, 8, 3),
+    ]
+    table = workbench.sweep_tiles(
+        kernels.attention, *workbench.random_heads(256), tiles=tiles, target="sm_86"
+    )
+    assert table["fits"].tolist() == [False, False, True] and (table["error"] != "").tolist() == [
+        True,
+        True,
+        False,
+    ]
     assert (table["spill_bytes"][1:] > 0).tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("registers", "shared", "share"), [(32, 0, 1), (128, 0, 0.25), (32, 100_000, 0.125)])
+@pytest.mark.parametrize(
+    ("registers", "shared", "share"), [(32, 0, 1), (128, 0, 0.25), (32, 100_000, 0.125)]
+)
 def test_occupancy(registers, shared, share):
     assert occupancy(GPUS["sm_80"], registers, shared, 8) == share

@@ -20,7 +20,9 @@ def test_it_names_the_first_changed_layer_and_measures_the_effect():
     after = logits(model, ids)[:, :-1].log_softmax(-1)
     kl = torch.nn.functional.kl_div(after, before, log_target=True, reduction="none").sum(-1).mean()
     assert result.kl == pytest.approx(kl.item(), rel=1e-3)
-    assert result.loss_change == pytest.approx((model(ids, labels=ids).loss - loss).item(), abs=1e-5)
+    assert result.loss_change == pytest.approx(
+        (model(ids, labels=ids).loss - loss).item(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -39,4 +41,9 @@ def test_nan_diverges():
 @pytest.mark.hub
 def test_pythias_noisy_layers_are_no_false_alarm(real_model, backend):
     model, tokenizer = real_model(PYTHIA)
-    assert workbench.trial(model, tokenizer(kit.sample_text()[:600]), backend=backend).first_diverging_layer is None
+    assert (
+        workbench.trial(
+            model, tokenizer(kit.sample_text()[:600]), backend=backend
+        ).first_diverging_layer
+        is None
+    )

@@ -1,0 +1,1 @@
+"""Judging a method: documents, losses, comparisons and passkeys."""

@@ -1,0 +1,171 @@
+"""Reading texts from what people have: strings, records, datasets, files and folders."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import pandas as pd
+from torch import Tensor
+
+from kit.errors import KitError, warn_user
+from kit.evaluation.data_file import (
+    JSON_LINES,
+    READABLE,
+    TABLES,
+    TEXT,
+    format_of,
+    is_hidden,
+    read_file,
+)
+from kit.evaluation.tables import TITLE_ADVICE, NoSuchField, find_column, read_table
+
+MOST_TEXTS = 1_000_000
+MOST_CHARACTERS = 1_000_000_000
+
+
+def read_texts(source: object, field: str = "text") -> list[str]:
+    """The texts in `source`, as `documents` takes it, with no byte-order mark and with LF line ends."""
+    if not isinstance(field, str):
+        raise KitError(f"field must be the name of the column that holds the text; got {field!r}.")
+    texts, characters = [], 0
+    for text in _texts_in(source, field, "source"):
+        texts.append(text.removeprefix("\ufeff").replace("\r\n", "\n"))
+        characters += len(text)
+        if len(texts) > MOST_TEXTS or characters > MOST_CHARACTERS:
+            raise KitError(
+                f"The source has more than {MOST_TEXTS:,} texts or {MOST_CHARACTERS:,} characters. Pass a part of "
+                "it, such as dataset.take(100)."
+            )
+    if not texts:
+        raise KitError(
+            f"There is no text in {source if isinstance(source, os.PathLike) else 'the source'}."
+        )
+    return texts
+
+
+def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
+    """`where` names `source` in a message."""
+    match source:
+        case str():
+            _refuse_a_file_name(source, where)
+            yield _checked(source, where)
+        case os.PathLike():
+            path = Path(os.path.expanduser(source))
+            yield from _read_folder(path, field) if path.is_dir() else _read_file(path, field)
+        case Mapping() | pd.DataFrame():
+            yield from _column_of(source, field, where)
+        case Iterable() if not isinstance(source, bytes | io.IOBase | Tensor):
+            for index, item in enumerate(source):
+                yield from _texts_in(item, field, f"{where}[{index}]")
+        case _:
+            raise KitError(
+                f"{where} must be a str, a Path, a dataset or a list of these; got {type(source).__name__}."
+            )
+
+
+def _refuse_a_file_name(text: str, where: str) -> None:
+    """Among several texts, a plain word is one of them, whatever the current folder holds."""
+    may_be_a_path = where == "source" or re.search(r"[./\\]\w|\w[/\\]", text)
+    if may_be_a_path and os.path.exists(os.path.expanduser(text)):
+        raise KitError(
+            f"{where} is the name of a file or folder, and a str is always the text itself. To "
+            f"read it, pass pathlib.Path({text!r}). If the name is your text, pass it as a record, "
+            f'such as {{"text": {text!r}}}.'
+        )
+
+
+def _read_folder(folder: Path, field: str) -> Iterator[str]:
+    """In order of their names, subfolders included. Hidden files, such as Jupyter's checkpoints, are no texts."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    files = [path for path in paths if not is_hidden(path.relative_to(folder))]
+    others = [path for path in files if format_of(path) not in READABLE]
+    for path in sorted(set(files) - set(others)):
+        try:
+            yield from list(_read_file(path, field))
+        except NoSuchField:
+            if format_of(path) in JSON_LINES:
+                raise
+            others.append(path)  # such as a config.json
+    advice = (
+        f"A folder gives its {', '.join(TEXT)} and JSONL files, and its tables that have a column {field!r}. For other "
+        'files and for linked folders, pass a list such as folder.glob("*.py").'
+    )
+    if len(others) == len(files):
+        raise KitError(f"There is no text file in {folder}. {advice}")
+    if others:
+        message = f"Left out {len(others):,} of the {len(files):,} files in {folder}, such as {others[0].name}."
+        warn_user(f"{message} {advice}")
+
+
+def _read_file(path: Path, field: str) -> Iterator[str]:
+    file = read_file(path)
+    if file.suffix in TABLES:
+        yield from _column_of(read_table(file), field, str(path))
+    elif file.suffix in (*JSON_LINES, ".json"):
+        yield from _read_json(file.text(), field, path)
+    else:
+        yield re.sub("\r\n?", "\n", file.text())
+
+
+def _read_json(content: str, field: str, path: Path) -> Iterator[str]:
+    """Either suffix is used for both forms: one value in the whole file, or one on each line."""
+    first = 1 + content.count("\n", 0, len(content) - len(content.lstrip()))
+    try:
+        values = {f"{path}, line {first}": json.loads(content)}
+    except (ValueError, RecursionError):
+        values = {}
+        for number, line in enumerate(re.split("\r\n?|\n", content), start=1):
+            try:
+                if line := line.removeprefix(
+                    "\ufeff"
+                ).strip():  # files that were joined keep their byte-order marks
+                    values[f"{path}, line {number}"] = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise KitError(
+                    f"{path}, line {number} is not JSON ({getattr(error, 'msg', error)}). The file must hold one whole "
+                    "object on each line, or one array of them."
+                ) from error
+    for where, value in values.items():
+        yield from _texts_in_json(value, field, str(path) if isinstance(value, list) else where)
+
+
+def _texts_in_json(value: object, field: str, where: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _texts_in_json(item, field, f"{where}[{index}]")
+    elif isinstance(value, dict):
+        yield from _column_of(value, field, where)
+    else:
+        yield _checked(value, where)
+
+
+def _column_of(
+    record: Mapping[str, object] | pd.DataFrame, field: str, where: str
+) -> Iterator[str]:
+    """The text of one record, or the texts of a table."""
+    try:
+        value = record[find_column(record, field, where)]
+    except NoSuchField as error:
+        splits = 'If these are the splits of a dataset, pass one of them, such as dataset["train"].'
+        advice = TITLE_ADVICE if isinstance(record, pd.DataFrame) else splits
+        raise NoSuchField(f"{error} Name the text's column with field=. {advice}") from None
+    if isinstance(value, list | pd.Series):
+        for number, text in enumerate(value, start=1):
+            yield _checked(text, f"{field!r} in {where}, row {number}")
+    else:
+        yield _checked(value, f"{field!r} in {where}")
+
+
+def _checked(text: object, where: str) -> str:
+    if not isinstance(text, str):
+        raise KitError(f"{where} must be a string; got {text!r:.60}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise KitError(
+            f"{where} has half of a surrogate pair at character {error.start:,}. Remove it."
+        ) from error
+    return text

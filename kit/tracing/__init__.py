@@ -1,0 +1,1 @@
+"""Looking inside attention: traces, head scores, attribution and the explorer."""

@@ -1,0 +1,90 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import kit
+from tests.tiny import tiny_config, tiny_model
+
+LLAMA_70B = tiny_config(
+    hidden_size=8192, num_attention_heads=64, num_hidden_layers=80, max_position_embeddings=4096
+)
+
+
+def test_which_pairs_never_finished_a_turn():
+    explained = kit.explain_rope(LLAMA_70B, ["linear", "ntk", ("yarn", 8)])
+    table = explained.table
+    assert table["full_turn"].tolist() == [
+        math.tau * 1e4 ** (pair / 64) <= 4096 for pair in range(64)
+    ]
+    assert repr(explained).startswith("18 of 64 pairs complete no full rotation in 4,096 tokens.")
+    ends = table.iloc[[0, -1]][["stretch, linear", "stretch, ntk", "stretch, yarn x8"]]
+    np.testing.assert_allclose(ends, [[4, 1, 1], [4, 4, 8]])
+    assert len(explained.plot().axes) == 3
+
+
+def test_decay_is_the_score_of_a_rotated_vector_on_itself():
+    explained = kit.explain_rope(LLAMA_70B, [("yarn", 4)], length=500)
+    speeds, gain = (
+        torch.tensor(explained.pairs["yarn x4"]["frequency"].to_numpy()),
+        1 + 0.1 * math.log(4),
+    )
+    angles = torch.arange(500)[None, :, None] * speeds
+    rotated = kit.kernels.reference.rope(
+        torch.ones(1, 1, 500, 128).double(), gain * angles.cos(), gain * angles.sin()
+    )
+    scores, start = rotated[0, 0] @ rotated[0, 0, 0] / 128, 1
+    for middle, value in explained.decay["yarn x4"].items():
+        stop = round(2 * middle) - start + 1
+        assert value == pytest.approx(scores[start:stop].mean().item())
+        start = stop
+    assert start == 500
+
+
+def test_the_distance_that_each_remapping_uses():
+    methods = {
+        "sinks": {"window": 4, "sinks": 2},
+        "self_extend": {"window": 4, "group": 2},
+        "rerope": {"window": 4},
+    }
+    explained = kit.explain_rope(
+        LLAMA_70B, methods | {"leaky": {"window": 4, "factor": 2}}, length=10
+    )
+    expected = {
+        "sinks": [0, 1, 2, 3, np.nan, np.nan, np.nan, np.nan, 4, 5],
+        "self_extend": [0, 1, 2, 3, 4, 4, 5, 5, 6, 6],
+        "rerope": [0, 1, 2, 3, 4, 4, 4, 4, 4, 4],
+        "leaky": [0, 1, 2, 3, 4, 4.5, 5, 5.5, 6, 6.5],
+    }
+    np.testing.assert_array_equal(explained.distances.T, list(expected.values()))
+    assert len(explained.plot().axes) == 4
+
+
+@pytest.mark.parametrize("length", [4097, 10_000, 2**20])
+def test_a_remapping_with_no_options_stays_in_the_trained_range(length):
+    used = kit.explain_rope(
+        LLAMA_70B, ["rerope", "leaky", "self_extend", "sinks"], length=length
+    ).distances.max()
+    assert (used < 4096).all() and (used >= 2048).all()
+
+
+@pytest.mark.parametrize("make", [tiny_config, tiny_model])
+def test_a_rotary_embedding_for_each_layer_type_or_none(make):
+    source, rotary = make("gemma3_text"), tiny_model("gemma3_text").model.rotary_emb
+    for layers, buffer in (
+        (None, rotary.full_attention_inv_freq),
+        ("sliding_attention", rotary.sliding_attention_inv_freq),
+    ):
+        explained = kit.explain_rope(
+            source, [{"kind": "linear", "factor": 2, "layers": layers}], layers=layers
+        )
+        np.testing.assert_allclose(
+            explained.pairs["linear x2"]["frequency"], buffer.cpu() / 2, rtol=1e-5
+        )
+    with pytest.raises(kit.KitError, match="'full_attention', 'sliding_attention'"):
+        kit.explain_rope(source, layers="local")
+    with pytest.raises(kit.KitError, match="Pass layers='sliding_attention'"):
+        kit.explain_rope(source, [{"kind": "linear", "layers": "sliding_attention"}])
+    with pytest.raises(kit.KitError, match="no rotary embedding"):
+        kit.explain_rope(make("gpt2"))
