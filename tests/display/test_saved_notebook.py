@@ -21,7 +21,8 @@ CELLS = [
     "explorer.query.value = 7",
     "kit.estimate_memory().explore()",
     "from tqdm.auto import tqdm\nfor _ in tqdm(range(3)): pass",
-    "from kit.display.summaries import progress\nfor step in progress(range(3), delay=0):\n    if step: raise KeyboardInterrupt",
+    "from kit.display.progress import progress\n"
+    "for step in progress(range(3), delay=0):\n    if step: raise KeyboardInterrupt",
     "(lab := kit.rope_lab(tiny_model(), token_ids(1, 40)))",
     "lab.measure()",
 ]
@@ -103,7 +104,7 @@ def test_an_export_that_sanitizes_shows_the_picture_and_no_script(executed):
 def test_a_cell_s_progress_bars_share_one_output_so_that_its_result_stays_in_view(tmp_path):
     nested = "for _ in progress(range(2), delay=0):\n    for _ in range(30): list(progress(range(2), delay=0))\n'done'"
     notebook = write_notebook(
-        tmp_path / "a.ipynb", ["from kit.display.summaries import progress", nested, nested]
+        tmp_path / "a.ipynb", ["from kit.display.progress import progress", nested, nested]
     )
     executed = nbclient.NotebookClient(nbformat.read(notebook, as_version=4)).execute()
     assert [kinds(cell) for cell in executed.cells[1:]] == [[[], ["text/plain"]]] * 2

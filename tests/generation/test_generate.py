@@ -70,7 +70,10 @@ def test_messages_go_through_the_chat_template(pair):
     model, tokenizer = pair
     with pytest.raises(kit.KitError, match="no chat template"):
         kit.generate(*pair, "hi", chat=True)
-    tokenizer.chat_template = "{% for m in messages %}[{{m.role}}]{{m.content}}{% endfor %}{{'>' * add_generation_prompt}}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}[{{m.role}}]{{m.content}}{% endfor %}"
+        "{{'>' * add_generation_prompt}}"
+    )
     messages, expected = (
         [{"role": "user", "content": "hi"}],
         stock_tokens(model, tokenizer, "[user]hi>", 5),
