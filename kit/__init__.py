@@ -1,6 +1,7 @@
 """A notebook lab for attention, RoPE scaling and Triton kernels on transformers models.
 
-The public names are listed in `__init__.pyi`. Each loads on first use, so importing the package does not import torch.
+The public names are listed in `__init__.pyi`. Each loads on first use, so importing the package
+does not import torch.
 """
 
 import lazy_loader

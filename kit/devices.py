@@ -3,7 +3,6 @@
 import ctypes
 import sys
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
@@ -12,9 +11,12 @@ from kit.errors import KitError, check_choice
 DType = torch.dtype | str  # a name may be short, such as "bf16"
 Device = torch.device | str
 
-DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-WORTH_IT = 2**20
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float64": torch.float64,
+}
 BITS = {"float64": 64, "float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
 SHORT_NAMES = {
     "fp32": "float32",
@@ -24,8 +26,12 @@ SHORT_NAMES = {
     "float": "float32",
 }
 
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_BYTES_WORTH_A_TRIM = 2**20
 
-def choose_device(device: Any) -> torch.device:
+
+def choose_device(device: Device) -> torch.device:
+    """The "auto" device is the accelerator, if there is one. Any other must be on this machine."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device == "auto":
         return accelerator or torch.device("cpu")
@@ -35,12 +41,10 @@ def choose_device(device: Any) -> torch.device:
         raise KitError(
             f'device must be "auto" or a torch device such as "cpu" or "cuda:0"; got {device!r}.'
         ) from error
-    present = (
-        accelerator
-        and chosen.type == accelerator.type
-        and (chosen.index or 0) < torch.accelerator.device_count()
-    )
-    if chosen.type != "cpu" and not present:
+    if chosen.type == "cpu":
+        return chosen
+    has_the_kind = accelerator is not None and chosen.type == accelerator.type
+    if not has_the_kind or (chosen.index or 0) >= torch.accelerator.device_count():
         raise KitError(f'This machine has no device {str(chosen)!r}. Use device="auto".')
     return chosen
 
@@ -48,20 +52,30 @@ def choose_device(device: Any) -> torch.device:
 def choose_dtype(dtype: DType, saved: str | None, device: torch.device) -> torch.dtype:
     """The "auto" dtype is the checkpoint's half type on a GPU that has it, and otherwise fp32.
 
-    Most CPUs emulate half types, several times slower. And fp16 is no stand-in for bf16: it overflows.
+    Most CPUs emulate half types, several times slower. And fp16 is no stand-in for bf16, because
+    it overflows.
     """
     name = check_choice("dtype", dtype_name(dtype), ("auto", *DTYPES))
     if name != "auto":
         return DTYPES[name]
     if device.type == "cpu" or saved not in ("float16", "bfloat16"):
         return torch.float32
-    if (
-        saved == "bfloat16"
-        and device.type == "cuda"
-        and torch.cuda.get_device_capability(device)[0] < 8
-    ):
+    if saved == "bfloat16" and _predates_bfloat16(device):
         return torch.float32
     return DTYPES[saved]
+
+
+def _predates_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+
+
+def dtype_name(dtype: DType) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return SHORT_NAMES.get(name, name)
+
+
+def bits_of(dtype: DType) -> int:
+    return BITS[check_choice("dtype", dtype_name(dtype), BITS)]
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -73,21 +87,15 @@ def float64_device(device: torch.device) -> torch.device:
 
 
 def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
-    """Restore the CPU's generator after the block, and those of all devices of this kind if it is an accelerator."""
+    """After the block, restore the generators of the CPU and of all devices of this kind."""
     devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
     return torch.random.fork_rng(devices, device_type=device.type)
 
 
 def release_gaps(freed_bytes: int) -> None:
-    """glibc keeps the gaps that freed tensors leave between live ones. Over many layers they add up to gigabytes."""
-    if _TRIM is not None and freed_bytes > WORTH_IT:
-        _TRIM(0)
+    """Hand back the gaps that freed tensors leave between live ones.
 
-
-def dtype_name(dtype: DType) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return SHORT_NAMES.get(name, name)
-
-
-def bits_of(dtype: DType) -> int:
-    return BITS[check_choice("dtype", dtype_name(dtype), BITS)]
+    glibc keeps them, and over many layers they add up to gigabytes.
+    """
+    if _MALLOC_TRIM is not None and freed_bytes > _BYTES_WORTH_A_TRIM:
+        _MALLOC_TRIM(0)

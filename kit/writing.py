@@ -14,50 +14,50 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def replacing_file(path: PathLike) -> Iterator[Path]:
-    """A path to write to. The file takes the place of `path` in one step, and only if the block succeeds."""
+    """A path to write to. If the block succeeds, the file takes the place of `path` in one step."""
     if not isinstance(path, str | os.PathLike) or os.path.isdir(os.path.expanduser(path)):
         raise KitError(f"Expected the path of a file to save in; got {str(path)!r}.")
     path = Path(os.path.expanduser(path))
     with _staging(path.parent) as staging:
-        yield staging / path.name
-        _finish(staging / path.name)
-        (staging / path.name).replace(path)
+        staged = staging / path.name
+        yield staged
+        _finish(staged)
+        staged.replace(path)
 
 
 @contextmanager
 def replacing_files(
     folder: PathLike, outdated: Callable[[Path], Iterable[Path]] = lambda _: ()
 ) -> Iterator[Path]:
-    """An empty folder to write in. If the block succeeds, all of its files move into `folder`; otherwise none does.
+    """An empty folder to write in. Its files all move into `folder` if the block succeeds.
 
     `outdated(staging)` lists files of `folder` to remove in the same step. Every other file stays.
     """
-    with _staging(folder := as_folder(folder)) as staging:
+    folder = as_folder(folder)
+    with _staging(folder) as staging:
         yield staging
-        new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-        old = {*new, *(path.relative_to(folder) for path in outdated(staging))}
-        for name in new:
+        arriving = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+        removed = [path.relative_to(folder) for path in outdated(staging)]
+        leaving = [name for name in {*arriving, *removed} if (folder / name).is_file()]
+        for name in arriving:
             _finish(staging / name)
-        # Configs leave first and arrive last, so a killed process leaves no mix of two saves that would load.
-        leaving = sorted(
-            (name for name in old if (folder / name).is_file()), key=_is_config, reverse=True
-        )
-        _exchange(folder, staging, leaving, sorted(new, key=_is_config))
+        # Configs leave first and arrive last, so that a process that is killed on the way leaves
+        # no mix of two saves that would load.
+        leaving.sort(key=_is_config, reverse=True)
+        arriving.sort(key=_is_config)
+        _exchange(folder, staging, leaving, arriving)
 
 
 def as_folder(folder: PathLike) -> Path:
-    if (
-        not isinstance(folder, str | os.PathLike)
-        or not str(folder)
-        or os.path.isfile(os.path.expanduser(folder))
-    ):
+    is_path = isinstance(folder, str | os.PathLike) and str(folder) != ""
+    if not is_path or os.path.isfile(os.path.expanduser(folder)):
         raise KitError(f"Expected the path of a folder to save in; got {str(folder)[:200]!r}.")
     return Path(os.path.expanduser(folder))
 
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    """It lies inside `folder`, because a rename cannot cross file systems."""
+    """A temporary folder. It lies inside `folder`, because a rename cannot cross file systems."""
     is_new = not os.path.exists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,30 +76,34 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 
 def _exchange(folder: Path, staging: Path, leaving: list[Path], arriving: list[Path]) -> None:
+    """Move the old files aside and the new ones in, or else move everything back."""
     backup = folder / staging.name.replace(".partial-", ".replaced-")
-    moves = [(folder / name, backup / name) for name in leaving] + [
-        (staging / name, folder / name) for name in arriving
-    ]
-    started, finished = [], False
+    moves = [(folder / name, backup / name) for name in leaving]
+    moves += [(staging / name, folder / name) for name in arriving]
+    to_undo = []
     try:
         backup.mkdir()
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
-            started.append((source, target))
+            to_undo.append((source, target))
             source.replace(target)
-        finished = True
+        to_undo.clear()  # from here on, the new files stay
         shutil.rmtree(backup, ignore_errors=True)
     except BaseException:
-        for source, target in [] if finished else reversed(started):
-            if not os.path.lexists(source):
+        for source, target in reversed(to_undo):
+            if not os.path.lexists(source):  # the last move may not have happened
                 target.replace(source)
         shutil.rmtree(backup, ignore_errors=True)
         raise
 
 
 def _finish(path: Path) -> None:
-    """Give the file the mode of any new one, since safetensors ignores the umask. A full disk may show only now."""
-    (ordinary := path.with_name(".mode")).touch()
+    """Give the file the mode of any new one, and flush it.
+
+    safetensors ignores the umask. A full disk may show only when the file is flushed.
+    """
+    ordinary = path.with_name(".mode")
+    ordinary.touch()
     with suppress(OSError):  # some file systems have no modes
         shutil.copymode(ordinary, path)
     ordinary.unlink()
