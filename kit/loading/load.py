@@ -19,7 +19,7 @@ from kit.config.open_config import preset_for
 from kit.config.own_keys import is_altered, with_alterations
 from kit.devices import Device, DType, choose_device, dtype_name
 from kit.display.progress import in_notebook, progress
-from kit.errors import KitError, check_integer
+from kit.errors import KitError
 from kit.loading.convert import with_native_names
 from kit.loading.half_precision import overflows
 from kit.loading.quantization_plan import plan_quantization, restores_quantization
@@ -30,6 +30,7 @@ from kit.loading.tokenizer import open_tokenizer, repair_tokenizer_length
 from kit.loading.tuned_prefix import PREFIX_TABLE, connect_prefix, read_prefix
 from kit.loading.weights import SavedWeights, load_tensors, load_whole
 from kit.model.changes import set_attributes
+from kit.model.layer_choice import chosen_layer_count
 from kit.model.lm_head import chunk_half_head
 from kit.model.load_report import LoadReport
 from kit.model.parts import find_outer, head_and_embedding, layer_stack
@@ -356,9 +357,7 @@ def _check_combination(request: Request, packed: str | None, *, is_part: bool) -
 
 def _first_layers(request: Request) -> Selection:
     count = len(layer_stack(request.empty))
-    layers = (
-        count if request.layers is None else check_integer("layers", request.layers, high=count)
-    )
+    layers = chosen_layer_count(request.layers, count)
     selection = select(request.empty, range(layers), EVERYTHING)
     if layers < count:
         check_first_layers(request.opened.config, selection)

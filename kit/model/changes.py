@@ -1,4 +1,4 @@
-"""Changing a live model safely: against Ctrl-C, other threads, copying, pickling and `nn.DataParallel`."""
+"""Changing a live model safely, through Ctrl-C, threads, copies, pickles and `nn.DataParallel`."""
 
 import copy
 import functools
@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from kit.internals import (
 )
 from kit.model.parts import decoder_path, find_decoder
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Attribute = tuple[nn.Module, str, object]
 ABSENT = ...  # stands for no attribute, and survives copying and pickling as itself
 _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
@@ -37,21 +37,24 @@ _GUARDED: ContextVar[tuple[nn.Module, ...]] = ContextVar("kit_guarded_decoders",
 
 
 def all_or_nothing(function: Function) -> Function:
-    """Decorate a function whose first parameter is `model`, so that an error or Ctrl-C leaves the model as it was.
+    """Decorate a function of `model`, so that an error or Ctrl-C leaves the model as it was.
 
-    That covers each module's attributes, children, parameters, buffers and hooks, but not writes into a tensor or a
-    config. Only the outermost such call takes a snapshot, so code that catches an inner call's interrupt needs its own.
-    Threads take turns: only one is inside such a function for a given model.
+    That covers each module's attributes, children, parameters, buffers and hooks, but not writes
+    into a tensor or a config. Only the outermost such call takes a snapshot, so code that catches
+    an inner call's interrupt needs its own. Threads take turns: only one is inside such a function
+    for a given model.
     """
 
     @functools.wraps(function)
     def guarded(model: nn.Module, *args: object, **kwargs: object) -> object:
-        if (decoder := find_decoder(model)) in _GUARDED.get():
+        decoder = find_decoder(model)
+        if decoder in _GUARDED.get():
             return function(model, *args, **kwargs)
         context = copy_context()  # so that no interrupt can leave the mark behind
         context.run(_GUARDED.set, (*_GUARDED.get(), decoder))
         with _LOCKS.setdefault(decoder, threading.RLock()):
-            restore, configs = snapshot(model), _configs_in(model)
+            restore = snapshot(model)
+            configs = _configs_in(model)
             try:
                 result = context.run(function, model, *args, **kwargs)
                 _put_back_if_equal(configs)
@@ -69,27 +72,22 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
     tables = [*attributes, *itertools.chain.from_iterable(map(module_tables, attributes))]
     filled = list(filter(None, tables))  # most tables of hooks are empty
     contents = list(map(dict, filled))
-    weights = [
-        weight
-        for table in attributes
-        for weight in table["_parameters"].values()
-        if weight is not None
-    ]
+    parameters = (weight for table in attributes for weight in table["_parameters"].values())
+    weights = [weight for weight in parameters if weight is not None]
     states = [(weight.data, weight.requires_grad) for weight in weights]
     grad_enabled = torch.is_grad_enabled()
 
     def restore() -> None:
         clear = map(operator.methodcaller("clear"), tables)
         refill = map(operator.call, map(operator.attrgetter("update"), filled), contents)
-        # Python handles signals between bytecodes, so a second Ctrl-C cannot cut this one call short.
+        # Python handles signals between bytecodes, so a second Ctrl-C cannot cut this call short.
         deque(itertools.chain(clear, refill), maxlen=0)
         for weight, (data, requires_grad) in zip(weights, states, strict=True):
             if weight.dtype != data.dtype:  # `module.float()` swaps the data inside a parameter
                 weight.data = data
             if weight.requires_grad != requires_grad:
-                with torch.inference_mode(
-                    weight.is_inference()
-                ):  # only there can such a weight take it
+                # A weight that was made in inference mode can take this only there.
+                with torch.inference_mode(weight.is_inference()):
                     weight.requires_grad = requires_grad
         torch.set_grad_enabled(grad_enabled)
 
@@ -97,6 +95,7 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
 
 
 def assign(owner: object, name: str, value: object) -> None:
+    """Set an attribute, or delete it if `value` is `ABSENT`."""
     if value is not ABSENT:
         setattr(owner, name, value)
     elif name in vars(owner):
@@ -112,7 +111,7 @@ def set_attributes(attributes: Sequence[Attribute]) -> list[Attribute]:
 
 
 class temporarily:
-    """Attributes that modules have only inside the block. Use it inside an `all_or_nothing` function."""
+    """Attributes that modules have only inside the block. Use it inside `all_or_nothing`."""
 
     def __init__(self, attributes: Sequence[Attribute]) -> None:
         self.attributes = attributes
@@ -134,22 +133,23 @@ def edited_config(config: PreTrainedConfig, changes: Mapping[str, object]) -> Pr
 def config_attributes(
     model: nn.Module, changes: Mapping[str, object], *, outer: bool = False
 ) -> list[Attribute]:
-    """The attributes that give `model` an edited copy of its config. The original may belong to other models too.
+    """The attributes that give `model` an edited copy of its config, which others may share.
 
-    In a multimodal model the changes go to the text decoder's config, or with `outer` to the one around it.
+    In a multimodal model the changes go to the text decoder's config, or with `outer` to the one
+    around it.
     """
-    copies: dict[
-        int, object
-    ] = {}  # by the id of the original, so that a wrapper's config holds the decoder's new one
-    configs = copy.deepcopy(
-        [part.config for part in decoder_path(model)] if changes else [], copies
-    )
+    if not changes:
+        return []
+    # One deep copy of them all, so that a wrapper's new config holds the decoder's new one.
+    copies_by_id: dict[int, object] = {}
+    configs = copy.deepcopy([part.config for part in decoder_path(model)], copies_by_id)
+    edited = configs[0] if outer else configs[-1]
     for key, value in changes.items():
-        assign(configs[0 if outer else -1], key, copy.deepcopy(value))
+        assign(edited, key, copy.deepcopy(value))
     return [
-        (module, "config", copies[id(old)])
+        (module, "config", copies_by_id[id(old)])
         for module, old in _configs_in(model).items()
-        if id(old) in copies
+        if id(old) in copies_by_id
     ]
 
 
@@ -158,8 +158,12 @@ def edit_config(model: nn.Module, changes: Mapping[str, object], *, outer: bool 
 
 
 def implementation_attributes(model: nn.Module, implementation: str) -> list[Attribute]:
-    """The attributes that switch the decoder's attention function, also in a copied layer with a config of its own."""
-    decoder, change = find_decoder(model), {ATTENTION_KEY: implementation}
+    """The attributes that switch the decoder's attention function.
+
+    They also reach a copied layer, which has a config of its own.
+    """
+    decoder = find_decoder(model)
+    change = {ATTENTION_KEY: implementation}
     attributes = config_attributes(model, change)
     for module, config in _configs_in(decoder).items():
         if type(config) is type(decoder.config) and config is not decoder.config:
@@ -172,26 +176,26 @@ def _configs_in(model: nn.Module) -> dict[nn.Module, PreTrainedConfig]:
 
 
 def _put_back_if_equal(configs: Mapping[nn.Module, PreTrainedConfig]) -> None:
-    """A change that was undone leaves equal copies of `configs`, but the user may hold on to the originals."""
+    """An undone change leaves equal copies of `configs`, but the user may hold the originals."""
     replaced = {module: old for module, old in configs.items() if module.config is not old}
-    pairs: Collection[Any] = {
-        id(old): (old, module.config) for module, old in replaced.items()
-    }.values()
-    if all(
-        (a._attn_implementation, a.to_dict()) == (b._attn_implementation, b.to_dict())
-        for a, b in pairs
-    ):
+    # Most modules share one config, and comparing it once is enough.
+    pairs = {id(old): (old, module.config) for module, old in replaced.items()}
+    if all(_are_equal(old, new) for old, new in pairs.values()):
         set_attributes([(module, "config", old) for module, old in replaced.items()])
+
+
+def _are_equal(old: PreTrainedConfig, new: PreTrainedConfig) -> bool:
+    return old._attn_implementation == new._attn_implementation and old.to_dict() == new.to_dict()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bound:
     """`function` as a method of one module. Unlike a bound method, it can be pickled."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     module: nn.Module
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.function(self.module, *args, **kwargs)
 
     @property
@@ -200,7 +204,7 @@ class Bound:
 
 
 def forward_attributes(module: nn.Module, function: Callable[..., object]) -> list[Attribute]:
-    """The attributes that make `function(module, ...)` the forward of `module`, and of its copies and replicas."""
+    """The attributes that make `function(module, ...)` the forward of `module` and its replicas."""
     return [
         (module, forward_slot(module), Bound(function, module)),
         (module, REPLICATE, Bound(_replicate, module)),
@@ -218,7 +222,7 @@ def replace_method(module: nn.Module, name: str, function: Callable[..., object]
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` copies a module's attributes, so without this a replica would run the original."""
+    """`nn.DataParallel` copies attributes, so without this a replica would run the original."""
     replica = getattr(type(module), REPLICATE)(module)
     for name, value in vars(module).items():
         if isinstance(value, Bound) and value.module is module:
@@ -236,33 +240,28 @@ def entered(*contexts: AbstractContextManager[object]) -> ExitStack:
 
 def evaluating(model: nn.Module) -> ExitStack:
     """No dropout and no gradients inside the block. Each module then gets its own mode back."""
-    return entered(
-        temporarily([(one, "training", False) for one in model.modules() if one.training]),
-        torch.no_grad(),
-    )
+    modes = [(module, "training", False) for module in model.modules() if module.training]
+    return entered(temporarily(modes), torch.no_grad())
 
 
 def unobserved(model: nn.Module) -> ExitStack:
-    """For a pass on made-up tokens, which a user's hooks and edits must not see. It is also `evaluating`."""
-    attributes: list[Attribute] = [
-        (one, *item) for one in model.modules() for item in own_hooks(one).items()
-    ]
-    states = (
-        (one, state)
-        for one in model.modules()
-        if isinstance(state := vars(one).get(STATE), AttentionState)
-    )
-    attributes += [(one, STATE, replace(state, steps=state.own_steps)) for one, state in states]
+    """As `evaluating`, for a pass on made-up tokens, which no user's hook or edit may see."""
+    attributes: list[Attribute] = []
+    for module in model.modules():
+        attributes += [(module, name, hooks) for name, hooks in own_hooks(module).items()]
+        state = vars(module).get(STATE)
+        if isinstance(state, AttentionState):
+            attributes.append((module, STATE, replace(state, steps=state.own_steps)))
     return entered(temporarily(attributes), evaluating(model))
 
 
 def pre_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:
-    """For a `with` block, inside which `hook(module, args, kwargs)` is called before each of `modules`."""
-    return entered(
-        *(module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules)
-    )
+    """For a `with` block, in which `hook(module, args, kwargs)` runs before each of `modules`."""
+    handles = (module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules)
+    return entered(*handles)
 
 
-def post_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:
-    """For a `with` block, inside which `hook(module, args, output)` is called after each of `modules`."""
-    return entered(*(module.register_forward_hook(hook) for module in modules))
+def post_hooks(modules: Iterable[nn.Module], hook: Callable[..., object]) -> ExitStack:
+    """For a `with` block, in which `hook(module, args, output)` runs after each of `modules`."""
+    handles = (module.register_forward_hook(hook) for module in modules)
+    return entered(*handles)

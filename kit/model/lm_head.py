@@ -1,7 +1,6 @@
-"""The LM head, applied to a few hundred tokens at a time so that no [T, vocabulary] tensor is held."""
+"""The LM head, applied to a few hundred tokens at a time, so as to hold no [T, vocabulary]."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,35 +15,41 @@ from kit.model.changes import replace_forward
 from kit.model.parts import decoder_path, input_device
 
 WEIGHTS_AT_ONCE = 2**22
-HALF = (torch.float16, torch.bfloat16)
 LOGITS_AT_ONCE = 2**24
+HALF = (torch.float16, torch.bfloat16)
 Head = Callable[[Tensor], Tensor]
 
 
 def logits_head(model: nn.Module) -> Head:
-    """From final hidden states, [B, T, hidden] or [N, hidden], to the model's own logits, with any scale or cap.
+    """From final hidden states, [B, T, hidden] or [N, hidden], to the model's own logits.
 
-    It runs the model's own `forward`, on a shallow copy whose decoder only hands those states back.
+    They have any scale or cap, since the head runs the model's own `forward`.
     """
-    *wrappers, decoder = decoder_path(model)
-    if not wrappers or wrappers[0].get_output_embeddings() is None:
-        raise KitError(f"{type((*wrappers, decoder)[0]).__name__} has no language-model head.")
+    path = decoder_path(model)
+    outer = path[0]
+    if len(path) == 1 or outer.get_output_embeddings() is None:
+        raise KitError(f"{type(outer).__name__} has no language-model head.")
     token = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
 
     def head(hidden: Tensor) -> Tensor:
-        original, stand_in = decoder, bare_copy(decoder)
-        stand_in.forward = lambda *_, **__: _DecoderOutput(
-            hidden if hidden.ndim == 3 else hidden[None]
-        )
-        for wrapper in reversed(wrappers):
-            twin = bare_copy(wrapper)
-            for name in (name for name, child in wrapper.named_children() if child is original):
-                twin.register_module(name, stand_in)
-            original, stand_in = wrapper, twin
+        stand_in = _without_layers(path, hidden if hidden.ndim == 3 else hidden[None])
         logits = stand_in(input_ids=token, return_dict=True).logits
         return logits.view(*hidden.shape[:-1], logits.shape[-1]).to(hidden.device)
 
     return head
+
+
+def _without_layers(path: list[PreTrainedModel], hidden: Tensor) -> PreTrainedModel:
+    """A shallow copy of `path[0]`, whose decoder only hands `hidden` back."""
+    twin: PreTrainedModel = bare_copy(path[0])
+    if len(path) == 1:
+        twin.forward = lambda *_, **__: _DecoderOutput(hidden)
+        return twin
+    inner = _without_layers(path[1:], hidden)
+    for name, child in path[0].named_children():
+        if child is path[1]:
+            twin.register_module(name, inner)
+    return twin
 
 
 class _DecoderOutput(BaseModelOutput):
@@ -55,72 +60,74 @@ class _DecoderOutput(BaseModelOutput):
 
 
 def chunk_half_head(model: PreTrainedModel) -> None:
-    """Make a half-precision head on a CPU compute in fp32. Half types are slow there, and round large logits badly."""
+    """Make a half-precision head on a CPU compute in fp32.
+
+    Half types are slow there, and round large logits badly.
+    """
     head = model.get_output_embeddings()
-    if (
-        type(head) is nn.Linear
-        and head.weight.is_cpu
-        and head.weight.dtype in HALF
-        and "forward" not in vars(head)
-    ):
+    is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+    if is_plain and _is_half_on_cpu(head.weight):
         replace_forward(head, _forward_in_fp32)
+
+
+def _is_half_on_cpu(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype in HALF
 
 
 def _forward_in_fp32(head: nn.Linear, x: Tensor) -> Tensor:
     """Gives fp32 logits, and holds only a few rows of the weight in fp32."""
     weight, bias = head.weight, head.bias
-    if not weight.is_cpu or weight.dtype not in HALF:  # it has been moved or cast since
+    if not _is_half_on_cpu(weight):  # it has been moved or cast since
         return linear(x, weight, bias)
-    x, rows = x.float(), max(1, WEIGHTS_AT_ONCE // weight.shape[1])
+    x = x.float()
+    rows = max(1, WEIGHTS_AT_ONCE // weight.shape[1])
     logits = torch.cat([linear(x, chunk.float()) for chunk in weight.split(rows)], dim=-1)
     return logits if bias is None else logits + bias
 
 
 def token_losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """The fp32 loss of each of `targets` [...] from the hidden state [..., hidden] before it."""
+    rows = hidden.flatten(0, -2)
+    wanted = targets.flatten().to(hidden.device)
 
-    def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
-        return cross_entropy(head(rows).float(), wanted, reduction="none")
+    def losses(states: Tensor, tokens: Tensor) -> Tensor:
+        return cross_entropy(head(states).float(), tokens, reduction="none")
 
-    # Saved for the backward pass, the chunks' logits would add up to [T, vocabulary].
-    run = (
-        partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
-    )
-    rows, wanted = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
-    return torch.cat([run(rows[chunk], wanted[chunk]) for chunk in chunks_of(rows, head)]).view_as(
-        targets
-    )
+    def of_chunk(chunk: slice) -> Tensor:
+        if not torch.is_grad_enabled():
+            return losses(rows[chunk], wanted[chunk])
+        # Saved for the backward pass, the chunks' logits would add up to [T, vocabulary].
+        return checkpoint(losses, rows[chunk], wanted[chunk], use_reentrant=False)
+
+    return torch.cat([of_chunk(chunk) for chunk in chunks_of(rows, head)]).view_as(targets)
 
 
 def check_plain_head(
     outer: PreTrainedModel, head: Head, hidden: Tensor, logits: Tensor | None
 ) -> None:
     """Refuse a model whose own `logits` for the last token are not the head's."""
-    message = (
-        f"{type(outer).__name__} does not compute its logits from its final hidden states alone."
-    )
+    name = type(outer).__name__
+    message = f"{name} does not compute its logits from its final hidden states alone."
+    if logits is None:
+        raise KitError(message)
     try:
         expected = head(hidden[:, -1:]).float().cpu()
-    except (
-        IndexError,
-        TypeError,
-        AttributeError,
-    ) as error:  # it asked its decoder for something else
+    except (IndexError, TypeError, AttributeError) as error:  # it asked its decoder for more
         raise KitError(message) from error
-    if logits is None or not torch.allclose(
-        expected, logits[:, -1:].float().cpu(), 1e-2, 1e-4, equal_nan=True
-    ):
+    own = logits[:, -1:].float().cpu()
+    if not torch.allclose(expected, own, rtol=1e-2, atol=1e-4, equal_nan=True):
         raise KitError(message)
 
 
-def chunks_of(hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[slice]:
+def chunks_of(hidden: Tensor, head: Head) -> list[slice]:
     """Slices of the rows of `hidden` [N, hidden] whose logits are small enough to hold."""
-    step = max(1, LOGITS_AT_ONCE // head(hidden[:1]).shape[-1])
+    vocabulary = head(hidden[:1]).shape[-1]
+    step = max(1, LOGITS_AT_ONCE // vocabulary)
     return [slice(start, start + step) for start in range(0, max(len(hidden), 1), step)]
 
 
 def divergence(logits: Tensor, exact: Tensor) -> Tensor:
     """KL(exact || logits) in nats, for each row of [N, vocabulary]."""
-    return kl_div(
-        logits.log_softmax(dim=-1), exact.log_softmax(dim=-1), reduction="none", log_target=True
-    ).sum(dim=-1)
+    log_probs = logits.log_softmax(dim=-1)
+    exact_log_probs = exact.log_softmax(dim=-1)
+    return kl_div(log_probs, exact_log_probs, reduction="none", log_target=True).sum(dim=-1)

@@ -19,15 +19,15 @@ class LoadReport(Summarized):
     adapter: str | None = None
 
     def _summary(self) -> tuple[str, dict[str, object]]:
-        rows = {
-            "dtype": self.dtype
-            + (f", with {self.quantization} weights" if self.quantization else ""),
-            **({"adapter": self.adapter} if self.adapter else {}),
-            "device": self.device,
-            "attention": self.attention,
-            "licence": self.licence or "none named in a model card",
-            "repairs": "\n".join(self.repairs) or "none",
-        }
-        return f"Loaded {self.source}", rows | (
-            {"notes": "\n".join(self.notes)} if self.notes else {}
-        )
+        rows: dict[str, object] = {"dtype": self.dtype}
+        if self.quantization:
+            rows["dtype"] = f"{self.dtype}, with {self.quantization} weights"
+        if self.adapter:
+            rows["adapter"] = self.adapter
+        rows["device"] = self.device
+        rows["attention"] = self.attention
+        rows["licence"] = self.licence or "none named in a model card"
+        rows["repairs"] = "\n".join(self.repairs) or "none"
+        if self.notes:
+            rows["notes"] = "\n".join(self.notes)
+        return f"Loaded {self.source}", rows

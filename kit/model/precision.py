@@ -1,5 +1,6 @@
 """How coarsely the dtype of a layer's queries and keys rounds its attention scores."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,8 @@ QUERIES_SAMPLED = 16
 
 def rounding_of_scores(call: AttentionCall) -> Tensor:
     """The step in nats between values of the call's dtype, at a few queries' largest score."""
-    q = call.q[:, :, :: -(-call.q.shape[2] // QUERIES_SAMPLED)].float()
+    stride = math.ceil(call.q.shape[2] / QUERIES_SAMPLED)
+    q = call.q[:, :, ::stride].float()
     scores = q.reshape(*call.k.shape[:2], -1, q.shape[3]) @ call.k.float().mT
     return scores.abs().max() * call.scale * torch.finfo(call.q.dtype).eps
 
@@ -43,23 +45,26 @@ def recording_rounding(model: nn.Module) -> Iterator[dict[int, Tensor]]:
         return call.edit_output(run())
 
     modules = attention_modules(model) if find_decoder(model).dtype.itemsize == 2 else {}
-    watched = [
-        (module, STATE, replace(attention_state(module), observer=partial(observe, index)))
-        for index, module in modules.items()
-        if attention_state(module).kernels is PLAIN.kernels
-    ]
+    watched = []
+    for index, module in modules.items():
+        state = attention_state(module)
+        if state.kernels is PLAIN.kernels:
+            watched.append((module, STATE, replace(state, observer=partial(observe, index))))
     with temporarily(watched):
         yield rounding
 
 
 def warn_of_rounding(rounding: Mapping[int, Tensor], dtype: torch.dtype) -> None:
     """`rounding` has each layer's `rounding_of_scores`."""
-    if dtype.itemsize == 2 and (layers := coarse_layers(rounding)):
-        message = (
-            f"The attention scores of layers {layers} are too large for {dtype_name(dtype)}, so rounding changes their "
-            'weights, and may change the loss. Load the model with dtype="float32".'
+    if dtype.itemsize != 2:
+        return
+    layers = coarse_layers(rounding)
+    if layers:
+        warn_user(
+            f"The attention scores of layers {layers} are too large for {dtype_name(dtype)}, so "
+            "rounding changes their weights, and may change the loss. Load the model with "
+            'dtype="float32".'
         )
-        warn_user(message)
 
 
 @contextmanager

@@ -1,32 +1,31 @@
-"""What any tool needs to know of a quantized model: its scheme, and how to keep it differentiable."""
+"""What any tool needs of a quantized model: its scheme, and how to keep it differentiable."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from torch import nn
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kit.errors import KitError
 from kit.model.parts import find_outer
 
-METHOD, PACKED_VERSION = (
-    "kit",
-    1,
-)  # in the quantization_config of a model with the kit's packed layers
+# These are in the quantization_config of a model with the kit's packed layers.
+METHOD = "kit"
+PACKED_VERSION = 1
+MAY_REPACK = "support_avx512bf16_for_cpu"  # a switch on each 4-bit layer of bitsandbytes
 
 
-def scheme_in(settings: Any) -> str | None:
+def scheme_in(settings: Mapping[str, object] | QuantizationConfigMixin | None) -> str | None:
     """The scheme of a config's `quantization_config`."""
     if not settings:
         return None
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
-    method = settings.get("quant_method", "unknown")
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return (
-            settings.get("bnb_4bit_quant_type", "fp4")
-            if settings.get("load_in_4bit")
-            else "llm.int8"
-        )
-    method = str(getattr(method, "value", method))
-    return settings["scheme"] if method == METHOD else method
+    values = settings if isinstance(settings, Mapping) else settings.to_dict()
+    if values.get("load_in_4bit"):
+        return str(values.get("bnb_4bit_quant_type", "fp4"))
+    if values.get("load_in_8bit"):
+        return "llm.int8"
+    method = values.get("quant_method", "unknown")
+    name = str(getattr(method, "value", method))  # transformers holds it as an enum
+    return str(values["scheme"]) if name == METHOD else name
 
 
 def is_packed(settings: object) -> bool:
@@ -50,20 +49,21 @@ def scheme_of(model: nn.Module) -> str | None:
 
 
 def keep_nf4_layout(model: nn.Module) -> None:
-    """Stop bitsandbytes from repacking 4-bit weights, as it does in the first eval pass on a CPU with AVX512-BF16.
+    """Stop bitsandbytes from repacking 4-bit weights in its first eval pass on an AVX512-BF16 CPU.
 
-    A repacked layer passes no gradient back and dequantizes wrongly, and repacking fails at some widths.
+    A repacked layer passes no gradient back and dequantizes wrongly, and repacking fails at some
+    widths.
     """
-    layers: list[Any] = [
-        module for module in model.modules() if hasattr(module, "support_avx512bf16_for_cpu")
-    ]
-    if any(
-        getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False)
-        for layer in layers
-    ):
+    layers = [module for module in model.modules() if hasattr(module, MAY_REPACK)]
+    if any(map(_is_repacked, layers)):
         raise KitError(
-            "bitsandbytes has repacked this model's 4-bit weights for inference on this CPU, so it cannot be trained. "
-            "Load it again with kit.load, which prevents that."
+            "bitsandbytes has repacked this model's 4-bit weights for inference on this CPU, so it "
+            "cannot be trained. Load it again with kit.load, which prevents that."
         )
     for layer in layers:
-        layer.support_avx512bf16_for_cpu = False
+        setattr(layer, MAY_REPACK, False)
+
+
+def _is_repacked(layer: nn.Module) -> bool:
+    state = getattr(layer.weight, "quant_state", None)
+    return getattr(state, "packing_format_for_cpu", False)

@@ -1,4 +1,4 @@
-"""Running packed texts apart, and texts of very different lengths in batches that hold little padding."""
+"""Running packed texts apart, and texts of very different lengths with little padding."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 class Group(NamedTuple):
-    """A batch to run, with the row and the column of the user's batch at which each of its rows starts."""
+    """A batch to run, and the row and column of the user's batch where each of its rows starts."""
 
     batch: dict[str, Tensor]
     rows: Tensor
@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 def regrouped(batch: Mapping[str, Tensor], *, may_pad: bool) -> list[Group]:
-    """The batches to run in place of `batch`, each with one text to a row and any padding on the right."""
+    """The batches to run in place of `batch`, with one text to a row and padding on the right."""
     real = real_tokens(batch)
     whole = {name: x.expand_as(real) for name, x in batch.items()}
     spans = [Span(row, int(text[0]), int(text[-1]) + 1) for row, text in texts_in(batch)]

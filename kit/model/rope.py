@@ -3,16 +3,17 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from kit.errors import KitError, check_choice
+from kit.errors import KitError
 from kit.internals import forward_slot, rope_functions
 from kit.kernels import reference
 from kit.kernels.dispatch import PAIRINGS
 from kit.model.changes import Attribute, Bound, forward_attributes
+from kit.model.layer_choice import chosen_layer_type
 from kit.model.parts import find_decoder, layer_stack
 from kit.rope.from_config import (
     FULL_ATTENTION,
@@ -22,10 +23,8 @@ from kit.rope.from_config import (
 )
 from kit.rope.spec import RopeSpec
 
-BY_LENGTH = (
-    "dynamic",
-    "longrope",
-)  # the scalings whose frequencies depend on the length of the text
+# The scalings whose frequencies depend on the length of the text.
+BY_LENGTH = ("dynamic", "longrope")
 
 
 @dataclass(frozen=True)
@@ -38,59 +37,54 @@ class RopeLayout:
 
     def rotate(self, x: Tensor, angles: Tensor) -> Tensor:
         """Rotate `x` [B, H, T, D] further by `angles` [B or 1, T, pairs]."""
-        rotated = reference.rope(
-            x[..., self.offset :], angles.cos(), angles.sin() * self.sign, pairing=self.pairing
-        )
+        cos, sin = angles.cos(), angles.sin() * self.sign
+        rotated = reference.rope(x[..., self.offset :], cos, sin, pairing=self.pairing)
         return torch.cat([x[..., : self.offset], rotated], dim=-1) if self.offset else rotated
 
 
 def closest_layout(before: Tensor, after: Tensor, angles: Tensor) -> tuple[RopeLayout, float]:
-    """The layout under which `angles` [pairs] best rotate `before` [..., D] into `after`, and the remaining error."""
-    before, after = (x.reshape(1, -1, 1, x.shape[-1]) for x in (before, after))
-    options = itertools.product(PAIRINGS, (0, before.shape[-1] - 2 * len(angles)), (1, -1))
-    layouts = itertools.starmap(RopeLayout, options)
-    errors = {
-        layout: float((layout.rotate(before, angles[None, None]) - after).norm())
-        for layout in layouts
-    }
+    """The layout in which `angles` [pairs] best turn `before` [..., D] into `after`; its error."""
+    size = before.shape[-1]
+    before = before.reshape(1, -1, 1, size)
+    after = after.reshape(1, -1, 1, size)
+    offsets = (0, size - 2 * len(angles))
+    errors = {}
+    for pairing, offset, sign in itertools.product(PAIRINGS, offsets, (1, -1)):
+        layout = RopeLayout(pairing, offset, sign)
+        errors[layout] = float((layout.rotate(before, angles[None, None]) - after).norm())
     return min(errors.items(), key=lambda item: item[1])
 
 
 def rope_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that turn positions into angles, by their names in the text decoder."""
     modules = find_decoder(model).named_modules()
-    return {
-        path: module for path, module in modules if "rope_type" in vars(module) and module._buffers
-    }
+    return {path: module for path, module in modules if _is_rope(module)}
+
+
+def _is_rope(module: nn.Module) -> bool:
+    return "rope_type" in vars(module) and bool(module._buffers)
 
 
 def find_rope(model: nn.Module, layer_type: str | None = None) -> tuple[nn.Module, str | None]:
-    """The rotary module, and the layer type to pass to it, which is None where it has one set of frequencies.
+    """The rotary module, and the layer type to pass it, or None if it has one set of frequencies.
 
     `layer_type` is by default the only one that rotates, or else full attention.
     """
     decoder = find_decoder(model)
-    if (module := next(iter(rope_modules(decoder).values()), None)) is None:
-        raise KitError(f"{type(decoder).__name__} has no rotary embedding module.")
+    config = decoder.config
+    name = type(decoder).__name__
+    module = next(iter(rope_modules(decoder).values()), None)
+    if module is None:
+        raise KitError(f"{name} has no rotary embedding module.")
     if layer_type is not None:
-        check_choice(
-            "layers",
-            layer_type,
-            sorted(set(getattr(decoder.config, "layer_types", None) or [FULL_ATTENTION])),
-        )
+        chosen_layer_type(layer_type, getattr(config, "layer_types", None) or [FULL_ATTENTION])
     if hasattr(module, "inv_freq"):
         return module, None
-    if not hasattr(
-        module, inv_freq_name(wanted := layer_type or default_layer_type(decoder.config))
-    ):
-        others = [
-            name
-            for name in rope_parameters_by_type(decoder.config)
-            if hasattr(module, inv_freq_name(name))
-        ]
-        raise KitError(
-            f"{type(decoder).__name__} has no rotary embedding for {wanted!r} layers, only for {others}."
-        )
+    wanted = layer_type or default_layer_type(config)
+    if not hasattr(module, inv_freq_name(wanted)):
+        types = rope_parameters_by_type(config)
+        others = [other for other in types if hasattr(module, inv_freq_name(other))]
+        raise KitError(f"{name} has no rotary embedding for {wanted!r} layers, only for {others}.")
     return module, wanted
 
 
@@ -98,64 +92,77 @@ def inv_freq_name(layer_type: str | None) -> str:
     return f"{layer_type}_inv_freq" if layer_type else "inv_freq"
 
 
+def rebuilt(module: nn.Module) -> nn.Module:
+    """A rotary module as its config makes it: in fp32, and with no memory of earlier calls."""
+    return type(module)(module.config)
+
+
 def frequencies_of(module: nn.Module, layer_type: str | None, length: int = 1) -> Tensor:
-    """Each pair's frequency in radians per token, in fp32, as the rotary `module` computes it for `length` tokens."""
+    """Each pair's fp32 radians per token, as the rotary `module` has them for `length` tokens."""
     if follows_length(module):
-        module = type(module)(module.config)
-        rope_tables(module, layer_type, length - 1)
+        module = rebuilt(module)
+        rope_tables(module, layer_type, length - 1)  # this call updates its frequencies
     return getattr(module, inv_freq_name(layer_type)).float()
 
 
 def rope_tables(module: nn.Module, layer_type: str | None, position: int) -> list[Tensor]:
     """What a rotary `module` on the CPU makes of one position: for most families, cos and sin."""
-    tables = module(torch.zeros(1), torch.tensor([[position]]), *filter(None, [layer_type]))
+    of_type = [layer_type] if layer_type else []
+    tables = module(torch.zeros(1), torch.tensor([[position]]), *of_type)
     return [tables] if isinstance(tables, Tensor) else list(tables)
 
 
 def model_rope(model: nn.Module, layer_type: str | None = None) -> RopeSpec:
-    """The rotary embedding that `model` has now, in the layers that `find_rope` chooses. It needs no weights."""
+    """The RoPE that `model` has now in the layers that `find_rope` chooses. It needs no weights."""
     config = find_decoder(model).config
-    if not rope_modules(model) and vars(config).get(
-        "rotary_dim"
-    ):  # GPT-J and CodeGen keep a fixed table of angles
-        return RopeSpec(
-            "default", 1e4, 1.0, config.rotary_dim, "adjacent", config.max_position_embeddings
-        )
+    # GPT-J and CodeGen keep a fixed table of angles.
+    if not rope_modules(model) and vars(config).get("rotary_dim"):
+        trained_length = config.max_position_embeddings
+        return RopeSpec("default", 1e4, 1.0, config.rotary_dim, "adjacent", trained_length)
     module, layer_type = find_rope(model, layer_type)
     pairs = len(getattr(module, inv_freq_name(layer_type)))
-    return rope_of(
-        module.config, layer_type, pairing=weight_pairing(model, module, layer_type), pairs=pairs
-    )
+    pairing = weight_pairing(model, module, layer_type)
+    return rope_of(module.config, layer_type, pairing=pairing, pairs=pairs)
 
 
 def weight_pairing(model: nn.Module, module: nn.Module, layer_type: str | None) -> str:
-    """How the channels that leave the query projection are paired. No config says, so this asks the family's code."""
-    decoder, module = find_decoder(model), type(module)(module.config)
-    functions = next(filter(None, map(rope_functions, layer_stack(decoder).modules())), {})
-    # DeepSeek-V3 and its kin call one of two functions, as their config says.
-    interleaved = getattr(decoder.config, "rope_interleave", False)
-    names = sorted(functions, key=lambda name: ("interleave" in name) != interleaved)
+    """How the channels that leave the query projection are paired.
+
+    No config says, so this tries the family's code.
+    """
+    decoder = find_decoder(model)
+    module = rebuilt(module)
     angles = frequencies_of(module, layer_type)
     probe = torch.linspace(1, 2, 2 * len(angles)).view(1, 1, 1, -1)
 
     def rotated(position: int) -> Tensor:
-        rotate, tables = functions[names[0]], rope_tables(module, layer_type, position)
+        rotate = _family_rotation(decoder)
+        tables = rope_tables(module, layer_type, position)
         try:
             return rotate(probe, probe, *tables)[0].flatten()
-        except (
-            TypeError,
-            RuntimeError,
-        ):  # some families rotate the queries and the keys in separate calls
+        except (TypeError, RuntimeError):  # some families rotate Q and K in separate calls
             return rotate(probe, *tables).flatten()
 
     try:
         before, after = rotated(0), rotated(1)
     except Exception as error:  # the family's own code may raise anything
-        raise KitError(
-            f"{type(decoder).__name__} rotates in a way that the kit cannot probe."
-        ) from error
+        name = type(decoder).__name__
+        raise KitError(f"{name} rotates in a way that the kit cannot probe.") from error
     order = before.argsort()  # the probe's values rise, so this undoes any reordering of channels
-    return closest_layout(before[order], after[order], angles)[0].pairing
+    layout, _ = closest_layout(before[order], after[order], angles)
+    return layout.pairing
+
+
+def _family_rotation(decoder: PreTrainedModel) -> Callable[..., Tensor]:
+    """The function with which the first layer that has one rotates its queries and keys."""
+    # DeepSeek-V3 and its kin call one of two functions, as their config says.
+    interleaved = getattr(decoder.config, "rope_interleave", False)
+    for module in layer_stack(decoder).modules():
+        functions = rope_functions(module)
+        if functions:
+            best = min(functions, key=lambda name: ("interleave" in name) != interleaved)
+            return functions[best]
+    raise LookupError("No layer calls a function that rotates.")
 
 
 def rope_kinds(model: nn.Module) -> set[str]:
@@ -165,18 +172,18 @@ def rope_kinds(model: nn.Module) -> set[str]:
 def exact_rope_attributes(model: nn.Module) -> list[Attribute]:
     """The attributes that protect a model's rotary modules from two of transformers' bugs.
 
-    `model.to(torch.bfloat16)` rounds its frequencies, which ruins far positions. And under dynamic or longrope scaling,
-    a text's angles depend on the longest text of its batch, or on an earlier call.
+    `model.to(torch.bfloat16)` rounds its frequencies, which ruins far positions. And under dynamic
+    or longrope scaling, a text's angles depend on the longest text of its batch, or on an earlier
+    call.
     """
     attributes: list[Attribute] = []
     for module in rope_modules(model).values():
         attributes.append((module, "_apply", Bound(_apply_in_fp32, module)))
         if any(buffer.dtype in (torch.float16, torch.bfloat16) for buffer in module.buffers()):
-            for name, exact in type(module)(module.config).named_buffers():
+            for name, exact in rebuilt(module).named_buffers():
                 attributes.append((module, name, exact.to(module.get_buffer(name).device)))
-        if follows_length(module) and (
-            forward_slot(module) != "forward" or "forward" not in vars(module)
-        ):
+        has_own_forward = forward_slot(module) == "forward" and "forward" in vars(module)
+        if follows_length(module) and not has_own_forward:
             attributes += forward_attributes(module, _forward_each_text)
     return attributes
 
@@ -185,32 +192,32 @@ def follows_length(module: nn.Module | None) -> bool:
     return module is not None and not _kinds(module).isdisjoint(BY_LENGTH)
 
 
-def _kinds(module: Any) -> set[str]:
-    return set(
-        module.rope_type.values() if isinstance(module.rope_type, dict) else [module.rope_type]
-    )
+def _kinds(module: nn.Module) -> set[str]:
+    kind = vars(module)["rope_type"]
+    return set(kind.values()) if isinstance(kind, dict) else {kind}
 
 
 def _apply_in_fp32(
     module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
 ) -> nn.Module:
     """`module.to(...)`, which follows a change of device but not of dtype."""
-    return type(module)._apply(
-        module, lambda x: convert(x) if x.is_meta else x.to(convert(x).device), recurse
-    )
+
+    def move(x: Tensor) -> Tensor:
+        return convert(x) if x.is_meta else x.to(convert(x).device)
+
+    return type(module)._apply(module, move, recurse)
 
 
 def _forward_each_text(
     module: nn.Module, x: Tensor, position_ids: Tensor, *args: object, **kwargs: object
-) -> Any:
-    """The module's own `forward`, for each row of the batch alone, with no memory of other rows or calls."""
-    # In transformers 5.17, a longrope module with several layer types fails on its second long text.
-    remembers, tables = "dynamic" in _kinds(module) or isinstance(module.rope_type, dict), []
+) -> Tensor | tuple[Tensor, ...]:
+    """The module's own `forward` for each row alone, with no memory of other rows or calls."""
+    # In transformers 5.17, a longrope module with several layer types fails on a second long text.
+    remembers = "dynamic" in _kinds(module) or isinstance(module.rope_type, dict)
+    tables = []
     for row in position_ids.split(1, dim=-2):
-        alone = type(module)(module.config).to(x.device) if remembers else module
+        alone = rebuilt(module).to(x.device) if remembers else module
         tables.append(type(module).forward(alone, x, row, *args, **kwargs))
-    return (
-        torch.cat(tables)
-        if isinstance(tables[0], Tensor)
-        else tuple(map(torch.cat, zip(*tables, strict=True)))
-    )
+    if isinstance(tables[0], Tensor):
+        return torch.cat(tables)
+    return tuple(torch.cat(rows) for rows in zip(*tables, strict=True))

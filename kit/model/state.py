@@ -1,4 +1,7 @@
-"""`ModelState`: what the kit remembers about a model. It lies on the decoder, so a copy of the model has its own."""
+"""`ModelState`: what the kit remembers about a model.
+
+It lies on the decoder, so a copy of the model has its own.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,15 +23,12 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ModelState:
     load_report: LoadReport | None = None
-    tokenizer: PreTrainedTokenizerBase | None = (
-        None  # saved with the model, since it has tokens that the base lacks
-    )
-    whole_config: Mapping[str, object] | None = (
-        None  # on the first rank of a split model: the values for all layers
-    )
-    inference_settings: Mapping[str, object] | None = (
-        None  # the config values that training has switched
-    )
+    # Saved with the model, since it has tokens that the base lacks.
+    tokenizer: PreTrainedTokenizerBase | None = None
+    # On the first rank of a split model: the config values for all layers.
+    whole_config: Mapping[str, object] | None = None
+    # The config values that training has switched.
+    inference_settings: Mapping[str, object] | None = None
     checkpoint_has_patches: bool = False  # whether its config names a remapping or an ablation
 
     # `skip`, and a digest of `calibration`, if `quantize` ran on this very model
@@ -40,9 +40,8 @@ class ModelState:
     adapter_is_loaded: bool = False  # whether the adapter inside it came from a file
     prompt_hooks: tuple[RemovableHandle, ...] = ()
     prompt_slices: tuple[Tensor, ...] = ()  # a deep prompt's, on their way from peft to the decoder
-    changed_weights: frozenset[str] = (
-        frozenset()
-    )  # the base's weights that no longer match its checkpoint
+    # The base's weights that no longer match its checkpoint.
+    changed_weights: frozenset[str] = frozenset()
     untied: bool = False  # whether training has separated the head from the embedding
     loaded_vocab: int | None = None  # the vocabulary's size before `resize_vocab`
 

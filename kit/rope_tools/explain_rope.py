@@ -13,8 +13,9 @@ from torch import nn
 from kit.config.read_spec import read_spec
 from kit.display.figures import GREY, colour, draw_columns, figure_and_axes, finish, new_figure
 from kit.display.summaries import Tabulated
-from kit.errors import KitError, check_choice, check_integer
+from kit.errors import KitError, check_integer
 from kit.evaluation.methods import named_methods
+from kit.model.layer_choice import chosen_layer_type
 from kit.patches.scale_rope import checkpoint_rope
 from kit.rope.plots import plot_stretch, plot_wavelengths
 from kit.rope.remapping import REMAPPINGS, Remapping, new_remapping
@@ -162,7 +163,7 @@ def rope_in(source: object, layer_type: str | None = None) -> RopeSpec:
     rope = (
         spec.rope
         if layer_type is None
-        else spec.ropes.get(check_choice("layers", layer_type, spec.ropes))
+        else spec.ropes.get(chosen_layer_type(layer_type, spec.ropes))
     )
     if rope is None:
         others = (
