@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
 
@@ -26,6 +27,8 @@ COLOURS = (
     "#B2182B",
 )
 GREY = "#555555"
+DPI = 90
+MOST_LAYER_TICKS = 16
 SCORE_LABELS = {
     "entropy": "entropy (nats)",
     "distance": "distance (tokens)",
@@ -50,76 +53,85 @@ def as_png(figure: Figure) -> bytes:
 
 
 def new_figure(width: float, height: float) -> NotebookFigure:
-    return NotebookFigure(figsize=(width, height), dpi=90, layout="constrained")
+    return NotebookFigure(figsize=(width, height), dpi=DPI, layout="constrained")
 
 
 def figure_and_axes(
     ax: Axes | None, width: float = 7.5, height: float = 4.0
 ) -> tuple[Figure, Axes]:
     """The user's axes and their figure, or a new pair."""
-    ax = new_figure(width, height).add_subplot() if ax is None else ax
-    return cast(Figure, ax.figure), ax
+    if ax is None:
+        ax = new_figure(width, height).add_subplot()
+    return _figure_of(ax), ax
+
+
+def _figure_of(ax: Axes) -> Figure:
+    """A subfigure passes for a figure here."""
+    return cast(Figure, ax.figure)
 
 
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def legend(ax: Axes, **options: Any) -> None:
-    """A legend, by default to the right. Its labels, which may be a user's, are not parsed as mathematics."""
-    place: dict[str, Any] = (
-        {} if "loc" in options else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    )
-    for text in ax.legend(**{"fontsize": "small"} | place | options).get_texts():
+def legend(ax: Axes, **options: Any) -> Legend:
+    """A legend with matplotlib's `options`, by default to the right.
+
+    Its labels, which may be a user's, are not parsed as mathematics.
+    """
+    options.setdefault("fontsize", "small")
+    if "loc" not in options:
+        options["loc"] = "upper left"
+        options.setdefault("bbox_to_anchor", (1, 1))
+    drawn = ax.legend(**options)
+    for text in drawn.get_texts():
         text.set_parse_math(False)
+    return drawn
 
 
-def legend_under(ax: Axes, **options: object) -> None:
+def legend_under(ax: Axes, **options: Any) -> None:
     under = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
-    legend(
-        ax,
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        bbox_transform=under,
-        frameon=False,
-        **options,
-    )
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under}
+    legend(ax, frameon=False, **place, **options)
 
 
 def legend_on_top(ax: Axes) -> None:
-    """A legend inside the axes, in room that is made for it above the curves. No layout can then cut it off."""
+    """A legend inside the axes, in room made for it above the curves. No layout can cut it off."""
     handles, labels = ax.get_legend_handles_labels()
-    points = 72 * ax.bbox.width / ax.figure.dpi
-    size = 6 if points < 260 else 8
-    labels = [textwrap.fill(label, max(int(points / size / 0.65) - 6, 10)) for label in labels]
-    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
-    columns = max(1, int(points / (size * (0.58 * longest + 4))))
-    options = {
-        "loc": "upper left",
-        "ncols": columns,
-        "fontsize": size,
-        "columnspacing": 1,
-        "handlelength": 1.6,
-    }
-    legend(ax, handles=handles, labels=labels, **options)
-    share = cast(Any, ax.get_legend()).get_window_extent().height / ax.bbox.height
+    width = 72 * ax.bbox.width / ax.figure.dpi  # in points
+    font_size = 6 if width < 260 else 8
+    line_length = max(int(width / font_size / 0.65) - 6, 10)
+    labels = [textwrap.fill(label, line_length) for label in labels]
+    longest = max((len(line) for label in labels for line in label.splitlines()), default=0)
+    column_width = font_size * (0.58 * longest + 4)
+    drawn = legend(
+        ax,
+        handles=handles,
+        labels=labels,
+        loc="upper left",
+        ncols=max(1, int(width / column_width)),
+        fontsize=font_size,
+        columnspacing=1,
+        handlelength=1.6,
+    )
+    share = min(drawn.get_window_extent().height / ax.bbox.height + 0.04, 0.6)
     low, high = ax.get_ylim()
-    ax.set_ylim(low, low + (high - low) / (1 - min(share + 0.04, 0.6)))
+    ax.set_ylim(low, low + (high - low) / (1 - share))
 
 
-def finish(ax: Axes, *, legend_below: bool = False, **settings: object) -> Figure:
-    """Give a plot of curves its `settings`, a grid, and a legend that covers no curve: to the right, or below."""
+def finish(ax: Axes, *, legend_below: bool = False, **settings: Any) -> Figure:
+    """Give a plot of curves its `settings`, a grid, and a legend to the right or below."""
     ax.set(**settings)
     ax.grid(alpha=0.3)
     if ax.get_xscale() == "linear":  # positions, pairs, layers and steps are whole numbers
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if legend_below:
-        legend_under(
-            ax, ncols=1 if max(map(len, ax.get_legend_handles_labels()[1]), default=0) > 26 else 2
-        )
+        _, labels = ax.get_legend_handles_labels()
+        longest = max(map(len, labels), default=0)
+        legend_under(ax, ncols=1 if longest > 26 else 2)
     else:
         legend(ax)
-    return cast(Figure, ax.figure)
+    return _figure_of(ax)
 
 
 def draw_columns(ax: Axes, table: pd.DataFrame, **style: Any) -> None:
@@ -132,19 +144,19 @@ def layer_map(
     ax: Axes, table: pd.DataFrame, title: str, label: str, cax: Axes | None = None, **colours: Any
 ) -> Figure:
     """A heat map with a row for each layer and numbered columns, and its colour bar."""
-    image, step = (
-        ax.imshow(table, aspect="auto", interpolation="nearest", **colours),
-        math.ceil(len(table) / 16),
-    )
+    image = ax.imshow(table, aspect="auto", interpolation="nearest", **colours)
+    step = math.ceil(len(table) / MOST_LAYER_TICKS)
     ax.set_yticks(range(0, len(table), step), map(str, table.index[::step]))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel=table.columns.name, ylabel="layer")
     ax.set_title(title, parse_math=False)
-    ax.figure.colorbar(image, ax=ax, cax=cax).set_label(label, parse_math=False)
-    return cast(Figure, ax.figure)
+    bar = ax.figure.colorbar(image, ax=ax, cax=cax)
+    bar.set_label(label, parse_math=False)
+    return _figure_of(ax)
 
 
 def binned(frame: pd.DataFrame, bins: int) -> pd.DataFrame:
     """Means over runs of rows, indexed by the middle of each run."""
-    groups = np.arange(len(frame)) * bins // len(frame)
-    return frame.groupby(groups).mean().set_axis(frame.index.to_series().groupby(groups).mean())
+    runs = np.arange(len(frame)) * bins // len(frame)
+    middles = frame.index.to_series().groupby(runs).mean()
+    return frame.groupby(runs).mean().set_axis(middles)

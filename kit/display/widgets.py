@@ -2,13 +2,14 @@
 
 import base64
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from html import escape
-from typing import Any
 from weakref import WeakSet
 
 import ipywidgets as widgets
+from traitlets import Bunch
 
 from kit.display.pictures import PICTURE_WIDTH
 from kit.display.progress import in_notebook
@@ -18,53 +19,62 @@ from kit.errors import KitError
 PANEL_CLASS = "kit-panel"
 # While a panel shows, this hides the picture that follows it in a saved notebook.
 HIDE_PICTURE = (
-    f'<style>.jp-OutputArea-child:has(.{PANEL_CLASS}) + .jp-OutputArea-child:has(img[width="{PICTURE_WIDTH}"]) '
-    "{ display: none }</style>"
+    f"<style>.jp-OutputArea-child:has(.{PANEL_CLASS}) + "
+    f'.jp-OutputArea-child:has(img[width="{PICTURE_WIDTH}"]) {{ display: none }}</style>'
 )
-_MADE_IN_CELL: dict[
-    str, tuple[str, WeakSet[Any]]
-] = {}  # by a cell's id: its latest run, and that run's widgets
+MimeBundle = dict[str, str | dict[str, str | int]]
 
 
-def close_on_rerun(widget: Any) -> None:
-    """Close the widgets that an earlier run of the running cell made. ipywidgets would keep them alive for ever."""
-    request = sys.modules["IPython"].get_ipython().get_parent() if in_notebook() else {}
-    if cell := request.get("metadata", {}).get("cellId"):
-        run, made = _MADE_IN_CELL.get(cell, ("", WeakSet()))
-        if run != request["header"]["msg_id"]:
-            for old in list(made):
-                old.close()
-            _MADE_IN_CELL[cell] = request["header"]["msg_id"], WeakSet()
-        _MADE_IN_CELL[cell][1].add(widget)
+@dataclass(frozen=True)
+class _CellRun:
+    request_id: str
+    made: WeakSet[widgets.Widget] = field(default_factory=WeakSet)
+
+
+_LATEST_RUNS: dict[str, _CellRun] = {}  # by a cell's id
+
+
+def close_on_rerun(widget: widgets.Widget) -> None:
+    """Close what an earlier run of the running cell made, which ipywidgets would keep for ever."""
+    if not in_notebook():
+        return
+    request = sys.modules["IPython"].get_ipython().get_parent()
+    cell = request.get("metadata", {}).get("cellId")
+    if not cell:
+        return
+    this_run = _CellRun(request["header"]["msg_id"])
+    latest = _LATEST_RUNS.setdefault(cell, this_run)
+    if latest.request_id != this_run.request_id:
+        for old in list(latest.made):
+            old.close()
+        _LATEST_RUNS[cell] = this_run
+    _LATEST_RUNS[cell].made.add(widget)
 
 
 class Panel(widgets.VBox):
-    """Controls and pictures, over a status line. Jupyter hides a callback's exception, so the line shows it."""
+    """Controls and pictures, over a status line that shows the exceptions which Jupyter hides."""
 
     def __init__(self, refresh: Callable[[], None]) -> None:
         super().__init__()
         self.status = widgets.HTML()
-        self.snapshot = widgets.Image(
-            format="png", layout={"display": "none"}
-        )  # what a saved notebook keeps
+        # What a saved notebook keeps.
+        self.snapshot = widgets.Image(format="png", layout={"display": "none"})
         self.add_class(PANEL_CLASS)
         close_on_rerun(self)
         self._inherited = {*vars(self), "_inherited"}
-        self._refresh, self._held = refresh, False
+        self._refresh = refresh
+        self._held = False
 
-    def show(self, *parts: Any) -> None:
-        self.children = [
-            *parts,
-            widgets.HTML(HIDE_PICTURE, layout={"display": "none"}),
-            self.snapshot,
-        ]
+    def show(self, *parts: widgets.Widget) -> None:
+        style = widgets.HTML(HIDE_PICTURE, layout={"display": "none"})
+        self.children = [*parts, style, self.snapshot]
 
-    def follow(self, *controls: Any) -> None:
+    def follow(self, *controls: widgets.Widget) -> None:
         for control in controls:
             control.observe(self._on_change, "value")
 
-    def button(self, description: str, action: Callable[[], None]) -> Any:
-        def on_click(_: object) -> None:
+    def button(self, description: str, action: Callable[[], None]) -> widgets.Button:
+        def on_click(_: widgets.Button) -> None:
             with self.changing():
                 action()
 
@@ -98,20 +108,22 @@ class Panel(widgets.VBox):
             self._held = False
 
     def say(self, message: str) -> None:
-        self.status.value = message and as_plain_text(f"<b>{escape(message)}</b>")
+        self.status.value = as_plain_text(f"<b>{escape(message)}</b>") if message else ""
 
     def close(self) -> None:
-        """Remove the widget, and drop its private attributes, which may hold a model. Public results stay."""
+        """Remove the widget and its private attributes, which may hold a model. Results stay."""
         close_parts(self)
         super().close()
-        for name in vars(self).keys() - getattr(self, "_inherited", vars(self)):
+        # ipywidgets also closes a widget whose construction failed.
+        inherited = getattr(self, "_inherited", vars(self))
+        for name in vars(self).keys() - inherited:
             if name.startswith("_") and name != "_repr_mimebundle_":
                 delattr(self, name)
 
-    def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
-        return with_picture(super()._repr_mimebundle_(**options), self.snapshot.value or None)
+    def _repr_mimebundle_(self, **options: Sequence[str] | None) -> MimeBundle:
+        return with_picture(super()._repr_mimebundle_(**options), self.snapshot.value)
 
-    def _on_change(self, _: object) -> None:
+    def _on_change(self, _: Bunch) -> None:
         with self.changing():
             pass
 
@@ -119,32 +131,37 @@ class Panel(widgets.VBox):
         return f"{type(self).__name__} widget: run the notebook to use it."
 
 
-def with_picture(data: dict[str, object], png: bytes | None) -> dict[str, object]:
+def with_picture(data: MimeBundle, png: bytes | None) -> MimeBundle:
     """A widget's output, with a picture to show wherever the widget cannot run."""
-    return data if png is None else data | {"image/png": base64.b64encode(png).decode()}
+    if not png:
+        return data
+    return data | {"image/png": base64.b64encode(png).decode()}
 
 
-def close_parts(widget: object, *others: Any) -> None:
-    """Close what is inside `widget`, and `others`. ipywidgets keeps each alive until then, with its callbacks."""
-    for part in [*_parts(widget), *others, *(part for other in others for part in _parts(other))]:
+def close_parts(widget: widgets.Widget, *others: widgets.Widget) -> None:
+    """Close what is inside `widget`, and `others`. Until then ipywidgets keeps each alive."""
+    parts = [*_parts(widget), *others]
+    for other in others:
+        parts += _parts(other)
+    for part in parts:
         part.close()
 
 
-def _parts(widget: Any) -> Iterator[Any]:
-    for value in (
-        widget._trait_values.values()
-    ):  # not `getattr`, which would make a layout that nobody asked for
-        for part in value if isinstance(value, tuple) else [value]:
-            if isinstance(part, widgets.Widget):
-                yield part
-                yield from _parts(part)
+def _parts(widget: widgets.Widget) -> Iterator[widgets.Widget]:
+    # Not `getattr`, which would make a layout that nobody asked for.
+    for value in widget._trait_values.values():
+        items = value if isinstance(value, tuple) else [value]
+        for item in items:
+            if isinstance(item, widgets.Widget):
+                yield item
+                yield from _parts(item)
 
 
-def row(*controls: Any) -> Any:
+def row(*controls: widgets.Widget) -> widgets.HBox:
     return widgets.HBox(controls, layout={"flex_flow": "row wrap", "align_items": "center"})
 
 
-def compact(width: int) -> dict[str, object]:
+def compact(width: int) -> dict[str, dict[str, str]]:
     """Keywords for a control `width` pixels wide whose label is never cut."""
     return {
         "layout": {"width": f"{width}px", "margin": "2px 14px 2px 0"},
