@@ -76,7 +76,7 @@ RESULTS = {
     "Attention": [
         Result(
             "`trace` and `load_trace`",
-            "tracing.trace:Trace",
+            "tracing.result:Trace",
             "input_ids layers num_heads weights pooled head_scores received entropy_by_position pair_scores pair_usage "
             "plot_pair_usage plot_entropy view without_values save",
             {

@@ -29,14 +29,6 @@ COLOURS = (
 GREY = "#555555"
 DPI = 90
 MOST_LAYER_TICKS = 16
-SCORE_LABELS = {
-    "entropy": "entropy (nats)",
-    "distance": "distance (tokens)",
-    "sink": "weight on the first token",
-    "previous": "weight on the previous token",
-    "duplicate": "weight on earlier copies",
-    "induction": "weight after earlier copies",
-}
 
 
 class NotebookFigure(Figure):

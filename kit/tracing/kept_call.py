@@ -1,6 +1,6 @@
-"""`KeptCall`: an attention call that outlives its pass, and goes on giving the weights that ran or refuses to."""
+"""An attention call that outlives its pass. It gives the weights that ran, or refuses to."""
 
-import itertools
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,57 +12,68 @@ from kit.errors import KitError
 
 @dataclass(frozen=True)
 class KeptCall(AttentionCall):
-    """Reading an edited call runs the user's functions again, on fixed bands whose checksums were taken in the pass."""
+    """An edited call. Reading it runs the user's functions again, which may have changed.
+
+    So it is read in fixed bands of rows, whose checksums were taken during the pass.
+    """
 
     digests: Tensor = field(default_factory=Tensor)  # [B, bands, H]
     band_rows: int = 1
 
     @torch.no_grad()
     def scores(self, batch: int, heads: slice, queries: Tensor) -> Tensor:
-        bands, width = (
-            queries // self.band_rows,
-            1 + self.prefix + int(queries.max()) + 1,
-        )  # the first is the sink's
-        shape = len(range(self.q.shape[1])[heads]), len(queries), width
-        scores = self.q.new_full(
-            shape, -torch.inf, dtype=torch.promote_types(self.q.dtype, torch.float32)
-        )
-        for index in bands.unique().tolist():
-            band, chosen = self._fixed_band(batch, heads, index), bands == index
+        head_count = len(range(self.q.shape[1])[heads])
+        # The first column is for a learned sink in the softmax.
+        width = 1 + self.prefix + int(queries.max()) + 1
+        dtype = torch.promote_types(self.q.dtype, torch.float32)
+        scores = self.q.new_full((head_count, len(queries), width), -torch.inf, dtype=dtype)
+        band_of_query = queries // self.band_rows
+        for index in band_of_query.unique().tolist():
+            band = self._fixed_band(batch, heads, index)
             if not digest(band).equal(self.digests[batch, index, heads]):
                 raise KitError(EDIT_CHANGED)
-            scores[:, chosen, : band.shape[2]] = band[:, queries[chosen] % self.band_rows, :width]
+            chosen = band_of_query == index
+            rows = queries[chosen] % self.band_rows
+            scores[:, chosen, : band.shape[2]] = band[:, rows, :width]
         return scores
 
+    def with_digests(self) -> "KeptCall":
+        batch_size, head_count, length, _ = self.q.shape
+        digests = []
+        for batch in range(batch_size):
+            for index in range(math.ceil(length / self.band_rows)):
+                for heads in self.head_groups:
+                    digests.append(digest(self._fixed_band(batch, heads, index)))
+        return replace(self, digests=torch.cat(digests).view(batch_size, -1, head_count))
+
     def _fixed_band(self, batch: int, heads: slice, index: int) -> Tensor:
-        rows = torch.arange(self.q.shape[2], device=self.q.device)[index * self.band_rows :][
-            : self.band_rows
-        ]
-        return super().scores(batch, heads, rows)
+        start = index * self.band_rows
+        stop = min(start + self.band_rows, self.q.shape[2])
+        return super().scores(batch, heads, torch.arange(start, stop, device=self.q.device))
 
 
 @torch.no_grad()
 def kept(call: AttentionCall, *, with_values: bool = False) -> AttentionCall:
-    """`call` with tensors of its own. Views would keep whole projections alive, and training changes the sinks."""
+    """`call` with tensors of its own.
 
-    def own(x: Tensor) -> Tensor:
-        return x.detach().clone(memory_format=torch.contiguous_format)
-
-    parts = tuple(replace(part, q=own(part.q), k=own(part.k)) for part in call.parts)
-    v, sinks = (
-        own(call.v if with_values else call.v[..., :0]),
-        None if call.sinks is None else own(call.sinks),
+    Views would keep whole projections alive, and training changes the learned sinks in place.
+    """
+    call = replace(
+        call,
+        parts=tuple(replace(part, q=_copy(part.q), k=_copy(part.k)) for part in call.parts),
+        v=_copy(call.v if with_values else call.v[..., :0]),
+        sinks=None if call.sinks is None else _copy(call.sinks),
+        q_start=0,
+        k_start=0,
+        row_mods=tuple(row_mod.unchecked() for row_mod in call.row_mods),
+        output_mods=(),
+        tile_counters=(),
+        witnesses=(),
     )
-    call = replace(call, parts=parts, v=v, sinks=sinks, q_start=0, k_start=0)
-    row_mods = tuple(row_mod.unchecked() for row_mod in call.row_mods)
-    call = replace(call, row_mods=row_mods, output_mods=(), tile_counters=(), witnesses=())
     if not call.has_edited_weights:
         return call
-    edited = KeptCall(**vars(call), band_rows=call.rows_to_read)
-    places = itertools.product(
-        range(len(call.q)), range(-(-call.q.shape[2] // edited.band_rows)), call.head_groups
-    )
-    digests = torch.cat(
-        [digest(edited._fixed_band(batch, heads, index)) for batch, index, heads in places]
-    )
-    return replace(edited, digests=digests.view(len(call.q), -1, call.q.shape[1]))
+    return KeptCall(**vars(call), band_rows=call.rows_to_read).with_digests()
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)

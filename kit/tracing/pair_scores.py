@@ -19,14 +19,15 @@ from kit.model.rope import RopeLayout
 from kit.rope.plots import PAIR
 
 UNROTATED = "rest"
+MOST_TICKS = 17
 
 
 @dataclass(frozen=True, repr=False)
 class PairScores(Tabulated):
-    """One attention score, with a row for each RoPE pair and one, "rest", for channels that do not rotate.
+    """One attention score, with a row for each RoPE pair, and "rest" for unrotated channels.
 
-    `score` adds up to the scaled score. `content` is what a row would give with query and key at one
-    position, and `position` is what their distance adds to that.
+    `score` adds up to the scaled score. `content` is what a row would give with query and key at
+    one position, and `position` is what their distance adds to that.
     """
 
     table: pd.DataFrame
@@ -36,13 +37,33 @@ class PairScores(Tabulated):
         return self.title
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        return plot_pair_scores(self.table, self.title, ax=ax)
+        """Bars of content and position for each pair, with a mark at their sum."""
+        table = self.table
+        figure, ax = figure_and_axes(ax, 7.5, 3.4)
+        places = np.arange(len(table))
+        totals = {part: f"{part}: {table[part].sum():.4g}" for part in table}
+        ax.bar(places - 0.2, table["content"], 0.4, color=colour(0), label=totals["content"])
+        ax.bar(places + 0.2, table["position"], 0.4, color=colour(1), label=totals["position"])
+        ax.plot(places, table["score"], "k_", markersize=12, label=totals["score"])
+        ax.axhline(0, color=GREY, linewidth=0.8)
+        step = math.ceil(len(table) / MOST_TICKS)
+        ticks = sorted({*places[::step], places[-1]})
+        ax.set_xticks(ticks, map(str, table.index[ticks]))
+        ax.set(xlabel=PAIR, ylabel="part of the scaled score", title=self.title)
+        legend(ax, loc="best")
+        return figure
 
 
 def split_score(
-    call: AttentionCall, layout: RopeLayout, angles: Tensor, at: tuple[int, int, int, int]
+    call: AttentionCall,
+    layout: RopeLayout,
+    angles: Tensor,
+    batch: int,
+    head: int,
+    query: int,
+    key: int,
 ) -> pd.DataFrame:
-    """`at` is the batch, head, query and key. `angles` [pairs] is the query's rotation minus the key's."""
+    """The table of a `PairScores`. `angles` [pairs] is the query's rotation minus the key's."""
     if len(call.parts) > 1:
         raise KitError(
             "pair_scores cannot split the scores of a model whose positions are remapped."
@@ -51,66 +72,46 @@ def split_score(
         raise KitError(
             "pair_scores cannot split a score that a score_mod or a row_mod has changed."
         )
-    (batch, head, query, key), pairs = at, len(angles)
-    q, k = (
-        call.q[batch, head, query].float(),
-        call.k[batch, call.kv_head(head), call.prefix + key].float(),
-    )
+    pairs = len(angles)
+    q = call.q[batch, head, query].float()
+    k = call.k[batch, call.kv_head(head), call.prefix + key].float()
     product = _as_complex(q, layout, pairs) * _as_complex(k, layout, pairs).conj() * call.scale
     content = product * torch.exp(-1j * layout.sign * angles)
-    table = pd.DataFrame(
-        {"score": product.real.numpy(), "content": content.real.numpy()}, dtype=float
-    )
-    start, stop = layout.offset, layout.offset + 2 * pairs
-    if stop - start < len(q):
-        table.loc[UNROTATED] = (q[:start] @ k[:start] + q[stop:] @ k[stop:]).item() * call.scale
-    return table.assign(position=table["score"] - table["content"]).rename_axis("pair")
+    columns = {"score": product.real.numpy(), "content": content.real.numpy()}
+    table = pd.DataFrame(columns, dtype=float)
+    if 2 * pairs < len(q):
+        start, stop = layout.offset, layout.offset + 2 * pairs
+        unrotated = q[:start] @ k[:start] + q[stop:] @ k[stop:]
+        table.loc[UNROTATED] = unrotated.item() * call.scale
+    table["position"] = table["score"] - table["content"]
+    return table.rename_axis("pair")
 
 
 def pair_usage(call: AttentionCall, layout: RopeLayout, pairs: int, real: Tensor) -> pd.Series:
-    """The most that each pair can add to a typical score: scale * mean |q| * mean |k|, averaged over heads."""
+    """The most that each pair can add to a typical score.
 
-    def lengths(x: Tensor) -> Tensor:
-        return torch.stack(
-            [_as_complex(head, layout, pairs)[real].abs().mean(dim=0) for head in x.unbind(dim=1)]
-        )
+    That is scale * mean |q| * mean |k|, averaged over heads.
+    """
+
+    def mean_lengths(x: Tensor) -> Tensor:
+        lengths = (_as_complex(head, layout, pairs).abs() for head in x.unbind(dim=1))
+        return torch.stack([of_head[real].mean(dim=0) for of_head in lengths])
 
     kv_heads = [call.kv_head(head) for head in range(call.q.shape[1])]
-    products = lengths(call.q) * lengths(call.k[:, :, call.prefix :])[kv_heads]
-    return pd.Series((call.scale * products).mean(dim=0).numpy())
+    q_lengths = mean_lengths(call.q)
+    k_lengths = mean_lengths(call.k[:, :, call.prefix :])[kv_heads]
+    usage = call.scale * (q_lengths * k_lengths)
+    return pd.Series(usage.mean(dim=0).numpy())
 
 
 def _as_complex(x: Tensor, layout: RopeLayout, pairs: int) -> Tensor:
-    return torch.complex(*split_pairs(x[..., layout.offset :].float(), pairs, layout.pairing)).cpu()
-
-
-def plot_pair_scores(table: pd.DataFrame, title: str, *, ax: Axes | None = None) -> Figure:
-    """One score by RoPE pair, as `PairScores.table` holds it."""
-    figure, ax = figure_and_axes(ax, 7.5, 3.4)
-    places = np.arange(len(table))
-    for index, part in enumerate(("content", "position")):
-        label = f"{part}: {table[part].sum():.4g}"
-        ax.bar(places + 0.4 * index - 0.2, table[part], 0.4, color=colour(index), label=label)
-    ax.plot(places, table["score"], "k_", markersize=12, label=f"score: {table['score'].sum():.4g}")
-    ax.axhline(0, color=GREY, linewidth=0.8)
-    shown = sorted({*places[:: math.ceil(len(table) / 17)], places[-1]})
-    ax.set_xticks(shown, map(str, table.index[shown]))
-    ax.set(xlabel=PAIR, ylabel="part of the scaled score", title=title)
-    legend(ax, loc="best")
-    return figure
+    real, imaginary = split_pairs(x[..., layout.offset :].float(), pairs, layout.pairing)
+    return torch.complex(real, imaginary).cpu()
 
 
 def plot_pair_usage(usage: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
-    """`usage` has a row for each layer and a column for each pair. Each row is drawn as shares of its sum."""
-    shares, (_, ax) = (
-        usage.div(usage.sum(axis=1), axis=0).rename_axis(columns=PAIR),
-        figure_and_axes(ax, 7.5, 3.4),
-    )
-    return layer_map(
-        ax,
-        shares,
-        "Which pairs q and k use",
-        "share of the layer's |q| |k|",
-        cmap="magma_r",
-        vmin=0,
-    )
+    """`usage` has a row for each layer and a column for each pair."""
+    _, ax = figure_and_axes(ax, 7.5, 3.4)
+    shares = usage.div(usage.sum(axis=1), axis=0).rename_axis(columns=PAIR)
+    label = "share of the layer's |q| |k|"
+    return layer_map(ax, shares, "Which pairs q and k use", label, cmap="magma_r", vmin=0)

@@ -23,24 +23,35 @@ def retrieval_heads(
     trials: int = 3,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Rank the heads by `key_weight`: their mean attention to a hidden passkey while the model writes the answer.
+    """Rank the heads by their attention to a hidden passkey while the model writes the answer.
 
-    Each of the `trials` is a prompt of `length` tokens with the key at `depth`, where 0 is the start and 1 the end.
+    Args:
+        model: A transformers decoder, with any patches.
+        tokenizer: The model's tokenizer.
+        length: The number of tokens in each prompt.
+        depth: Where the key is hidden, from 0 for the start to 1 for the end.
+        trials: The number of prompts, each with a key of its own.
+        seed: The seed from which the keys are drawn.
+
+    Returns:
+        A table of `layer`, `head` and `key_weight`, the strongest head first. `key_weight` is the
+        weight on the key's tokens, as a mean over the trials and the queries that write the answer.
+
+    Example:
+        >>> heads = kit.retrieval_heads(model, tokenizer, length=240, trials=1)
+        >>> heads.head(3)
     """
-    length, depth = (
-        check_integer("length", length, high=2**24),
-        check_number("depth", depth, low=0, high=1),
-    )
-    builder, rows = PromptBuilder(tokenizer), []
+    length = check_integer("length", length, high=2**24)
+    depth = check_number("depth", depth, low=0, high=1)
+    builder = PromptBuilder(tokenizer)
+    rows = []
     for numbers in progress(random_keys(trials, seed), desc="retrieval heads", unit="trial"):
         prompt = builder.build(length, depth, numbers)
-        traced, answering = trace(model, prompt.ids), slice(-prompt.answer_length - 1, -1)
+        traced = trace(model, prompt.ids)
+        answering = slice(-prompt.answer_length - 1, -1)
         for layer, head in itertools.product(traced.layers, range(traced.num_heads)):
             weights = traced.weights(layer, head, answering, prompt.key_positions)
             rows.append((layer, head, weights.sum(dim=1).mean().item()))
-    table = (
-        pd.DataFrame(rows, columns=["layer", "head", "key_weight"])
-        .groupby(["layer", "head"])
-        .mean()
-    )
-    return table.reset_index().sort_values("key_weight", ascending=False, ignore_index=True)
+    table = pd.DataFrame(rows, columns=["layer", "head", "key_weight"])
+    means = table.groupby(["layer", "head"], as_index=False).mean()
+    return means.sort_values("key_weight", ascending=False, ignore_index=True)

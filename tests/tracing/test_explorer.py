@@ -32,7 +32,6 @@ def test_the_controls_set_the_tiles_and_the_figure(trace):
     assert np.array_equal(unpack(explorer.detail)[1], exact.flatten())
     assert np.array_equal(explorer.figure.axes[2].images[0].get_array(), exact)
     assert np.array_equal(unpack(explorer.row)[1], trace.weights(1, 3, 160, slice(161)))
-    assert "Query 160" in explorer.text.value
 
     explorer.mode.value = "mean"
     header, values = unpack(explorer.overview)
@@ -55,7 +54,7 @@ def test_the_browser_sets_the_controls_and_only_new_tiles_are_sent(trace):
     )
     assert (explorer.rows.value, explorer.cols.value, sent) == ((10, 20), (5, 9), ["detail"])
     explorer.set_state({"view": explorer.view | {"layer": 7}})
-    assert "Invalid selection" in explorer.status.value
+    assert "Invalid selection" in explorer.message
 
 
 def test_one_token_can_be_explored():

@@ -12,7 +12,7 @@ import kit
 from kit.attention.call import AttentionCall, Part
 from kit.display.figures import as_png
 from kit.display.shaded_text import ShadedText, token_label
-from kit.tracing.trace import Trace
+from kit.tracing.result import Trace
 from tests.tiny import tiny_model, tiny_tokenizer, token_ids
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -1,15 +1,15 @@
 """What the explorer's front end draws from, in a widget or in an exported file.
 
-A packet is deflated bytes: the length of a JSON header as a little-endian uint32, the header, and float32 values.
-The header's `kind` says what the values are:
+A packet is deflated bytes: the length of a JSON header as a little-endian uint32, the header, and
+float32 values. The header's `kind` says what the values are:
 
 - "about": the heads' scores, [side, score, layer, head]. Its header has the tokens.
-- "overview", "detail", "row" and "column": a tile of one head's map, in blocks of `tall` by `wide` tokens, over
-  the queries `rows` and the keys `cols`. Each of those two is a first and a last index.
+- "overview", "detail", "row" and "column": a tile of one head's map, in blocks of `tall` by `wide`
+  tokens, over the queries `rows` and the keys `cols`. Each of those is a first and a last index.
 - "edge": the value of one `query` on one `key` in every head, [layer, head].
-- "largest": the keys of each query's `count` largest weights, and then those weights, [2, query, count].
+- "largest": the keys of each query's `count` largest weights, then the weights, [2, query, count].
 
-Outside a change, a value is exactly 0 only where the key is hidden. In this module, `view` is an `AttentionView`.
+Outside a change, a value is exactly 0 only where the key is hidden.
 """
 
 import itertools
@@ -17,24 +17,71 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-# A tile with at most this many tokens a side is exact. The map is never narrower than this in pixels.
+from kit.tracing.view_data import ViewData
+
+# A tile with at most so many tokens a side is exact. The map is never narrower in pixels.
 EXACT_TOKENS = 384
 POOLED_BLOCKS = 256
-CLOSE_UP = 32
-EDGE_SCORE = "query on key"
 WEIGHTS_AT_ONCE = 2**22
+Header = dict[str, Any]  # JSON, whose keys depend on its kind
 
 
-def about_packet(sides: Mapping[str, Any]) -> bytes:
-    view, tables = next(iter(sides.values())), [side.scores() for side in sides.values()]
-    layers, heads = tables[0]["layer"].unique().tolist(), tables[0]["head"].nunique()
-    grid = list(
-        itertools.product(layers, range(heads))
-    )  # a layer with fewer heads gets NaN for the rest
+class Packet(NamedTuple):
+    header: Header
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Which part of which map a packet holds."""
+
+    kind: str
+    side: str
+    layer: int
+    head: int
+    mode: str
+    rows: tuple[int, int]
+    cols: tuple[int, int]
+
+    def packet(self, view: ViewData, blocks: int = POOLED_BLOCKS) -> bytes:
+        """Exact if the tile is small, a row or a column. Others have at most `blocks` a side."""
+        queries, keys = as_slice(self.rows), as_slice(self.cols)
+        height, width = queries.stop - queries.start, keys.stop - keys.start
+        if self.kind in ("row", "column") or max(height, width) <= EXACT_TOKENS:
+            tall = wide = 1
+            values = np.asarray(view.weights(self.layer, self.head, queries, keys))
+        else:
+            tall, wide = math.ceil(height / blocks), math.ceil(width / blocks)
+            pooled = view.pooled(self.layer, self.head, queries, keys, size=blocks, mode=self.mode)
+            values = _rounded(np.asarray(pooled))
+        return _pack(asdict(self) | {"tall": tall, "wide": wide}, values)
+
+
+@dataclass(frozen=True)
+class EdgeInEveryHead:
+    side: str
+    query: int
+    key: int
+    kind: str = "edge"
+
+    def packet(self, view: ViewData) -> bytes:
+        heads = view.scores()[["layer", "head"]]
+        values = [float(view.weights(*head, self.query, self.key)) for head in heads.to_numpy()]
+        grid = heads.assign(value=values).pivot(index="layer", columns="head", values="value")
+        return _pack(asdict(self), grid)
+
+
+def about_packet(sides: Mapping[str, ViewData]) -> bytes:
+    view = next(iter(sides.values()))
+    table = view.scores()
+    layers = table["layer"].unique().tolist()
+    heads = table["head"].nunique()
     header = {
         "kind": "about",
         "tokens": list(view.tokens),
@@ -48,89 +95,31 @@ def about_packet(sides: Mapping[str, Any]) -> bytes:
         "layers": layers,
         "heads": heads,
     }
-    scores = [
-        table.set_index(["layer", "head"]).reindex(grid)[list(view.labels)].to_numpy().T
-        for table in tables
-    ]
+    # A layer with fewer heads gets NaN for the rest.
+    grid = list(itertools.product(layers, range(heads)))
+    scores = []
+    for side in sides.values():
+        by_head = side.scores().set_index(["layer", "head"]).reindex(grid)
+        scores.append(by_head[list(view.labels)].to_numpy().T)
     return _pack(header, scores)
 
 
-def tile_packet(
-    view: Any,
-    kind: str,
-    side: str,
-    layer: int,
-    head: int,
-    mode: str,
-    rows: tuple[int, int],
-    cols: tuple[int, int],
-    blocks: int = POOLED_BLOCKS,
-) -> bytes:
-    """A tile that is exact if it is small, a row or a column, and otherwise pooled into at most `blocks` a side."""
-    queries, keys = slice(rows[0], rows[1] + 1), slice(cols[0], cols[1] + 1)
-    height, width = queries.stop - queries.start, keys.stop - keys.start
-    if kind in ("row", "column") or max(height, width) <= EXACT_TOKENS:
-        tall, wide, values = 1, 1, np.asarray(view.weights(layer, head, queries, keys))
-    else:
-        tall, wide = math.ceil(height / blocks), math.ceil(width / blocks)
-        values = _rounded(
-            np.asarray(view.pooled(layer, head, queries, keys, size=blocks, mode=mode))
-        )
-    header = {"kind": kind, "side": side, "layer": layer, "head": head, "mode": mode}
-    return _pack(header | {"rows": rows, "cols": cols, "tall": tall, "wide": wide}, values)
-
-
-def edge_packet(view: Any, kind: str, side: str, query: int, key: int) -> bytes:
-    heads = view.scores()[["layer", "head"]]
-    values = heads.assign(
-        value=[float(view.weights(layer, head, query, key)) for layer, head in heads.to_numpy()]
-    )
-    grid = values.pivot(index="layer", columns="head", values="value")
-    return _pack({"kind": kind, "side": side, "query": query, "key": key}, grid)
-
-
-def opening_controls(
-    view: Any, layer: int | None, head: int, score: str = "entropy"
-) -> dict[str, Any]:
-    """The value of each of the explorer's controls at first."""
-    last = len(view.tokens) - 1
-    query, key, rows, cols = last, 0, [0, last], [0, last]
-    if layer is None and view.opening:
-        layer, head, query, key = view.opening
-        starts = (
-            max(0, min(centre - CLOSE_UP // 2, last + 1 - CLOSE_UP)) for centre in (query, key)
-        )
-        rows, cols = ([start, min(start + CLOSE_UP - 1, last)] for start in starts)
-    layer, head = view.locate(view.scores()["layer"].iloc[0] if layer is None else layer, head)
-    score = view.checked_score(score, EDGE_SCORE)
-    controls = {
-        "side": "change" if view.sides else "",
-        "score": score,
-        "layer": layer,
-        "head": head,
-        "mode": "max",
-    }
-    return controls | {
-        "log_scale": False,
-        "query": query,
-        "key": key,
-        "shade": "row",
-        "rows": rows,
-        "cols": cols,
-    }
-
-
-def largest_packet(view: Any, side: str, layer: int, head: int, count: int) -> bytes:
+def largest_packet(view: ViewData, side: str, layer: int, head: int, count: int) -> bytes:
     length = len(view.tokens)
-    step, bands = max(1, WEIGHTS_AT_ONCE // length), []
+    step = max(1, WEIGHTS_AT_ONCE // length)
+    bands = []
     for start in range(0, length, step):
-        weights = view.weights(
-            layer, head, slice(start, start + step), slice(max(count, start + step))
-        )
+        stop = start + step
+        weights = view.weights(layer, head, slice(start, stop), slice(max(count, stop)))
         keys = weights.abs().topk(count).indices
         bands.append(np.stack([keys, weights.gather(1, keys)]))
     header = {"kind": "largest", "side": side, "layer": layer, "head": head, "count": count}
     return _pack(header, np.concatenate(bands, axis=1))
+
+
+def as_slice(ends: tuple[int, int]) -> slice:
+    first, last = ends
+    return slice(first, last + 1)
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:
@@ -139,15 +128,15 @@ def _rounded(values: np.ndarray) -> np.ndarray:
     return np.ldexp(np.round(fractions * 256) / 256, exponents)
 
 
-def unpack(packet: bytes) -> tuple[dict[str, Any], np.ndarray]:
-    data = zlib.decompress(packet)
-    end = 4 + int.from_bytes(data[:4], "little")
-    return json.loads(data[4:end]), np.frombuffer(data[end:], "<f4")
-
-
-def _pack(header: Mapping[str, object], values: object) -> bytes:
+def _pack(header: Header, values: ArrayLike) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 4)  # a Float32Array starts at a multiple of 4
-    return zlib.compress(
-        len(text).to_bytes(4, "little") + text + np.asarray(values, dtype="<f4").tobytes(), level=4
-    )
+    size = len(text).to_bytes(4, "little")
+    floats = np.asarray(values, dtype="<f4").tobytes()
+    return zlib.compress(size + text + floats, level=4)
+
+
+def unpack(packet: bytes) -> Packet:
+    data = zlib.decompress(packet)
+    end = 4 + int.from_bytes(data[:4], "little")
+    return Packet(json.loads(data[4:end]), np.frombuffer(data[end:], "<f4"))

@@ -1,98 +1,144 @@
-"""What stands for the explorer in a saved notebook: a picture, and a script that draws the same view."""
+"""What stands for the explorer in a saved notebook: a picture, and a script that draws the view."""
 
 import base64
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from matplotlib import patches
+from matplotlib.axes import Axes
 
-from kit.display.figures import as_png, colour, layer_map, new_figure
+from kit.display.figures import DPI, as_png, layer_map, new_figure
 from kit.display.pictures import PICTURE_WIDTH
+from kit.display.saved_notebook import JsonObject
 from kit.display.shaded_text import token_label
+from kit.tracing.explorer.controls import CLOSE_UP, EDGE_SCORE, Controls
 from kit.tracing.explorer.front_end import saved_explorer
-from kit.tracing.explorer.packets import CLOSE_UP, EDGE_SCORE, unpack
+from kit.tracing.explorer.packets import Header, Packet, unpack
+from kit.tracing.view_plots import Colours, colours_for, outline_head
 
 WIDGET_ID = "kit.views.explorer.Explorer"  # Saved notebooks hold this string, so it never changes.
 PACKETS = ("about", "overview", "detail", "row", "column", "edge")
-NOTE = "This view was saved with the notebook. Run the cell to see other heads, and exact weights anywhere."
-TRUST = "This is a picture of the saved view. Trust the notebook, or run its cell, to bring the explorer to life."
+SAMPLES = 1024  # of a long axis, which is more than the picture has pixels
+NOTE = (
+    "This view was saved with the notebook. Run the cell to see other heads, and exact weights "
+    "anywhere."
+)
+TRUST = (
+    "This is a picture of the saved view. Trust the notebook, or run its cell, to bring the "
+    "explorer to life."
+)
 
 
-def explorer_stand_in(state: Mapping[str, Any], buffers: Mapping[str, str]) -> list[dict[str, str]]:
+def explorer_stand_in(state: JsonObject, buffers: Mapping[str, str]) -> list[dict[str, str]]:
+    controls = state["view"]
     packets = [buffers[kind] for kind in PACKETS if buffers.get(kind)]
-    picture = saved_picture(state["view"], [base64.b64decode(packet) for packet in packets])
+    picture = saved_picture(controls, [base64.b64decode(packet) for packet in packets])
+    encoded = base64.b64encode(picture).decode()
     return [
-        {
-            "image/png": base64.b64encode(picture).decode(),
-            "text/plain": "A saved view of the explorer.",
-        },
-        {"application/javascript": saved_explorer(state["view"], packets, NOTE), "text/plain": ""},
+        {"image/png": encoded, "text/plain": "A saved view of the explorer."},
+        {"application/javascript": saved_explorer(controls, packets, NOTE), "text/plain": ""},
     ]
 
 
-def saved_picture(view: Mapping[str, Any], packets: Sequence[bytes]) -> bytes:
-    """A PNG of an explorer whose controls are at `view`, drawn from its packets alone."""
-    found = {header["kind"]: (header, values) for header, values in map(unpack, packets)}
-    (about, scores), figure = found["about"], new_figure(PICTURE_WIDTH / 90, 4.4)
+def saved_picture(controls: Controls, packets: Sequence[bytes]) -> bytes:
+    """A PNG of an explorer, drawn from its controls and its packets alone."""
+    saved = _SavedView(controls, {one.header["kind"]: one for one in map(unpack, packets)})
+    figure = new_figure(PICTURE_WIDTH / DPI, 4.4)
     heads, weights = figure.subplots(1, 2, width_ratios=[1, 2])
-    side, change = about["sides"].index(view["side"]), "change in " * (view["side"] == "change")
-
-    def colours(values: np.ndarray) -> dict[str, Any]:
-        peak, signed = max(np.nan_to_num(np.abs(values)).max(), 1e-9), change or about.get("signed")
-        return {
-            "cmap": "RdBu_r" if signed else "magma_r",
-            "vmin": -peak if signed else 0,
-            "vmax": peak,
-        }
-
-    name, shape = view["score"], (len(about["layers"]), about["heads"])
-    if name == EDGE_SCORE:
-        values = found["edge"][1] if "edge" in found else np.full(shape, np.nan)
-    else:
-        values = scores.reshape(len(about["sides"]), len(about["scores"]), -1)[
-            side, list(about["scores"]).index(name)
-        ]
-    grid = pd.DataFrame(values.reshape(shape), about["layers"]).rename_axis(columns="head")
-    layer_map(heads, grid, "heads", change + about["scores"].get(name, name), **colours(values))
-    corner = view["head"] - 0.5, about["layers"].index(view["layer"]) - 0.5
-    heads.add_patch(patches.Rectangle(corner, 1, 1, fill=False, color=colour(2), linewidth=2.5))
-
-    tiles = [found[kind] for kind in ("overview", "detail") if kind in found]
-    region = ("side", "layer", "head", "rows", "cols")
-    if tiles := [
-        one
-        for one in tiles
-        if one[0]["kind"] == "overview" or all(one[0][key] == view[key] for key in region)
-    ]:
-        (tile, values), (top, bottom), (left, right) = tiles[-1], view["rows"], view["cols"]
-        rows, cols = (
-            np.arange(a, b + 1, max(1, (b - a) // 1024)) for a, b in ((top, bottom), (left, right))
-        )
-        blocks = values.reshape(
-            -1, math.ceil((tile["cols"][1] + 1 - tile["cols"][0]) / tile["wide"])
-        )
-        blocks = blocks[(rows - tile["rows"][0]) // tile["tall"]][
-            :, (cols - tile["cols"][0]) // tile["wide"]
-        ]
-        extent = left - 0.5, right + 0.5, bottom + 0.5, top - 0.5
-        image = weights.imshow(
-            blocks, extent=extent, aspect="auto", interpolation="nearest", **colours(blocks)
-        )
-        figure.colorbar(image, ax=weights, label=change + about["quantity"])
-        for axis, shown, rotation in ((weights.xaxis, cols, 90), (weights.yaxis, rows, 0)):
-            if len(shown) <= CLOSE_UP:
-                labels = [token_label(about["tokens"][index], 10) for index in shown]
-                axis.set_ticks(shown, labels, fontsize=6, rotation=rotation, parse_math=False)
-        weights.set(xlabel=f"keys {left:,} to {right:,}", ylabel=f"queries {top:,} to {bottom:,}")
-    weights.set_title(f"layer {view['layer']}, head {view['head']}")
-    figure.suptitle(
-        textwrap.shorten(about.get("captions", [""] * 3)[side], 140),
-        fontsize="small",
-        parse_math=False,
-    )
+    saved.draw_heads(heads)
+    saved.draw_map(weights)
+    figure.suptitle(textwrap.shorten(saved.caption, 140), fontsize="small", parse_math=False)
     figure.supxlabel(TRUST, fontsize="small")
     return as_png(figure)
+
+
+@dataclass(frozen=True)
+class _SavedView:
+    """An older notebook's "about" has no `captions` and no `signed`."""
+
+    controls: Controls
+    packets: Mapping[str, Packet]  # by kind
+
+    @property
+    def about(self) -> Header:
+        return self.packets["about"].header
+
+    @property
+    def side(self) -> int:
+        return self.about["sides"].index(self.controls["side"])
+
+    @property
+    def caption(self) -> str:
+        return self.about["captions"][self.side] if "captions" in self.about else ""
+
+    def draw_heads(self, ax: Axes) -> None:
+        layers = self.about["layers"]
+        values = self._head_values()
+        grid = pd.DataFrame(values, layers).rename_axis(columns="head")
+        score = self.controls["score"]
+        label = self._named(self.about["scores"].get(score, score))
+        layer_map(ax, grid, "heads", label, **self._colours(values))
+        outline_head(ax, layers.index(self.controls["layer"]), self.controls["head"])
+
+    def draw_map(self, ax: Axes) -> None:
+        ax.set_title(f"layer {self.controls['layer']}, head {self.controls['head']}")
+        tile = self._sharpest_tile()
+        if tile is None:
+            return
+        top, bottom = self.controls["rows"]
+        left, right = self.controls["cols"]
+        queries, keys = _samples(top, bottom), _samples(left, right)
+        values = _values_at(tile, queries, keys)
+        extent = left - 0.5, right + 0.5, bottom + 0.5, top - 0.5
+        colours = self._colours(values)
+        image = ax.imshow(values, extent=extent, aspect="auto", interpolation="nearest", **colours)
+        ax.figure.colorbar(image, ax=ax, label=self._named(self.about["quantity"]))
+        for axis, shown, rotation in ((ax.xaxis, keys, 90), (ax.yaxis, queries, 0)):
+            if len(shown) <= CLOSE_UP:
+                labels = [token_label(self.about["tokens"][index], 10) for index in shown]
+                axis.set_ticks(shown, labels, fontsize=6, rotation=rotation, parse_math=False)
+        ax.set(xlabel=f"keys {left:,} to {right:,}", ylabel=f"queries {top:,} to {bottom:,}")
+
+    def _head_values(self) -> np.ndarray:
+        """[layers, heads]"""
+        shape = len(self.about["layers"]), self.about["heads"]
+        score = self.controls["score"]
+        if score != EDGE_SCORE:
+            names = list(self.about["scores"])
+            scores = self.packets["about"].values.reshape(-1, len(names), *shape)
+            return scores[self.side, names.index(score)]
+        if "edge" in self.packets:
+            return self.packets["edge"].values.reshape(shape)
+        return np.full(shape, np.nan)
+
+    def _sharpest_tile(self) -> Packet | None:
+        """The detail, unless it is left over from another part of the map, or else the overview."""
+        detail = self.packets.get("detail")
+        place = ("side", "layer", "head", "rows", "cols")
+        if detail and all(detail.header[name] == self.controls.get(name) for name in place):
+            return detail
+        return self.packets.get("overview")
+
+    def _named(self, quantity: str) -> str:
+        return f"change in {quantity}" if self.controls["side"] == "change" else quantity
+
+    def _colours(self, values: np.ndarray) -> Colours:
+        signed = self.controls["side"] == "change" or self.about.get("signed", False)
+        return colours_for(values, signed)
+
+
+def _samples(first: int, last: int) -> np.ndarray:
+    step = max(1, (last - first) // SAMPLES)
+    return np.arange(first, last + 1, step)
+
+
+def _values_at(tile: Packet, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """[queries, keys]: the value of the block in which each cell lies."""
+    top, _ = tile.header["rows"]
+    left, right = tile.header["cols"]
+    tall, wide = tile.header["tall"], tile.header["wide"]
+    blocks = tile.values.reshape(-1, math.ceil((right + 1 - left) / wide))
+    return blocks[np.ix_((queries - top) // tall, (keys - left) // wide)]
