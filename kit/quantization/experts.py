@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import itertools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +10,15 @@ MATRICES = ("gate_up_proj", "down_proj")
 
 
 def is_fused_experts(module: nn.Module) -> bool:
-    """Whether `module` is transformers' usual pair of tensors, [experts, ...], with or without biases."""
+    """Whether `module` is transformers' usual pair of tensors [experts, ...], with any biases."""
     ranks = {name: parameter.ndim for name, parameter in module.named_parameters()}
-    plain = dict.fromkeys(MATRICES, 3)
-    if ranks not in (plain, plain | {f"{name}_bias": 2 for name in MATRICES}):
+    matrices = dict.fromkeys(MATRICES, 3)
+    biases = {f"{name}_bias": 2 for name in MATRICES}
+    if ranks not in (matrices, matrices | biases):
         return False
-    return hasattr(module, "_apply_gate") or (
-        hasattr(module, "act_fn") and _takes_every_token(module)
-    )
+    if hasattr(module, "_apply_gate"):
+        return True
+    return hasattr(module, "act_fn") and _takes_every_token(module)
 
 
 class SeparateExperts(nn.Module):
@@ -28,25 +27,19 @@ class SeparateExperts(nn.Module):
     gate_up_proj: nn.ModuleList
     down_proj: nn.ModuleList
 
-    def __init__(self, fused: Any) -> None:
+    def __init__(self, fused: nn.Module) -> None:
         super().__init__()
-        self.is_transposed = getattr(
-            fused, "is_transposed", _takes_every_token(fused)
-        )  # [experts, in, out]
+        # Transposed weights are [experts, in, out].
+        self.is_transposed = getattr(fused, "is_transposed", _takes_every_token(fused))
         for name in MATRICES:
-            weights, biases = (
-                getattr(fused, name).detach(),
-                getattr(fused, f"{name}_bias", itertools.repeat(None)),
-            )
-            setattr(
-                self,
-                name,
-                nn.ModuleList(
-                    map(as_linear, weights.mT if self.is_transposed else weights, biases)
-                ),
-            )
-        self._emptied = [copy.copy(fused)]  # in a list, so that it is no submodule
-        self._emptied[0]._parameters = {}
+            weights = getattr(fused, name).detach()
+            if self.is_transposed:
+                weights = weights.mT
+            biases = getattr(fused, f"{name}_bias", [None] * len(weights))
+            setattr(self, name, nn.ModuleList(map(as_linear, weights, biases)))
+        emptied = copy.copy(fused)
+        emptied._parameters = {}
+        self._emptied = [emptied]  # in a list, so that it is no submodule
 
     def fused(self) -> nn.Module:
         """transformers' module again, from experts that are plain linear layers."""
@@ -57,9 +50,8 @@ class SeparateExperts(nn.Module):
             weights = [one.weight.T if self.is_transposed else one.weight for one in linears]
             setattr(fused, name, nn.Parameter(torch.stack(weights)))
             if linears[0].bias is not None:
-                setattr(
-                    fused, f"{name}_bias", nn.Parameter(torch.stack([one.bias for one in linears]))
-                )
+                biases = [one.bias for one in linears]
+                setattr(fused, f"{name}_bias", nn.Parameter(torch.stack(biases)))
         return fused.train(self.training)
 
     def forward(
@@ -68,41 +60,49 @@ class SeparateExperts(nn.Module):
         top_k_index: Tensor | None = None,
         top_k_weights: Tensor | None = None,
     ) -> Tensor:
-        out = torch.zeros_like(hidden_states)
         if top_k_index is None or top_k_weights is None:
-            # Llama 4 passes [experts * tokens, hidden], already weighted: zero where a token goes elsewhere.
-            for expert, routed in enumerate(
-                hidden_states.any(dim=-1).view(len(self.down_proj), -1)
-            ):
-                if len(rows := routed.nonzero()[:, 0] + expert * len(routed)):
-                    out[rows] = self._expert(expert, hidden_states[rows], len(routed) == 1).to(
-                        out.dtype
-                    )
-            return out
+            return self._on_every_token(hidden_states)
+        out = torch.zeros_like(hidden_states)
+        is_step = len(hidden_states) == 1
         for expert in top_k_index.unique().tolist():
             tokens, slots = (top_k_index == expert).nonzero(as_tuple=True)
-            y = self._expert(expert, hidden_states[tokens], len(hidden_states) == 1)
-            out.index_add_(0, tokens, (y * top_k_weights[tokens, slots, None]).to(out.dtype))
+            y = self._expert(expert, hidden_states[tokens], is_step)
+            weighted = y * top_k_weights[tokens, slots, None]
+            out.index_add_(0, tokens, weighted.to(out.dtype))
+        return out
+
+    def _on_every_token(self, x: Tensor) -> Tensor:
+        """Llama 4 passes [experts * tokens, hidden], weighted: 0 where a token goes elsewhere."""
+        out = torch.zeros_like(x)
+        is_routed = x.any(dim=-1).view(len(self.down_proj), -1)
+        count = is_routed.shape[1]
+        for expert, tokens in enumerate(is_routed):
+            rows = expert * count + tokens.nonzero()[:, 0]
+            if len(rows):
+                out[rows] = self._expert(expert, x[rows], is_step=count == 1).to(out.dtype)
         return out
 
     def _expert(self, index: int, x: Tensor, is_step: bool) -> Tensor:
-        gate_up = self.gate_up_proj[index](
-            x[None] if is_step else x
-        )  # a decode step has the shape [1, 1, hidden]
-        if hasattr(fused := self._emptied[0], "_apply_gate"):
-            gated = fused._apply_gate(gate_up)
-        else:
-            gate, up = gate_up.chunk(2, dim=-1)
-            gated = fused.act_fn(gate) * up
-        return self.down_proj[index](gated).view(len(x), -1)
+        # A packed layer knows a decode step by its shape, [1, 1, hidden].
+        gate_up = self.gate_up_proj[index](x[None] if is_step else x)
+        return self.down_proj[index](self._gate(gate_up)).view(len(x), -1)
+
+    def _gate(self, gate_up: Tensor) -> Tensor:
+        fused = self._emptied[0]
+        own_gate = getattr(fused, "_apply_gate", None)
+        if own_gate is not None:
+            return own_gate(gate_up)
+        gate, up = gate_up.chunk(2, dim=-1)
+        return fused.get_submodule("act_fn")(gate) * up
 
 
 def as_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    """A layer that holds these tensors themselves, with no copy."""
+    rows, width = weight.shape
+    linear = nn.Linear(width, rows, bias=False, device="meta")
     linear.weight = nn.Parameter(weight)
-    linear.register_parameter(
-        "bias", None if bias is None else nn.Parameter(bias.detach(), bias.requires_grad)
-    )
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.detach(), bias.requires_grad)
     return linear
 
 

@@ -1,16 +1,18 @@
 """Layers that hold their weights packed.
 
-A decode step on a CPU multiplies by the packed bytes, which PyTorch does quickly only in bf16. Everything else
-(prefill, gradients, a GPU) expands a slab of rows at a time, and is exact in the model's dtype.
+A decode step on a CPU multiplies by the packed bytes, which PyTorch does quickly only in bf16.
+Everything else (prefill, gradients, a GPU) expands a slab of rows at a time, and is exact in the
+model's dtype.
 
-int4 has two levels to a byte: in one order in files, and in memory in the order that this CPU's product wants.
+int4 has two levels to a byte. Files hold them in one order, and memory in the order that this CPU's
+product wants.
 """
 
 import copy
+import functools
 import itertools
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +24,15 @@ from kit.internals import bare_copy
 GROUP_SIZES = (32, 64, 128, 256)
 MOST_PACKED_ROWS = 16  # of a batch: past this, expanding is faster
 SLAB = {"cpu": 2**20, "cuda": 2**26}  # weights expanded at once
+SLAB_ELSEWHERE = 2**24
 ROW_MULTIPLE = 64  # whole blocks in every order
 
 
 class PackedLinear(nn.Linear):
-    """`levels` times a scale for each row, plus `offset`, a row that all share. peft needs it to be a Linear.
+    """`levels` times a scale for each row, plus `offset`, a row that all share.
 
-    The arguments of a subclass are the tensors of its `state_dict`, which is the same on every machine.
+    It is a Linear because peft needs one. The arguments of a subclass are the tensors of its
+    `state_dict`, which is the same on every machine.
     """
 
     scales: Tensor
@@ -43,7 +47,8 @@ class PackedLinear(nn.Linear):
         offset: Tensor | None,
     ) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = in_features, len(scales)
+        self.in_features = in_features
+        self.out_features = len(scales)
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias))
         self.register_buffer("scales", scales)
@@ -53,7 +58,7 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise KitError(
-                "the model casts a layer's input to the dtype of its weight, which is now an integer"
+                "the model casts a layer's input to its weight's dtype, which is now an integer"
             )
         is_step = x.ndim == 3 and x.shape[1] == 1 and len(x) <= MOST_PACKED_ROWS
         if is_step and self.has_product and x.is_cpu and not x.requires_grad:
@@ -76,14 +81,15 @@ class PackedLinear(nn.Linear):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def _slabs(self) -> Iterator[tuple[slice, Tensor]]:
-        step = (
-            max(1, SLAB.get(self.weight.device.type, 2**24) // self.in_features // ROW_MULTIPLE)
-            * ROW_MULTIPLE
-        )
+        """The weight in fp32 and without `offset`, a few rows at a time."""
+        budget = SLAB.get(self.weight.device.type, SLAB_ELSEWHERE)
+        blocks = max(1, budget // (self.in_features * ROW_MULTIPLE))
+        step = blocks * ROW_MULTIPLE
         for start in range(0, self.out_features, step):
             rows = slice(start, start + step)
             scales = self.scales[rows, None]
-            yield rows, self._levels(rows)[: len(scales), : self.in_features].mul_(scales)
+            unpadded = self._levels(rows)[: len(scales), : self.in_features]
+            yield rows, unpadded.mul_(scales)
 
     def _levels(self, rows: slice) -> Tensor:
         """Those rows in fp32, before `scales`."""
@@ -95,7 +101,10 @@ class PackedLinear(nn.Linear):
 
 
 class Int8Linear(PackedLinear):
-    """`weight` is int8 [out, 1, in]. The middle axis makes code that takes it for floats fail, and not round."""
+    """`weight` is int8 [out, 1, in].
+
+    The middle axis makes code that takes it for floats fail, where it would otherwise round.
+    """
 
     def __init__(
         self,
@@ -109,21 +118,25 @@ class Int8Linear(PackedLinear):
         self.refresh()
 
     def refresh(self) -> None:
-        """Call this after changing `scales`. A step needs them in bf16, and torch.compile cannot cast them there."""
+        """Call this after changing `scales`.
+
+        A decode step needs them in bf16, and torch.compile cannot cast them there.
+        """
         self._step_scales = self.scales.to("cpu", torch.bfloat16)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: object) -> None:
+    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self.refresh()
 
     def _decode(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling() or len(x) > 1:
             return super()._decode(x)
-        # This compiles to one loop over the bytes, which is quicker than the packed product and does not round to bf16.
+        # This compiles to one loop over the bytes. That is quicker than the packed product, and
+        # does not round to bf16.
         out = (self.weight[:, 0].float() * x.float()).sum(dim=1) * self.scales
         return _shifted(out[None], x, self.offset, self.bias)
 
-    def _levels(self, rows: Any) -> Tensor:
+    def _levels(self, rows: slice | Tensor) -> Tensor:
         return self.weight[rows, 0].float()
 
     def _product(self, x: Tensor) -> Tensor:
@@ -131,7 +144,10 @@ class Int8Linear(PackedLinear):
 
 
 class Order(NamedTuple):
-    """Rows come in blocks of `rows`, stored column by column. A byte pairs two halves of a block, or neighbours."""
+    """Rows come in blocks of `rows`, stored column by column.
+
+    A byte pairs a row from each half of a block if `halves` is set, and otherwise two neighbours.
+    """
 
     rows: int
     halves: bool
@@ -141,12 +157,11 @@ class Order(NamedTuple):
 ORDERS = (Order(32, True), Order(64, True), Order(32, False))
 
 
-@cache
+@functools.cache
 def cpu_order() -> Order | None:
-    """The order of PyTorch's int4 product on this CPU, or None if it has none that is known here."""
-    levels = torch.randint(
-        16, (2 * ROW_MULTIPLE, 32), generator=torch.Generator().manual_seed(0), device="cpu"
-    )
+    """The order of PyTorch's int4 product on this CPU, or None if it is not one of `ORDERS`."""
+    generator = torch.Generator().manual_seed(0)
+    levels = torch.randint(16, (2 * ROW_MULTIPLE, 32), generator=generator, device="cpu")
     try:
         theirs = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels.int(), 1)
     except (AttributeError, RuntimeError):
@@ -155,21 +170,25 @@ def cpu_order() -> Order | None:
 
 
 def pack(levels: Tensor, order: Order | None = None) -> Tensor:
-    """uint8 [out, in] from 0 to 15, as [out, in / 2]. With no `order`, column 2c is byte c's low nibble."""
+    """uint8 [out, in] from 0 to 15, as [out, in / 2].
+
+    With no `order`, column 2c is the low nibble of byte c.
+    """
     blocks = levels if order is None else levels.unflatten(0, (-1, order.rows)).mT
-    low, high = (
-        blocks.chunk(2, dim=-1)
-        if order and order.halves
-        else (blocks[..., 0::2], blocks[..., 1::2])
-    )
+    if order is not None and order.halves:
+        low, high = blocks.chunk(2, dim=-1)
+    else:
+        low, high = blocks[..., 0::2], blocks[..., 1::2]
     return (low | high << 4).reshape(len(levels), -1).contiguous()
 
 
 def pack_groups(levels: Tensor, group_size: int) -> Tensor:
-    """[out, in] from -8 to 7, as files hold it: uint8 [out, groups, group_size / 2], the last group padded."""
-    return pack(pad(levels + 8, (0, -levels.shape[1] % group_size)).byte()).unflatten(
-        1, (-1, group_size // 2)
-    )
+    """[out, in] from -8 to 7, as files hold it: uint8 [out, groups, group_size / 2].
+
+    The last group is padded.
+    """
+    nibbles = pad(levels + 8, (0, -levels.shape[1] % group_size)).byte()
+    return pack(nibbles).unflatten(1, (-1, group_size // 2))
 
 
 def unpack_transposed(packed: Tensor, order: Order | None = None) -> Tensor:
@@ -182,11 +201,12 @@ def unpack_transposed(packed: Tensor, order: Order | None = None) -> Tensor:
 
 
 class Int4Linear(PackedLinear):
-    """A weight is (level - 8) * step + centre, with a bf16 (step, centre) in `groups` [out, groups, 2].
+    """A weight is (level - 8) * step + centre.
 
-    `weight` is uint8 [out, groups, group size / 2]. In memory, both are padded to whole blocks of rows, and lie in
-    this CPU's order. `scales` restore what bf16 rounded off the steps: they are 1 within 2^-8, and a decode step
-    does without them.
+    `groups` is bf16 [out, groups, 2], with each group's step and centre. `weight` is uint8
+    [out, groups, group size / 2]. In memory, both are padded to whole blocks of rows, and lie in
+    this CPU's order. `scales` restore what bf16 rounded off the steps: they are 1 within 2^-8, and
+    a decode step does without them.
     """
 
     groups: Tensor
@@ -199,40 +219,41 @@ class Int4Linear(PackedLinear):
         in_features: int,
         bias: Tensor | None = None,
     ) -> None:
-        self.order, self.group_size = cpu_order(), 2 * weight.shape[2]
+        self.order = cpu_order()
+        self.group_size = 2 * weight.shape[2]
         weight, groups = self._arranged(weight, groups)
         super().__init__(weight, scales, in_features, bias, None)
         self.register_buffer("groups", groups)
         self.has_product = self.order is not None
 
     def _arranged(self, weight: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-        extra = -len(weight) % ROW_MULTIPLE
-        weight = pack(pad(unpack_transposed(weight.flatten(1)).T, (0, 0, 0, extra)), self.order)
+        """From the form in files to the one in memory."""
+        extra_rows = -len(weight) % ROW_MULTIPLE
+        levels = unpack_transposed(weight.flatten(1)).T
+        levels = pad(levels, (0, 0, 0, extra_rows))
+        groups = pad(groups.bfloat16(), (0, 0, 0, 0, 0, extra_rows))
+        groups = groups.transpose(0, 1).contiguous()
         # As integers, so that `model.to(dtype)` leaves them alone.
-        return weight, pad(groups.bfloat16(), (0, 0, 0, 0, 0, extra)).transpose(
-            0, 1
-        ).contiguous().view(torch.int16)
+        return pack(levels, self.order), groups.view(torch.int16)
 
     def _levels(self, rows: slice) -> Tensor:
-        levels = (
-            unpack_transposed(self.weight[rows], self.order)
-            .float()
-            .unflatten(0, (-1, self.group_size))
-        )
-        step, centre = (
-            part.float() for part in self.groups.view(torch.bfloat16)[:, None, rows].unbind(dim=-1)
-        )
-        return levels.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
+        levels = unpack_transposed(self.weight[rows], self.order).float()
+        grouped = levels.unflatten(0, (-1, self.group_size))  # [groups, group size, rows]
+        grids = self.groups.view(torch.bfloat16)[:, None, rows]
+        step, centre = (part.float() for part in grids.unbind(dim=-1))
+        return grouped.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
 
     def _product(self, x: Tensor) -> Tensor:
-        if padding := -self.in_features % self.group_size:
+        padding = -self.in_features % self.group_size
+        if padding:
             x = pad(x, (0, padding))
-        out = torch._weight_int4pack_mm_for_cpu(
-            x, self.weight, self.group_size, self.groups.view(torch.bfloat16)
-        )
+        groups = self.groups.view(torch.bfloat16)
+        out = torch._weight_int4pack_mm_for_cpu(x, self.weight, self.group_size, groups)
         return out[:, : self.out_features]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         rows = slice(self.out_features)
         levels = unpack_transposed(self.weight.data, self.order).T[rows]
@@ -241,20 +262,18 @@ class Int4Linear(PackedLinear):
         destination[f"{prefix}groups"] = groups.clone(memory_format=torch.contiguous_format)
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: object, **kwargs: object
+        self, state_dict: dict[str, Tensor], prefix: str, *args: object, **kwargs: object
     ) -> None:
         weight, groups = f"{prefix}weight", f"{prefix}groups"
         if weight in state_dict and groups in state_dict:
-            state_dict[weight], state_dict[groups] = self._arranged(
-                state_dict[weight], state_dict[groups]
-            )
+            arranged = self._arranged(state_dict[weight], state_dict[groups])
+            state_dict[weight], state_dict[groups] = arranged
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        self.has_product = (
-            self.order is not None and self.order == cpu_order()
-        )  # a pickle may come from another CPU
+        # A pickle may come from another CPU.
+        self.has_product = self.order is not None and self.order == cpu_order()
 
 
 def _shifted(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -263,54 +282,60 @@ def _shifted(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None)
     return out if bias is None else out + bias
 
 
+class _Context(Protocol):
+    layer: PackedLinear
+
+
 class _ExpandedProduct(torch.autograd.Function):
     """Expands the weight again for the backward pass. Saving it would undo the packing."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, layer: PackedLinear) -> Tensor:
         ctx.layer = layer
         return layer._expanded_product(x)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Any, None]:
-        return sum(
-            d_out[..., rows] @ slab.to(d_out.dtype) for rows, slab in ctx.layer._slabs()
-        ), None
+    def backward(ctx: _Context, d_out: Tensor) -> tuple[Tensor, None]:
+        parts = (d_out[..., rows] @ slab.to(d_out.dtype) for rows, slab in ctx.layer._slabs())
+        return functools.reduce(torch.add, parts), None
 
 
-def can_pack(embedding: nn.Embedding) -> bool:
+def can_pack(embedding: nn.Module) -> bool:
     """Whether `embedding` looks up a row and does no more than scale it, as Gemma's does."""
     if not isinstance(embedding, nn.Embedding) or embedding.max_norm is not None:
         return False
     ids = torch.arange(min(8, len(embedding.weight)), device=embedding.weight.device)
-    return torch.equal(embedding.forward(ids), _scaled(embedding.weight[ids], _scale_of(embedding)))
+    expected = _scaled(embedding.weight[ids], _scale_of(embedding))
+    return torch.equal(embedding.forward(ids), expected)
 
 
 class PackedEmbedding(nn.Embedding):
-    """Stands in for `original`, with the rows of `table`. If `tied`, `table` is the head, which lists and saves it."""
+    """Stands in for `original`, with the rows of `table`.
 
-    _like: Tensor
+    If `tied`, `table` is the head, and it is listed and saved only there.
+    """
 
-    def __init__(self, table: Int8Linear, original: Any, *, tied: bool) -> None:
+    _like: Tensor  # empty, and of the dtype that the rows should have
+
+    def __init__(self, table: Int8Linear, original: nn.Embedding, *, tied: bool) -> None:
         nn.Module.__init__(self)
-        self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
-        self.padding_idx, self.embed_scale, self.tied = (
-            original.padding_idx,
-            _scale_of(original),
-            tied,
-        )
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = (
-            None,
-            2.0,
-            False,
-            False,
-        )
-        self.register_buffer(
-            "_like", table.scales.new_empty(0, dtype=original.weight.dtype), persistent=False
-        )
-        self.table = table  # a submodule even when tied, so that a DataParallel replica gets its own device's
-        self._emptied = [bare_copy(original)]  # in a list, so that it is no submodule
-        self._emptied[0]._parameters = {}
+        self.num_embeddings = table.out_features
+        self.embedding_dim = table.in_features
+        self.padding_idx = original.padding_idx
+        self.max_norm = None
+        self.norm_type = 2.0
+        self.scale_grad_by_freq = False
+        self.sparse = False
+
+        self.embed_scale = _scale_of(original)
+        self.tied = tied
+        like = table.scales.new_empty(0, dtype=original.weight.dtype)
+        self.register_buffer("_like", like, persistent=False)
+        # A submodule even when tied, so that a DataParallel replica gets its own device's.
+        self.table = table
+        emptied = bare_copy(original)
+        emptied._parameters = {}
+        self._emptied = [emptied]  # in a list, so that it is no submodule
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -318,29 +343,38 @@ class PackedEmbedding(nn.Embedding):
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self.table._levels(ids) * self.table.scales[ids][..., None]
-        rows = rows if self.table.offset is None else rows + self.table.offset
+        if self.table.offset is not None:
+            rows = rows + self.table.offset
         return _scaled(rows.to(self._like.dtype), self.embed_scale)
 
     def unpacked(self) -> nn.Module:
         """The original module, with the weight that the table stands for."""
         original = copy.copy(self._emptied[0])
-        original._parameters = {
-            "weight": nn.Parameter(self.table.dequantize().to(self._like.dtype), False)
-        }
-        original._buffers, original.num_embeddings = dict(original._buffers), self.num_embeddings
+        weight = self.table.dequantize().to(self._like.dtype)
+        original._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
+        original._buffers = dict(original._buffers)
+        original.num_embeddings = self.num_embeddings
         if "embed_scale" in original._buffers:  # that of a model built empty has no value
             original.embed_scale = torch.tensor(self.embed_scale, device=self.weight.device)
         return original.train(self.training)
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        modules = super().named_modules(*args, **kwargs)
+    def named_modules(
+        self,
+        memo: set[nn.Module] | None = None,
+        prefix: str = "",
+        remove_duplicate: bool = True,
+    ) -> Iterator[tuple[str, nn.Module]]:
+        modules = super().named_modules(memo, prefix, remove_duplicate)
         yield from itertools.islice(modules, 1 if self.tied else None)
 
+    # nn.Module overloads this one, and no narrower signature fits both overloads.
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return kwargs.get("destination", {}) if self.tied else super().state_dict(*args, **kwargs)
+        if self.tied:
+            return kwargs.get("destination", {})
+        return super().state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: object, **kwargs: object
+        self, state_dict: dict[str, Tensor], prefix: str, *args: object, **kwargs: object
     ) -> None:
         if self.tied:  # the head loads the table, so here it is neither missing nor changed
             state_dict.update(self.table.state_dict(prefix=f"{prefix}table."))

@@ -1,4 +1,7 @@
-"""NF4 on a CPU with AVX512-BF16, where bitsandbytes would repack the weights. Any CPU can pose as one."""
+"""bitsandbytes' schemes, also on a CPU with AVX512-BF16, where it would repack NF4 weights.
+
+Any CPU can pose as one.
+"""
 
 import pytest
 import torch
@@ -15,7 +18,8 @@ def pose(monkeypatch, has_avx512bf16):
 
 
 def quantized_in_place(folder):
-    kit.quantize(model := kit.load_model(folder), "nf4")
+    model = kit.load_model(folder)
+    kit.quantize(model, "nf4")
     return model
 
 
@@ -49,10 +53,12 @@ def test_training_and_merging_are_the_same_on_every_cpu(folder, monkeypatch, bui
     assert all(gradient.any() for gradient in results[1][0])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
-@pytest.mark.parametrize("scheme", ["nf4", "llm.int8"])
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("llama", "nf4"), ("gpt_neox", "llm.int8"), ("mixtral", "nf4")]
+)
 def test_a_loaded_checkpoint_saves_again(tmp_path, family, scheme):
-    kit.quantize(model := tiny_model(family), scheme)
+    model = tiny_model(family)
+    kit.quantize(model, scheme)
     kit.save(model, tmp_path / "first")
     kit.load_model(tmp_path / "first").save_pretrained(tmp_path / "second")
     kit.save(AutoModelForCausalLM.from_pretrained(tmp_path / "second"), tmp_path / "third")

@@ -16,11 +16,10 @@ def random(*shape, seed=0):
 
 
 def packed(weight, bias, group_size):
-    return (
-        to_int4(weight, bias, group_size)
-        if group_size
-        else to_int8(weight, bias, centred=len(weight) % 2 == 0)
-    )
+    """A `group_size` of 0 means int8, which is centred for every other number of rows."""
+    if group_size:
+        return to_int4(weight, bias, group_size)
+    return to_int8(weight, bias, centred=len(weight) % 2 == 0)
 
 
 def relative_error(got, expected):
@@ -34,9 +33,8 @@ def by_the_documented_layout(state, width):
         levels = weight[:, 0].double()
     else:
         step, centre = state["groups"].double()[..., None].unbind(dim=2)
-        levels = (
-            torch.stack([weight % 16, weight // 16], dim=-1).flatten(2).double() - 8
-        ) * step + centre
+        nibbles = torch.stack([weight % 16, weight // 16], dim=-1).flatten(2)
+        levels = (nibbles.double() - 8) * step + centre
     return levels.flatten(1)[:, :width] * state["scales"][:, None] + state.get("offset", 0)
 
 
@@ -47,7 +45,8 @@ def by_the_documented_layout(state, width):
     st.booleans(),
 )
 def test_every_path_multiplies_by_the_saved_weight(rows, width, group_size, with_bias):
-    original, bias = random(rows, width), random(rows) if with_bias else None
+    original = random(rows, width)
+    bias = random(rows) if with_bias else None
     layer = packed(original, bias, group_size)
     weight = by_the_documented_layout(layer.state_dict(), width)
     assert relative_error(original, weight) < (0.11 if group_size else 0.01)
@@ -71,7 +70,8 @@ def test_a_decode_step_never_expands_the_weight(group_size, product):
     with torch.profiler.profile(acc_events=True) as profile:
         layer(random(1, 1, 64))
     ran = {event.name for event in profile.events()}
-    assert f"aten::{product}" in ran and "aten::matmul" not in ran
+    assert f"aten::{product}" in ran
+    assert "aten::matmul" not in ran
 
 
 @pytest.mark.parametrize("order", [None, *layers.ORDERS])
@@ -90,7 +90,8 @@ def test_the_saved_form_is_the_same_on_every_cpu(monkeypatch, order):
 
 
 def test_slabs_join_up(monkeypatch):
-    layer, x = to_int4(random(200, 64), None, 32), random(2, 3, 64)
+    layer = to_int4(random(200, 64), None, 32)
+    x = random(2, 3, 64)
     whole = layer(x)
     monkeypatch.setitem(layers.SLAB, DEVICE, 1)
     torch.testing.assert_close(layer(x), whole)
@@ -99,16 +100,16 @@ def test_slabs_join_up(monkeypatch):
 @pytest.mark.parametrize("group_size", [0, 32])
 def test_rows_of_zeros_stay_zero(group_size):
     layer = packed(torch.zeros(5, 32, device=DEVICE), None, group_size)
-    assert layer.dequantize().abs().max() < 1e-20 and layer(random(1, 1, 32)).abs().max() < 1e-20
+    assert layer.dequantize().abs().max() < 1e-20
+    assert layer(random(1, 1, 32)).abs().max() < 1e-20
 
 
 def test_compensation_lowers_the_error_on_correlated_inputs():
-    weight, mixing = (
-        random(48, 160),
-        random(160, 160, seed=1) * torch.logspace(0, -2, 160, device=DEVICE)[:, None],
-    )
+    weight = random(48, 160)
+    mixing = random(160, 160, seed=1) * torch.logspace(0, -2, 160, device=DEVICE)[:, None]
     seen, unseen = (random(2000, 160, seed=seed) @ mixing for seed in (2, 3))
-    plain, compensated = (to_int4(weight, None, 32, hessian) for hessian in (None, seen.T @ seen))
-    assert relative_error(compensated(unseen), unseen @ weight.T) < 0.5 * relative_error(
-        plain(unseen), unseen @ weight.T
-    )
+
+    def error_with(hessian):
+        return relative_error(to_int4(weight, None, 32, hessian)(unseen), unseen @ weight.T)
+
+    assert error_with(seen.T @ seen) < 0.5 * error_with(None)

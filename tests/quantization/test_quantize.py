@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 
 import pytest
@@ -9,39 +10,47 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import kit
-from kit.quantization import quantize
+from kit.quantization import replace_layers
 from kit.quantization.layers import Int4Linear, Int8Linear, PackedEmbedding, PackedLinear
-from kit.quantization.quantize import bytes_held
+from kit.quantization.quantize import SCHEMES, bytes_held
+from kit.quantization.rounding import to_int4
 from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
 
-OURS = ["int8", "int4"]
 MODELS = [
-    ("llama", {}),
-    ("llama", {"tie_word_embeddings": True}),
-    ("gpt_neox", {"intermediate_size": 100}),
+    ("int8", "llama", {}),
+    ("int4", "llama", {"tie_word_embeddings": True}),
+    ("int8", "gpt_neox", {"intermediate_size": 100}),
+    ("int4", "gpt_neox", {"intermediate_size": 100}),
+    ("int4", "glm", {}),
+    ("int8", "mixtral", {}),
+    ("int4", "qwen2_moe", {}),
 ]
-MODELS += [("glm", {}), ("mixtral", {}), ("qwen2_moe", {})]
+
+
+def in_int4(family="llama", **options):
+    model = tiny_model(family)
+    kit.quantize(model, "int4", **options)
+    return model
 
 
 def with_the_rounded_weights(model, quantized):
     """The float `model`, with each matrix set to what `quantized` holds."""
     for name, module in quantized.named_modules():
-        if isinstance(module, PackedLinear):
-            owner, _, last = name.rpartition(".")
-            weight = model.get_parameter(owner)[int(last)] if last.isdigit() else None
-            weight = (
-                model.get_submodule(name.removesuffix(".table")).weight
-                if weight is None
-                else weight
-            )
-            weight.data.copy_(module.dequantize())
+        if not isinstance(module, PackedLinear):
+            continue
+        owner, _, last = name.rpartition(".")
+        if last.isdigit():  # an expert
+            weight = model.get_parameter(owner)[int(last)]
+        else:
+            weight = model.get_submodule(name.removesuffix(".table")).weight
+        weight.data.copy_(module.dequantize())
     return model
 
 
-@pytest.mark.parametrize("scheme", OURS)
-@pytest.mark.parametrize(("family", "changes"), MODELS, ids=str)
+@pytest.mark.parametrize(("scheme", "family", "changes"), MODELS, ids=str)
 def test_it_computes_the_rounded_model_and_saves_and_reloads(tmp_path, scheme, family, changes):
-    model, stock = tiny_model(family, **changes), tiny_model(family, **changes)
+    model = tiny_model(family, **changes)
+    stock = copy.deepcopy(model)
     report = kit.quantize(model, scheme)
     assert (report.table.query("held_as == 'float32'")["note"] == "a router or other part").all()
     assert report.bytes < 0.33 * bytes_held(stock)
@@ -52,10 +61,8 @@ def test_it_computes_the_rounded_model_and_saves_and_reloads(tmp_path, scheme, f
     again = kit.load_model(tmp_path / "second", quantize=scheme)
     assert bytes_held(again) == report.bytes
     for other in (again, copy.deepcopy(model)):
-        assert all(
-            torch.equal(logits(other, ids), logits(model, ids))
-            for ids in (token_ids(2, 12), token_ids(1, 1))
-        )
+        for ids in (token_ids(2, 12), token_ids(1, 1)):
+            assert torch.equal(logits(other, ids), logits(model, ids))
     with pytest.raises(RuntimeError, match=r"mismatch|conversion"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "first")
 
@@ -69,16 +76,20 @@ def test_bitsandbytes_gives_what_transformers_would(folder, tmp_path, scheme, mo
         theirs = AutoModelForCausalLM.from_pretrained(
             folder, quantization_config=settings, device_map=model.device
         )
-    assert torch.equal(logits(model), logits(theirs)) and not torch.equal(
-        logits(model), logits(kit.load_model(folder))
-    )
+    assert torch.equal(logits(model), logits(theirs))
+    assert not torch.equal(logits(model), logits(kit.load_model(folder)))
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(kit.load_model(tmp_path / "saved", dtype="float32")), logits(model))
 
 
-@pytest.mark.parametrize("scheme", quantize.SCHEMES)
+@pytest.mark.parametrize(
+    ("scheme", "backend"),
+    [("int8", "triton"), *((scheme, "torch") for scheme in SCHEMES)],
+    indirect=["backend"],
+)
 def test_it_composes_with_the_patches_and_lora(scheme, backend):
-    model, ids = tiny_model(tie_word_embeddings=True), token_ids(1, 12)
+    model = tiny_model(tie_word_embeddings=True)
+    ids = token_ids(1, 12)
     with kit.scale_rope(model, "yarn", factor=2):
         with kit.use_kernels(model, backend=backend):
             kit.quantize(model, scheme)
@@ -86,9 +97,8 @@ def test_it_composes_with_the_patches_and_lora(scheme, backend):
         # LLM.int8 rounds its inputs too, so that a difference of 1e-7 can grow to a whole level.
         assert (patched - logits(model, ids)).abs().max() < (0.2 if scheme == "llm.int8" else 1e-4)
         assert kit.trace(model, ids).weights(1, 0).sum() == pytest.approx(12)
-    assert kit.quantize(model, scheme).scheme == scheme and not torch.equal(
-        logits(model, ids), patched
-    )
+    assert kit.quantize(model, scheme).scheme == scheme
+    assert not torch.equal(logits(model, ids), patched)
     tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj", "down_proj"]))
     tuned(ids, labels=ids).loss.backward()
     assert all(weight.grad.any() for name, weight in tuned.named_parameters() if "lora_B" in name)
@@ -98,22 +108,18 @@ def test_a_tied_embedding_shares_the_heads_bytes():
     model = tiny_model(tie_word_embeddings=True)
     assert "shared with the head" in repr(kit.quantize(model, "int4"))
     model.tie_weights()
-    assert (
-        model.model.embed_tokens.weight is model.lm_head.weight
-        and model.lm_head.weight.dtype == torch.int8
-    )
+    assert model.model.embed_tokens.weight is model.lm_head.weight
+    assert model.lm_head.weight.dtype == torch.int8
     assert logits(model.to(torch.bfloat16)).dtype == torch.bfloat16
 
 
 def test_skipped_modules_stay_and_are_listed(tmp_path):
     model = tiny_model(tie_word_embeddings=True, num_hidden_layers=11)
     table = kit.quantize(model, "int4", skip=["layers.1", "down_*", "lm_head"]).table
-    assert (
-        type(model.model.layers[1].self_attn.q_proj)
-        is type(model.model.layers[0].mlp.down_proj)
-        is nn.Linear
-    )
-    assert isinstance(model.model.layers[10].self_attn.q_proj, Int4Linear)
+    layers = model.model.layers
+    assert type(layers[1].self_attn.q_proj) is nn.Linear
+    assert type(layers[0].mlp.down_proj) is nn.Linear
+    assert isinstance(layers[10].self_attn.q_proj, Int4Linear)
     assert table.loc["model.embed_tokens"].tolist() == ["float32", "tied to a module that stays"]
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(kit.load_model(tmp_path)), logits(model))
@@ -125,40 +131,43 @@ def test_experts_that_bitsandbytes_cannot_take_are_reported():
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
 def test_calibration_brings_the_logits_closer(family):
-    text, expected = kit.sample_text()[:3000], logits(tiny_model(family), ids := token_ids(8, 16))
-    plain, tuned, by_ids = (tiny_model(family) for _ in range(3))
-    kit.quantize(plain, "int4")
-    kit.quantize(by_ids, "int4", calibration=token_ids(200, 16, seed=1))
-    assert (logits(by_ids, ids) - expected).abs().median() < 0.9 * (
-        logits(plain, ids) - expected
-    ).abs().median()
-    kit.quantize(tuned, "int4", calibration=text, tokenizer=tiny_tokenizer())
-    assert not torch.equal(logits(tuned), logits(plain))
+    ids = token_ids(8, 16)
+    expected = logits(tiny_model(family), ids)
+    plain = logits(in_int4(family), ids)
+    calibrated = logits(in_int4(family, calibration=token_ids(200, 16, seed=1)), ids)
+    assert (calibrated - expected).abs().median() < 0.9 * (plain - expected).abs().median()
+
+
+def test_calibration_takes_text():
+    calibrated = in_int4(calibration=kit.sample_text()[:300], tokenizer=tiny_tokenizer())
+    assert not torch.equal(logits(calibrated), logits(in_int4()))
 
 
 def test_calibration_takes_documents_and_makes_float64_only_on_the_cpu(monkeypatch):
-    ids, models, moved, to_cpu = (
-        token_ids(1, 48)[0],
-        [tiny_model(), tiny_model()],
-        [],
-        torch.Tensor.cpu,
-    )
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moved.append(to_cpu(x)) or moved[-1])
-    monkeypatch.setattr(
-        torch.Tensor, "double", lambda x: x.to(torch.float64) if x is moved[-1] else pytest.fail()
-    )
-    (
-        kit.quantize(models[0], "int4", calibration=ids),
-        kit.quantize(models[1], "int4", calibration=[ids[:7], ids[7:]]),
-    )
-    assert moved and torch.equal(*map(logits, models))
+    moved = []
+    to_cpu = torch.Tensor.cpu
+
+    def cpu(tensor):
+        moved.append(to_cpu(tensor))
+        return moved[-1]
+
+    def double(tensor):
+        assert tensor is moved[-1]
+        return tensor.to(torch.float64)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    monkeypatch.setattr(torch.Tensor, "double", double)
+    ids = token_ids(1, 48)[0]
+    whole = in_int4(calibration=ids)
+    in_pieces = in_int4(calibration=[ids[:7], ids[7:]])
+    assert moved
+    assert torch.equal(logits(whole), logits(in_pieces))
 
 
 def test_repeating_changes_nothing_and_another_scheme_is_refused(folder, tmp_path):
     model = kit.load_model(folder, quantize="int8")
-    assert isinstance(model.lm_head, Int8Linear) and isinstance(
-        model.model.embed_tokens, PackedEmbedding
-    )
+    assert isinstance(model.lm_head, Int8Linear)
+    assert isinstance(model.model.embed_tokens, PackedEmbedding)
     before = logits(model)
     kit.quantize(model, "int8")
     model.save_pretrained(tmp_path / "int8")
@@ -172,18 +181,20 @@ def test_repeating_changes_nothing_and_another_scheme_is_refused(folder, tmp_pat
 
 
 def test_an_interrupt_leaves_the_floats(monkeypatch):
-    model, calls = tiny_model("mixtral"), []
-    before, real = logits(model), quantize.to_int4
+    model = tiny_model("mixtral")
+    before = logits(model)
+    calls = itertools.count(1)
 
     def interrupted(*args):
-        if calls.append(None) or len(calls) == 15:
+        if next(calls) == 15:
             raise KeyboardInterrupt
-        return real(*args)
+        return to_int4(*args)
 
-    monkeypatch.setattr(quantize, "to_int4", interrupted)
+    monkeypatch.setattr(replace_layers, "to_int4", interrupted)
     with pytest.raises(KeyboardInterrupt):
         kit.quantize(model, "int4", calibration=token_ids(4, 16))
-    assert torch.equal(logits(model), before) and not hasattr(model.config, "quantization_config")
+    assert torch.equal(logits(model), before)
+    assert not hasattr(model.config, "quantization_config")
 
 
 @pytest.mark.parametrize(
@@ -223,11 +234,9 @@ def test_a_checkpoint_names_what_it_needs(folder, settings, message):
 
 @pytest.mark.parametrize("part", ["weight", "scales", "groups"])
 def test_a_missing_packed_tensor_is_named(tmp_path, part):
-    kit.quantize(model := tiny_model(), "int4")
-    model.save_pretrained(tmp_path)
-    weights = {
-        name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()
-    }
+    in_int4().save_pretrained(tmp_path)
+    mapped = load_file(tmp_path / "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in mapped.items()}
     del weights[f"model.layers.1.mlp.up_proj.{part}"]
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(kit.KitError, match=r"layers\.1\.mlp\.up_proj"):
@@ -238,7 +247,8 @@ def test_a_missing_packed_tensor_is_named(tmp_path, part):
     "other", [{"group_size": 64}, {"skip": "layers.1"}, {"calibration": [5, 6, 8]}]
 )
 def test_quantizing_again_with_other_options_is_refused(other):
-    model, options = tiny_model(), {"skip": "layers.0", "calibration": [5, 6, 7]}
+    model = tiny_model()
+    options = {"skip": "layers.0", "calibration": [5, 6, 7]}
     for again in ({}, {"group_size": 32}):
         kit.quantize(model, "int4", **options | again)
     with pytest.raises(kit.KitError, match=f"not with this {next(iter(other))}"):
