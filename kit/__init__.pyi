@@ -46,8 +46,8 @@ from .tracing.trace import load_trace as load_trace
 from .tracing.trace import trace as trace
 from .training.adapters import add_lora as add_lora
 from .training.adapters import add_prompt as add_prompt
+from .training.family_settings import apply_family_settings as apply_family_settings
 from .training.new_tokens import resize_vocab as resize_vocab
-from .training.prepare import apply_family_settings as apply_family_settings
 from .training.prepare import prepare_for_training as prepare_for_training
 from .training.save import save as save
 from .training.value_head import add_value_head as add_value_head

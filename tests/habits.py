@@ -5,13 +5,12 @@ import sys
 
 
 def interrupted(function, line):
-    """Call `function`, and raise KeyboardInterrupt at the `line`-th line that the kit executes. True if that fired."""
+    """Call `function`, with a KeyboardInterrupt at the kit's `line`-th line. True if that fired."""
     try:
-        return (
-            lines_run(function, stop_at=line) > line
-        )  # Python drops an interrupt while it closes a generator
+        count = lines_run(function, stop_at=line)
     except KeyboardInterrupt:
         return True
+    return count > line  # Python drops an interrupt while it closes a generator
 
 
 def lines_run(function, stop_at=None):
@@ -23,12 +22,12 @@ def lines_run(function, stop_at=None):
             raise KeyboardInterrupt
         return on_line
 
+    def on_call(frame, *_):
+        in_the_kit = frame.f_globals.get("__name__", "").startswith("kit.")
+        return on_line if in_the_kit else None
+
     previous = sys.gettrace()
-    sys.settrace(
-        lambda frame, *_: (
-            on_line if frame.f_globals.get("__name__", "").startswith("kit.") else None
-        )
-    )
+    sys.settrace(on_call)
     try:
         function()
     finally:
@@ -37,10 +36,10 @@ def lines_run(function, stop_at=None):
 
 
 def replica_on(module, weights):
-    """What nn.DataParallel makes of `module` on another device, which holds the parameters of `weights`."""
+    """What nn.DataParallel makes of `module` on a device that has the parameters of `weights`."""
     twin = module._replicate_for_data_parallel()
     twin._modules = {
-        name: child and replica_on(child, weights._modules[name])
+        name: None if child is None else replica_on(child, weights._modules[name])
         for name, child in module._modules.items()
     }
     for name, weight in weights._parameters.items():

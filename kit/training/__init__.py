@@ -1,1 +1,1 @@
-"""Training a model: preparing it, adding adapters, new tokens or a value head, and saving the result."""
+"""Preparing a model for training, adding adapters, new tokens or a value head, and saving it."""

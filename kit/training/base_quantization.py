@@ -4,7 +4,7 @@ The record is read from the live model, so it is the same whoever quantized that
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +16,34 @@ from kit.model.quantized import is_packed, scheme_of
 from kit.model.state import model_state, update_state
 from kit.quantization.bnb import BNB_SCHEMES, check_installed, to_bnb
 from kit.quantization.layers import Int4Linear
-from kit.quantization.quantize import HELD_AS, held_options, quantize, record
+from kit.quantization.quantize import HELD_AS, quantize, record
 from kit.training.base_weights import plain_name
 
 INT4_PARTS = ("weight", "groups", "scales")
 
 
-def quantization_record(model: nn.Module) -> dict[str, object] | None:
-    """The scheme and its settings, as JSON. It is None for a float model."""
+class QuantizationRecord(TypedDict, total=False):
+    """As an adapter's settings hold it. Any other tool's scheme has only its name."""
+
+    scheme: str
+    # For the kit's schemes:
+    group_size: int | None
+    calibrated: bool
+    # For bitsandbytes', its config and the modules that it quantized:
+    settings: dict[str, object]
+    modules: list[str]
+
+
+def quantization_record(model: nn.Module) -> QuantizationRecord | None:
+    """It is None for a float model."""
     scheme = scheme_of(model)
     if scheme is None:
         return None
     outer = find_outer(model)
     settings = outer.config.quantization_config
     if is_packed(settings):
-        group_size = held_options(model).get("group_size")
+        group_sizes = (layer.group_size for layer in _int4_layers(model).values())
+        group_size = next(group_sizes, None)
         return {"scheme": scheme, "group_size": group_size, "calibrated": "calibrated" in settings}
     if scheme not in BNB_SCHEMES:
         return {"scheme": scheme}
@@ -55,7 +68,7 @@ def calibrated_weights(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def check_restorable(recorded: Mapping[str, Any], *, has_weights: bool, adapter: str) -> None:
+def check_restorable(recorded: QuantizationRecord, *, has_weights: bool, adapter: str) -> None:
     """Refuse a record that does not say how to get from the floats to the adapter's base."""
     scheme = recorded["scheme"]
     needs_weights = recorded.get("calibrated") and not has_weights
@@ -70,7 +83,7 @@ def check_restorable(recorded: Mapping[str, Any], *, has_weights: bool, adapter:
 @torch.no_grad()
 def restore_quantization(
     model: nn.Module,
-    recorded: Mapping[str, Any],
+    recorded: QuantizationRecord,
     floats: list[str],
     calibrated: Mapping[str, Tensor],
 ) -> None:
@@ -90,7 +103,7 @@ def restore_quantization(
     update_state(model, quantized_with={**state.quantized_with, "calibration": "from an adapter"})
 
 
-def _restore_bnb(model: nn.Module, recorded: Mapping[str, Any]) -> None:
+def _restore_bnb(model: nn.Module, recorded: QuantizationRecord) -> None:
     check_installed(recorded["scheme"])
     config = BitsAndBytesConfig.from_dict(dict(recorded["settings"]))
     names = [name for name, _ in model.named_modules() if name in recorded["modules"]]

@@ -3,9 +3,9 @@
 import copy
 import json
 import shutil
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import peft
 from safetensors.torch import save_file
@@ -46,93 +46,110 @@ from kit.writing import PathLike, as_folder, replacing_files
 
 # An adapter has the lowest version that can read it. Version 2 has `quantization` or `patches`.
 ADAPTER_VERSIONS = (1, 2)
-# Each optional file of an adapter, by the key in its settings that says whether the file belongs to this save.
+# An adapter's optional files, each by the key in its settings that says whether the save has it.
 EXTRA_FILES = {
     "new_rows": "new_rows.safetensors",
     "base_weights": "base_weights.safetensors",
     "calibrated_weights": "calibrated_weights.safetensors",
 }
 HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+Weights = dict[str, Tensor]
 
 
 def save(
     model: nn.Module, folder: PathLike, *, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> None:
-    """Save a model, the adapter of a peft model, or a value head with either. A failure leaves `folder` as it was.
+    """Save a model, the adapter of a peft model, or a value head with either.
 
-    It replaces an older save of the same kind, and refuses a folder with one of another kind.
     Quantization, new tokens, a RoPE scaling, a remapping and ablations are saved. A patch that is
-    made of your own functions is left out, with a warning.
+    made of your own functions is left out, with a warning. A failure leaves `folder` as it was.
+
+    Args:
+        model: A transformers model, or the result of `add_lora`, `add_prompt` or `add_value_head`.
+        folder: Where to save. An older save of the same kind is replaced, and a folder with one of
+            another kind is refused. Other files stay.
+        tokenizer: A tokenizer to save too. By default it is any that `resize_vocab` was given.
+
+    Example:
+        >>> kit.scale_rope(model, "yarn", factor=2)
+        >>> kit.save(model, "longer", tokenizer=tokenizer)
+        >>> kit.read_spec("longer").rope.kind
+        'yarn'
     """
     tuned = find_adapter(model)
     folder = as_folder(folder)
     if tuned is not None and is_source_of(folder, model):
         raise KitError(
-            f"{folder} holds the model that this adapter needs. Save the adapter in a folder of its own."
+            f"{folder} holds the model that this adapter needs. "
+            "Save the adapter in a folder of its own."
         )
     if hasattr(model, "indices"):
         raise KitError(
-            "The result of load_blocks cannot be saved. To save the first layers, use kit.load(layers=n)."
+            "The result of load_blocks cannot be saved. "
+            "To save the first layers, use kit.load(layers=n)."
         )
-    _write(model, folder, tokenizer)
+    _write(model, folder, tokenizer, {})
 
 
 def save_pretrained(model: nn.Module, save_directory: PathLike, **options: object) -> None:
-    """The method of a peft model or a value head, so that `Trainer`'s checkpoints are as complete as `save`'s."""
+    """The method of a peft model or a value head, so that `Trainer` saves as `save` does."""
     if options.get("is_main_process", True):
-        _write(model, as_folder(save_directory), None, **options)
+        _write(model, as_folder(save_directory), None, options)
 
 
-def find_adapter(model: PreTrainedModel) -> peft.PeftModel | None:
+def find_adapter(model: nn.Module) -> peft.PeftModel | None:
     """The peft model that `model` is, or that put a LoRA into it. None if there is none.
 
-    A peft model outlives its adapter, and would then save an empty file or another adapter's weights.
+    A peft model outlives its adapter, and would then save an empty file or another adapter's
+    weights, so such a one is refused.
     """
-    outer, model = find_outer(model), getattr(model, "_orig_mod", model)  # torch.compile wraps it
-    model = model._modules.get("pretrained_model", model)  # and so does a value head
-    in_model = vars(outer).get("peft_config")
-    if not isinstance(model, peft.PeftModel):
-        tuned = model_state(outer).peft_model
-        if in_model and (tuned is None or tuned.peft_config is not in_model):
+    outer = find_outer(model)
+    inside = vars(outer).get("peft_config")  # a LoRA has its config there, and a prompt does not
+    wrapper = _uncompiled(model)
+    under_head = wrapper._modules.get("pretrained_model", wrapper)
+    if isinstance(under_head, peft.PeftModel):
+        is_prompt = under_head.active_peft_config.is_prompt_learning
+        expected = None if is_prompt else under_head.peft_config
+        if inside is not expected:
             raise KitError(
-                "This model has an adapter inside it. Pass the peft model that holds it."
+                "This adapter is no longer in its model: it was merged, or replaced by another. "
+                "Use the model that kit.merge_adapter, kit.add_lora or kit.add_prompt returned "
+                "last."
             )
-        return tuned if in_model else None
-    if in_model is not (None if model.active_peft_config.is_prompt_learning else model.peft_config):
-        raise KitError(
-            "This adapter is no longer in its model: it was merged, or replaced by another. "
-            "Use the model that kit.merge_adapter, kit.add_lora or kit.add_prompt returned last."
-        )
-    return model
+        return under_head
+    if not inside:
+        return None
+    tuned = model_state(outer).peft_model
+    if tuned is None or tuned.peft_config is not inside:
+        raise KitError("This model has an adapter inside it. Pass the peft model that holds it.")
+    return tuned
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
 
 
 def _write(
-    model: nn.Module, folder: Path, tokenizer: PreTrainedTokenizerBase | None, **options: Any
+    model: nn.Module,
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: Mapping[str, object],
 ) -> None:
-    outer, tuned, head = find_outer(model), find_adapter(model), {}
-    if (v_head := getattr(model, "_orig_mod", model)._modules.get("v_head")) is not None:
-        by_trainer, gathered = (
-            "state_dict" in options,
-            options.pop("state_dict", None) or {},
-        )  # if they are sharded
-        head = {
-            f"v_head.{name}": x
-            for name, x in (_part(gathered, "v_head.") or v_head.state_dict()).items()
-        }
-        options["state_dict"] = _part(gathered, "pretrained_model.") or None
-        if (
-            by_trainer and tuned is None
-        ):  # `Trainer` resumes from the model's file alone, so the head goes there too
-            options["state_dict"] = (options["state_dict"] or outer.state_dict()) | head
-    whole = tuned is None and (not head or _differs_from_its_checkpoint(outer))
-    if (tokenizer := model_state(model).tokenizer if tokenizer is None else tokenizer) is not None:
+    """`options` are those of a call of `save_pretrained`."""
+    outer = find_outer(model)
+    tuned = find_adapter(model)
+    head, weights = _head_and_weights(model, options)
+    kinds = _kinds_to_write(outer, has_adapter=tuned is not None, has_head=bool(head))
+    if tokenizer is None:
+        tokenizer = model_state(model).tokenizer
+    if tokenizer is not None:
         check_tokenizer(tokenizer)
-    written = {"model": whole, "adapter": tuned is not None, "value head": bool(head)}
-    kinds = {kind for kind, is_written in written.items() if is_written}
     check_folder(folder, model, kinds)
     for name in unsaved_patches(model):
-        message = f"The patch {name!r} is made of your own functions, so it was not saved."
-        warn_user(f"{message} Apply it again after loading.")
+        warn_user(
+            f"The patch {name!r} is made of your own functions, so it was not saved. "
+            "Apply it again after loading."
+        )
 
     with replacing_files(folder, partial(outdated_files, folder, kinds)) as staging, quietly():
         length = extended_length(find_decoder(model).config, active_remapping(model))
@@ -140,9 +157,9 @@ def _write(
             tokenizer.save_pretrained(staging)
             _lengthen_tokenizer(staging, length)
         if tuned is not None:
-            _write_adapter(tuned, staging, folder, **options)
-        elif whole:
-            _write_model(outer, staging, options.get("state_dict"))
+            _write_adapter(tuned, staging, folder, {**options, "state_dict": weights or None})
+        elif "model" in kinds:
+            _write_model(outer, staging, weights)
             if tokenizer is None and length and not tokenizer_is_outdated(folder, kinds, staging):
                 _copy_tokenizer(folder, staging)
                 _lengthen_tokenizer(staging, length)
@@ -152,102 +169,40 @@ def _write(
             (staging / "README.md").unlink(missing_ok=True)
 
 
-def _write_model(
-    outer: PreTrainedModel, staging: Path, state_dict: dict[str, Tensor] | None
-) -> None:
-    """Write a transformers model, or refuse one that would not load again."""
-    if outer.get_output_embeddings() is None:
-        raise KitError(
-            f"This {type(outer).__name__} has no LM head, so it could not be loaded as a language model."
-        )
-    count, stated = (
-        len(layer_stack(outer)),
-        getattr(find_decoder(outer).config, "num_hidden_layers", None),
-    )
-    if count != stated and count != len(layer_stack(empty_model(outer.config))):
-        raise KitError(
-            f"This model has {count} layers, and its config says {stated}. Set config.num_hidden_layers."
-        )
-    for name, rule in MODULES_TO_PATCH_FOR_QUANTIZATION.items():
-        applies = getattr(outer, "quantization_method", None) in rule["quantization_methods"]
-        if applies and any(type(module).__name__ == name for module in outer.modules()):
-            raise KitError(
-                f"transformers would rebuild the {name} of this quantized model on loading, and then not find their "
-                'weights. Save the float model and load it with quantize=, or use "int8" or "int4".'
-            )
-    forget_unpacking(outer)
-    outer.save_pretrained(staging, state_dict=state_dict)
-    config = copy.deepcopy(
-        outer.config
-    )  # as before `prepare_for_training`, whose settings would break generation
-    config.get_text_config().update(model_state(outer).inference_settings or {})
-    set_patch_keys(config, patches_to_save(outer).as_json)
-    config.save_pretrained(staging)
+def _head_and_weights(model: nn.Module, options: Mapping[str, object]) -> tuple[Weights, Weights]:
+    """The tensors of any value head, and any that are to be saved in place of the model's own.
+
+    `Trainer` always passes a `state_dict`. It is None unless the weights are sharded over ranks.
+    """
+    given = options.get("state_dict")
+    gathered = dict(given) if isinstance(given, Mapping) else {}
+    v_head = _uncompiled(model)._modules.get("v_head")
+    if v_head is None:
+        return {}, gathered
+    head = {name: tensor for name, tensor in gathered.items() if name.startswith("v_head.")}
+    if not head:
+        head = v_head.state_dict(prefix="v_head.")
+    weights = _under("pretrained_model.", gathered)
+    if "state_dict" in options and find_adapter(model) is None:
+        # `Trainer` resumes from the model's file alone, so the head goes there too.
+        if not weights:
+            weights = find_outer(model).state_dict()
+        weights |= head
+    return head, weights
 
 
-def _write_adapter(tuned: peft.PeftModel, staging: Path, folder: Path, **options: Any) -> None:
-    """peft's own files, and beside them what the model needs in order to be as it was trained."""
-    extras = {
-        "new_rows": added_rows(tuned),
-        "base_weights": changed_weights(tuned),
-        "calibrated_weights": calibrated_weights(tuned),
-    }
-    quantization = quantization_record(tuned)
-    patches = patches_to_save(tuned).as_json
-    # An empty record is kept if it says that the checkpoint's own patches were undone.
-    has_patches = bool(patches) or model_state(tuned).checkpoint_has_patches
-    settings = {
-        "version": 2 if quantization or has_patches else 1,
-        "quantization": quantization,
-        "patches": patches if has_patches else None,
-        "beside": fingerprint(folder) if holds_a_model(folder) else None,
-        "rope": active_changes(tuned),
-        "vocab_size": find_decoder(tuned).config.vocab_size,
-        "tokenizer": bool(files_in(staging, TOKENIZER_FILES)),
-        "unquantized": sorted(set(map(plain_name, skipped_modules(tuned)))),
-        "untied": model_state(tuned).untied,
-    }
-    (staging / ADAPTER_SETTINGS).write_text(
-        json.dumps(settings | {k: bool(v) for k, v in extras.items()}, indent=2)
-    )
-    for key, tensors in extras.items():
-        if tensors:
-            save_file(
-                {name: tensor.contiguous() for name, tensor in tensors.items()},
-                staging / EXTRA_FILES[key],
-            )
-    shared = [path for path in staging.iterdir() if path.is_file()]
-    options.setdefault(
-        "save_embedding_layers", False
-    )  # "auto" asks the Hub, and would save all rows for a few
-    peft.PeftModel.save_pretrained(tuned, str(staging), **options)
-    for config in staging.glob(
-        "*/adapter_config.json"
-    ):  # an adapter that is not called "default" has a subfolder
-        for path in shared:
-            shutil.copy(path, config.parent)
+def _under(prefix: str, weights: Weights) -> Weights:
+    names = [name for name in weights if name.startswith(prefix)]
+    return {name.removeprefix(prefix): weights[name] for name in names}
 
 
-def _copy_tokenizer(folder: Path, staging: Path) -> None:
-    for path in files_in(folder, TOKENIZER_FILES):
-        shutil.copyfile(path, staging / path.name)
-    if (templates := folder / "additional_chat_templates").is_dir():
-        shutil.copytree(templates, staging / templates.name)
-
-
-def _lengthen_tokenizer(staging: Path, length: float) -> None:
-    """Keep the tokenizer in `staging` from cutting texts short of `length`, whoever loads it."""
-    settings = settings_in(staging / "tokenizer_config.json")
-    if not length or not settings:
-        return
-    if (settings.get("model_max_length") or VERY_LARGE_INTEGER) < length:
-        settings["model_max_length"] = min(length, VERY_LARGE_INTEGER)
-    settings.pop("max_length", None)
-    (staging / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-    if (path := staging / "tokenizer.json").exists():  # it keeps the limit of its last call
-        core = Tokenizer.from_file(str(path))
-        core.no_truncation()
-        core.save(str(path))
+def _kinds_to_write(outer: PreTrainedModel, *, has_adapter: bool, has_head: bool) -> set[str]:
+    kinds = {"value head"} if has_head else set()
+    if has_adapter:
+        kinds.add("adapter")
+    elif not has_head or _differs_from_its_checkpoint(outer):
+        kinds.add("model")
+    return kinds
 
 
 def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:
@@ -258,9 +213,110 @@ def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:
     return bool(has_other_weights or is_patched or state.checkpoint_has_patches)
 
 
-def _part(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {
-        name.removeprefix(prefix): tensor
-        for name, tensor in state.items()
-        if name.startswith(prefix)
+def _write_model(outer: PreTrainedModel, staging: Path, weights: Weights) -> None:
+    _check_it_would_load(outer)
+    forget_unpacking(outer)
+    outer.save_pretrained(staging, state_dict=weights or None)
+    # The config is saved as before `prepare_for_training`, whose settings would break generation.
+    config = copy.deepcopy(outer.config)
+    config.get_text_config().update(model_state(outer).inference_settings or {})
+    set_patch_keys(config, patches_to_save(outer).as_json)
+    config.save_pretrained(staging)
+
+
+def _check_it_would_load(outer: PreTrainedModel) -> None:
+    if outer.get_output_embeddings() is None:
+        raise KitError(
+            f"This {type(outer).__name__} has no LM head, "
+            "so it could not be loaded as a language model."
+        )
+    count = len(layer_stack(outer))
+    stated = getattr(find_decoder(outer).config, "num_hidden_layers", None)
+    if count != stated and count != len(layer_stack(empty_model(outer.config))):
+        raise KitError(
+            f"This model has {count} layers, and its config says {stated}. "
+            "Set config.num_hidden_layers."
+        )
+    method = getattr(outer, "quantization_method", None)
+    classes = {type(module).__name__ for module in outer.modules()}
+    for name, rule in MODULES_TO_PATCH_FOR_QUANTIZATION.items():
+        if name in classes and method in rule["quantization_methods"]:
+            raise KitError(
+                f"transformers would rebuild the {name} of this quantized model on loading, and "
+                "then not find their weights. Save the float model and load it with quantize=, "
+                'or use "int8" or "int4".'
+            )
+
+
+def _write_adapter(
+    tuned: peft.PeftModel, staging: Path, folder: Path, options: Mapping[str, object]
+) -> None:
+    """peft's own files, and beside them what the model needs in order to be as it was trained."""
+    extras = {
+        "new_rows": added_rows(tuned),
+        "base_weights": changed_weights(tuned),
+        "calibrated_weights": calibrated_weights(tuned),
     }
+    settings = _adapter_settings(tuned, staging, folder)
+    for key, tensors in extras.items():
+        settings[key] = bool(tensors)
+        if tensors:
+            contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            save_file(contiguous, staging / EXTRA_FILES[key])
+    (staging / ADAPTER_SETTINGS).write_text(json.dumps(settings, indent=2))
+    own_files = [path for path in staging.iterdir() if path.is_file()]
+
+    # By default peft asks the Hub about the embedding, and would save all its rows for a few.
+    options = {"save_embedding_layers": False, **options}
+    save_with_peft: Callable[..., None] = peft.PeftModel.save_pretrained
+    save_with_peft(tuned, str(staging), **options)
+    # An adapter that is not called "default" has a subfolder.
+    for config in staging.glob("*/adapter_config.json"):
+        for path in own_files:
+            shutil.copy(path, config.parent)
+
+
+def _adapter_settings(tuned: peft.PeftModel, staging: Path, folder: Path) -> dict[str, object]:
+    state = model_state(tuned)
+    quantization = quantization_record(tuned)
+    patches = patches_to_save(tuned).as_json
+    # An empty record is kept if it says that the checkpoint's own patches were undone.
+    has_patches = bool(patches) or state.checkpoint_has_patches
+    return {
+        "version": 2 if quantization or has_patches else 1,
+        "quantization": quantization,
+        "patches": patches if has_patches else None,
+        "beside": fingerprint(folder) if holds_a_model(folder) else None,
+        "rope": active_changes(tuned),
+        "vocab_size": find_decoder(tuned).config.vocab_size,
+        "tokenizer": bool(files_in(staging, TOKENIZER_FILES)),
+        "unquantized": sorted({plain_name(name) for name in skipped_modules(tuned)}),
+        "untied": state.untied,
+    }
+
+
+def _copy_tokenizer(folder: Path, staging: Path) -> None:
+    for path in files_in(folder, TOKENIZER_FILES):
+        shutil.copyfile(path, staging / path.name)
+    templates = folder / "additional_chat_templates"
+    if templates.is_dir():
+        shutil.copytree(templates, staging / templates.name)
+
+
+def _lengthen_tokenizer(staging: Path, length: float) -> None:
+    """Keep the tokenizer in `staging` from cutting texts short of `length`, whoever loads it."""
+    config_file = staging / "tokenizer_config.json"
+    settings = dict(settings_in(config_file))
+    if not length or not settings:
+        return
+    limit = settings.get("model_max_length")
+    if isinstance(limit, int | float) and 0 < limit < length:
+        settings["model_max_length"] = min(length, VERY_LARGE_INTEGER)
+    settings.pop("max_length", None)
+    config_file.write_text(json.dumps(settings, indent=2))
+
+    core_file = staging / "tokenizer.json"
+    if core_file.exists():  # it keeps the limit of its last call
+        core = Tokenizer.from_file(str(core_file))
+        core.no_truncation()
+        core.save(str(core_file))

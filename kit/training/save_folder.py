@@ -7,10 +7,9 @@ It replaces only its own kind. An adapter or a head may share a folder with its 
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -100,18 +99,13 @@ def _saved_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
 def _holds_the_base(folder: Path, model: nn.Module) -> bool:
     """Whether the model in `folder` has the weights that `model` has under its adapter."""
     outer = find_outer(model)
-    own = {plain_name(name): tensor for name, tensor in outer.state_dict().items()}
-    weights = base_parameters(model)
-    saved_apart = {weights[name] for name in changed_weights(model)}
-    if scheme_of(model):  # training expands a packed head to floats, which are not the checkpoint's
-        for name in vocabulary_names(model):
-            own.pop(f"{plain_name(name)}.weight", None)
+    own = _checkpoint_tensors(model)
     rename = renamer(outer)
     matches = 0
     is_certain = True
     for saved_name, saved in _saved_tensors(folder):
         name, is_reshaped = (saved_name, False) if saved_name in own else rename(saved_name)
-        if is_reshaped or name not in own or weights.get(name) in saved_apart:
+        if is_reshaped or name not in own:
             continue
         # The vocabulary may have grown.
         weight = own[name][: len(saved)] if saved.ndim else own[name]
@@ -124,6 +118,18 @@ def _holds_the_base(folder: Path, model: nn.Module) -> bool:
             return False
     # Offloaded weights, and those quantized since loading, cannot be compared.
     return is_source_of(folder, model) or (is_certain and matches > 0)
+
+
+def _checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of `model` that should still be as its checkpoint has them."""
+    state = find_outer(model).state_dict()
+    tensors = {plain_name(name): tensor for name, tensor in state.items()}
+    weights = base_parameters(model)
+    saved_apart = {weights[name] for name in changed_weights(model)}
+    changed = {name for name, weight in weights.items() if weight in saved_apart}
+    if scheme_of(model):  # training expands a packed head to floats, which are not the checkpoint's
+        changed |= {f"{plain_name(name)}.weight" for name in vocabulary_names(model)}
+    return {name: tensor for name, tensor in tensors.items() if name not in changed}
 
 
 def outdated_files(folder: Path, kinds: set[str], staging: Path) -> list[Path]:
@@ -146,15 +152,17 @@ def tokenizer_is_outdated(folder: Path, kinds: set[str], staging: Path) -> bool:
     if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
         return False
     # An adapter's tokenizer wins over its base's. It stays only if the user put it there.
-    return settings_in(folder / ADAPTER_SETTINGS).get("tokenizer", True)
+    return bool(settings_in(folder / ADAPTER_SETTINGS).get("tokenizer", True))
 
 
 def _vocab_size(folder: Path) -> int | None:
     config = settings_in(folder / "config.json")
-    return (config.get("text_config") or config).get("vocab_size")
+    text_config = config.get("text_config")
+    size = (text_config if isinstance(text_config, dict) else config).get("vocab_size")
+    return size if isinstance(size, int) else None
 
 
-def settings_in(path: Path) -> dict[str, Any]:
+def settings_in(path: Path) -> Mapping[str, object]:
     with suppress(KitError):  # an absent or damaged older save must not prevent a new one
         return read_json(path)
     return {}

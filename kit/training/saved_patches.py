@@ -1,6 +1,5 @@
 """Remappings and ablations as JSON, for a model's config and for an adapter's settings."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -51,17 +50,19 @@ def unsaved_patches(model: nn.Module) -> list[str]:
     return [name for name in unsaved if name not in ablations]
 
 
-def read_patches(
-    values: Mapping[str, object], config: PreTrainedConfig, origin: str
-) -> SavedPatches:
+def read_patches(values: object, config: PreTrainedConfig, origin: str) -> SavedPatches:
     """The patches in `values`, which hold an `as_json`. `config` is the model's text config."""
+    if not isinstance(values, Mapping):
+        raise KitError(f"{origin}: the record of its patches is damaged.")
     options = values.get(REMAPPING_KEY) or {}
     named = values.get(ABLATIONS_KEY) or {}
     try:
         if not (isinstance(options, Mapping) and isinstance(named, Mapping)):
             raise TypeError("each must be an object")
         remapping = new_remapping(lengths_of(config)[0] or 0, **options) if options else None
-        ablations = {name: [(int(a), int(b)) for a, b in pairs] for name, pairs in named.items()}
+        ablations = {}
+        for name, pairs in named.items():
+            ablations[name] = [(int(layer), int(head)) for layer, head in pairs]
     except (KitError, TypeError, ValueError) as error:
         message = f"{origin}: {REMAPPING_KEY} or {ABLATIONS_KEY} is damaged: {error}"
         raise KitError(message) from error
@@ -81,7 +82,8 @@ def restore_patches(model: nn.Module, saved: SavedPatches, layers: range | None 
 
 
 def _sees_past(model: nn.Module, window: int) -> bool:
-    return any((layer.window or math.inf) > window for layer in attention_layers(model))
+    windows = [layer.window for layer in attention_layers(model)]
+    return any(not own or own > window for own in windows)
 
 
 def extended_length(config: PreTrainedConfig, remapping: Remapping | None) -> float:

@@ -1,5 +1,6 @@
 """A value head, for reward models. Its file and tensor names are those that trl used."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import peft
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
@@ -28,25 +30,22 @@ class ValueOutput(ModelOutput):
 
 
 class ValueModel(peft.PeftModel):
-    """`pretrained_model`, with a value for each token. Any other attribute, such as `generate`, is that model's.
+    """`pretrained_model`, with a value for each token.
 
-    It counts as a peft model because `Trainer` calls `save_pretrained` on nothing else. It inherits no behaviour.
+    Any other attribute, such as `generate`, is that model's. This counts as a peft model because
+    `Trainer` calls `save_pretrained` on nothing else. It inherits no behaviour.
     """
 
     _keys_to_ignore_on_save = None  # `Trainer` reads it when it resumes
 
     def __init__(self, model: PreTrainedModel, dropout: float) -> None:
         nn.Module.__init__(self)
-        self.pretrained_model, self.training = model, model.training
-        summary = nn.Linear(
-            find_decoder(model).config.hidden_size,
-            1,
-            device=input_device(model),
-            dtype=torch.float32,
-        )
-        self.v_head = nn.ModuleDict({"dropout": nn.Dropout(dropout), "summary": summary}).train(
-            model.training
-        )
+        self.pretrained_model = model
+        self.training = model.training
+        width = find_decoder(model).config.hidden_size
+        summary = nn.Linear(width, 1, device=input_device(model), dtype=torch.float32)
+        self.v_head = nn.ModuleDict({"dropout": nn.Dropout(dropout), "summary": summary})
+        self.v_head.train(model.training)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -63,59 +62,83 @@ class ValueModel(peft.PeftModel):
         labels: Tensor | None = None,
         **options: object,
     ) -> ValueOutput:
-        """Without `labels`, logits are for the last token only. `logits_to_keep=0` gives them all."""
-        options = {"logits_to_keep": int(labels is None), "use_cache": False} | options
-        with final_states(self) as hidden:
+        """Without `labels`, logits are for the last token only. `logits_to_keep=0` gives all."""
+        options.setdefault("logits_to_keep", 1 if labels is None else 0)
+        options.setdefault("use_cache", False)
+        with final_states(self) as states:
             inner = self.pretrained_model(
                 input_ids=input_ids, attention_mask=attention_mask, labels=labels, **options
             )
-        summary: Any = self.v_head["summary"]
-        text = hidden[0][:, -input_ids.shape[1] :].to(summary.weight)  # a tuned prompt comes first
-        return ValueOutput(
-            inner.loss, inner.logits, summary(self.v_head["dropout"](text))[..., 0].float()
-        )
+        text = states[0][:, -input_ids.shape[1] :]  # a tuned prompt comes first
+        text = text.to(self.v_head.get_parameter("summary.weight"))
+        values = self.v_head["summary"](self.v_head["dropout"](text))
+        return ValueOutput(inner.loss, inner.logits, values[..., 0].float())
 
     def get_base_model(self) -> PreTrainedModel:
         return find_outer(self)
 
-    def save_pretrained(self, folder: Any, **options: object) -> None:  # type: ignore[override]
-        """Save the head, and any adapter. A plain model is saved too, unless it is frozen and as it was loaded."""
+    def save_pretrained(self, folder: PathLike, **options: object) -> None:  # type: ignore[override]
+        """Save the head, and any adapter.
+
+        A plain model is saved too, unless it is frozen and as it was loaded.
+        """
         save_pretrained(self, folder, **options)
 
-    def load_adapter(self, model_id: object, *args: object, **options: object) -> Any:
-        """`Trainer` resumes through this, so it also loads a head that was saved with the adapter."""
+    def load_adapter(
+        self, model_id: PathLike, *args: object, **options: object
+    ) -> _IncompatibleKeys:
+        """`Trainer` resumes through this, so it also loads a head that lies beside the adapter."""
         outcome = self.pretrained_model.load_adapter(model_id, *args, **options)
-        if path := open_checkpoint(model_id).find_any(HEAD_FILES):
+        path = open_checkpoint(model_id).find_any(HEAD_FILES)
+        if path is not None:
             _load_head(self, path)
         return outcome
 
-    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """It also takes the inner model's weights under their own names, as `save_pretrained` writes them."""
-        own = ("v_head.", "pretrained_model.")
-        named = {
-            name if name.startswith(own) else own[1] + name: tensor
-            for name, tensor in state_dict.items()
-        }
-        return super().load_state_dict(named, strict, assign)
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """It also takes the inner model's weights under their own names, as they are saved."""
+        renamed = {}
+        for name, tensor in state_dict.items():
+            has_prefix = name.startswith(("v_head.", "pretrained_model."))
+            renamed[name if has_prefix else f"pretrained_model.{name}"] = tensor
+        return super().load_state_dict(renamed, strict, assign)
 
 
-for _name in vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.Module)):
-    if not _name.startswith("__"):
-        setattr(ValueModel, _name, property(attrgetter(f"pretrained_model.{_name}")))
+def _disinherit() -> None:
+    """Send whatever `ValueModel` would inherit from peft to the model inside it."""
+    inherited = vars(peft.PeftModel).keys() - vars(ValueModel).keys() - set(dir(nn.Module))
+    for name in inherited:
+        if not name.startswith("__"):
+            setattr(ValueModel, name, property(attrgetter(f"pretrained_model.{name}")))
+
+
+_disinherit()
 
 
 @torch.inference_mode(False)
 def add_value_head(
     model: PreTrainedModel, source: PathLike | None = None, *, dropout: float = 0.1
 ) -> ValueModel:
-    """Wrap a plain or a peft model so that it also gives a value for each token, as a reward model does.
+    """Wrap `model` so that it also gives a value for each token, as a reward model does.
 
-    The head is new, unless `source` names a folder or a Hub id that holds a saved one.
+    The wrapper's output has `values`, fp32 [B, T], beside the model's `loss` and `logits`.
+
+    Args:
+        model: A plain or a peft model. If it has a value head already, that is left out.
+        source: A folder or a Hub id that holds a saved head. By default the head is new.
+        dropout: The dropout on the head's input.
+
+    Example:
+        >>> valued = kit.add_value_head(model)
+        >>> valued(ids).values.shape == ids.shape
+        True
     """
     inner = model.pretrained_model if isinstance(model, ValueModel) else model
     valued = ValueModel(inner, check_number("dropout", dropout, low=0, high=1))
     if source is not None:
-        if (path := open_checkpoint(source).find_any(HEAD_FILES)) is None:
+        path = open_checkpoint(source).find_any(HEAD_FILES)
+        if path is None:
             raise KitError(f"{str(source)!r} has no {HEAD_FILES[0]}.")
         _load_head(valued, path)
     return valued
@@ -123,8 +146,7 @@ def add_value_head(
 
 def _load_head(valued: ValueModel, path: Path) -> None:
     try:
-        valued.v_head.load_state_dict(
-            {name.removeprefix("v_head."): x for name, x in tensors_in(path)}
-        )
+        weights = {name.removeprefix("v_head."): tensor for name, tensor in tensors_in(path)}
+        valued.v_head.load_state_dict(weights)
     except RuntimeError as error:
         raise KitError(f"{path} does not fit this model: {error}") from error

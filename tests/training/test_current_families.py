@@ -1,6 +1,7 @@
 """Quantizing, training and saving, on a family for each feature of today's models."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -14,12 +15,13 @@ from tests.tiny import (
     padded_batch,
     tiny_model,
     tiny_multimodal,
-    tiny_tokenizer,
     token_ids,
 )
-from tests.training.helpers import pretend_training
+from tests.training.helpers import grown_tokenizer, loaded_logits, pretend_training, trainable
 
-every_family = pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "multimodal"])
+# The families that differ in their kinds of weights, or in how those are saved. The rest differ
+# only in how they attend. "multimodal" is Gemma 3 with its vision tower.
+KINDS_OF_WEIGHTS = ["multimodal", "gpt_oss", "deepseek_v3", "qwen3_next", "llama4_text", "phi"]
 
 
 def build(family):
@@ -31,60 +33,67 @@ def build(family):
     return model
 
 
-@every_family
+@pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "multimodal"])
 def test_the_chunked_loss_and_its_gradients_are_transformers(family):
-    model, stock, batch = build(family), build(family), padded_batch(side="right")
+    model = build(family).train()
+    stock = copy.deepcopy(model)
+    batch = padded_batch(side="right")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     kit.prepare_for_training(model)
-    ours, theirs = (one.train()(**batch) for one in (model, stock))
+    ours, theirs = model(**batch), stock(**batch)
     torch.testing.assert_close(ours.loss, theirs.loss)
-    ours.loss.backward(), theirs.loss.backward()
+    assert ours.logits is None
+    ours.loss.backward()
+    theirs.loss.backward()
     for weight, expected in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(weight.grad, expected.grad, rtol=1e-3, atol=1e-5)
-    assert ours.logits is None
 
 
-@every_family
+@pytest.mark.parametrize("family", [*KINDS_OF_WEIGHTS, "gemma2"])
 def test_a_packed_model_computes_its_rounded_weights_and_comes_back(tmp_path, family):
-    model, stock = build(family), build(family)
+    model = build(family)
+    stock = copy.deepcopy(model)
     floats = kit.quantize(model, "int8").table.query("held_as == 'float32'")
     assert set(floats["note"]) <= {"a router or other part", "outside the text decoder"}
     assert not floats.index.str.contains("experts|embed_tokens|lm_head").any()
 
-    dequantize(rounded := copy.deepcopy(model))
+    rounded = copy.deepcopy(model)
+    dequantize(rounded)
+    exact = stock.state_dict()
     for name, weight in rounded.state_dict().items():
-        assert (weight - stock.state_dict()[name]).abs().max() <= weight.abs().max() / 100, name
+        assert (weight - exact[name]).abs().max() <= weight.abs().max() / 100, name
     stock.load_state_dict(rounded.state_dict())
-    assert_same_logits(logits(model), logits(stock))
+    expected = logits(model)
+    assert_same_logits(expected, logits(stock))
+
     kit.save(model, tmp_path)
-    loaded = kit.load_model(tmp_path, attn_implementation=model.config._attn_implementation)
-    assert torch.equal(logits(loaded), logits(model))
+    attention = model.config._attn_implementation
+    assert torch.equal(loaded_logits(tmp_path, attn_implementation=attention), expected)
 
 
 def test_lora_passes_over_the_layers_whose_weights_mamba_reads_directly():
-    expected = logits(tuned := pretend_training(kit.add_lora(tiny_model("mamba"))))
+    tuned = pretend_training(kit.add_lora(tiny_model("mamba")))
+    expected = logits(tuned)
     assert_same_logits(logits(kit.merge_adapter(tuned)), expected)
 
 
-@every_family
+@pytest.mark.parametrize("family", KINDS_OF_WEIGHTS)
 def test_adapters_train_and_come_back_with_their_scaling_and_tokens(tmp_path, family):
-    kit.save(build(family), base := tmp_path / "base", tokenizer=(tokenizer := tiny_tokenizer()))
-    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
+    base, adapter, merged = (tmp_path / name for name in ("base", "adapter", "merged"))
+    kit.save(build(family), base)
     ids = token_ids(2, 12)
-    for add in (lambda model: kit.add_prompt(model, length=2, deep=True), kit.add_lora):
+    for add in (partial(kit.add_prompt, length=2, deep=True), kit.add_lora):
         model = kit.load_model(base)
-        kit.scale_rope(model, "linear", factor=2), kit.resize_vocab(model, tokenizer)
-        kit.prepare_for_training(tuned := pretend_training(add(model)))
+        kit.scale_rope(model, "linear", factor=2)
+        kit.resize_vocab(model, grown_tokenizer())
+        tuned = pretend_training(add(model))
+        kit.prepare_for_training(tuned)
         tuned.train()(input_ids=ids, labels=ids).loss.backward()
-        assert all(
-            weight.grad.any(dim=0).all() for weight in tuned.parameters() if weight.requires_grad
-        )
-        kit.save(tuned.eval(), tmp_path / "adapter")
-        assert_same_logits(
-            logits(kit.load_model(base, adapter=tmp_path / "adapter")), expected := logits(tuned)
-        )
-    assert all(
-        any(f"layers.{i}." in name for name in tuned.targeted_module_names) for i in range(2)
-    )
-    kit.save(kit.merge_adapter(tuned), tmp_path / "merged")
-    assert_same_logits(logits(kit.load_model(tmp_path / "merged")), expected)
+        assert all(weight.grad.any(dim=0).all() for weight in trainable(tuned))
+        kit.save(tuned.eval(), adapter)
+        expected = logits(tuned)
+        assert_same_logits(loaded_logits(base, adapter=adapter), expected)
+    for layer in range(2):
+        assert any(f"layers.{layer}." in name for name in tuned.targeted_module_names)
+    kit.save(kit.merge_adapter(tuned), merged)
+    assert_same_logits(loaded_logits(merged), expected)

@@ -1,5 +1,7 @@
 """Adapters that other tools wrote."""
 
+import shutil
+
 import peft
 import pytest
 import torch
@@ -9,16 +11,28 @@ from transformers import AutoModelForCausalLM
 import kit
 from tests.foreign import write_chatglm
 from tests.tiny import DEVICE, VOCAB, assert_same_logits, logits, tiny_model, tiny_tokenizer
-from tests.training.helpers import pretend_training
+from tests.training.helpers import loaded_logits, pretend_training
 
-WEIGHTS = "adapter_model.safetensors"
+RANK = 4
+ALPHA = 8
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Setting `save_embedding_layers`", "ignore:Model has `tie_word"
 )
 
 
+@pytest.fixture
+def base(tmp_path):
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return tmp_path / "adapter"
+
+
 def stock_lora(model, **options):
-    config = peft.LoraConfig(task_type="CAUSAL_LM", **{"target_modules": ["q_proj"]} | options)
+    options.setdefault("target_modules", ["q_proj"])
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **options)
     return pretend_training(peft.get_peft_model(model, config))
 
 
@@ -26,7 +40,7 @@ def assert_opens_and_saves_again(base, adapter, expected, ids=None):
     loaded = kit.load_model(base, adapter=adapter)
     assert_same_logits(logits(loaded, ids), expected)
     kit.save(loaded, adapter)
-    assert_same_logits(logits(kit.load_model(base, adapter=adapter), ids), expected)
+    assert_same_logits(loaded_logits(base, ids, adapter=adapter), expected)
 
 
 @pytest.mark.parametrize(
@@ -40,15 +54,16 @@ def assert_opens_and_saves_again(base, adapter, expected, ids=None):
     ],
     ids=str,
 )
-def test_added_tokens(tmp_path, tied, options):
-    kit.save(
-        tiny_model(tie_word_embeddings=tied), base := tmp_path / "base", tokenizer=tiny_tokenizer()
-    )
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(base).to(DEVICE), tiny_tokenizer()
+def test_added_tokens(base, adapter, tied, options):
+    tokenizer = tiny_tokenizer()
+    kit.save(tiny_model(tie_word_embeddings=tied), base, tokenizer=tokenizer)
+    model = AutoModelForCausalLM.from_pretrained(base).to(DEVICE)
     tokenizer.add_tokens([f"<{number}>" for number in range(6)])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    (theirs := stock_lora(model, **options)).save_pretrained(adapter := tmp_path / "adapter")
+    theirs = stock_lora(model, **options)
+    theirs.save_pretrained(adapter)
     tokenizer.save_pretrained(adapter)
+
     ids = torch.tensor([tokenizer("a<5>b<4>").input_ids], device=DEVICE)
     quantized, its_tokenizer = kit.load(base, adapter=adapter, quantize="int8")
     assert len(its_tokenizer) == logits(quantized, ids).shape[-1] == 264
@@ -56,98 +71,94 @@ def test_added_tokens(tmp_path, tied, options):
 
 
 @pytest.mark.parametrize("added", [0, 1])
-def test_longloras_embedding_and_norms_are_applied(tmp_path, added):
-    tiny_model().save_pretrained(base := tmp_path / "base")
-    (model := tiny_model()).resize_token_embeddings(VOCAB + added, mean_resizing=False)
-    model.lm_head.weight.data[VOCAB:] = model.lm_head.weight[:VOCAB].mean(
-        dim=0
-    )  # as LongLoRA adds its padding token
+def test_longloras_embedding_and_norms_are_applied(base, adapter, added):
+    model = tiny_model()
+    model.save_pretrained(base)
+    model.resize_token_embeddings(VOCAB + added, mean_resizing=False)
+    head = model.lm_head.weight.data
+    head[VOCAB:] = head[:VOCAB].mean(dim=0)  # as LongLoRA adds its padding token
     theirs = stock_lora(model)
-    trained = {
-        name: w.requires_grad_()
-        for name, w in theirs.named_parameters()
-        if "embed" in name or "norm" in name
-    }
-    pretend_training(theirs).save_pretrained(
-        adapter := tmp_path / "adapter", save_embedding_layers=False
-    )
-    torch.save(
-        {name: weight.data for name, weight in trained.items()}, adapter / "trainable_params.bin"
-    )
+    trained = {}
+    for name, weight in theirs.named_parameters():
+        if "embed" in name or "norm" in name:
+            trained[name] = weight.requires_grad_().data
+    pretend_training(theirs).save_pretrained(adapter, save_embedding_layers=False)
+    torch.save(trained, adapter / "trainable_params.bin")
     assert_opens_and_saves_again(base, adapter, logits(theirs))
 
-    theirs.save_pretrained(other := tmp_path / "other", save_embedding_layers=False)
-    torch.save(
-        {"base_model.model.model.nowhere.weight": torch.ones(1)}, other / "trainable_params.bin"
-    )
+
+def test_a_weight_of_longloras_that_the_model_lacks_is_named(folder):
+    adapter = folder / "adapter"
+    stock_lora(tiny_model()).save_pretrained(adapter)
+    stray = {"base_model.model.model.nowhere.weight": torch.ones(1)}
+    torch.save(stray, adapter / "trainable_params.bin")
     with pytest.raises(kit.KitError, match="nowhere"):
-        kit.load_model(base, adapter=other)
+        kit.load_model(folder, adapter=adapter)
 
 
-def write_lora(folder, weights, modules, **options):
+def write_lora(folder, weights, modules, alphas):
     """A random LoRA on `modules`. Returns `weights` with it added in."""
-    tensors, merged = {}, dict(weights)
-    for name in (
-        name.removesuffix(".weight")
-        for name in weights
-        if name.endswith(tuple(f"{m}.weight" for m in modules))
-    ):
-        rows, columns = weights[f"{name}.weight"].shape
-        a, b = torch.randn(4, columns) * 0.1, torch.randn(rows, 4) * 0.1
-        tensors |= {
-            f"base_model.model.{name}.lora_A.weight": a,
-            f"base_model.model.{name}.lora_B.weight": b,
-        }
-        alpha = options.get("alpha_pattern", {}).get(name.rpartition(".")[2], 8)
-        merged[f"{name}.weight"] = weights[f"{name}.weight"] + alpha / 4 * b @ a
-    peft.LoraConfig(
-        task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules=modules, **options
-    ).save_pretrained(folder)
-    save_file(tensors, folder / WEIGHTS)
+    tensors = {}
+    merged = dict(weights)
+    for name, weight in weights.items():
+        owner = name.removesuffix(".weight")
+        module = owner.rpartition(".")[2]
+        if module not in modules:
+            continue
+        rows, columns = weight.shape
+        a = torch.randn(RANK, columns) * 0.1
+        b = torch.randn(rows, RANK) * 0.1
+        tensors[f"base_model.model.{owner}.lora_A.weight"] = a
+        tensors[f"base_model.model.{owner}.lora_B.weight"] = b
+        merged[name] = weight + alphas.get(module, ALPHA) / RANK * b @ a
+    sizes = {"r": RANK, "lora_alpha": ALPHA, "alpha_pattern": alphas}
+    peft.LoraConfig(task_type="CAUSAL_LM", target_modules=modules, **sizes).save_pretrained(folder)
+    save_file(tensors, folder / "adapter_model.safetensors")
     return merged
 
 
-def assert_equals_the_merged_checkpoint(base, modules, **options):
-    adapter, whole = base.with_name("adapter"), base.with_name("merged")
-    merged = write_lora(adapter, load_file(base / "model.safetensors"), modules, **options)
-    whole.mkdir(), save_file(merged, whole / "model.safetensors", metadata={"format": "pt"})
-    (whole / "config.json").write_text((base / "config.json").read_text())
-    expected = logits(kit.load_model(whole))
-    assert (logits(kit.load_model(base)) - expected).abs().max() > 0.1
+def assert_equals_the_merged_checkpoint(base, adapter, modules, **alphas):
+    merged = write_lora(adapter, load_file(base / "model.safetensors"), modules, alphas)
+    whole = base.with_name("merged")
+    whole.mkdir()
+    save_file(merged, whole / "model.safetensors", metadata={"format": "pt"})
+    shutil.copy(base / "config.json", whole)
+    expected = loaded_logits(whole)
+    assert (loaded_logits(base) - expected).abs().max() > 0.1
     assert_opens_and_saves_again(base, adapter, expected)
 
 
 @pytest.mark.parametrize("multi_query", [True, False])
-def test_chatglms_own_module_names(tmp_path, multi_query):
-    write_chatglm(tmp_path / "base", multi_query_attention=multi_query)
+def test_chatglms_own_module_names(base, adapter, multi_query):
+    write_chatglm(base, multi_query_attention=multi_query)
     modules = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "output_layer"]
-    assert_equals_the_merged_checkpoint(
-        tmp_path / "base", modules, alpha_pattern={"query_key_value": 16}
-    )
+    assert_equals_the_merged_checkpoint(base, adapter, modules, query_key_value=16)
 
 
 @pytest.mark.parametrize(
     ("family", "modules"),
     [("gpt_neox", ["embed_out", "query_key_value"]), ("mixtral", ["q_proj", "w1", "w2", "w3"])],
 )
-def test_module_names_of_older_transformers(tmp_path, family, modules):
-    tiny_model(family).save_pretrained(tmp_path / "base")  # which writes the older names
-    assert_equals_the_merged_checkpoint(tmp_path / "base", modules)
+def test_module_names_of_older_transformers(base, adapter, family, modules):
+    tiny_model(family).save_pretrained(base)  # which writes the older names
+    assert_equals_the_merged_checkpoint(base, adapter, modules)
+
+
+DORA = {"target_modules": "all-linear", "use_dora": True, "bias": "all"}
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        peft.LoraConfig(
-            task_type="CAUSAL_LM", target_modules="all-linear", use_dora=True, bias="all"
-        ),
+        peft.LoraConfig(task_type="CAUSAL_LM", **DORA),
         peft.IA3Config(task_type="CAUSAL_LM"),
         peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
     ids=lambda config: config.peft_type.value,
 )
-def test_other_methods(tmp_path, config):
-    tiny_model(attention_bias=True).save_pretrained(base := tmp_path / "base")
-    theirs = pretend_training(peft.get_peft_model(tiny_model(attention_bias=True), config))
-    theirs.save_pretrained(adapter := tmp_path / "adapter")
+def test_other_methods(base, adapter, config):
+    model = tiny_model(attention_bias=True)
+    model.save_pretrained(base)
+    theirs = pretend_training(peft.get_peft_model(model, config))
+    theirs.save_pretrained(adapter)
     assert_opens_and_saves_again(base, adapter, logits(theirs))

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from transformers import PreTrainedTokenizerFast
+from transformers.integrations import deepspeed
 
 import kit
 from tests.tiny import (
-    FAMILIES,
     VOCAB,
     assert_identical,
     assert_same_logits,
@@ -20,49 +20,54 @@ from tests.tiny import (
 )
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "qwen2_moe"])
-def test_the_loss_and_gradients_are_transformers(monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "aux_loss_coef"),
+    [("llama", None), ("gpt_neox", None), ("mistral", None), ("mixtral", 0.5), ("qwen2_moe", 0.5)],
+)
+def test_the_loss_and_gradients_are_transformers(monkeypatch, family, aux_loss_coef):
     monkeypatch.setattr("kit.model.lm_head.LOGITS_AT_ONCE", 5 * VOCAB)
-    routed = (
-        {"router_aux_loss_coef": 0.5, "output_router_logits": True}
-        if family not in FAMILIES
-        else {}
-    )
-    model, stock, batch = (
-        tiny_model(family),
-        tiny_model(family, **routed),
-        padded_batch(side="right"),
-    )
-    kit.prepare_for_training(model, aux_loss_coef=routed.get("router_aux_loss_coef"))
-    batch["labels"], rows = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100), []
-    model.get_output_embeddings().register_forward_hook(
-        lambda _, __, out: rows.append(out[..., 0].numel())
-    )
-    ours, theirs = (one.train()(**batch).loss for one in (copy.deepcopy(model), stock))
-    torch.testing.assert_close(ours, theirs)
-    model.train()(**batch).loss.backward(), theirs.backward()
-    for weight, expected in zip(model.parameters(), stock.parameters(), strict=True):
-        assert_same_logits(weight.grad, expected.grad)
+    routed = {"router_aux_loss_coef": aux_loss_coef, "output_router_logits": True}
+    stock = tiny_model(family, **routed) if aux_loss_coef else tiny_model(family)
+    model = tiny_model(family)
+    kit.prepare_for_training(model, aux_loss_coef=aux_loss_coef)
+    batch = padded_batch(side="right")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    rows = []
+    head = model.get_output_embeddings()
+    head.register_forward_hook(lambda _, __, out: rows.append(out[..., 0].numel()))
+
+    expected = stock.train()(**batch).loss
+    torch.testing.assert_close(copy.deepcopy(model).train()(**batch).loss, expected)
+    model.train()(**batch).loss.backward()
+    expected.backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_same_logits(ours.grad, theirs.grad)
     assert max(rows) == 5
+
     assert_identical(logits(model.eval()), logits(stock.eval()))
-    assert (
-        len(kit.generate(model, tiny_tokenizer(), ["a", "bc"], max_new_tokens=3)[0].token_ids) == 3
-    )
+    replies = kit.generate(model, tiny_tokenizer(), ["a", "bc"], max_new_tokens=3)
+    assert len(replies[0].token_ids) == 3
 
 
 def test_no_logits_are_kept_for_the_backward_pass():
-    kit.prepare_for_training(model := tiny_model(), checkpointing=False)
-    ids, widths = token_ids(1, 40), []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: widths.append(x.shape[-2:]) or x, lambda x: x
-    ):
+    model = tiny_model()
+    kit.prepare_for_training(model, checkpointing=False)
+    ids = token_ids(1, 40)
+    shapes = []
+
+    def note(tensor):
+        shapes.append(tensor.shape[-2:])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model.train()(ids, labels=ids)
-    assert widths and (39, VOCAB) not in widths
+    assert shapes
+    assert (39, VOCAB) not in shapes
 
 
 def test_it_reports_what_changed_and_spares_other_models():
     model = tiny_model().bfloat16()
-    other, ids = type(model)(model.config), token_ids(1, 8)
+    other = type(model)(model.config)
     options = {
         "fp32_norms": True,
         "fp32_head": True,
@@ -81,23 +86,21 @@ def test_it_reports_what_changed_and_spares_other_models():
     }
     assert kit.prepare_for_training(model, **options).changes == {}
     assert logits(model).dtype == model.model.norm.weight.dtype == torch.float32
-    assert model.train()(ids, labels=ids).loss.item() == pytest.approx(
-        torch.nn.functional.cross_entropy(logits(model, ids)[0, :-1], ids[0, 1:]).item(), rel=1e-3
-    )
-    assert (other.config.use_cache, other.config._attn_implementation, other.model_tags) == (
-        True,
-        "sdpa",
-        None,
-    )
+
+    ids = token_ids(1, 8)
+    expected = torch.nn.functional.cross_entropy(logits(model, ids)[0, :-1], ids[0, 1:])
+    assert model.train()(ids, labels=ids).loss.item() == pytest.approx(expected.item(), rel=1e-3)
+    assert other.config.use_cache
+    assert other.config._attn_implementation == "sdpa"
+    assert other.model_tags is None
 
 
 def test_a_half_compute_dtype_keeps_the_weights():
     model = tiny_model()
-    assert kit.prepare_for_training(model, dtype="bfloat16").changes["compute dtype"] == (
-        "float32",
-        "bfloat16",
-    )
-    assert (logits(model).dtype, model.dtype) == (torch.bfloat16, torch.float32)
+    changes = kit.prepare_for_training(model, dtype="bfloat16").changes
+    assert changes["compute dtype"] == ("float32", "bfloat16")
+    assert logits(model).dtype == torch.bfloat16
+    assert model.dtype == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -109,68 +112,42 @@ def test_a_half_compute_dtype_keeps_the_weights():
     ],
 )
 def test_a_bad_request_changes_nothing(options, message):
+    model = tiny_model()
     with pytest.raises(kit.KitError, match=message):
-        kit.prepare_for_training(model := tiny_model(), **options)
-    assert model.config.use_cache and "forward" not in vars(model)
+        kit.prepare_for_training(model, **options)
+    assert model.config.use_cache
+    assert "forward" not in vars(model)
 
 
-def test_family_settings_for_models_that_users_load():
-    qwen, deepseek = {"model_type": "qwen", "bf16": True}, SimpleNamespace(model_type="deepseek")
+def test_qwen_1_gets_its_own_flags():
+    qwen = {"model_type": "qwen", "bf16": True}
     kit.apply_family_settings(qwen, dtype=torch.float16)
     assert qwen == {"model_type": "qwen", "fp16": True, "bf16": False, "fp32": False}
     for name, flash in (("flash_attention_2", True), ("sdpa", False)):
-        assert kit.apply_family_settings(qwen, attn_implementation=name) == {
-            "use_flash_attn": flash
-        }
+        changes = kit.apply_family_settings(qwen, attn_implementation=name)
+        assert changes == {"use_flash_attn": flash}
     with pytest.raises(kit.KitError, match="attn_implementation"):
         kit.apply_family_settings(qwen, attn_implementation="off")
-    routed = {"router_aux_loss_coef": 0.1, "output_router_logits": True}
-    assert kit.apply_family_settings({"model_type": "gpt_oss"}, aux_loss_coef=0.1) == routed
-    assert kit.apply_family_settings(deepseek, aux_loss_coef=0.1) == {
-        "aux_loss_alpha": deepseek.aux_loss_alpha
-    }
+
+
+def test_the_router_loss_is_set_under_each_familys_keys():
+    changes = kit.apply_family_settings({"model_type": "gpt_oss"}, aux_loss_coef=0.1)
+    assert changes == {"router_aux_loss_coef": 0.1, "output_router_logits": True}
+    deepseek = SimpleNamespace(model_type="deepseek")
+    changes = kit.apply_family_settings(deepseek, aux_loss_coef=0.1)
+    assert changes == {"aux_loss_alpha": deepseek.aux_loss_alpha}
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe"])
-def test_routed_blocks_are_leaves_under_zero3(monkeypatch, family):
-    model, marked = tiny_model(family), []
+def test_routed_modules_are_leaves_under_zero3(monkeypatch, family):
+    model = tiny_model(family)
+    marked = []
     stand_in = SimpleNamespace(set_z3_leaf_modules=lambda _, classes: marked.extend(classes))
     monkeypatch.setitem(sys.modules, "deepspeed.utils", stand_in)
     kit.prepare_for_training(model)
-    monkeypatch.setattr(
-        "transformers.integrations.deepspeed.is_deepspeed_zero3_enabled", lambda: True
-    )
+    monkeypatch.setattr(deepspeed, "is_deepspeed_zero3_enabled", lambda: True)
     kit.prepare_for_training(model)
     assert marked == [type(model.model.layers[1].mlp)]
-
-
-@pytest.mark.parametrize("scheme", [None, "int4", "nf4"])
-@pytest.mark.parametrize("tied", [False, True])
-def test_the_vocabulary_grows_and_never_shrinks(tmp_path, tied, scheme):
-    model, tokenizer = tiny_model(tie_word_embeddings=tied), tiny_tokenizer()
-    if scheme:
-        kit.quantize(model, scheme)
-    before = logits(model)
-    assert kit.resize_vocab(model, tokenizer) == VOCAB > len(tokenizer)
-    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
-    assert kit.resize_vocab(model, tokenizer) == kit.resize_vocab(model, tokenizer) == 320
-    torch.testing.assert_close(logits(model)[..., :VOCAB], before, rtol=0, atol=1e-6)
-    old, new = model.get_input_embeddings()(torch.arange(320, device=model.device)).split(VOCAB)
-    assert (
-        0.01 < (new - old.mean(dim=0)).std() / old.std() < 0.2
-        and logits(model, token_ids(1, 1)).shape[-1] == 320
-    )
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
-    model.save_pretrained(tmp_path)
-    assert torch.equal(logits(kit.load_model(tmp_path)), logits(model))
-
-
-def test_a_head_with_an_adapter_is_refused_before_anything_grows():
-    tuned, tokenizer = kit.add_lora(tiny_model(), targets="lm_head"), tiny_tokenizer()
-    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
-    with pytest.raises(kit.KitError, match="before adding an adapter"):
-        kit.resize_vocab(tuned, tokenizer)
-    assert len(tuned.get_input_embeddings().weight) == tuned.config.vocab_size == VOCAB
 
 
 def test_a_tokenizer_with_an_old_pad_pads_on_either_side():
@@ -186,7 +163,8 @@ def test_a_tokenizer_with_an_old_pad_pads_on_either_side():
             assert self.padding_side == "left"
 
     tokenizer = Old(tokenizer_object=tiny_tokenizer().backend_tokenizer, eos_token="</s>")
-    assert len(kit.repair_tokenizer(tokenizer)) == 2 and kit.repair_tokenizer(tokenizer) == []
+    assert len(kit.repair_tokenizer(tokenizer)) == 2
+    assert kit.repair_tokenizer(tokenizer) == []
     for side, mask in (("left", [0, 1]), ("right", [1, 0])):
         tokenizer.padding_side = side
         assert tokenizer.pad({"input_ids": [[5], [5, 6]]})["attention_mask"][0] == mask

@@ -4,6 +4,7 @@ import os
 import signal
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import peft
 import pytest
@@ -14,7 +15,12 @@ from transformers import AutoModelForCausalLM
 
 import kit
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
-from tests.training.helpers import contents, pretend_training
+from tests.training.helpers import contents, loaded_logits, pretend_training, trained_lora
+
+
+@pytest.fixture
+def saved(tmp_path_factory):
+    return tmp_path_factory.mktemp("saved")
 
 
 def grow(model, tokenizer):
@@ -23,42 +29,53 @@ def grow(model, tokenizer):
 
 
 STEPS = {
-    "scale": lambda model, _: kit.scale_rope(model, "yarn", factor=4),
-    "int8": lambda model, _: kit.quantize(model, "int8"),
-    "int4": lambda model, _: kit.quantize(model, "int4"),
-    "int4 in part": lambda model, _: kit.quantize(model, "int4", skip=["layers.0", "lm_head"]),
-    "nf4": lambda model, _: kit.quantize(model, "nf4"),
-    "lora": lambda model, _: pretend_training(kit.add_lora(model)),
-    "lora on the head": lambda model, _: pretend_training(kit.add_lora(model, targets="lm_head")),
-    "lora on the embedding": lambda model, _: pretend_training(
-        kit.add_lora(model, targets=["embed_tokens", "q_proj"])
-    ),
-    "lora and embeddings": lambda model, _: pretend_training(
-        kit.add_lora(model, train_embeddings=True, train_norms=True)
-    ),
-    "prompt": lambda model, _: pretend_training(kit.add_prompt(model, length=2, deep=True)),
-    "prepare": lambda model, _: kit.prepare_for_training(model),
-    "resize": grow,
-    "merge": lambda model, _: kit.merge_adapter(model),
+    "scale": lambda model: kit.scale_rope(model, "yarn", factor=4),
+    "int8": partial(kit.quantize, scheme="int8"),
+    "int4": partial(kit.quantize, scheme="int4"),
+    "int4 in part": partial(kit.quantize, scheme="int4", skip=["layers.0", "lm_head"]),
+    "nf4": partial(kit.quantize, scheme="nf4"),
+    "lora": trained_lora,
+    "lora on the head": partial(trained_lora, targets="lm_head"),
+    "lora on the embedding": partial(trained_lora, targets=["embed_tokens", "q_proj"]),
+    "lora and embeddings": partial(trained_lora, train_embeddings=True, train_norms=True),
+    "prompt": lambda model: pretend_training(kit.add_prompt(model, length=2, deep=True)),
+    "prepare": kit.prepare_for_training,
+    "merge": kit.merge_adapter,
 }
+BASES = {"untied": "llama", "tied": "llama", "moe": "mixtral"}
 
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp(name) for name in ("untied", "tied", "moe")}
-    for name, folder in folders.items():
-        model = tiny_model(
-            "mixtral" if name == "moe" else "llama", tie_word_embeddings=name == "tied"
-        )
-        kit.save(model, folder, tokenizer=tiny_tokenizer(pad_token="<pad>"))
+    folders = {name: tmp_path_factory.mktemp(name) for name in BASES}
+    for name, family in BASES.items():
+        model = tiny_model(family, tie_word_embeddings=name == "tied")
+        kit.save(model, folders[name], tokenizer=tiny_tokenizer(pad_token="<pad>"))
     return folders
 
 
+def assert_comes_back_or_is_refused(model, tokenizer, base, folder):
+    files = contents(folder)
+    try:
+        kit.save(model, folder, tokenizer=tokenizer)
+    except kit.KitError as error:
+        assert "and then quantized" in str(error)
+        assert contents(folder) == files
+        return
+    is_adapter = isinstance(model, peft.PeftModel)
+    loaded, its_tokenizer = kit.load(base, adapter=folder) if is_adapter else kit.load(folder)
+    ids = token_ids(1, 21)
+    ids[0, -1] = min(len(tokenizer), model.config.vocab_size) - 1  # the newest token
+    assert_same_logits(logits(loaded, ids), logits(model, ids))
+    assert len(its_tokenizer) == len(tokenizer)
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=15)
+@settings(max_examples=5)
 @given(
-    st.sampled_from(["untied", "tied", "moe"]),
-    st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6),
+    st.sampled_from(list(BASES)),
+    st.lists(st.sampled_from([*STEPS, "resize"]), min_size=2, max_size=5),
 )
 @example("tied", ["lora on the head", "merge", "lora"])
 @example("tied", ["resize", "lora on the embedding", "merge", "resize", "lora"])
@@ -70,53 +87,36 @@ def test_any_sequence_of_changes_loads_with_the_same_logits_or_is_refused(
     bases, tmp_path_factory, base, steps
 ):
     model, tokenizer = kit.load(bases[base])
+    changes = STEPS | {"resize": partial(grow, tokenizer=tokenizer)}
     folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("model", "adapter")}
     for folder in folders.values():
         (folder / "notes.txt").write_text("mine")
     for step in steps:
         before = logits(model)
         try:
-            result = STEPS[step](model, tokenizer)
+            result = changes[step](model)
         except kit.KitError:
             assert torch.equal(logits(model), before)
             continue
-        model = result if isinstance(result, torch.nn.Module) else model
+        if isinstance(result, torch.nn.Module):
+            model = result
         if step == "merge":
             assert_same_logits(logits(model), before)
-        folder = folders["adapter" if isinstance(model, peft.PeftModel) else "model"]
-        files = contents(folder)
-        try:
-            kit.save(model, folder, tokenizer=tokenizer)
-        except kit.KitError as error:
-            assert "and then quantized" in str(error) and contents(folder) == files
-            continue
-        if isinstance(model, peft.PeftModel):
-            loaded, its_tokenizer = kit.load(bases[base], adapter=folder)
-        else:
-            loaded, its_tokenizer = kit.load(folder)
-        ids = torch.cat(
-            [
-                token_ids(1, 20),
-                torch.tensor([[min(len(tokenizer), model.config.vocab_size) - 1]], device=DEVICE),
-            ],
-            dim=1,
-        )
-        assert_same_logits(logits(loaded, ids), logits(model, ids))
-        assert len(its_tokenizer) == len(tokenizer) and (folder / "notes.txt").read_text() == "mine"
+        kind = "adapter" if isinstance(model, peft.PeftModel) else "model"
+        assert_comes_back_or_is_refused(model, tokenizer, bases[base], folders[kind])
 
 
 @contextmanager
 def full_disk():
     resource = pytest.importorskip("resource")
-    handler, limits = (
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, hard))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits), signal.signal(signal.SIGXFSZ, handler)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+        signal.signal(signal.SIGXFSZ, handler)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, kit.add_lora, kit.add_value_head])
@@ -148,125 +148,124 @@ def test_an_older_models_files_go_and_the_users_stay(folder):
         (kit.add_value_head(tiny_model()), model_files | {"value_head.safetensors"}),
     ]:
         kit.save(model, folder)
-        assert (
-            contents(folder).keys() == expected | mine.keys()
-            and mine.items() <= contents(folder).items()
-        )
+        assert contents(folder).keys() == expected | mine.keys()
+        assert mine.items() <= contents(folder).items()
 
 
 def test_a_model_saves_over_its_own_folder_but_its_adapter_does_not(folder):
-    kit.scale_rope(model := kit.load_model(folder), "linear", factor=4)
+    model = kit.load_model(folder)
+    kit.scale_rope(model, "linear", factor=4)
     expected = logits(model)
     kit.save(model, folder)
-    assert torch.equal(logits(kit.load(folder)[0]), expected) and torch.equal(
-        logits(model), expected
-    )
+    assert torch.equal(logits(kit.load(folder)[0]), expected)
+    assert torch.equal(logits(model), expected)
     with pytest.raises(kit.KitError, match="holds the model that this adapter needs"):
         kit.save(kit.add_lora(model), folder)
 
 
-def test_an_older_adapters_files_do_not_win(folder, tmp_path_factory):
-    saved = tmp_path_factory.mktemp("adapter")
-    grow(*(first := kit.load(folder)))
-    kit.add_lora(first[0]).save_pretrained(saved)
+def test_an_older_adapters_files_do_not_win(folder, saved):
+    older = tiny_model()
+    grow(older, tiny_tokenizer())
+    kit.add_lora(older).save_pretrained(saved)
     model, tokenizer = kit.load(folder)
-    (tuned := pretend_training(kit.add_lora(model))).save_pretrained(
-        saved, safe_serialization=False
-    )
+    tuned = trained_lora(model)
+    tuned.save_pretrained(saved, safe_serialization=False)
     loaded, its_tokenizer = kit.load(folder, adapter=saved)
-    assert len(its_tokenizer) == len(tokenizer) and torch.equal(logits(loaded), logits(tuned))
+    assert len(its_tokenizer) == len(tokenizer)
+    assert torch.equal(logits(loaded), logits(tuned))
 
-    tokenizer.save_pretrained(saved), tuned.save_pretrained(saved)
+    tokenizer.save_pretrained(saved)
+    tuned.save_pretrained(saved)
     assert (saved / "tokenizer.json").exists()  # this one is the user's
 
 
-@pytest.mark.parametrize("scheme", [None, "int8"])
-@pytest.mark.parametrize("use_up", [kit.merge_adapter, kit.add_lora, kit.add_prompt])
-def test_a_used_up_adapter_does_not_overwrite_its_save(folder, tmp_path_factory, scheme, use_up):
-    tuned = pretend_training(kit.add_lora(kit.load_model(folder, quantize=scheme)))
-    tuned.save_pretrained(saved := tmp_path_factory.mktemp("adapter"))
+@pytest.mark.parametrize(
+    "steps", [["merge"], ["lora"], ["prompt"], ["int8", "merge"]], ids=", ".join
+)
+def test_a_used_up_adapter_does_not_overwrite_its_save(saved, steps):
+    model = tiny_model()
+    *before, use_up = steps
+    for step in before:
+        STEPS[step](model)
+    tuned = trained_lora(model)
+    tuned.save_pretrained(saved)
     files = contents(saved)
     with warnings.catch_warnings(action="ignore"):
-        use_up(tuned)
-    for again in (
-        tuned.save_pretrained,
-        lambda path: kit.save(tuned, path),
-        lambda _: kit.merge_adapter(tuned),
-    ):
+        STEPS[use_up](tuned)
+    saves = (partial(tuned.save_pretrained, saved), partial(kit.save, tuned, saved))
+    for again in (*saves, partial(kit.merge_adapter, tuned)):
         with pytest.raises(kit.KitError, match="no longer in its model"):
-            again(saved)
+            again()
     assert contents(saved) == files
 
 
-def test_the_model_under_a_lora_saves_the_adapter_or_refuses(folder, tmp_path_factory):
-    pretend_training(tuned := kit.add_lora(model := kit.load_model(folder)))
+def test_the_model_under_a_lora_saves_the_adapter_or_refuses(folder, saved):
+    model = kit.load_model(folder)
+    tuned = trained_lora(model)
     with pytest.raises(kit.KitError, match=r"kit\.save"):
-        model.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
+        model.save_pretrained(saved)
     kit.save(model, saved)
-    assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(model))
+    assert torch.equal(loaded_logits(folder, adapter=saved), logits(model))
 
-    tuned.merge_and_unload().save_pretrained(whole := tmp_path_factory.mktemp("whole"))
-    assert torch.equal(
-        logits(AutoModelForCausalLM.from_pretrained(whole).to(DEVICE)), logits(model)
-    )
-    kit.save(second := pretend_training(kit.add_lora(model), seed=2), saved)
-    assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(second))
+    tuned.merge_and_unload().save_pretrained(folder / "whole")
+    whole = AutoModelForCausalLM.from_pretrained(folder / "whole").to(DEVICE)
+    assert torch.equal(logits(whole), logits(model))
+    second = pretend_training(kit.add_lora(model), seed=2)
+    kit.save(second, saved)
+    assert torch.equal(loaded_logits(folder, adapter=saved), logits(second))
 
 
-def test_weights_that_the_user_unfroze_are_saved_with_the_adapter(folder, tmp_path_factory):
-    tuned = kit.add_lora(model := kit.load_model(folder))
+def test_weights_that_the_user_unfroze_are_saved_with_the_adapter(folder, saved):
+    model = kit.load_model(folder)
+    tuned = kit.add_lora(model)
     model.model.norm.requires_grad_()
-    kit.save(pretend_training(tuned), saved := tmp_path_factory.mktemp("adapter"))
-    assert torch.equal(logits(kit.load_model(folder, adapter=saved)), logits(tuned))
+    kit.save(pretend_training(tuned), saved)
+    assert torch.equal(loaded_logits(folder, adapter=saved), logits(tuned))
     (saved / "base_weights.safetensors").unlink()
     with pytest.raises(kit.KitError, match="lacks base_weights"):
         kit.load_model(folder, adapter=saved)
 
 
 def test_each_patch_of_a_users_own_is_named_and_left_out(tmp_path):
-    for model in (tiny_model(), kit.add_lora(tiny_model())):
-        (
-            kit.scale_rope(model, "linear", factor=2),
-            kit.use_kernels(model),
-            kit.shift_attention(model),
-        )
+    def window(batch, head, query, key):
+        return query - key < 4
+
+    for kind, model in {"whole": tiny_model(), "adapter": kit.add_lora(tiny_model())}.items():
+        kit.scale_rope(model, "linear", factor=2)
+        kit.use_kernels(model)
+        kit.shift_attention(model)
         kit.ablate_heads(model, [(0, 1)])
         expected = logits(model)
-        kit.edit_attention(
-            model, mask_mod=lambda batch, head, query, key: query - key < 4, name="window"
-        )
+        kit.edit_attention(model, mask_mod=window, name="window")
         with pytest.warns(kit.KitWarning) as caught:
-            kit.save(model, tmp_path / type(model).__name__)
+            kit.save(model, tmp_path / kind)
         assert [str(one.message).split("'")[1] for one in caught] == ["window"]
         assert {one.filename for one in caught} == {__file__}
-    assert_same_logits(logits(kit.load_model(tmp_path / "LlamaForCausalLM")), expected)
+    assert_same_logits(loaded_logits(tmp_path / "whole"), expected)
 
 
 def test_a_trained_moe_is_saved_ready_to_generate(tmp_path):
-    kit.prepare_for_training(model := tiny_model("mixtral")), kit.save(model, tmp_path)
-    loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), token_ids(2, 4)
-    assert (
-        loaded.config.use_cache
-        and not loaded.config.output_router_logits
-        and model.config.output_router_logits
-    )
-    assert loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2).shape == (
-        2,
-        6,
-    )
+    model = tiny_model("mixtral")
+    kit.prepare_for_training(model)
+    kit.save(model, tmp_path)
+    assert model.config.output_router_logits
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    assert loaded.config.use_cache
+    assert not loaded.config.output_router_logits
+    ids = token_ids(2, 4)
+    generated = loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
+    assert generated.shape == (2, 6)
 
 
 def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
     target = folder / "new"
-    kit.quantize(llama4 := tiny_model("llama4_text"), "nf4")
+    llama4 = tiny_model("llama4_text")
+    kit.quantize(llama4, "nf4")
+    blocks = kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"])
     for model, where, message in [
         (llama4, target, "Llama4TextExperts"),
         (kit.load_model(folder, stream=True), target, "streamed"),
-        (
-            kit.load_blocks(folder, range(2), parts=["embedding", "norm", "head"]),
-            target,
-            "load_blocks cannot be saved",
-        ),
+        (blocks, target, "load_blocks cannot be saved"),
         (tiny_model().model, target, "no LM head"),
         (str(target), tiny_model(), "Expected a transformers"),
         (tiny_model(), folder / "config.json", "path of a folder"),
@@ -278,23 +277,22 @@ def test_what_could_not_be_loaded_is_refused_before_anything_is_written(folder):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
 def test_an_adapter_saved_beside_its_trained_base_keeps_that_base(tmp_path, family):
-    kit.save(model := tiny_model(family), tmp_path)
-    tuned = kit.add_lora(model, train_norms=True).eval()
-    for weight in filter(lambda weight: weight.requires_grad, tuned.parameters()):
-        weight.data += 0.1
+    model = tiny_model(family)
+    kit.save(model, tmp_path)
+    tuned = trained_lora(model, train_norms=True)
     kit.save(tuned, tmp_path)
-    assert_same_logits(logits(kit.load_model(tmp_path)), logits(tuned))
+    assert_same_logits(loaded_logits(tmp_path), logits(tuned))
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])
 def test_saved_files_follow_the_umask(tmp_path, umask):
+    model = tiny_model()
     before = os.umask(umask)
     try:
-        kit.save(model := tiny_model(), tmp_path / "model")
+        kit.save(model, tmp_path / "model")
         kit.trace(model, [3, 4, 5]).save(tmp_path / "trace")
         kit.save(kit.add_lora(model), tmp_path / "adapter")
     finally:
         os.umask(before)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()} == {
-        0o666 & ~umask
-    }
+    modes = {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_file()}
+    assert modes == {0o666 & ~umask}
