@@ -6,7 +6,7 @@ from .config.compare_specs import estimate_memory as estimate_memory
 from .config.read_spec import read_spec as read_spec
 from .config.registry import register_family as register_family
 from .config.spec import ModelSpec as ModelSpec
-from .distributed.split_model import load_split as load_split
+from .distributed.load_split import load_split as load_split
 from .errors import KitError as KitError
 from .errors import KitWarning as KitWarning
 from .evaluation.compare_methods import compare_methods as compare_methods
@@ -21,8 +21,8 @@ from .loading.blocks import load_blocks as load_blocks
 from .loading.blocks import plan_blocks as plan_blocks
 from .loading.load import load as load
 from .loading.load import load_model as load_model
-from .loading.load import load_report as load_report
 from .loading.load import load_tokenizer as load_tokenizer
+from .loading.report import load_report as load_report
 from .loading.tokenizer import repair_tokenizer as repair_tokenizer
 from .patches.ablate_heads import ablate_heads as ablate_heads
 from .patches.edit_attention import edit_attention as edit_attention

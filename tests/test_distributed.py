@@ -1,157 +1,211 @@
 """Real processes on loopback."""
 
 import copy
+import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
-from pathlib import Path
+import tempfile
 
 import psutil
 import pytest
 import torch
 
 import kit
-from kit.distributed import split_model
+from kit.distributed.load_split import model_name
 from tests.browser import wait_for
 from tests.tiny import padded_batch, tiny_model, tiny_tokenizer
 
-CPU = {"device": "cpu"}
-SCRIPT = """
-import sys, kit
-from tests.tiny import tiny_tokenizer
-with kit.load_split(sys.argv[1], device="cpu", timeout=float(sys.argv[2])) as split:
-    if split.model:
-        def show(text):
-            print("token", flush=True)
-            sys.stdin.readline()
-        print(kit.generate(split.model, tiny_tokenizer(), "abc", max_new_tokens=4, stream=show).token_ids)
-"""
+SECONDS = 120
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and sockets")
 
 
-@pytest.fixture
-def checkpoint(tmp_path):
-    tiny_model("qwen2", num_hidden_layers=4, max_position_embeddings=64).save_pretrained(
-        tmp_path, max_shard_size="60KB"
-    )
-    return tmp_path
+def save_model(folder, trained_length=64):
+    model = tiny_model("qwen2", num_hidden_layers=4, max_position_embeddings=trained_length)
+    model.save_pretrained(folder, max_shard_size="60KB")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("checkpoint"))
+
+
+def batch_on_cpu():
+    return {name: value.cpu() for name, value in padded_batch().items()}
+
+
+def results(model):
+    replies = kit.generate(model, tiny_tokenizer(), ["a", "a longer prompt"], max_new_tokens=8)
+    return kit.loss_by_position(model, batch_on_cpu()), [reply.token_ids for reply in replies]
+
+
+def assert_equals_one_process(model, whole):
+    with kit.scale_rope(whole, "yarn", factor=4), kit.scale_rope(model, "yarn", factor=4):
+        torch.testing.assert_close(results(model), results(whole), equal_nan=True)
+    torch.testing.assert_close(results(model), results(whole), equal_nan=True)
+    inputs = batch_on_cpu() | {"output_hidden_states": True}
+    torch.testing.assert_close(model(**inputs).hidden_states, whole(**inputs).hidden_states)
+    assert kit.read_spec(model).layer_types == kit.read_spec(whole).layer_types
+
+
+def workers_of(process):
+    return [child for child in process.children() if "end_with_rank_0" in str(child.cmdline())]
+
+
+def report(pipe, program, environment, *args):
+    """Run `program` in a child process, and send back what it returns, or its error's text."""
+    os.environ.update(environment)
+    try:
+        pipe.send(program(pipe, *args))
+    except Exception as error:
+        pipe.send(f"{type(error).__name__}: {error}")
+
+
+def heard_from(pipe):
+    assert pipe.poll(SECONDS)
+    return pipe.recv()
 
 
 @pytest.fixture
 def start():
-    """Start a script on each of some folders, with the variables that torchrun would set."""
+    """Start a program in a new process. All are forks of one server, so they share its imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["kit.distributed.load_split", "kit.generation.generate", "pytest"]
+    )
     processes = []
 
-    def run(folders, timeout=100):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        for rank, folder in enumerate(folders):
-            env = (
-                os.environ
-                | meeting
-                | {"RANK": str(rank), "WORLD_SIZE": str(len(folders)), "GLOO_SOCKET_IFNAME": "lo"}
-            )
-            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-            command = [sys.executable, "-c", SCRIPT, str(folder), str(timeout)]
-            processes.append(
-                subprocess.Popen(
-                    command, env=env, cwd=Path(__file__).parents[1], text=True, **pipes
-                )
-            )
-        return processes
+    def start(program, *args, environment=()):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=report, args=(theirs, program, environment, *args))
+        process.start()
+        theirs.close()
+        processes.append(process)
+        return process, ours
 
-    yield run
+    yield start
     for process in processes:
         process.kill()
+        process.join()
 
 
-@pytest.mark.parametrize(("count", "scheme"), [(2, None), (3, "int4")])
-def test_it_equals_one_process(checkpoint, count, scheme):
-    whole, tokenizer = kit.load_model(checkpoint, quantize=scheme, **CPU), tiny_tokenizer()
-    batch = {name: value.cpu() for name, value in padded_batch().items()}
+@pytest.fixture
+def torchrun(start):
+    """Start a program on each of some folders, with the variables that torchrun would set."""
 
-    def results(model):
-        outs = kit.generate(model, tokenizer, ["a", "a longer prompt"], max_new_tokens=8)
-        return kit.loss_by_position(model, batch), [out.token_ids for out in outs]
-
-    with kit.load_split(checkpoint, ranks=count, quantize=scheme, **CPU) as split:
-        assert len(split.model.model.layers) == 4 // count
-        with kit.scale_rope(whole, "yarn", factor=4), kit.scale_rope(split.model, "yarn", factor=4):
-            torch.testing.assert_close(results(split.model), results(whole), equal_nan=True)
-        torch.testing.assert_close(results(split.model), results(whole), equal_nan=True)
-        states = [
-            one(**batch, output_hidden_states=True).hidden_states for one in (split.model, whole)
+    def torchrun(program, folders):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "WORLD_SIZE": str(len(folders)),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        started = [
+            start(program, folder, environment=shared | {"RANK": str(rank)})
+            for rank, folder in enumerate(folders)
         ]
-        torch.testing.assert_close(*states)
-        assert kit.read_spec(split.model).layer_types == kit.read_spec(whole).layer_types
-        for partial_answer in (
-            lambda: split.model(**batch, output_attentions=True),
-            lambda: copy.deepcopy(split.model),
-        ):
-            with pytest.raises(kit.KitError, match="rank 0"):
-                partial_answer()
-        with (
-            kit.ablate_heads(split.model, [(0, 0)]),
-            pytest.raises(kit.KitError, match="only scale_rope"),
-        ):
-            results(split.model)
-        with pytest.raises(kit.KitError, match="no beam search"):
-            split.model.generate(batch["input_ids"], num_beams=2, max_new_tokens=4)
-    with pytest.raises(kit.KitError, match="has stopped"):
-        results(split.model)
+        return zip(*started, strict=True)
+
+    return torchrun
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.parametrize(("count", "victim"), [(3, 2), (2, 0)])
-def test_a_rank_that_dies_in_mid_generation_is_named_by_the_rest(checkpoint, start, count, victim):
-    processes = start([checkpoint] * count)
-    assert processes[0].stdout.readline() == "token\n"
-    processes[victim].kill()
-    for process in (one for one in processes if one is not processes[victim]):
-        errors = process.communicate(timeout=60)[1]
-        assert process.returncode == 1 and f"Rank {victim} has died" in errors.splitlines()[-1]
+def compare_in_four_bits(_, folder):
+    with kit.load_split(folder, quantize="int4", device="cpu") as split:
+        if split.model is None:
+            return "served"
+        assert split.ranges == [range(1), range(1, 2), range(2, 4)]
+        whole = kit.load_model(folder, quantize="int4", device="cpu")
+        assert_equals_one_process(split.model, whole)
+    return "equal"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_a_rank_ends_with_a_kernel_that_is_killed_while_it_starts(checkpoint, tmp_path):
-    (temporary := tmp_path / "temporary").mkdir()
-    script = "import sys, kit; kit.load_split(sys.argv[1], ranks=2, device='cpu')"
-    with psutil.Popen(
-        [sys.executable, "-c", script, checkpoint], env=os.environ | {"TMPDIR": str(temporary)}
-    ) as kernel:
-        (rank,) = wait_for(
-            lambda: [
-                child for child in kernel.children() if "end_with_rank_0" in str(child.cmdline())
-            ]
-        )
-        wait_for(lambda: rank.num_threads() > 1)
-        kernel.kill()
-    wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 30)
-    assert not list(temporary.glob("tmp*"))
+def generate_with_a_pause(pipe, folder):
+    def pause(_):
+        pipe.send("token")
+        pipe.recv()
+
+    with kit.load_split(folder, device="cpu") as split:
+        if split.model is not None:
+            kit.generate(split.model, tiny_tokenizer(), "abc", max_new_tokens=4, stream=pause)
 
 
-def test_different_models_are_refused_on_every_rank(checkpoint, start):
-    tiny_model("qwen2", num_hidden_layers=4, max_position_embeddings=32).save_pretrained(
-        checkpoint / "other"
-    )
-    for process in start([checkpoint, checkpoint / "other"]):
-        assert (
-            "different models: trained_length is 64 on 0 and 32 on 1"
-            in process.communicate(timeout=120)[1]
-        )
+def start_two_ranks(_, folder, temporary):
+    tempfile.tempdir = str(temporary)
+    kit.load_split(folder, ranks=2, device="cpu")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="stops a process with a signal")
-def test_a_rank_that_hangs_runs_into_the_timeout(checkpoint, monkeypatch):
-    workers, real = [], split_model._start
-    monkeypatch.setattr(split_model, "_start", lambda job: workers.append(real(job)) or workers[-1])
-    with kit.load_split(checkpoint, ranks=2, **CPU) as split:
-        split._links.timeout = 1
-        workers[0].send_signal(signal.SIGSTOP)
-        with pytest.raises(kit.KitError, match="did not answer within 1 s"):
+@linux_only
+def test_two_ranks_equal_one_process_until_one_of_them_hangs(checkpoint):
+    with kit.load_split(checkpoint, ranks=2, device="cpu") as split:
+        assert len(split.model.model.layers) == 2
+        assert_equals_one_process(split.model, kit.load_model(checkpoint, device="cpu"))
+
+        (worker,) = workers_of(psutil.Process())
+        worker.send_signal(signal.SIGSTOP)
+        split._links.timeout = 0.5
+        with pytest.raises(kit.KitError, match=r"did not answer within 0\.5 s"):
             kit.perplexity(split.model, [5, 6, 7])
-    assert workers[0].poll() is not None
+    assert not worker.is_running()
+
+
+@linux_only
+def test_three_quantized_ranks_equal_one_process(checkpoint, torchrun):
+    _, pipes = torchrun(compare_in_four_bits, [checkpoint] * 3)
+    assert [heard_from(pipe) for pipe in pipes] == ["equal", "served", "served"]
+
+
+def test_what_would_reach_only_rank_0_is_refused(checkpoint):
+    batch = batch_on_cpu()
+    with kit.load_split(checkpoint, ranks=1, device="cpu") as split:
+        model = split.model
+        with pytest.raises(kit.KitError, match="rank 0"):
+            model(**batch, output_attentions=True)
+        with pytest.raises(kit.KitError, match="rank 0"):
+            copy.deepcopy(model)
+        with kit.ablate_heads(model, [(0, 0)]), pytest.raises(kit.KitError, match="only scale_"):
+            results(model)
+        with pytest.raises(kit.KitError, match="no beam search"):
+            model.generate(batch["input_ids"], num_beams=2, max_new_tokens=4)
+    with pytest.raises(kit.KitError, match="has stopped"):
+        results(model)
+
+
+@linux_only
+@pytest.mark.parametrize(("count", "victim"), [(3, 2), (2, 0)])
+def test_a_rank_that_dies_in_mid_generation_is_named_by_the_rest(
+    checkpoint, torchrun, count, victim
+):
+    processes, pipes = torchrun(generate_with_a_pause, [checkpoint] * count)
+    assert heard_from(pipes[0]) == "token"
+    processes[victim].kill()
+    processes[victim].join()
+    if victim != 0:
+        pipes[0].send("go on")
+    for rank in set(range(count)) - {victim}:
+        assert heard_from(pipes[rank]).startswith(f"KitError: Rank {victim} has died")
+
+
+@linux_only
+def test_a_rank_ends_with_a_kernel_that_is_killed_while_it_starts(checkpoint, start, tmp_path):
+    kernel, _ = start(start_two_ranks, checkpoint, tmp_path)
+    (rank,) = wait_for(lambda: workers_of(psutil.Process(kernel.pid)))
+    wait_for(lambda: rank.num_threads() > 1)
+    assert list(tmp_path.glob("tmp*"))
+    kernel.kill()
+    wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 30)
+    assert not list(tmp_path.glob("tmp*"))
+
+
+@linux_only
+def test_different_models_are_refused_on_every_rank(checkpoint, torchrun, tmp_path):
+    other = save_model(tmp_path, trained_length=32)
+    _, pipes = torchrun(generate_with_a_pause, [checkpoint, other])
+    for pipe in pipes:
+        assert "different models: trained_length is 64 on 0 and 32 on 1" in heard_from(pipe)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +218,7 @@ def test_a_rank_that_hangs_runs_into_the_timeout(checkpoint, monkeypatch):
     ],
 )
 def test_the_name_drops_the_account(source, name):
-    assert split_model.model_name(source) == name
+    assert model_name(source) == name
 
 
 @pytest.mark.parametrize(("options", "message"), [({}, "torchrun"), ({"ranks": 5}, "from 1 to 4")])

@@ -44,7 +44,7 @@ RESULTS = {
     "Loading": [
         Result(
             "`load_report`",
-            "loading.load:LoadReport",
+            "model.load_report:LoadReport",
             "source licence repairs notes dtype device attention quantization revision adapter",
         ),
     ],

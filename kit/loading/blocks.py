@@ -1,10 +1,9 @@
 """`load_blocks`: some layers of a model, from only the shards that hold them."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NoReturn
 
 import pandas as pd
 from torch import Tensor, nn
@@ -14,13 +13,14 @@ from kit.config.empty_model import empty_model, run_on_meta
 from kit.devices import Device, DType
 from kit.display.summaries import Tabulated
 from kit.errors import KitError
-from kit.loading.load import open_model
+from kit.loading.open_model import open_model
 from kit.loading.request import Request
 from kit.loading.selection import Selection, check_is_a_chain, select
 from kit.loading.weights import SavedWeights
 from kit.model.lm_head import logits_head
 from kit.model.parts import cache_keyword, find_decoder, input_device
 from kit.quantization.quantize import bytes_held
+from kit.writing import PathLike
 
 
 class _Reached(Exception):
@@ -30,113 +30,116 @@ class _Reached(Exception):
 class Blocks(nn.Module):
     """Consecutive layers of a model. The patches and `quantize` accept this in place of a model.
 
-    `embed`, `norm` and `head` are the other parts, where they were loaded. Chained in that order, the parts give the
-    whole model's logits, with any scaling that it applies to its embeddings or its logits.
+    `embed`, `norm` and `head` are the other parts, where they were loaded. In a chain with the
+    layers they give the whole model's logits, with any scaling of its embeddings or its logits.
     """
 
     def __init__(self, model: PreTrainedModel, selection: Selection) -> None:
         super().__init__()
-        self.model, self.indices, self.parts, self.training = (
-            model,
-            selection.layers,
-            selection.parts,
-            False,
-        )
+        self.model = model
+        self.indices = selection.layers
+        self.parts = selection.parts
+        self.training = False
         self._stack = selection.stack
-        self.final_norm = next(map(model.get_submodule, selection.modules["norm"]), nn.Identity())
-        for name in selection.modules["norm"]:
+
+        # The norm leaves the decoder, which then returns what its last layer gives.
+        self.final_norm = nn.Identity()
+        for name in selection.modules["norm"]:  # a chain has one at most
+            self.final_norm = model.get_submodule(name)
             model.set_submodule(name, nn.Identity())
-
-    def forward(
-        self,
-        hidden: Tensor,
-        *,
-        attention_mask: object = None,
-        position_ids: Any = None,
-        cache: Any = None,
-    ) -> Tensor:
-        """[B, T, hidden] to the same. `cache` comes from `new_cache`, and `attention_mask` covers it too."""
-        decoder, width = find_decoder(self), find_decoder(self).config.hidden_size
-        if not (
-            isinstance(hidden, Tensor)
-            and hidden.ndim == 3
-            and hidden.shape[2] == width
-            and hidden.numel()
-        ):
-            raise KitError(
-                f"Blocks take hidden states [batch, tokens, {width}]; got {getattr(hidden, 'shape', hidden)}."
-            )
-        if not self.indices:
-            return hidden
-        device, given = (
-            input_device(decoder),
-            {"attention_mask": attention_mask, "position_ids": position_ids},
-        )
-        given = {name: value.to(device) for name, value in given.items() if value is not None}
-        given |= {cache_keyword(decoder): cache, "use_cache": cache is not None}
-        hidden = hidden.to(device, decoder.config.dtype)
-        # Some decoders scale what they are given as embeddings, so the first layer gets the hidden states directly.
-        with self._first.register_forward_pre_hook(
-            lambda _, args: (hidden, *args[1:]), prepend=True
-        ):
-            return decoder(inputs_embeds=hidden, **given)[0]
-
-    def new_cache(self) -> DynamicCache:
-        if self.indices and not self._can_cache:
-            name = type(self.model).__name__
-            raise KitError(
-                f"These layers of {name} cannot keep a cache, probably because none of them has attention."
-            )
-        return DynamicCache(config=self.model.config)
-
-    def embed(self, input_ids: Tensor) -> Tensor:
-        """What the model's first layer would receive."""
-        self._part("embedding", None)
-
-        def stop(_: nn.Module, args: tuple[Tensor]) -> None:
-            raise _Reached(args[0])
-
-        try:
-            with self._first.register_forward_pre_hook(stop, prepend=True):
-                return find_decoder(self)(
-                    input_ids=input_ids.to(input_device(self.model)), use_cache=False
-                )[0]
-        except _Reached as reached:
-            return reached.args[0]
-
-    def norm(self, hidden: Tensor) -> Tensor:
-        return self._part("norm", self.final_norm)(hidden)
-
-    def head(self, hidden: Tensor) -> Tensor:
-        return logits_head(self._part("head", self.model))(hidden)
 
     @property
     def layers(self) -> nn.ModuleList:
         return self.model.get_submodule(self._stack)
 
+    def forward(
+        self,
+        hidden: Tensor,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: DynamicCache | None = None,
+    ) -> Tensor:
+        """From [B, T, hidden] to the same.
+
+        `cache` comes from `new_cache`, and `attention_mask` covers the cached tokens too.
+        """
+        decoder = find_decoder(self)
+        _check_hidden_states(hidden, decoder.config.hidden_size)
+        if not self.indices:
+            return hidden
+
+        device = input_device(decoder)
+        hidden = hidden.to(device, decoder.config.dtype)
+        inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
+        inputs = {name: x.to(device) for name, x in inputs.items() if x is not None}
+        caching = {cache_keyword(decoder): cache, "use_cache": cache is not None}
+
+        # Some decoders scale their input embeddings, so the first layer gets the states directly.
+        def give_states(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return hidden, *args[1:]
+
+        with self.layers[0].register_forward_pre_hook(give_states, prepend=True):
+            return decoder(inputs_embeds=hidden, **inputs, **caching)[0]
+
+    def new_cache(self) -> DynamicCache:
+        if self.indices and not self._can_cache:
+            raise KitError(
+                f"These layers of {type(self.model).__name__} cannot keep a cache, probably "
+                "because none of them has attention."
+            )
+        return DynamicCache(config=self.model.config)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        """What the model's first layer would receive."""
+        self._check_loaded("embedding")
+        decoder = find_decoder(self)
+        input_ids = input_ids.to(input_device(self.model))
+
+        def stop(_: nn.Module, args: tuple[Tensor, ...]) -> NoReturn:
+            raise _Reached(args[0])
+
+        if not self.indices:
+            return decoder(input_ids=input_ids, use_cache=False)[0]
+        try:
+            with self.layers[0].register_forward_pre_hook(stop, prepend=True):
+                return decoder(input_ids=input_ids, use_cache=False)[0]
+        except _Reached as reached:
+            return reached.args[0]
+
+    def norm(self, hidden: Tensor) -> Tensor:
+        self._check_loaded("norm")
+        return self.final_norm(hidden)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        self._check_loaded("head")
+        return logits_head(self.model)(hidden)
+
     @cached_property
     def _can_cache(self) -> bool:
-        with suppress(KitError):
+        try:
             return run_on_meta(empty_model(self.model.config)).caches is not None
-        return False
+        except KitError:
+            return False
 
-    @property
-    def _first(self) -> nn.Module:
-        """The first layer or, with no layers, a module that is never called."""
-        return next(iter(self.layers), nn.Identity())
-
-    def _part(self, name: str, module: Any) -> Any:
-        if name not in self.parts:
-            raise KitError(f"The {name} was not loaded. Pass parts=[{name!r}] to load_blocks.")
-        return module
+    def _check_loaded(self, part: str) -> None:
+        if part not in self.parts:
+            raise KitError(f"The {part} was not loaded. Pass parts=[{part!r}] to load_blocks.")
 
     def __repr__(self) -> str:
         held = ", ".join([repr(self.indices), *sorted(self.parts)])
         return f"Blocks({held} of {self.model.name_or_path}: {bytes_held(self) / 1e6:,.1f} MB)"
 
 
+def _check_hidden_states(hidden: object, width: int) -> None:
+    has_the_shape = isinstance(hidden, Tensor) and hidden.shape[2:] == (width,) and hidden.numel()
+    if not has_the_shape:
+        found = getattr(hidden, "shape", hidden)
+        raise KitError(f"Blocks take hidden states [batch, tokens, {width}]; got {found}.")
+
+
 def load_blocks(
-    source: Any,
+    source: PathLike,
     blocks: range | int,
     *,
     parts: str | Iterable[str] = (),
@@ -151,16 +154,34 @@ def load_blocks(
 ) -> Blocks:
     """Load a range of a model's layers, and fetch and open only the shards that hold them.
 
-    The result takes hidden states [B, T, hidden], and gives those after the layers numbered `blocks`.
-    `parts` adds any of "embedding", "norm" and "head". The options from `dtype` on are those of `load`.
-    `ignore` has regular expressions for saved names to skip as well. Skipping a weight that the layers need is still
-    an error.
+    The result takes hidden states [B, T, hidden], and gives those after the last of its layers.
+    The patches and `quantize` accept it in place of a model, and count its layers from 0.
+
+    Args:
+        source: A Hub id, a folder, or the path of a config.
+        blocks: The layers to load: a range with no step, or one index.
+        parts: Any of "embedding", "norm" and "head", which become `.embed`, `.norm` and `.head`.
+        ignore: Regular expressions for saved names to skip. Skipping a weight that the layers
+            need is still an error.
+        dtype: A float type, or its name. "auto" is the checkpoint's half type on a GPU, and
+            otherwise float32.
+        device: A torch device. "auto" is the accelerator, if there is one.
+        quantize: A scheme of `kit.quantize`.
+        family: The family or the preset, as for `read_spec`.
+        revision: A branch, tag or commit on the Hub.
+        token: A Hub token, for a private or gated model.
+        overrides: Values in place of the config's, as for `read_spec`.
+
+    Example:
+        >>> source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> blocks = kit.load_blocks(source, range(2), parts="embedding")
+        >>> hidden = blocks(blocks.embed(ids))
     """
     request = Request(
         source,
-        dtype,
-        device,
-        quantize,
+        dtype=dtype,
+        device=device,
+        quantize=quantize,
         family=family,
         revision=revision,
         token=token,
@@ -173,7 +194,10 @@ def load_blocks(
 
 @dataclass(frozen=True, repr=False)
 class Plan(Tabulated):
-    """A row for each shard that is needed: its `bytes`, and how many `tensors` come from it, where an index says."""
+    """A row for each shard that is needed.
+
+    It has the shard's `bytes` and, where an index says, how many `tensors` come from it.
+    """
 
     table: pd.DataFrame
     shards: int  # in the whole checkpoint
@@ -187,7 +211,7 @@ class Plan(Tabulated):
 
 
 def plan_blocks(
-    source: Any,
+    source: PathLike,
     blocks: range | int,
     *,
     parts: str | Iterable[str] = (),
@@ -197,22 +221,40 @@ def plan_blocks(
     token: str | bool | None = None,
     overrides: Mapping[str, object] | None = None,
 ) -> Plan:
-    """List the shards that `load_blocks` would open. This fetches the config and the index, but no weights."""
+    """List the shards that `load_blocks` would open. This fetches the config and the index, but no
+    weights.
+
+    Args:
+        source: A Hub id, a folder, or the path of a config.
+        blocks: The layers to load: a range with no step, or one index.
+        parts: Any of "embedding", "norm" and "head".
+        ignore: Regular expressions for saved names to skip.
+        family: The family or the preset, as for `read_spec`.
+        revision: A branch, tag or commit on the Hub.
+        token: A Hub token, for a private or gated model.
+        overrides: Values in place of the config's, as for `read_spec`.
+
+    Returns:
+        A `table` with a row for each shard, and the sum of their `bytes`.
+
+    Example:
+        >>> plan = kit.plan_blocks("EleutherAI/pythia-70m", range(2))
+        >>> megabytes_to_fetch = plan.bytes / 1e6
+    """
     request = Request(source, family=family, revision=revision, token=token, overrides=overrides)
-    selection, shards, rows = (
-        select(request.empty, blocks, parts, ignore),
-        request.checkpoint.shards,
-        {},
-    )
-    wanted = SavedWeights(
-        request.checkpoint, request.opened.translation, request.empty, {}
-    ).wanted_by(selection)
-    for shard, names in shards.items():
-        if (count := None if names is None else sum(map(wanted, names))) != 0:
-            if (size := request.checkpoint.size(shard)) is None:
-                raise request.checkpoint.missing(shard)
-            rows[shard] = {"bytes": size, "tensors": count}
-    return Plan(
-        pd.DataFrame.from_dict(rows, "index", columns=["bytes", "tensors"]).rename_axis("shard"),
-        len(shards),
-    )
+    selection = select(request.empty, blocks, parts, ignore)
+    checkpoint = request.checkpoint
+    saved = SavedWeights(checkpoint, request.opened.translation, request.empty, {})
+    is_wanted = saved.wanted_by(selection)
+
+    rows = {}
+    for shard, names in checkpoint.shards.items():
+        count = None if names is None else sum(map(is_wanted, names))
+        if count == 0:
+            continue
+        size = checkpoint.size(shard)
+        if size is None:
+            raise checkpoint.missing(shard)
+        rows[shard] = {"bytes": size, "tensors": count}
+    table = pd.DataFrame.from_dict(rows, "index", columns=["bytes", "tensors"])
+    return Plan(table.rename_axis("shard"), len(checkpoint.shards))

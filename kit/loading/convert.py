@@ -1,20 +1,16 @@
-"""From the tensors of a foreign checkpoint, or of an adapter for one, to those of the native class."""
+"""From the tensors of a foreign checkpoint to those of the native class."""
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
-from peft.utils.other import get_pattern_key
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 
 from kit.config.foreign import Translation
 from kit.errors import KitError
 from kit.quantization.layers import GROUP_SIZES, pack_groups
-from kit.training.load_adapter import PREFIX, SavedAdapter
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -27,9 +23,9 @@ CHATGLM_NAMES = {
     ".mlp.dense_h_to_4h.": ".mlp.gate_up_proj.",
     ".mlp.dense_4h_to_h.": ".mlp.down_proj.",
 }
-FUSED = ".self_attention.query_key_value."
+FUSED_QKV = ".self_attention.query_key_value."
 PREFIX_ENCODER = "transformer.prefix_encoder."
-Convert = Callable[[str, Tensor], dict[str, Tensor]]
+PREFIX_TABLE = f"{PREFIX_ENCODER}embedding.weight"
 
 
 def is_chatglm(translation: Translation) -> bool:
@@ -37,25 +33,29 @@ def is_chatglm(translation: Translation) -> bool:
 
 
 def chatglm_name(name: str) -> str:
-    """The native name of a ChatGLM tensor, or of the first of the three that a fused one becomes."""
+    """The native name of a ChatGLM tensor. A fused one gets that of its queries."""
     for theirs, ours in CHATGLM_NAMES.items():
         name = name.replace(theirs, ours)
-    return name.replace(FUSED, ".self_attn.q_proj.")
+    return name.replace(FUSED_QKV, ".self_attn.q_proj.")
+
+
+def qkv_names(fused_name: str) -> list[str]:
+    """The native names of the three tensors that a fused one becomes."""
+    queries = chatglm_name(fused_name)
+    return [queries.replace(".q_proj.", f".{letter}_proj.") for letter in "qkv"]
 
 
 def saved_name(translation: Translation, name: str) -> str:
     """What the checkpoint would call a native tensor, for error messages."""
+    if translation.layout == "gpt_neox_13b":
+        return re.sub(r"norm\.weight$", "norm.scale", name)
     if not is_chatglm(translation):
-        return (
-            re.sub(r"norm\.weight$", "norm.scale", name)
-            if translation.layout == "gpt_neox_13b"
-            else name
-        )
+        return name
     if ".prefix_" in name:
-        return f"{PREFIX_ENCODER}embedding.weight"
+        return PREFIX_TABLE
     for theirs, ours in CHATGLM_NAMES.items():
         name = name.replace(ours, theirs)
-    return re.sub(r"\.self_attn\.[qkv]_proj\.", FUSED, name)
+    return re.sub(r"\.self_attn\.[qkv]_proj\.", FUSED_QKV, name)
 
 
 def from_chatglm(
@@ -64,15 +64,15 @@ def from_chatglm(
     tensors: Tensors,
     prefix: Mapping[str, Tensor],
 ) -> Iterator[tuple[str, Tensor]]:
-    """`tensors` under native names. A tuned prefix among them is dropped if there is a separate `prefix`."""
+    """`tensors` under native names. A separate `prefix` displaces any tuned prefix among them."""
+    by_head = translation.layout.endswith("by head")
     encoder = {}
     for name, tensor in _repacked(translation.quantization, tensors):
         if name.startswith(PREFIX_ENCODER) and vars(config).get("prefix_length"):
             encoder[name] = tensor
-        elif FUSED in name:
-            yield from _split_qkv(
-                config, name, tensor, by_head=translation.layout.endswith("by head")
-            )
+        elif FUSED_QKV in name:
+            qkv = _split_qkv(config, name, tensor, by_head=by_head)
+            yield from zip(qkv_names(name), qkv, strict=True)
         else:
             yield chatglm_name(name), tensor
     if encoder and not prefix:
@@ -81,24 +81,26 @@ def from_chatglm(
 
 def _split_qkv(
     config: PreTrainedConfig, name: str, tensor: Tensor, *, by_head: bool
-) -> Iterator[tuple[str, Tensor]]:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    rows = [count * config.head_dim for count in (heads, kv_heads, kv_heads)]
+) -> Sequence[Tensor]:
+    """Without multi-query attention the rows go `by_head`: each head's q, k and v lie together."""
+    q_rows = config.num_attention_heads * config.head_dim
+    kv_rows = config.num_key_value_heads * config.head_dim
+    rows = [q_rows, kv_rows, kv_rows]
     if len(tensor) != sum(rows):
         raise KitError(
             f"{name} has {len(tensor):,} rows, where the config's heads need {sum(rows):,}."
         )
-    parts = tensor.split(rows)
-    if by_head:  # without multi-query attention, each head's q, k and v lie together
-        parts = tuple(
-            part.flatten(0, 1) for part in tensor.unflatten(0, (heads, 3, -1)).unbind(dim=1)
-        )
-    for letter, part in zip("qkv", parts, strict=True):
-        yield chatglm_name(name).replace(".q_proj.", f".{letter}_proj."), part
+    if not by_head:
+        return tensor.split(rows)
+    heads = tensor.unflatten(0, (config.num_attention_heads, 3, -1))
+    return [part.flatten(0, 1) for part in heads.unbind(dim=1)]
 
 
 def _repacked(scheme: str | None, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
-    """Each integer weight and its rows' scales, which may lie in different shards, as the kit's layers save them."""
+    """`tensors`, with each integer weight and its rows' scales as the kit's layers save them.
+
+    The two may lie in different shards, so the first waits for the second.
+    """
     waiting: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if tensor.dtype != torch.int8 and not name.endswith(".weight_scale"):
@@ -106,137 +108,75 @@ def _repacked(scheme: str | None, tensors: Tensors) -> Iterator[tuple[str, Tenso
             continue
         if scheme not in ("int4", "int8"):
             raise KitError(
-                f"{name} is quantized, but the config has no quantization_bit. Give it in overrides=."
+                f"{name} is quantized, but the config has no quantization_bit. Give it in "
+                "overrides=."
             )
-        waiting[name], name = tensor, name.removesuffix("_scale")
-        if {name, f"{name}_scale"} <= waiting.keys():
-            levels, scale = waiting.pop(name), waiting.pop(f"{name}_scale")
-            if scale.shape != levels.shape[:1]:
-                raise KitError(f"{name}_scale is {list(scale.shape)}, for {len(levels):,} rows.")
-            parts = {"weight": levels[:, None], "scales": scale.float()}
-            for part, value in (
-                _four_bit_parts(levels, scale) if scheme == "int4" else parts
-            ).items():
-                yield name.removesuffix("weight") + part, value
-    for name in waiting:
-        raise KitError(
-            f"The checkpoint has only one of {name.removesuffix('_scale')} and its weight_scale."
-        )
+        waiting[name] = tensor
+        weight_name = name.removesuffix("_scale")
+        scale_name = f"{weight_name}_scale"
+        if weight_name in waiting and scale_name in waiting:
+            levels = waiting.pop(weight_name)
+            yield from _packed_layer(scheme, weight_name, levels, waiting.pop(scale_name))
+    if waiting:
+        weight_name = next(iter(waiting)).removesuffix("_scale")
+        raise KitError(f"The checkpoint has only one of {weight_name} and its weight_scale.")
+
+
+def _packed_layer(scheme: str, name: str, levels: Tensor, scale: Tensor) -> Tensors:
+    if scale.shape != levels.shape[:1]:
+        raise KitError(f"{name}_scale is {list(scale.shape)}, for {len(levels):,} rows.")
+    if scheme == "int4":
+        parts = _four_bit_parts(levels, scale)
+    else:
+        parts = {"weight": levels[:, None], "scales": scale.float()}
+    layer = name.removesuffix("weight")
+    return [(layer + part, tensor) for part, tensor in parts.items()]
 
 
 def _four_bit_parts(packed: Tensor, scale: Tensor) -> dict[str, Tensor]:
-    """ChatGLM has two signed nibbles to a byte, the even column's in the high one, and no groups."""
-    levels = torch.stack([packed >> 4, packed << 4 >> 4], dim=-1).flatten(1)
-    size = max(
-        (size for size in GROUP_SIZES if levels.shape[1] % size == 0), default=GROUP_SIZES[0]
-    )
-    weight, step = pack_groups(levels, size), scale.bfloat16()
-    groups = torch.stack([step, torch.zeros_like(step)], dim=-1)[:, None].expand(
-        -1, weight.shape[1], -1
-    )
+    """ChatGLM has two signed nibbles to a byte, the even column's in the high one, and no groups.
+
+    So every group of a row gets the same step, in bf16. The row's scale makes up for that rounding.
+    """
+    high = packed >> 4
+    low = packed << 4 >> 4
+    levels = torch.stack([high, low], dim=-1).flatten(1)
+    fitting = [size for size in GROUP_SIZES if levels.shape[1] % size == 0]
+    weight = pack_groups(levels, max(fitting, default=GROUP_SIZES[0]))
+
+    step = scale.bfloat16()
+    step_and_centre = torch.stack([step, torch.zeros_like(step)], dim=-1)
+    groups = step_and_centre[:, None].expand(-1, weight.shape[1], -1)
     return {"weight": weight, "groups": groups, "scales": (scale.float() / step).nan_to_num(1)}
 
 
 def prefix_tensors(
     config: PreTrainedConfig, encoder: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """P-tuning v2 (Liu et al., 2022). Its projection does not depend on the text, so it is applied once, here."""
-
-    def part(name: str) -> Tensor:
-        return encoder[PREFIX_ENCODER + name].float()
-
+    """Each layer's keys and values [Hkv, P, D] from a P-tuning v2 encoder (Liu et al., 2022)."""
     try:
-        table = part("embedding.weight")
-        if len(encoder) > 1:
-            hidden = linear(table, part("trans.0.weight"), part("trans.0.bias")).tanh()
-            table = linear(hidden, part("trans.2.weight"), part("trans.2.bias"))
-        layers = table.unflatten(1, (-1, 2, config.num_key_value_heads, config.head_dim)).permute(
-            1, 2, 3, 0, 4
-        )
+        table = _prefix_table(encoder)
+        by_token = table.unflatten(1, (-1, 2, config.num_key_value_heads, config.head_dim))
+        by_layer = by_token.permute(1, 2, 3, 0, 4)  # [layers, 2, Hkv, P, D]
     except KeyError as error:
         raise KitError(f"The tuned prefix lacks {error.args[0]}.") from error
     except (RuntimeError, IndexError) as error:
         raise KitError(
             f"The tensors of {PREFIX_ENCODER[:-1]} do not fit this model: {error}"
         ) from error
-    for layer, (keys, values) in enumerate(layers):
+    for layer, (keys, values) in enumerate(by_layer):
         yield f"model.layers.{layer}.self_attn.prefix_keys", keys
         yield f"model.layers.{layer}.self_attn.prefix_values", values
 
 
-def with_native_names(
-    saved: SavedAdapter, model: nn.Module, translation: Translation
-) -> SavedAdapter:
-    """`saved` as it would be had it been trained on `model`. peft itself follows the renames that it knows."""
-    convert: Convert = (
-        partial(_from_chatglm, model.config, translation)
-        if is_chatglm(translation)
-        else partial(_from_neox, model)
-    )
-    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in saved.tensors.items()}
-    converted = {name: convert(name, tensor) for name, tensor in tensors.items()}
-    base_weights = {
-        new: x for item in saved.base_weights.items() for new, x in convert(*item).items()
-    }
-    if all(list(parts) == [name] for name, parts in converted.items()):
-        return dataclasses.replace(saved, base_weights=base_weights)
-    if saved.config.peft_type != "LORA":
-        raise KitError(
-            f"{saved.name!r} has another class's module names, which the kit translates only for LoRA."
-        )
+def _prefix_table(encoder: Mapping[str, Tensor]) -> Tensor:
+    """Any projection does not depend on the text, so it is applied once, here."""
 
-    # The config may name its modules by pattern. The tensors say which ones that came to.
-    targets = {
-        _module(new): _module(old)
-        for old, parts in converted.items()
-        for new in parts
-        if ".lora_" in old
-    }
-    endings = tuple(saved.config.modules_to_save or ())
-    whole = {
-        _module(new)
-        for old, parts in converted.items()
-        for new in parts
-        if _module(old).endswith(endings)
-    }
-    config = dataclasses.replace(
-        saved.config,
-        target_modules=sorted(targets),
-        modules_to_save=sorted(whole) or None,
-        rank_pattern=_by_module(saved.config.rank_pattern, targets),
-        alpha_pattern=_by_module(saved.config.alpha_pattern, targets),
-        **dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern")),
-    )
-    tensors = {
-        PREFIX + new: tensor for parts in converted.values() for new, tensor in parts.items()
-    }
-    return dataclasses.replace(saved, config=config, tensors=tensors, base_weights=base_weights)
+    def part(name: str) -> Tensor:
+        return encoder[PREFIX_ENCODER + name].float()
 
-
-def _from_chatglm(
-    config: PreTrainedConfig, translation: Translation, name: str, tensor: Tensor
-) -> dict[str, Tensor]:
-    """A LoRA on the fused matrix is three: each has all of A, and its own rows of B."""
-    if f"{FUSED}lora_A." in name:
-        return {
-            chatglm_name(name).replace(".q_proj.", f".{letter}_proj."): tensor for letter in "qkv"
-        }
-    return dict(from_chatglm(config, translation, [(name, tensor)], {}))
-
-
-def _from_neox(model: nn.Module, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    first, dot, rest = name.partition(".")
-    if first in ("embed_out", "lm_head") and not hasattr(model, first):
-        first = "lm_head" if first == "embed_out" else "embed_out"
-    return {first + dot + rest: tensor}
-
-
-def _module(name: str) -> str:
-    return name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0]
-
-
-def _by_module(
-    patterns: Mapping[str, object] | None, old_names: Mapping[str, str]
-) -> dict[str, object]:
-    keys = {new: get_pattern_key(list(patterns or ()), old) for new, old in old_names.items()}
-    return {new: patterns[key] for new, key in keys.items() if patterns and key in patterns}
+    table = part("embedding.weight")
+    if len(encoder) == 1:
+        return table
+    hidden = linear(table, part("trans.0.weight"), part("trans.0.bias")).tanh()
+    return linear(hidden, part("trans.2.weight"), part("trans.2.bias"))

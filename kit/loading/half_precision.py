@@ -20,13 +20,10 @@ def overflows(model: nn.Module) -> bool:
     """Whether random tokens give states that are not finite, or scores too large for the dtype."""
     length = min(TOKENS, position_limit(model) or TOKENS)
     generator = torch.Generator().manual_seed(0)
-    vocab_size = find_decoder(model).config.vocab_size
-    ids = torch.randint(vocab_size, (1, length), generator=generator, device="cpu")
+    decoder = find_decoder(model)
+    ids = torch.randint(decoder.config.vocab_size, (1, length), generator=generator, device="cpu")
     has_own_attention = inspect_attention(model).refusal is not None
-    with (
-        nullcontext() if has_own_attention else on_kit_attention(model),
-        unobserved(model),
-        recording_rounding(model) as rounding,
-    ):
-        hidden = find_decoder(model)(input_ids=ids.to(input_device(model)), use_cache=False)[0]
+    attention = nullcontext() if has_own_attention else on_kit_attention(model)
+    with attention, unobserved(model), recording_rounding(model) as rounding:
+        hidden = decoder(input_ids=ids.to(input_device(model)), use_cache=False)[0]
     return bool(coarse_layers(rounding)) or not hidden.isfinite().all()

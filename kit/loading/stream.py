@@ -1,8 +1,10 @@
-"""A model that holds one layer at a time. Each is read from the checkpoint when the forward pass reaches it."""
+"""A model that holds one layer at a time, and reads each when the forward pass reaches it."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,29 +12,32 @@ from transformers import PreTrainedModel
 
 from kit.config.empty_model import empty_model
 from kit.errors import KitError
+from kit.loading.from_pretrained import load_tensors
 from kit.loading.selection import EVERYTHING, Selection
-from kit.loading.weights import SavedWeights, load_tensors
+from kit.loading.weights import SavedWeights
 from kit.model.parts import head_and_embedding, layer_stack
+
+NO_LAYERS = range(0)
 
 
 def streamed(
     saved: SavedWeights, selection: Selection, device: torch.device, attention: str | None
 ) -> PreTrainedModel:
-    """A model that loads its embedding and each layer for one use only. Everything else stays in memory."""
-    saved.checkpoint.weight_files(
-        saved.wanted_by(selection)
-    )  # fetched now, so that no pass waits for a file
-    model = empty_model(saved.model.config, saved.model.config.dtype, attention)
+    """A model that loads its embedding and each layer for one use. The rest stays in memory."""
+    # The files are fetched now, so that no pass waits for one.
+    saved.checkpoint.weight_files(saved.wanted_by(selection))
     reader = _Reader(saved, selection, device)
+    model = empty_model(saved.model.config, reader.dtype, attention)
     head, embedding = head_and_embedding(model)
     _leave_a_placeholder(device, embedding)
+
     # On a CPU the head is applied in fp32 chunks, so it can stay in the checkpoint's type.
-    reader.read_table("head", None if device.type == "cpu" else model.config.dtype, head)
-    loaded = reader.load(range(0), {"norm", "rest"})
-    loaded.set_submodule(
-        selection.stack, nn.ModuleList()
-    )  # its layers' buffers were never computed
-    _fill(model, loaded, device)
+    reader.read_table("head", head, None if device.type == "cpu" else reader.dtype)
+    resident = reader.load(NO_LAYERS, ["norm", "rest"])
+    # Its layers have no weights, and their buffers were never computed.
+    resident.set_submodule(selection.stack, nn.ModuleList())
+    _fill(model, resident, device)
+
     embedding.register_forward_pre_hook(reader.before_embedding)
     embedding.register_forward_hook(partial(_leave_a_placeholder, device), always_call=True)
     stack = layer_stack(model)
@@ -50,62 +55,72 @@ class _Reader:
     selection: Selection
     device: torch.device
 
-    def load(self, layers: range, parts: set[str]) -> PreTrainedModel:
-        part = replace(self.selection, layers=layers, parts=frozenset(parts))
-        weights = self.saved.copies(self.saved.tensors(part), self.device)
-        return load_tensors(self.saved, part, weights, [], dtype=self.saved.model.config.dtype)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.saved.model.config.dtype
 
-    def before_layer(self, index: int, layer: nn.Module, _: object) -> None:
-        _fill(layer, layer_stack(self.load(range(index, index + 1), set()))[index], self.device)
+    def load(self, layers: range, parts: Iterable[str]) -> PreTrainedModel:
+        """A new model, in which only these layers and parts have real weights."""
+        selection = self._only(layers, parts)
+        weights = self.saved.copies(self.saved.tensors(selection), self.device)
+        return load_tensors(self.saved, selection, weights, [], dtype=self.dtype)
+
+    def before_layer(self, index: int, layer: nn.Module, _args: tuple[Tensor, ...]) -> None:
+        loaded = self.load(range(index, index + 1), [])
+        _fill(layer, layer_stack(loaded)[index], self.device)
 
     def before_embedding(self, embedding: nn.Module, args: tuple[Tensor]) -> Tensor:
-        self.read_table("embedding", self.saved.model.config.dtype, embedding)
+        self.read_table("embedding", embedding, self.dtype)
         return args[0].to(self.device)
 
-    def read_table(self, part: str, dtype: torch.dtype | None, module: nn.Module) -> None:
+    def read_table(self, part: str, module: nn.Module, dtype: torch.dtype | None) -> None:
         """Fill the head or the embedding. Of two tied weights, a checkpoint may hold either one."""
-        tied = self.saved.model.all_tied_weights_keys
-        both = replace(
-            self.selection, layers=range(0), parts=frozenset(EVERYTHING if tied else {part})
-        )
-        found = {self.saved.native_name(name): tensor for name, tensor in self.saved.tensors(both)}
-        for own, place in module.state_dict().items():
-            name = f"{self.selection.modules[part][0]}.{own}"
-            same = (
-                found[one]
-                for one in (name, *found)
-                if one in found and tied.get(one, one) == tied.get(name, name)
-            )
-            if (tensor := next(same, None)) is None or tensor.shape != place.shape:
+        is_tied = bool(self.saved.model.all_tied_weights_keys)
+        tensors = self.saved.tensors(self._only(NO_LAYERS, EVERYTHING if is_tied else [part]))
+        found = {self.saved.native_name(name): tensor for name, tensor in tensors}
+        for attribute, empty in module.state_dict().items():
+            name = f"{self.selection.modules[part][0]}.{attribute}"
+            tensor = self._own_or_tied(name, found)
+            if tensor is None or tensor.shape != empty.shape:
                 raise KitError(
-                    f"{self.saved.checkpoint.name!r} has no {name} of shape {list(place.shape)}."
+                    f"{self.saved.checkpoint.name!r} has no {name} of shape {list(empty.shape)}."
                 )
-            module.load_state_dict(
-                {own: tensor.to(self.device, dtype, copy=True)}, strict=False, assign=True
-            )
+            copy = tensor.to(self.device, dtype, copy=True)
+            module.load_state_dict({attribute: copy}, strict=False, assign=True)
+
+    def _own_or_tied(self, name: str, found: dict[str, Tensor]) -> Tensor | None:
+        if name in found:
+            return found[name]
+        sources = self.saved.model.all_tied_weights_keys
+        for other, tensor in found.items():
+            if sources.get(other, other) == sources.get(name, name):
+                return tensor
+        return None
+
+    def _only(self, layers: range, parts: Iterable[str]) -> Selection:
+        return replace(self.selection, layers=layers, parts=frozenset(parts))
 
 
 def _fill(empty: nn.Module, loaded: nn.Module, device: torch.device) -> None:
-    """Give `empty` the tensors of `loaded` that it lacks. Some buffers are computed, and are in no state dict."""
-    for name, tensor in itertools.chain(
-        loaded.named_parameters(), loaded.named_buffers(remove_duplicate=False)
-    ):
-        path, _, own = name.rpartition(".")
-        if getattr(owner := empty.get_submodule(path), own).is_meta:
-            moved = tensor.detach().to(device)
-            setattr(
-                owner,
-                own,
-                nn.Parameter(moved, requires_grad=False)
-                if isinstance(tensor, nn.Parameter)
-                else moved,
-            )
+    """Give `empty` the tensors of `loaded` that it lacks.
+
+    A state dict would not do, because some buffers are computed, and are in none.
+    """
+    buffers = loaded.named_buffers(remove_duplicate=False)
+    for name, tensor in itertools.chain(loaded.named_parameters(), buffers):
+        path, _, attribute = name.rpartition(".")
+        owner = empty.get_submodule(path)
+        if not getattr(owner, attribute).is_meta:
+            continue
+        moved = tensor.detach().to(device)
+        if isinstance(tensor, nn.Parameter):
+            moved = nn.Parameter(moved, requires_grad=False)
+        setattr(owner, attribute, moved)
 
 
 def _unload(module: nn.Module, *_: object) -> None:
-    module.load_state_dict(
-        {name: x.to("meta") for name, x in module.named_parameters()}, strict=False, assign=True
-    )
+    empty = {name: weight.to("meta") for name, weight in module.named_parameters()}
+    module.load_state_dict(empty, strict=False, assign=True)
 
 
 def _leave_a_placeholder(device: torch.device, embedding: nn.Embedding, *_: object) -> None:
@@ -114,5 +129,5 @@ def _leave_a_placeholder(device: torch.device, embedding: nn.Embedding, *_: obje
     embedding.weight = nn.Parameter(one_number.expand(embedding.weight.shape), requires_grad=False)
 
 
-def _refuse_to_save(*_: object, **__: object) -> None:
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
     raise KitError("A streamed model holds no weights to save. They are in its checkpoint.")

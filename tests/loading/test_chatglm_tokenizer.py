@@ -15,6 +15,7 @@ from tests.tiny import SMOLLM
 
 START = [64790, 64792]
 HELLO = [{"role": "user", "content": "你好"}]
+TRICKY_PIECES = [" ", "  ", "\n", "a", "the", "sop", "eop", "你", "好", "1", "-"]
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +38,7 @@ def chat_ids(tokenizer, messages):
 
 
 @settings(max_examples=300)
-@given(
-    st.text()
-    | st.lists(
-        st.sampled_from([" ", "  ", "\n", "a", "the", "sop", "eop", "你", "好", "1", "-"])
-    ).map("".join)
-)
+@given(st.text() | st.lists(st.sampled_from(TRICKY_PIECES)).map("".join))
 def test_any_text_as_sentencepiece_encodes_it(original, second, text):
     ids = second(text)["input_ids"]
     assert ids == START + original.encode(text)
@@ -57,38 +53,18 @@ def test_padding_pairs_and_ids_past_the_last_token(original, second):
     batch = second(["people", "a philosophy of people"], padding=True)
     assert batch["input_ids"][0] == [0, 0, 0, *START, *original.encode("people")]
     assert batch["attention_mask"][0] == [0, 0, 0, 1, 1, 1]
-    assert second("a", "b")["input_ids"] == [
-        *START,
-        *original.encode("a"),
-        *original.encode("b"),
-        2,
-    ]
+    pair = second("a", "b")["input_ids"]
+    assert pair == [*START, *original.encode("a"), *original.encode("b"), 2]
     assert second.decode([*original.encode("a"), 65000]) == "a"
 
 
 def test_chatglm2_chat(original, second):
-    vector = [
-        790,
-        30951,
-        517,
-        30910,
-        30939,
-        30996,
-        13,
-        13,
-        54761,
-        31211,
-        39701,
-        13,
-        13,
-        55437,
-        31211,
-    ]
-    assert chat_ids(second, HELLO) == START + vector
+    round_one = [790, 30951, 517, 30910, 30939, 30996, 13, 13]
+    question = [54761, 31211, 39701, 13, 13]
+    assert chat_ids(second, HELLO) == [*START, *round_one, *question, 55437, 31211]
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
     text = "[Round 1]\n\n问\uff1a你好\n\n答\uff1aHi\n\n[Round 2]\n\n问\uff1a你好\n\n答\uff1a"
-    assert chat_ids(
-        second, [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
-    ) == START + original.encode(text)
+    assert chat_ids(second, messages) == START + original.encode(text)
 
 
 def test_chatglm3_chat(original, third):
@@ -101,11 +77,9 @@ def test_chatglm3_chat(original, third):
     ]
     listed = "Tools:\n" + json.dumps(tools, indent=4, ensure_ascii=False)
     parts = [64794, "\n", listed, 64796, "weather\n", " two\n lines", 64797, "\n", 64796]
-    expected = [
-        token
-        for part in parts
-        for token in ([part] if isinstance(part, int) else original.encode(part))
-    ]
+    expected = []
+    for part in parts:
+        expected += [part] if isinstance(part, int) else original.encode(part)
     assert chat_ids(third, messages) == START + expected
 
 
@@ -117,49 +91,42 @@ def test_a_whole_checkpoint_chats_saves_and_stops(chatglm_fixtures, tmp_path, mo
     assert model.generation_config.eos_token_id == [2, 64795, 64797]
     prompts = ["你好", "A longer question, please"]
     together = kit.generate(model, tokenizer, prompts, chat=True, max_new_tokens=4)
-    assert (
-        together[0].token_ids
-        == kit.generate(model, tokenizer, prompts[0], chat=True, max_new_tokens=4).token_ids
-    )
+    alone = kit.generate(model, tokenizer, prompts[0], chat=True, max_new_tokens=4)
+    assert together[0].token_ids == alone.token_ids
     with pytest.raises(kit.KitError, match="roles are"):
         kit.generate(model, tokenizer, [{"role": "robot", "content": "x"}])
 
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "new")
-    for again in (
-        kit.load_tokenizer(tmp_path / "new"),
-        AutoTokenizer.from_pretrained(tmp_path / "new"),
-    ):
+    for load in (kit.load_tokenizer, AutoTokenizer.from_pretrained):
+        again = load(tmp_path / "new")
         assert chat_ids(again, HELLO) == chat_ids(tokenizer, HELLO)
         assert again(prompts, padding=True) == tokenizer(prompts, padding=True)
 
 
+def write_ranks(folder, ranks):
+    lines = [b"%s %d" % (base64.b64encode(token), rank) for token, rank in ranks.items()]
+    (folder / "tokenizer.model").write_bytes(b"\n".join(lines))
+
+
 @pytest.mark.hub
 def test_glm4_reads_a_table_of_ranks(tmp_path):
-    """GLM-4's own table is not at hand, so this writes another byte-level vocabulary in its format."""
-    source, byte_of = (
-        kit.load_tokenizer(SMOLLM),
-        {letter: byte for byte, letter in bytes_to_unicode().items()},
-    )
-    lines = (
-        b"%s %d" % (base64.b64encode(bytes(map(byte_of.get, token))), rank)
-        for token, rank in source.get_vocab().items()
-        if rank
-    )
-    (tmp_path / "tokenizer.model").write_bytes(b"\n".join([b"AAAA 0", *lines]))
-    tokenizer, size, text = (
-        kit.load_tokenizer(tmp_path, family="glm-4"),
-        len(source),
-        "Unquestionably 你好 rotary people",
-    )
-    assert tokenizer(text)["input_ids"] == [size + 2, size + 4, *source(text)["input_ids"]]
-    assert chat_ids(tokenizer, HELLO) == [
-        size + 2,
-        size + 4,
-        size + 7,
-        *source("\n你好")["input_ids"],
-        size + 8,
-    ]
+    """GLM-4's own table is not at hand, so this writes another byte-level one in its format."""
+    source = kit.load_tokenizer(SMOLLM)
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    ranks = {b"\0\0\0": 0}  # in place of the source's end token, which GLM-4 adds itself
+    for token, rank in source.get_vocab().items():
+        if rank > 0:
+            ranks[bytes(map(byte_of.get, token))] = rank
+    write_ranks(tmp_path, ranks)
+    tokenizer = kit.load_tokenizer(tmp_path, family="glm-4")
+
+    size = len(source)
+    start = [size + 2, size + 4]
+    text = "Unquestionably 你好 rotary people"
+    assert tokenizer(text)["input_ids"] == start + source(text)["input_ids"]
+    hello = source("\n你好")["input_ids"]
+    assert chat_ids(tokenizer, HELLO) == [*start, size + 7, *hello, size + 8]
     assert tokenizer.pad_token_id == size
 
 
@@ -173,9 +140,7 @@ def test_another_file_is_refused(tmp_path, family):
 @pytest.fixture
 def glm4_folder(tmp_path):
     """A vocabulary of the 256 bytes, after which GLM-4's own tokens take the ids up to 269."""
-    (tmp_path / "tokenizer.model").write_bytes(
-        b"\n".join(b"%s %d" % (base64.b64encode(bytes([i])), i) for i in range(256))
-    )
+    write_ranks(tmp_path, {bytes([byte]): byte for byte in range(256)})
     return tmp_path
 
 
@@ -205,6 +170,5 @@ def test_an_added_token_that_would_get_another_id_is_refused(glm4_folder):
 @pytest.mark.parametrize("content", [{"content": None}, {}])
 def test_tools_in_a_system_message_with_no_content(glm4_folder, content):
     messages = [{"role": "system", "tools": [{"name": "tide"}]} | content, *HELLO]
-    assert '"tide"' in kit.load_tokenizer(glm4_folder, family="glm-4").apply_chat_template(
-        messages, tokenize=False
-    )
+    tokenizer = kit.load_tokenizer(glm4_folder, family="glm-4")
+    assert '"tide"' in tokenizer.apply_chat_template(messages, tokenize=False)

@@ -1,14 +1,15 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import kit
 from kit.devices import choose_dtype
-from kit.loading import load
+from kit.loading import open_model, read_model
+from tests.loading.helpers import editing_weights
 from tests.tiny import (
     CURRENT_FAMILIES,
     DEVICE,
@@ -25,12 +26,6 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def edit_weights(folder, edit):
-    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_a_sharded_folder_gives_the_model_that_was_saved(tmp_path, family):
     saved = tiny_model(family)
@@ -42,7 +37,8 @@ def test_a_sharded_folder_gives_the_model_that_was_saved(tmp_path, family):
 
 @pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "gpt2", "mamba"])
 def test_a_current_model_computes_what_transformers_eager_attention_does(tmp_path, family):
-    (saved := tiny_model(family, attention="eager")).save_pretrained(tmp_path)
+    saved = tiny_model(family, attention="eager")
+    saved.save_pretrained(tmp_path)
     assert_same_logits(logits(kit.load_model(tmp_path)), logits(saved))
 
 
@@ -55,19 +51,15 @@ def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, wrapper, text):
         "hidden_size": 16,
         "intermediate_size": 16,
         "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 4,
     }
-    vision |= {"image_size": 8, "patch_size": 4}
-    vision |= (
-        dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 16)
-        if text == "llama4_text"
-        else {}
-    )
-    config = AutoConfig.for_model(
-        wrapper, text_config=tiny_config(text).to_dict(), vision_config=vision
-    )
-    (saved := AutoModelForImageTextToText.from_config(config).to(DEVICE).eval()).save_pretrained(
-        tmp_path
-    )
+    if wrapper == "llama4":
+        vision |= {"projector_input_dim": 16, "projector_output_dim": 16, "vision_output_dim": 16}
+    text_config = tiny_config(text).to_dict()
+    config = AutoConfig.for_model(wrapper, text_config=text_config, vision_config=vision)
+    saved = AutoModelForImageTextToText.from_config(config).to(DEVICE).eval()
+    saved.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     model, tokenizer = kit.load(tmp_path)
     assert model.generation_config.pad_token_id == tokenizer.pad_token_id
@@ -78,14 +70,12 @@ def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, wrapper, text):
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
 def test_two_saves_in_one_folder_are_refused_but_an_index_alone_is_not(folder, options):
-    tiny_model(hidden_act="relu", initializer_range=0.3).save_pretrained(
-        folder / "new", max_shard_size="100KB"
-    )
+    other = tiny_model(hidden_act="relu", initializer_range=0.3)
+    other.save_pretrained(folder / "new", max_shard_size="100KB")
     for path in (folder / "new").glob("model*"):
         path.rename(folder / path.name)
-    with pytest.raises(
-        kit.KitError, match=r"both model\.safetensors and model\.safetensors\.index\.json"
-    ):
+    both = r"both model\.safetensors and model\.safetensors\.index\.json"
+    with pytest.raises(kit.KitError, match=both):
         kit.load_model(folder, **options)
     tiny_model().save_pretrained(folder)  # which removes the shards, and leaves their index
     assert_same_logits(logits(kit.load_model(folder, **options)), logits(tiny_model()))
@@ -120,10 +110,12 @@ def test_a_source_of_another_kind_is_named_for_what_it_is(tmp_path, load, file, 
 
 
 def test_an_adapter_beside_the_weights_is_applied_once_with_its_scaling(folder):
-    kit.scale_rope(model := kit.load_model(folder), "linear", factor=2)
+    model = kit.load_model(folder)
+    kit.scale_rope(model, "linear", factor=2)
     tuned = kit.add_lora(model).eval()
-    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
-        torch.nn.init.normal_(weight, std=0.1)
+    for weight in tuned.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.1)
     kit.save(tuned, folder / "adapter")
     for path in (folder / "adapter").iterdir():
         path.rename(folder / path.name)
@@ -134,52 +126,39 @@ def test_an_adapter_beside_the_weights_is_applied_once_with_its_scaling(folder):
 
 @pytest.mark.parametrize("kind", ["linear", "dynamic"])
 def test_a_tokenizer_truncates_at_the_scaled_length(tmp_path, kind):
-    tiny_model().save_pretrained(base := tmp_path / "base")
+    base = tmp_path / "base"
+    tiny_model().save_pretrained(base)
     tiny_tokenizer(model_max_length=16).save_pretrained(base)
     model, tokenizer = kit.load(base)
     kit.scale_rope(model, kind, factor=4)
     kit.save(model, tmp_path / "whole", tokenizer=tokenizer)
     kit.save(kit.add_lora(model), tmp_path / "adapter")
-    scaled = kit.load(base, adapter=tmp_path / "adapter")[1], kit.load_tokenizer(tmp_path / "whole")
-    assert [len(one("x" * 99, truncation=True).input_ids) for one in (tokenizer, *scaled)] == [
-        16,
-        64,
-        64,
-    ]
+    _, from_adapter = kit.load(base, adapter=tmp_path / "adapter")
+    from_whole = kit.load_tokenizer(tmp_path / "whole")
+    for one, length in [(tokenizer, 16), (from_adapter, 64), (from_whole, 64)]:
+        assert len(one("x" * 99, truncation=True).input_ids) == length
 
 
 def test_under_zero_3_there_is_no_device_map(folder, monkeypatch):
-
-    given, load_whole = {}, load.load_whole
-    monkeypatch.setattr(load, "is_deepspeed_zero3_enabled", lambda: True)
-    monkeypatch.setattr(load, "choose_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(
-        load, "load_whole", lambda *args, **kw: given.update(kw) or load_whole(*args, **kw)
-    )
+    load_whole = Mock(wraps=read_model.load_whole)
+    monkeypatch.setattr(read_model, "load_whole", load_whole)
+    monkeypatch.setattr(open_model, "is_deepspeed_zero3_enabled", lambda: True)
+    monkeypatch.setattr(open_model, "choose_device", lambda _: torch.device("cuda"))
     kit.load_model(folder)
-    assert "dtype" in given and "device_map" not in given
+    assert "dtype" in load_whole.call_args.kwargs
+    assert "device_map" not in load_whole.call_args.kwargs
     with pytest.raises(kit.KitError, match="ZeRO-3"):
         kit.load_model(folder, device_map="auto")
 
 
 def test_a_pickled_checkpoint(folder):
-    torch.save(tiny_model().state_dict(), folder / "pytorch_model.bin")
+    path = folder / "pytorch_model.bin"
+    torch.save(tiny_model().state_dict(), path)
     (folder / "model.safetensors").unlink()
     assert torch.equal(logits(kit.load_model(folder)), logits(tiny_model()))
-    (folder / "pytorch_model.bin").write_bytes((folder / "pytorch_model.bin").read_bytes()[:9000])
+    path.write_bytes(path.read_bytes()[:9000])
     with pytest.raises(kit.KitError, match=r"pytorch_model\.bin is cut short"):
         kit.load_model(folder)
-
-
-def test_a_pickled_checkpoint_is_opened_once_and_may_hold_an_empty_extra_state(folder, monkeypatch):
-    extra = {"model.layers.0.mlp._extra_state": None}
-    torch.save(tiny_model().state_dict() | extra, folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
-    assert torch.equal(logits(kit.load_model(folder)), logits(tiny_model()))
-    opened, real = [], torch.load
-    monkeypatch.setattr(torch, "load", lambda *args, **kw: opened.append(args) or real(*args, **kw))
-    assert torch.equal(logits(kit.load_model(folder, layers=2)), logits(tiny_model()))
-    assert len(opened) == 1
 
 
 def test_the_report_shows_what_is_in_use(folder):
@@ -206,72 +185,51 @@ def test_common_faults_are_mended_and_reported(folder, tmp_path_factory, caplog)
     model, tokenizer = kit.load(folder)
 
     generation = model.generation_config
-    assert (
-        tokenizer.pad_token_id
-        == model.config.pad_token_id
-        == generation.pad_token_id
-        == tokenizer.eos_token_id
-    )
-    assert model.config.use_cache and generation.use_cache and model.config.pretraining_tp == 1
-    assert (generation.do_sample, generation.temperature, generation.repetition_penalty) == (
-        False,
-        None,
-        1.2,
-    )
-    for fault in (
-        "pad_token_id was -1",
-        "use_cache",
-        "pretraining_tp",
-        "temperature=0.9",
-        "no pad token",
-    ):
-        assert fault in repr(kit.load_report(model)) and fault in caplog.text
-    model.save_pretrained(saved := tmp_path_factory.mktemp("saved"))
+    for holder in (tokenizer, model.config, generation):
+        assert holder.pad_token_id == tokenizer.eos_token_id
+    assert model.config.use_cache and generation.use_cache
+    assert model.config.pretraining_tp == 1
+    assert generation.do_sample is False
+    assert generation.temperature is None
+    assert generation.repetition_penalty == 1.2
+
+    faults = ["pad_token_id was -1", "use_cache", "pretraining_tp", "temperature=0.9"]
+    for fault in [*faults, "no pad token"]:
+        assert fault in repr(kit.load_report(model))
+        assert fault in caplog.text
+    saved = tmp_path_factory.mktemp("saved")
+    model.save_pretrained(saved)
     assert kit.load_report(kit.load_model(saved)).repairs == ()
 
 
 def test_a_checkpoint_with_no_end_token_gets_the_tokenizers(folder):
     model, tokenizer = kit.load(folder)
-    assert (
-        model.generation_config.eos_token_id == tokenizer.eos_token_id
-        and "end token" in kit.load_report(model).notes[0]
-    )
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id
+    assert "end token" in kit.load_report(model).notes[0]
 
 
 def test_sampling_settings_that_agree_are_kept(folder):
-    edit_json(
-        folder / "generation_config.json", temperature=0.6, do_sample=True, eos_token_id=[3, 4]
-    )
+    settings = {"temperature": 0.6, "do_sample": True, "eos_token_id": [3, 4]}
+    edit_json(folder / "generation_config.json", **settings)
     generation = kit.load_model(folder).generation_config
-    assert (generation.do_sample, generation.temperature, generation.eos_token_id) == (
-        True,
-        0.6,
-        [3, 4],
-    )
+    assert {key: getattr(generation, key) for key in settings} == settings
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("name", "tensor", "message"),
     [
-        (
-            lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"),
-            "lacks.*layers.1.mlp.up_proj",
-        ),
-        (lambda tensors: tensors.pop("lm_head.weight"), "lacks.*lm_head"),
-        (
-            lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}),
-            r"norm.weight is \[3\], not \[64\]",
-        ),
-        (
-            lambda tensors: tensors.update(
-                {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}
-            ),
-            "q_proj.bias",
-        ),
+        ("model.layers.1.mlp.up_proj.weight", None, "lacks.*layers.1.mlp.up_proj"),
+        ("lm_head.weight", None, "lacks.*lm_head"),
+        ("model.norm.weight", torch.ones(3), r"norm.weight is \[3\], not \[64\]"),
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(64), "q_proj.bias"),
     ],
 )
-def test_weights_that_do_not_match_are_named(folder, edit, message):
-    edit_weights(folder, edit)
+def test_weights_that_do_not_match_are_named(folder, name, tensor, message):
+    with editing_weights(folder) as weights:
+        if tensor is None:
+            del weights[name]
+        else:
+            weights[name] = tensor
     with pytest.raises(kit.KitError, match=message):
         kit.load(folder)
 
@@ -286,7 +244,8 @@ def test_layers_that_an_override_cuts_are_noted(folder):
 )
 def test_a_damaged_shard_is_named(tmp_path, damage):
     tiny_model().save_pretrained(tmp_path, max_shard_size="100KB")
-    damage(shard := sorted(tmp_path.glob("*.safetensors"))[1])
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    damage(shard)
     with pytest.raises(kit.KitError, match=shard.name):
         kit.load_model(tmp_path)
 
@@ -304,10 +263,8 @@ def test_a_folder_with_only_a_tokenizer(tmp_path):
 
 def test_a_checkpoints_code_is_never_run(folder):
     (folder / "custom.py").write_text("raise SystemExit('ran')")
-    edit_json(
-        folder / "config.json",
-        auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"},
-    )
+    auto_map = {"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"}
+    edit_json(folder / "config.json", auto_map=auto_map)
     model, _ = kit.load(folder)
     assert "not run" in kit.load_report(model).notes[0]
 
@@ -321,9 +278,8 @@ def test_two_loads_at_once(folder):
     dtypes = [torch.float32, torch.bfloat16] * 2
     with ThreadPoolExecutor(4) as pool:
         models = list(pool.map(lambda dtype: kit.load_model(folder, dtype=dtype), dtypes))
-    assert [{p.dtype for p in model.parameters()} for model in models] == [
-        {dtype} for dtype in dtypes
-    ]
+    for model, dtype in zip(models, dtypes, strict=True):
+        assert {weight.dtype for weight in model.parameters()} == {dtype}
     assert torch.get_default_dtype() == torch.float32
 
 

@@ -29,24 +29,23 @@ def write(folder, model, changes, layout):
     else:
         shards = {name: f"{int('layers.1' in name)}.safetensors" for name in tensors}
         for shard in set(shards.values()):
-            save_file(
-                {name: x for name, x in tensors.items() if shards[name] == shard}, folder / shard
-            )
+            held = {name: x for name, x in tensors.items() if shards[name] == shard}
+            save_file(held, folder / shard)
         index = {"metadata": {}, "weight_map": shards}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-@pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("layout", ["bin", "safetensors", "shards"])
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(UP, torch.float8_e4m3fn), (UP, torch.uint8), ("lm_head.weight", torch.int8)],
 )
-def test_quantized_weights_with_no_config_are_refused(tmp_path, name, dtype, layout, load):
+def test_quantized_weights_with_no_config_are_refused(tmp_path, name, dtype, layout):
     model = tiny_model()
     write(tmp_path, model, {name: model.state_dict()[name].to(dtype)}, layout)
-    with pytest.raises(kit.KitError, match=f"{name} is {dtype}.*quantization_config"):
-        LOADS[load](tmp_path)
+    for load in LOADS.values():
+        with pytest.raises(kit.KitError, match=f"{name} is {dtype}.*quantization_config"):
+            load(tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}])
@@ -69,7 +68,7 @@ def test_a_bin_file_is_opened_once_and_an_extra_state_is_ignored(tmp_path, optio
         loaded = kit.load_model(tmp_path, dtype="float32", **options)
     assert opened.call_count == 1
     assert loaded.name_or_path == str(tmp_path)
-    assert_same_logits(logits(loaded), logits(model))
+    assert torch.equal(logits(loaded), logits(model))
 
 
 @pytest.mark.parametrize("load", LOADS)
