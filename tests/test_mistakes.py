@@ -39,15 +39,20 @@ SLIPS = {
 }
 
 
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
 @pytest.mark.parametrize(("call", "message"), SLIPS.values(), ids=SLIPS)
-def test_the_error_names_the_slip(call, message, monkeypatch):
+def test_the_error_names_the_slip(model, call, message, monkeypatch):
     monkeypatch.setattr(Checkpoint, "_download", lambda *_: None)  # a Hub that has nothing
     with pytest.raises(kit.KitError, match=message):
-        call(tiny_model())
+        call(model)
 
 
-def test_every_view_counts_a_negative_layer_from_the_end():
-    view = kit.trace(tiny_model(), IDS).view()
+def test_every_view_counts_a_negative_layer_from_the_end(model):
+    view = kit.trace(model, IDS).view()
     assert view.explore(-1).layer.value == 1
     assert view.plot_map(-1, 0).axes[0].get_title().startswith("layer 1,")
     assert view.plot_query(-1, 0, 5).axes[0].get_title().startswith("layer 1,")
