@@ -1,4 +1,4 @@
-"""Launching a Triton kernel, with the settings and the edited kernels that the workbench may give it."""
+"""Launching a Triton kernel, with the settings and the edits that the workbench may give it."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -20,53 +20,45 @@ from torch import Tensor
 from kit.errors import KitError, warn_user
 from kit.kernels.tile_sizes import Tiles, look_up_tiles
 
-NO_C_COMPILER = "Triton needs a C compiler (gcc, clang or the one named in CC) and Python's headers on this machine"
-V_HEAD_SIZE = "a V head size of its own"
-# An edited kernel may leave out these parameters. Each maps to the option that it cannot then serve, if any.
-OPTIONAL_PARAMETERS = {
-    "softcap": "softcap",
-    "sinks": "sinks",
-    "extra": "extra",
-    "lse": "return_lse",
-    "d_lse": "return_lse",
-    "SCORE_MOD": "score_mod",
-    "SCORE_MOD_GRAD": "score_mod_grad",
-    "V_DIM": V_HEAD_SIZE,
-    "BLOCK_V": None,
-    "out": None,
-    "out_strides": None,
-}
+if TYPE_CHECKING:
+    from triton import JITFunction
 
-
-# What a custom op gets by its index here. Entries stay, since a compiled graph may hold one for as long as it likes.
-HANDLES: list[Any] = [None]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+NO_C_COMPILER = (
+    "Triton needs a C compiler (gcc, clang or the one named in CC) and Python's headers on this "
+    "machine"
+)
+
+# A custom op takes only tensors and numbers, so any other value reaches it as an index into this
+# list. Entries stay, since a compiled graph may hold an index for as long as it likes.
+HANDLES: list[Any] = [None]
 
 
-def new_handle(value: object) -> int:
+def new_handle(value: "Edits | JITFunction") -> int:
     HANDLES.append(value)
+    # Another thread may have appended since, so the last entry need not be this one.
     return next(handle for handle in reversed(range(len(HANDLES))) if HANDLES[handle] is value)
-
-
-class LacksOption(KitError):
-    """An edited function was asked for an option that it has no parameter for."""
-
-    def __init__(self, message: str, option: str = "") -> None:
-        super().__init__(message)
-        self.option = option
 
 
 @dataclass(frozen=True, eq=False)
 class Edits:
-    functions: Mapping[str, Any] = field(default_factory=dict)  # as the user wrote them, by name
-    kernels: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # those that they reach, by the name of the launch
+    """A user's versions of the kit's Triton functions.
+
+    Attributes:
+        functions: The functions as the user wrote them, by name.
+        kernels: Each kernel that they reach, rebuilt around them, by the name of its launch.
+        tiles: Tiles to use in place of the table's.
+        decodes: Whether the decode kernel has every edit that prefill has. If not, prefill
+            serves decode steps too.
+        differentiable: Whether the backward kernels can be trusted to match the forward one.
+        handle: The index of these edits in `HANDLES`.
+    """
+
+    functions: Mapping[str, "JITFunction"] = field(default_factory=dict)
+    kernels: Mapping[str, "JITFunction"] = field(default_factory=dict)
     tiles: Tiles | None = None
-    decodes: bool = True  # whether the decode kernel has every edit that prefill has; if not, prefill serves for it
-    differentiable: bool = (
-        True  # whether the backward kernels can be trusted to match the forward one
-    )
+    decodes: bool = True
+    differentiable: bool = True
     handle: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -76,50 +68,31 @@ class Edits:
 NO_EDITS = Edits()
 
 
-def arguments_for(edits: Edits, name: str, arguments: dict[str, object]) -> dict[str, object]:
-    """`arguments`, less the optional ones that the edited kernel `name` lacks and this call does not need."""
-    needed = {parameter for parameter, value in arguments.items() if value is not None}
-    if arguments.get("V_DIM") == arguments["HEAD_DIM"]:
-        needed.remove("V_DIM")
-    takes = edits.kernels[name].arg_names
-    lacking = [
-        parameter
-        for parameter in OPTIONAL_PARAMETERS
-        if parameter in arguments and parameter not in takes
-    ]
-    _refuse(name, [parameter for parameter in lacking if parameter in needed])
-    if name in ("prefill", "decode") and (inner_loop := edits.functions.get("attend_tile")):
-        # With no score_mod, `extra` may be meant for the kernel alone.
-        passed_on = needed & ({"softcap", "extra"} if "SCORE_MOD" in needed else {"softcap"})
-        _refuse("attend_tile", sorted(passed_on - set(inner_loop.arg_names)))
-    return {parameter: value for parameter, value in arguments.items() if parameter not in lacking}
-
-
-def _refuse(function: str, parameters: list[str]) -> None:
-    for parameter in parameters:
-        if option := OPTIONAL_PARAMETERS[parameter]:
-            raise LacksOption(
-                f"The edited {function} has no {parameter} parameter, so it cannot run with {option}. "
-                f'Make the same change in a new cell from workbench.edit("{function}"), which has it.',
-                option,
-            )
-
-
 @dataclass(frozen=True)
 class Settings:
     tiles: Tiles | None = None  # in place of the table's
     tiles_for: str | None = None  # the one kernel that gets `tiles`, if not all do
     target: str | None = None  # the GPU to choose tiles for, in place of the tensors' own
     edits: Edits = NO_EDITS
-    counters: tuple[Counter[str], ...] = ()
+    counters: tuple[Counter[str], ...] = ()  # see `count_launches`
     edited: set[str] | None = None  # see `noting_edits`
 
 
-SETTINGS: ContextVar[Settings] = ContextVar("kit_launch_settings", default=Settings())  # noqa: B039 (frozen)
+class _Changes(TypedDict, total=False):
+    tiles: Tiles | None
+    tiles_for: str | None
+    target: str | None
+    edits: Edits
+    counters: tuple[Counter[str], ...]
+    edited: set[str] | None
+
+
+DEFAULT_SETTINGS = Settings()
+SETTINGS = ContextVar("kit_launch_settings", default=DEFAULT_SETTINGS)
 
 
 @contextmanager
-def launch_settings(**changes: Any) -> Iterator[None]:
+def launch_settings(**changes: Unpack[_Changes]) -> Iterator[None]:
     """Change fields of `Settings` for this thread, inside the block."""
     token = SETTINGS.set(replace(SETTINGS.get(), **changes))
     try:
@@ -130,8 +103,22 @@ def launch_settings(**changes: Any) -> Iterator[None]:
 
 @contextmanager
 def count_launches(counter: Counter[str] | None = None) -> Iterator[Counter[str]]:
-    """Count what runs inside the block: Triton kernels by name, and PyTorch calls as "torch ..."."""
-    counter = Counter() if counter is None else counter
+    """Count what runs inside the block: Triton kernels by name, and PyTorch calls as "torch ...".
+
+    Blocks may be nested, and a launch then counts in each of them.
+
+    Args:
+        counter: A `Counter` to add to. By default the block gets a new one.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 2, 8, 16)
+        >>> with kit.kernels.count_launches() as launches:
+        ...     out = kit.kernels.attention(q, k, v)
+        >>> launches
+        Counter({'torch attention': 1})
+    """
+    if counter is None:
+        counter = Counter()
     with launch_settings(counters=(*SETTINGS.get().counters, counter)):
         yield counter
 
@@ -139,11 +126,13 @@ def count_launches(counter: Counter[str] | None = None) -> Iterator[Counter[str]
 @contextmanager
 def noting_edits() -> Iterator[set[str]]:
     """Collect the names of the edited functions behind whatever is launched inside the block."""
-    with launch_settings(edited=(names := set[str]())):
+    names: set[str] = set()
+    with launch_settings(edited=names):
         yield names
 
 
 def tally(name: str) -> None:
+    """Count one launch in each open `count_launches` block."""
     if not torch.compiler.is_compiling():
         for counter in SETTINGS.get().counters:
             counter[name] += 1
@@ -163,55 +152,59 @@ def multiprocessors(device: torch.device) -> int:
 
 def target_of(x: Tensor) -> str | None:
     """The GPU that a launch on `x` is meant for, or None for the interpreter."""
-    if (target := SETTINGS.get().target) is not None or not x.is_cuda:
-        return target
-    return f"sm_{capability(x.device)}"
+    target = SETTINGS.get().target
+    if target is None and x.is_cuda:
+        return f"sm_{capability(x.device)}"
+    return target
 
 
 def choose_tiles(kernel: str, q: Tensor, v: Tensor) -> Tiles:
     settings = SETTINGS.get()
     if settings.tiles is not None and settings.tiles_for in (None, kernel):
         return settings.tiles
-    return look_up_tiles(kernel, target_of(q), max(q.shape[3], v.shape[3]), q.itemsize)
+    head_dim = max(q.shape[3], v.shape[3])
+    return look_up_tiles(kernel, target_of(q), head_dim, q.itemsize)
 
 
 def triton_internals() -> ModuleType:
+    """The module of that name. It imports Triton, so it is loaded only when it is needed."""
     if not HAS_TRITON:
         raise KitError("This needs triton, which is not installed (it exists for Linux only).")
     return importlib.import_module("kit.kernels.triton_internals")
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: object) -> None:
-    """Run `kernel`: compiled if its first argument is on a GPU, and interpreted if not."""
+def launch(
+    kernel: "JITFunction", grid: tuple[int, ...], first: Tensor, /, *args: object, **kwargs: object
+) -> None:
+    """Run `kernel` or its edit: compiled if its `first` argument is on a GPU, else interpreted."""
+    settings = SETTINGS.get()
     name = kernel.__name__.removesuffix("_kernel")
-    edits = SETTINGS.get().edits
-    if name in edits.kernels:
-        kernel, kwargs, name = (
-            edits.kernels[name],
-            arguments_for(edits, name, kwargs),
-            f"edited {name}",
-        )
-        if (edited := SETTINGS.get().edited) is not None:
-            edited.update(edits.functions)
-    with (
-        torch.cuda.device(args[0].device) if args[0].is_cuda else triton_internals().interpreting()
-    ):
-        kernel[grid](*args, **kwargs, enable_fp_fusion=True)
+    if name in settings.edits.kernels:
+        kernel = settings.edits.kernels[name]
+        name = f"edited {name}"
+        if settings.edited is not None:
+            settings.edited.update(settings.edits.functions)
+    with torch.cuda.device(first.device) if first.is_cuda else triton_internals().interpreting():
+        kernel[grid](first, *args, **kwargs, enable_fp_fusion=True)
     tally(name)
 
 
 @torch.compiler.assume_constant_result
 def lacks_c_compiler(warn: bool = False) -> bool:
-    """Triton builds a small C extension at its first launch on a GPU. With `warn`, a lack is reported once."""
+    """Whether Triton cannot build the small C extension of its first launch on a GPU.
+
+    With `warn`, a lack is reported once.
+    """
     return _lacks_c_compiler(os.environ.get("CC"), os.environ.get("PATH"), warn)
 
 
 @cache
 def _lacks_c_compiler(chosen: str | None, path: str | None, warn: bool) -> bool:
-    found = any(
-        shutil.which(name, path=path) for name in ([chosen] if chosen else ["gcc", "clang"])
-    )
-    lacks = not (found and Path(sysconfig.get_config_h_filename()).exists())
-    if lacks and warn:
+    compilers = [chosen] if chosen else ["gcc", "clang"]
+    has_compiler = any(shutil.which(name, path=path) for name in compilers)
+    has_headers = Path(sysconfig.get_config_h_filename()).exists()
+    if has_compiler and has_headers:
+        return False
+    if warn:
         warn_user(f'backend="auto" uses PyTorch, because {NO_C_COMPILER}.')
-    return lacks
+    return True

@@ -1,4 +1,7 @@
-"""Edit a kernel, check it, see what it costs on a GPU, and try it on a model. Only timing needs a GPU."""
+"""Edit a kernel, check it, see what it costs on a GPU, and try it on a model.
+
+Only timing needs a GPU.
+"""
 
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import run

@@ -1,9 +1,8 @@
 """A case that the user gives to `check`: a tuple of arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kit.devices import Device, dtype_name
 from kit.errors import KitError
 from kit.kernels.user_functions import name_of, run, without_backward
+from kit.workbench.cases import Function, Inputs, floats_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,6 @@ class GivenCase:
 
     number: int
     args: Sequence[object]
-    extensions: Sequence[str] = ()
 
     def __str__(self) -> str:
         return f"case {self.number}: {', '.join(map(_described, self.args))}"
@@ -28,57 +27,47 @@ class GivenCase:
     @property
     def dtype(self) -> torch.dtype:
         """The narrowest float type among the arguments."""
-        return min(
-            (x.dtype for x in floats_in(self.args)),
-            key=lambda dtype: dtype.itemsize,
-            default=torch.float32,
-        )
+        dtypes = [x.dtype for x in floats_in(self.args)]
+        return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
-    def lacking(self, *functions: Callable[..., object]) -> str:
-        return ""
+    def inputs(self, device: Device) -> Inputs:
+        copies = tree_map_only(Tensor, partial(_copy, device=device), list(self.args))
+        return Inputs(copies, {})
 
-    option_refusable_by = lacking
-
-    def inputs(self, device: Device) -> tuple[list[Any], dict[str, Any]]:
-        return tree_map_only(Tensor, partial(_copy, device=device), list(self.args)), {}
-
-    def differentiated(self, args: list[Any], options: dict[str, Any]) -> dict[str, Tensor]:
-        """The arguments that require a gradient or, if none does, all those that are float tensors."""
+    def differentiated(self, inputs: Inputs) -> dict[str, Tensor]:
+        """The arguments that require a gradient or, if none does, all the float tensors."""
+        take_all = not any(x.requires_grad for x in floats_in(self.args))
         chosen: dict[str, Tensor] = {}
-        marked = any(x.requires_grad for x in floats_in(self.args))
-        for index, (given, copy) in enumerate(zip(self.args, args, strict=True)):
-            tensors = [
-                y
-                for x, y in zip(floats_in(given), floats_in(copy), strict=True)
-                if x.requires_grad == marked
-            ]
-            chosen |= _numbered(f"argument {index}", tensors)
+        for index, argument in enumerate(self.args):
+            pairs = zip(floats_in(argument), floats_in(inputs.args[index]), strict=True)
+            copies = [copy for given, copy in pairs if take_all or given.requires_grad]
+            chosen |= _numbered(f"argument {index}", copies)
         if not chosen:
             raise KitError("gradients=True needs a tensor of floats among the arguments.")
         return chosen
 
-    def outputs(
-        self, function: Callable[..., object], args: list[Any], options: dict[str, Any]
-    ) -> dict[str, Tensor]:
-        outs = tree_leaves(result := run(function, *args))
-        if not (outs and all(isinstance(out, Tensor) for out in outs)):
-            raise KitError(
-                f"{name_of(function)} must return one or more tensors; got {type(result).__name__}."
-            )
-        message = (
-            f"{name_of(function)} has no backward pass. Give it one with torch.autograd.Function."
-        )
+    def outputs(self, function: Function, inputs: Inputs) -> dict[str, Tensor]:
+        name = name_of(function)
+        result = run(function, *inputs.args)
+        outs = tree_leaves(result)
+        if not outs or not all(isinstance(out, Tensor) for out in outs):
+            raise KitError(f"{name} must return one or more tensors; got {type(result).__name__}.")
         if not any(out.requires_grad for out in outs):
-            outs = [without_backward(out, floats_in(args), message) for out in outs]
+            message = f"{name} has no backward pass. Give it one with torch.autograd.Function."
+            outs = [without_backward(out, floats_in(inputs.args), message) for out in outs]
         return _numbered("output", outs)
 
+    def lacking(self, *functions: Function) -> str:
+        return ""
 
-def floats_in(values: object) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_floating_point()]
+    def option_refusable_by(self, function: Function) -> str:
+        return ""
 
 
 def _numbered(name: str, tensors: list[Tensor]) -> dict[str, Tensor]:
-    return {f"{name}[{index}]" if len(tensors) > 1 else name: x for index, x in enumerate(tensors)}
+    if len(tensors) == 1:
+        return {name: tensors[0]}
+    return {f"{name}[{index}]": x for index, x in enumerate(tensors)}
 
 
 def _copy(x: Tensor, device: Device) -> Tensor:
@@ -87,9 +76,8 @@ def _copy(x: Tensor, device: Device) -> Tensor:
     return storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 
-def _described(x: object) -> str:
-    if not isinstance(x, Tensor):
-        return f"{x!r:.40}"
-    return f"{dtype_name(x.dtype)} {list(x.shape)}" + (
-        "" if x.is_contiguous() else f" with strides {x.stride()}"
-    )
+def _described(argument: object) -> str:
+    if not isinstance(argument, Tensor):
+        return f"{argument!r:.40}"
+    text = f"{dtype_name(argument.dtype)} {list(argument.shape)}"
+    return text if argument.is_contiguous() else f"{text} with strides {argument.stride()}"

@@ -1,4 +1,4 @@
-"""The lines of a user's Triton code: the one behind an error, those that never ran, and what each compiles to."""
+"""Lines of a user's Triton code: the one behind an error, those that never ran, and their costs."""
 
 import ast
 import inspect
@@ -7,70 +7,72 @@ import sysconfig
 import textwrap
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import kit
 from kit.kernels.launch import triton_internals
-from kit.workbench.machine_code import Instruction
+from kit.workbench.machine_code import Instruction, Place
 
-LINE_COLUMNS = ("function", "line", "source", "instructions", "in_loop")
-KIT = str(Path(kit.__path__[0]))
-LIBRARIES = (
-    KIT + "/",
-    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
-    "<frozen",
-)
+if TYPE_CHECKING:
+    from kit.kernels.triton_internals import Launch
+
+KIT = f"{Path(kit.__path__[0])}/"
+INSTALLED = [sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")]
+LIBRARIES = (KIT, *INSTALLED, "<frozen")
+NOWHERE = ("", 0)
+
+
+class LineCount(NamedTuple):
+    """A row of a `CompileReport`'s `lines`."""
+
+    function: str
+    line: int
+    source: str
+    instructions: int
+    in_loop: int
 
 
 def is_users(filename: str) -> bool:
     return not filename.startswith(LIBRARIES)
 
 
-def name_line(filename: str, line: int, function: str) -> str:
+def _name_line(filename: str, line: int, function: str) -> str:
     """In a notebook each cell is a file, so `line` is the line in the cell."""
     return f"line {line}, in {function}: {linecache.getline(filename, line).strip()}"
 
 
 def explain_run_error(error: BaseException) -> str:
-    """The innermost error, and the innermost line of the user's that led to it."""
+    """The error beneath the interpreter's own, and the user's innermost line that led to it."""
     chain = list(_causes(error))
-    frames = [
-        frame
-        for one in chain
-        for frame in traceback.extract_tb(one.__traceback__)
-        if is_users(frame.filename)
-    ]
     cause = next((one for one in chain if type(one).__name__ != "InterpreterError"), error)
-    where = (
-        f"\n  at {name_line(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name)}"
-        if frames
-        else ""
-    )
-    return f"{type(cause).__name__}: {cause}{where}"
+    message = f"{type(cause).__name__}: {cause}"
+
+    frames = [frame for one in chain for frame in traceback.extract_tb(one.__traceback__)]
+    for frame in reversed(frames):
+        if is_users(frame.filename) and frame.lineno is not None:
+            return f"{message}\n  at {_name_line(frame.filename, frame.lineno, frame.name)}"
+    return message
 
 
-def explain_compile_error(error: BaseException, launch: object) -> str:
-    """The same for the compiler, whose errors hold a function's source and a line within it, but no file."""
+def explain_compile_error(error: BaseException, launch: "Launch") -> str:
+    """The same for the compiler's errors, which hold a source and a line in it, but no file."""
     chain = list(_causes(error))
-    functions = {function.src: function.fn for function in triton_internals().functions_of(launch)}
-    message = getattr(chain[-1], "error_message", None) or str(chain[-1])
+    cause = chain[-1]
+    by_source = {function.src: function.fn for function in triton_internals().functions_of(launch)}
     for one in reversed(chain):
-        function, line = (
-            functions.get(getattr(one, "src", None)),
-            getattr(getattr(one, "node", None), "lineno", None),
-        )
-        if function is not None and line is not None and is_users(function.__code__.co_filename):
-            source, start = inspect.getsourcelines(function)
-            decorators = next(
-                index for index, text in enumerate(source) if text.lstrip().startswith("def ")
-            )
-            where = name_line(
-                function.__code__.co_filename, start + decorators + line - 1, function.__name__
-            )
-            return f"{message}\n  at {where}"
-    return str(chain[-1])
+        function = by_source.get(getattr(one, "src", None))
+        node = getattr(one, "node", None)
+        line_in_function = getattr(node, "lineno", None)
+        if function is None or line_in_function is None:
+            continue
+        filename = function.__code__.co_filename
+        if is_users(filename):
+            line = _line_of_def(function) + line_in_function - 1
+            message = getattr(cause, "error_message", None) or str(cause)
+            return f"{message}\n  at {_name_line(filename, line, function.__name__)}"
+    return str(cause)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -80,68 +82,73 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def _line_of_def(function: Callable[..., object]) -> int:
+    """Triton counts a function's lines from here, below its decorators."""
+    source, start = inspect.getsourcelines(function)
+    return next(line for line, text in enumerate(source, start) if text.lstrip().startswith("def "))
+
+
 def count_by_line(
-    launch: object, code: list[Instruction], loop: list[Instruction]
-) -> list[dict[str, object]]:
-    """A row for each source line. An instruction counts for the user's line that led to it, or else for the kit's."""
-    names: dict[tuple[str, int], str] = {}
+    launch: "Launch", code: list[Instruction], loop: list[Instruction]
+) -> list[LineCount]:
+    """A row for each source line that has instructions, the user's lines first."""
+    function_at = {}
     for function in triton_internals().functions_of(launch):
+        filename = function.fn.__code__.co_filename
         source, start = inspect.getsourcelines(function.fn)
-        names |= {
-            (function.fn.__code__.co_filename, start + i): function.__name__
-            for i in range(len(source))
-        }
+        for line in range(start, start + len(source)):
+            function_at[filename, line] = function.__name__
 
-    def line_of(instruction: Instruction) -> tuple[str, int]:
-        places = instruction.origin or [("", 0)]
-        return min(places, key=lambda place: (not is_users(place[0]), not place[0].startswith(KIT)))
-
-    rows, in_loop = [], Counter(map(line_of, loop))
-    for place, count in sorted(
-        Counter(map(line_of, code)).items(), key=lambda x: (not is_users(x[0][0]), x[0])
-    ):
-        values = (
-            names.get(place, ""),
-            place[1],
-            linecache.getline(*place).strip(),
-            count,
-            in_loop[place],
-        )
-        rows.append(dict(zip(LINE_COLUMNS, values, strict=True)))
+    in_all = Counter(map(_place_of, code))
+    in_loop = Counter(map(_place_of, loop))
+    rows = []
+    for place in sorted(in_all, key=lambda place: (not is_users(place[0]), place)):
+        filename, line = place
+        name = function_at.get(place, "")
+        text = linecache.getline(filename, line).strip()
+        rows.append(LineCount(name, line, text, in_all[place], in_loop[place]))
     return rows
 
 
-def unreached_branches(functions: set[Any], lines: set[tuple[str, int]]) -> list[str]:
+def _place_of(instruction: Instruction) -> Place:
+    """It counts for the user's innermost line that led to it, or else the kit's, or Triton's."""
+    users = [place for place in instruction.origin if is_users(place[0])]
+    the_kits = [place for place in instruction.origin if place[0].startswith(KIT)]
+    return [*users, *the_kits, *instruction.origin, NOWHERE][0]
+
+
+def unreached_branches(functions: Iterable[Callable[..., object]], lines: set[Place]) -> list[str]:
     """Each `if`, `else` and loop of the user's `functions` of which none of `lines` is a part.
 
-    In the kit's own functions only loops are named, since those decide whether an edit ran on every kind of tile.
+    In the kit's own functions only loops are named, since those decide whether an edit ran on every
+    kind of tile.
     """
     found = set()
     for function in functions:
         filename = function.__code__.co_filename
-        source, start = inspect.getsourcelines(function)
-        tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(source))), start - 1)
         ran = {line for file, line in lines if file == filename}
-        for node, side in _never_entered(tree, ran):
+        for node, side in _never_entered(_parsed(function), ran):
             if is_users(filename) or isinstance(node, ast.For | ast.While):
-                found.add(
-                    (
-                        function.__name__,
-                        node.lineno,
-                        side + name_line(filename, node.lineno, function.__name__),
-                    )
-                )
-    return [description for *_, description in sorted(found)]
+                description = side + _name_line(filename, node.lineno, function.__name__)
+                found.add((function.__name__, node.lineno, description))
+    return [description for _, _, description in sorted(found)]
+
+
+def _parsed(function: Callable[..., object]) -> ast.AST:
+    """With the line numbers that it has in its file."""
+    source, start = inspect.getsourcelines(function)
+    tree = ast.parse(textwrap.dedent("".join(source)))
+    return ast.increment_lineno(tree, start - 1)
 
 
 def _never_entered(node: ast.AST, ran: set[int]) -> Iterator[tuple[ast.stmt, str]]:
-    """Outermost branches only."""
-    for side, block in (
-        ("", getattr(node, "body", [])),
-        ("the else of ", getattr(node, "orelse", [])),
-    ):
-        entered = not block or not ran.isdisjoint(range(block[0].lineno, block[-1].end_lineno + 1))
-        if not entered and isinstance(node, ast.If | ast.For | ast.While):
+    """Each outermost branch that has no line in `ran`, with the words that say which side it is."""
+    for attribute, side in (("body", ""), ("orelse", "the else of ")):
+        block = getattr(node, attribute, [])
+        if not block:
+            continue
+        its_lines = range(block[0].lineno, block[-1].end_lineno + 1)
+        if isinstance(node, ast.If | ast.For | ast.While) and ran.isdisjoint(its_lines):
             yield node, side
         else:
             for statement in block:

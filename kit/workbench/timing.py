@@ -1,6 +1,5 @@
 """Timing a call, and random inputs of realistic shape to time or compile it on."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -25,53 +24,77 @@ def random_heads(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Make seeded random q, k and v for one sequence. The default sizes are those of Llama 3 8B.
 
-    q is [1, heads, queries, head_dim], and k and v are [1, kv_heads, tokens, head_dim]. `queries` defaults to `tokens`.
+    Args:
+        tokens: The number of keys.
+        queries: The number of queries, if it is not `tokens`. A decode step has 1.
+        heads: The number of query heads.
+        kv_heads: The number of KV heads.
+        head_dim: The size of a head.
+        dtype: A dtype, or its name.
+        device: Where to make them.
+
+    Returns:
+        q [1, heads, queries, head_dim], and k and v [1, kv_heads, tokens, head_dim].
+
+    Example:
+        >>> q, k, v = kit.workbench.random_heads(512, queries=1)
+        >>> q.shape, k.shape
+        (torch.Size([1, 32, 1, 128]), torch.Size([1, 8, 512, 128]))
     """
     device = choose_device(device)
     dtype = choose_dtype(dtype, None, device)
+    tokens = check_integer("tokens", tokens)
+    head_dim = check_integer("head_dim", head_dim)
+    if queries is None:
+        queries = tokens
     generator = torch.Generator(device).manual_seed(0)
-    tokens, head_dim = check_integer("tokens", tokens), check_integer("head_dim", head_dim)
-    q, k, v = (
-        torch.randn(1, count, length, head_dim, generator=generator, dtype=dtype, device=device)
-        for count, length in ((heads, queries or tokens), (kv_heads, tokens), (kv_heads, tokens))
-    )
-    return q, k, v
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(1, *shape, head_dim, generator=generator, dtype=dtype, device=device)
+
+    return random(heads, queries), random(kv_heads, tokens), random(kv_heads, tokens)
 
 
 def rotary_tables(
     tokens: int, pairs: int, *, dtype: torch.dtype, device: Device
 ) -> tuple[Tensor, Tensor]:
     """cos and sin [1, tokens, pairs] for theta 10,000."""
-    angles = torch.arange(tokens, device=device)[None, :, None] * 1e4 ** (
-        -torch.arange(pairs, device=device) / pairs
-    )
+    frequencies = 1e4 ** (-torch.arange(pairs, device=device) / pairs)
+    angles = torch.arange(tokens, device=device)[None, :, None] * frequencies
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 def median_milliseconds(
     call: Callable[[], object], device: torch.device, *, repeats: int = 3, graphed: bool = False
 ) -> float:
-    """After a warm-up. Where Triton can run, its timer chooses the repeats and clears the L2 cache between them.
+    """The time of `call`, after a warm-up.
 
-    `graphed` replays a CUDA graph there, for calls so short that Python's time would hide the kernels'.
+    Where Triton can run, its timer chooses the repeats and clears the L2 cache between them.
+    `graphed` replays a CUDA graph there, for calls so short that Python's time would hide the
+    kernels'.
     """
     if device.type == "cuda" and HAS_TRITON and not lacks_c_compiler():
         from triton.testing import do_bench
 
         with torch.cuda.device(device):
             return do_bench(_as_graph(call) if graphed else call, return_mode="median")
-    ends = []
-    for _ in range(1 + repeats):
-        call()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        ends.append(time.perf_counter())
-    return 1000 * statistics.median(end - start for start, end in itertools.pairwise(ends))
+    seconds_of(call, device)
+    return 1000 * statistics.median(seconds_of(call, device) for _ in range(repeats))
 
 
-def _as_graph(call: Callable[[], object]) -> Callable[[], object]:
+def seconds_of(call: Callable[[], object], device: torch.device) -> float:
+    """The time of one `call`, until `device` has finished its work."""
+    start = time.perf_counter()
+    call()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
+
+
+def _as_graph(call: Callable[[], object]) -> Callable[[], None]:
     call()  # nothing may compile during a capture
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         call()
     return graph.replay

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -14,7 +14,7 @@ from kit.display.summaries import Summarized
 from kit.errors import KitError
 from kit.kernels.launch import noting_edits
 from kit.model.changes import all_or_nothing, post_hooks
-from kit.model.lm_head import chunks_of, divergence, token_losses
+from kit.model.lm_head import Head, chunks_of, divergence, token_losses
 from kit.model.parts import attention_modules, find_decoder
 from kit.model.run_once import hidden_and_head, run_once
 from kit.model.tokens import TokenIds, as_batch, real_tokens
@@ -22,15 +22,19 @@ from kit.patches.patch import suspended
 from kit.patches.use_kernels import use_kernels
 from kit.workbench.timing import median_milliseconds
 
+Batch = Mapping[str, Tensor]
+NOISE_ALLOWED = 4  # how many times the rounding noise a layer may move
+LEAST_ROUNDING = 1e-5
+
 
 @dataclass(frozen=True, repr=False)
 class Trial(Summarized):
     """A run on the kernels, against a run without them.
 
-    `table` has each layer's `error`: the RMS difference of its attention's output, over that output's RMS. Its
-    `noise` is the same for a run that only rounds differently, and its `limit` is four times that, plus one
-    rounding. `kl` is the mean KL(without || with) of the next-token distributions, in nats. `milliseconds`
-    (without, with) is measured on a GPU only.
+    `table` has each layer's `error`: the RMS difference of its attention's output, over that
+    output's RMS. Its `noise` is the same for a run that only rounds differently, and its `limit` is
+    four times that, plus one rounding. `kl` is the mean KL(without || with) of the next-token
+    distributions, in nats. `milliseconds` (without, with) is measured on a GPU only.
     """
 
     table: pd.DataFrame
@@ -43,31 +47,42 @@ class Trial(Summarized):
 
     @property
     def first_diverging_layer(self) -> int | None:
-        return next(iter(self.table.index[~(self.table["error"] <= self.table["limit"])]), None)
+        within_limit = self.table["error"] <= self.table["limit"]  # which a NaN is not
+        return next(iter(self.table.index[~within_limit]), None)
 
     @property
     def loss_change(self) -> float:
         return self.loss_after - self.loss_before
 
-    def _summary(self) -> tuple[str, dict[str, object]]:
-        verdict = "none: all are within rounding noise"
-        if (layer := self.first_diverging_layer) is not None:
-            verdict = "{}, off by {error:.2g} where rounding gives {noise:.2g}".format(
-                layer, **self.table.loc[layer]
-            )
-        times = (
-            "{:.1f} ms to {:.1f} ms".format(*self.milliseconds)
-            if self.milliseconds
-            else "needs a GPU"
-        )
-        return "Trial on the model", {
+    def _summary(self) -> tuple[str, dict[str, str]]:
+        layer = self.first_diverging_layer
+        if layer is None:
+            verdict = "none: all are within rounding noise"
+        else:
+            error, noise = self.table.loc[layer, ["error", "noise"]]
+            verdict = f"{layer}, off by {error:.2g} where rounding gives {noise:.2g}"
+        times = "needs a GPU"
+        if self.milliseconds is not None:
+            ms_before, ms_after = self.milliseconds
+            times = f"{ms_before:.1f} ms to {ms_after:.1f} ms"
+
+        losses = f"{self.loss_before:.4f} to {self.loss_after:.4f}"
+        rows = {
             "first diverging layer": verdict,
             "logit KL": f"{self.kl:.2g} nats",
-            "loss": f"{self.loss_before:.4f} to {self.loss_after:.4f} nats ({self.loss_change:+.2g})",
+            "loss": f"{losses} nats ({self.loss_change:+.2g})",
             "time": times,
-            **({"your edits": ", ".join(self.edits)} if self.edits else {}),
-            "ran": ", ".join(f"{name} {count:,}" for name, count in self.launches.items()),
         }
+        if self.edits:
+            rows["your edits"] = ", ".join(self.edits)
+        rows["ran"] = ", ".join(f"{name} {count:,}" for name, count in self.launches.items())
+        return "Trial on the model", rows
+
+
+class _Run(NamedTuple):
+    outputs: list[Tensor]  # of each layer's attention, at real tokens
+    hidden: Tensor  # the final hidden states
+    head: Head
 
 
 @all_or_nothing
@@ -82,72 +97,97 @@ def trial(
 ) -> Trial:
     """Measure what your kernel does to a model, against a run on SDPA. The model is left as it was.
 
-    The arguments are those of `kit.use_kernels`.
+    The keywords are those of `kit.use_kernels`.
+
+    Args:
+        model: A loaded model.
+        input_ids: Token ids, or a tokenizer's output, with at least two tokens.
+        attention: A function with the signature of `kernels.attention`. By default, that one.
+        rope: A function with the signature of `kernels.rope`. By default, that one.
+        layers: The layers that run on them. By default, all do.
+        backend: "auto", "triton" or "torch", for the kit's own kernels.
+
+    Returns:
+        A `Trial`, with the `first_diverging_layer`, the `kl` of the logits and the `loss_change`.
+
+    Example:
+        >>> from functools import partial
+        >>> windowed = partial(kit.kernels.attention, window=8)
+        >>> kit.workbench.trial(model, ids, attention=windowed, layers=1).first_diverging_layer
+        1
     """
     batch = as_batch(model, input_ids)
     real = real_tokens(batch)
-    if not (scored := real[:, :-1] & real[:, 1:]).any():
+    scored = real[:, :-1] & real[:, 1:]
+    if not scored.any():
         raise KitError("A trial needs at least two tokens.")
 
     with (
         use_kernels(model, attention=attention, rope=rope, layers=layers, backend=backend) as patch,
         noting_edits() as edits,
     ):
-        outputs_after, after, head = _run(model, batch)
-        launches, time_after = patch.launches.copy(), _time(model, batch)
+        after = _run(model, batch)
+        launches = patch.launches.copy()
+        time_after = _time(model, batch)
     with suspended(model, patch.name):
-        outputs_before, before, _ = _run(model, batch)
+        before = _run(model, batch)
         time_before = _time(model, batch)
     with use_kernels(model, attention=_rounded_otherwise, backend="torch"):
-        noise = _differences(_run(model, batch)[0], outputs_before)
-    table = pd.DataFrame(
-        {"error": _differences(outputs_after, outputs_before), "noise": noise}
-    ).rename_axis("layer")
-    table["limit"] = 4 * table["noise"] + max(torch.finfo(find_decoder(model).dtype).eps, 1e-5)
+        noisy = _run(model, batch)
 
-    before, after = (hidden[:, :-1][scored] for hidden in (before, after))
-    kl = torch.cat(
-        [
-            divergence(*(head(x[c]).cpu().double() for x in (after, before)))
-            for c in chunks_of(before, head)
-        ]
+    table = pd.DataFrame({"error": _moved(after, before), "noise": _moved(noisy, before)})
+    rounding = max(torch.finfo(find_decoder(model).dtype).eps, LEAST_ROUNDING)
+    table["limit"] = NOISE_ALLOWED * table["noise"] + rounding
+
+    hidden_before = before.hidden[:, :-1][scored]
+    hidden_after = after.hidden[:, :-1][scored]
+    targets = batch["input_ids"][:, 1:][scored]
+    return Trial(
+        table=table.rename_axis("layer"),
+        kl=_mean_kl(after.head, hidden_after, hidden_before),
+        loss_before=token_losses(after.head, hidden_before, targets).mean().item(),
+        loss_after=token_losses(after.head, hidden_after, targets).mean().item(),
+        launches=launches,
+        milliseconds=(time_before, time_after) if time_before and time_after else None,
+        edits=sorted(edits),
     )
-    targets = batch["input_ids"][:, 1:][scored][None]
-    loss_before, loss_after = (
-        token_losses(head, hidden[None], targets).mean().item() for hidden in (before, after)
-    )
-    times = (time_before, time_after) if time_before and time_after else None
-    return Trial(table, kl.mean().item(), loss_before, loss_after, launches, times, sorted(edits))
+
+
+def _run(model: nn.Module, batch: Batch) -> _Run:
+    real = real_tokens(batch).cpu()
+    outputs = []
+
+    def keep(module: nn.Module, args: tuple[Tensor, ...], result: tuple[Tensor, ...]) -> None:
+        outputs.append(result[0].cpu()[real].float())
+
+    with post_hooks(attention_modules(model).values(), keep):
+        hidden, head = hidden_and_head(model, batch)
+    return _Run(outputs, hidden, head)
+
+
+def _time(model: nn.Module, batch: Batch) -> float | None:
+    device = batch["input_ids"].device
+    if device.type != "cuda":
+        return None
+    return median_milliseconds(lambda: run_once(model, batch), device)
 
 
 def _rounded_otherwise(q: Tensor, k: Tensor, v: Tensor, *, scale: float, **options: Any) -> Tensor:
-    """The same attention. Where scores are huge, as in pythia-70m, this alone moves a layer by 1e-3."""
+    """The same attention. With scores as large as pythia-70m's, this moves a layer by 1e-3."""
     return kernels.attention(q * 0.9, k, v, scale=scale / 0.9, **options)
 
 
-def _differences(outputs: list[Tensor], baseline: list[Tensor]) -> list[float]:
-    return [
-        ((new - old).norm() / old.norm().clamp(min=1e-30)).item()
-        for new, old in zip(outputs, baseline, strict=True)
-    ]
+def _moved(run: _Run, baseline: _Run) -> list[float]:
+    """For each layer, the RMS difference of its attention's output over the baseline's RMS."""
+    pairs = zip(run.outputs, baseline.outputs, strict=True)
+    return [((new - old).norm() / old.norm().clamp(min=1e-30)).item() for new, old in pairs]
 
 
-def _run(
-    model: nn.Module, batch: Mapping[str, Tensor]
-) -> tuple[list[Tensor], Tensor, Callable[[Tensor], Tensor]]:
-    """Each attention's output at real tokens, the final hidden states, and the head."""
-    outputs, real = [], real_tokens(batch).cpu()
-    with post_hooks(
-        attention_modules(model).values(),
-        lambda _, __, out: outputs.append(out[0].cpu()[real].float()),
-    ):
-        return outputs, *hidden_and_head(model, batch)
-
-
-def _time(model: nn.Module, batch: Mapping[str, Tensor]) -> float | None:
-    device = batch["input_ids"].device
-    return (
-        median_milliseconds(lambda: run_once(model, batch), device)
-        if device.type == "cuda"
-        else None
-    )
+def _mean_kl(head: Head, hidden: Tensor, baseline: Tensor) -> float:
+    """KL(baseline || hidden) of the next-token distributions, from states [N, hidden]."""
+    by_token = []
+    for chunk in chunks_of(baseline, head):
+        logits = head(hidden[chunk]).cpu().double()
+        exact = head(baseline[chunk]).cpu().double()
+        by_token.append(divergence(logits, exact))
+    return torch.cat(by_token).mean().item()

@@ -1,5 +1,4 @@
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -7,20 +6,20 @@ import torch
 import kit
 from kit import kernels, workbench
 from kit.workbench import checks
-from kit.workbench.cases import Case
-from kit.workbench.editor import _stock
-from tests.kernels.helpers import heads, randn, tables
+from kit.workbench.cases import Case, RopeCase
+from kit.workbench.rebuild import stock_functions
+from tests.kernels.helpers import heads, randn
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, token_ids
+from tests.workbench.cells import assert_same_gradients, assert_unedited_cell_is_right
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-STORE = "live, out_tile, V_DIM"
-RELEASED_CELLS = Path(__file__).parents[1] / "data" / "22352e2" / "cells"
+reference = kernels.reference.attention
 
 
 @pytest.fixture
 def run_cell(tmp_path):
-    """Run sources in one namespace, as a notebook does. Triton reads a function's source from its file."""
+    """Run sources in one namespace, as a notebook does. Triton reads each from its file."""
     namespace = {"__name__": "cells"}
 
     def run(source):
@@ -32,42 +31,49 @@ def run_cell(tmp_path):
     return run
 
 
+@pytest.fixture
+def few_cases(monkeypatch):
+    """The kit's own kernels go through all of them in test_checks.py."""
+    monkeypatch.setattr(checks, "ATTENTION_CASES", [Case(1, cached=3), Case(17)])
+    monkeypatch.setattr(checks, "ROPE_CASES", [RopeCase(17, group=2)])
+
+
 def edited(name, old, new):
     source = workbench.kernel_source(name)
     assert old in source
     return source.replace(old, new)
 
 
-@pytest.mark.parametrize("name", _stock())
+def prefill_times(gain):
+    return edited("prefill", "live, out_tile, V_DIM", f"live, out_tile * {gain}, V_DIM")
+
+
+def window_wider_by(keys):
+    return edited("visible_keys", "positions - window + 1", f"positions - window + 1 - {keys}")
+
+
+def trainable_heads(**sizes):
+    return [x.requires_grad_() for x in heads(**sizes)]
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("name", stock_functions())
 def test_every_source_runs_as_it_is(run_cell, name):
-    cell = run_cell(workbench.kernel_source(name))
-    function = cell.get("my_attention") or cell["my_rope"]
-    reference = kernels.reference.attention if "my_attention" in cell else kernels.reference.rope
-    with kernels.count_launches() as launches:
-        for length, training in (
-            (1, False),
-            (20, _stock()[name].fn.__module__.endswith("backward")),
-        ):
-            (q, k, v), rotation = heads(q_len=length), tables(1, length, 4)
-            inputs = (q.requires_grad_(training), k, v) if "my_attention" in cell else (q,)
-            got, expected = function(*inputs, **rotation), reference(*inputs, **rotation)
-            torch.testing.assert_close(got, expected)
-            if training:
-                torch.testing.assert_close(
-                    *(torch.autograd.grad(out.sum(), q) for out in (got, expected))
-                )
-    assert any(launch.startswith("edited") for launch in launches)
+    assert_unedited_cell_is_right(name, run_cell(workbench.kernel_source(name)))
 
 
 def test_running_the_cell_again_takes_effect_and_the_stock_kernel_stays(run_cell):
-    tensors = heads()
-    plain = kernels.attention(*tensors, backend="triton")
+    q, k, v = heads()
+    plain = kernels.attention(q, k, v, backend="triton")
     for gain in (2, 4):
-        cell = run_cell(edited("prefill", STORE, f"live, out_tile * {gain}, V_DIM"))
-        torch.testing.assert_close(cell["my_attention"](*tensors), gain * plain)
-    assert torch.equal(kernels.attention(*tensors, backend="triton"), plain)
+        function = run_cell(prefill_times(gain))["my_attention"]
+        torch.testing.assert_close(function(q, k, v), gain * plain)
+    assert torch.equal(kernels.attention(q, k, v, backend="triton"), plain)
     with pytest.raises(kit.KitError, match="backward kernels"):
-        cell["my_attention"](tensors[0].requires_grad_(), *tensors[1:]).sum().backward()
+        function(q.requires_grad_(), k, v).sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -75,177 +81,131 @@ def test_running_the_cell_again_takes_effect_and_the_stock_kernel_stays(run_cell
 )
 def test_an_edit_runs_at_every_step_of_generation(run_cell, name, launched):
     model = tiny_model()
-    patch = kit.use_kernels(
-        model, attention=run_cell(workbench.kernel_source(name))["my_attention"], backend="torch"
-    )
+    function = run_cell(workbench.kernel_source(name))["my_attention"]
+    patch = kit.use_kernels(model, attention=function, backend="torch")
     model.generate(token_ids(1, 12), max_new_tokens=3, min_new_tokens=3)
     assert sum(patch.launches[f"edited {kernel}"] for kernel in launched) == 6
     assert_same_logits(logits(model), logits(tiny_model()))
 
 
 def test_an_edited_device_function_reaches_the_backward_kernels(run_cell):
-    function = run_cell(edited("visible_keys", "positions - window + 1", "positions - window"))[
-        "my_attention"
-    ]
-    q, k, v = (x.requires_grad_() for x in heads())
-    got, expected = function(q, k, v, window=4), kernels.reference.attention(q, k, v, window=5)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(out.square().sum(), (q, k, v)) for out in (got, expected))
-    )
+    function = run_cell(window_wider_by(1))["my_attention"]
+    inputs = trainable_heads()
+    assert_same_gradients(function(*inputs, window=4), reference(*inputs, window=5), inputs)
 
 
-def test_the_checker_catches_a_slip_in_a_triton_kernel(run_cell):
+def test_the_checker_catches_a_slip_in_a_triton_kernel(run_cell, monkeypatch):
+    """Only a case that crosses the edge of a tile can show this one."""
+    plain = [case for case in checks.ATTENTION_CASES if case.unusual() == ["queries"]]
+    monkeypatch.setattr(checks, "ATTENTION_CASES", plain)
+    monkeypatch.setattr(checks, "MOST_SHRINKING_STEPS", 2)
     function = run_cell(edited("attend_tile", "total * decay", "total"))["my_attention"]
     assert "output is off" in workbench.check_attention(function).smallest.problem
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_second_edit_keeps_the_first(run_cell, order):
-    cells = [
-        edited(
-            "attend_tile",
-            "weights.to(v_tile.dtype), v_tile,",
-            "weights.to(v_tile.dtype), v_tile * 3,",
-        ),
-        edited("prefill", STORE, "live, out_tile * 2, V_DIM"),
-    ][::order]
-    for source in (cells[0], cells[1], cells[0]):  # the first is run again
+@pytest.mark.parametrize("prefill_first", [False, True])
+def test_a_second_edit_keeps_the_first(run_cell, prefill_first):
+    first = edited("attend_tile", "(v_tile.dtype), v_tile,", "(v_tile.dtype), v_tile * 3,")
+    second = prefill_times(2)
+    if prefill_first:
+        first, second = second, first
+    for source in (first, second, first):
         cell = run_cell(source)
-    for tensors in (heads(), heads(q_len=1, k_len=9)):
-        torch.testing.assert_close(
-            cell["my_attention"](*tensors), 6 * kernels.reference.attention(*tensors)
-        )
-    changes = [
-        line for line in workbench.diff(cell["my_attention"]).splitlines() if line.startswith("+ ")
-    ]
-    assert len(changes) == 2 and "out_tile * 2" in workbench.diff(cell["prefill_kernel"])
+    for inputs in (heads(), heads(q_len=1, k_len=9)):
+        torch.testing.assert_close(cell["my_attention"](*inputs), 6 * reference(*inputs))
 
-    run_cell(f"del attend_tile\n{edited('prefill', STORE, 'live, out_tile * 2, V_DIM')}")
-    torch.testing.assert_close(
-        cell["my_attention"](*tensors), 2 * kernels.reference.attention(*tensors)
-    )
+    lines = workbench.diff(cell["my_attention"]).splitlines()
+    assert sum(line.startswith("+ ") for line in lines) == 2
+    assert "out_tile * 2" in workbench.diff(cell["prefill_kernel"])
+
+    run_cell(f"del attend_tile\n{prefill_times(2)}")
+    torch.testing.assert_close(cell["my_attention"](*inputs), 2 * reference(*inputs))
 
 
 def test_another_edit_does_not_make_an_edited_forward_kernel_differentiable(run_cell):
     run_cell(workbench.kernel_source("load_rows"))
     function = run_cell(workbench.kernel_source("prefill"))["my_attention"]
     with pytest.raises(kit.KitError, match="backward kernels"):
-        function(*(x.requires_grad_() for x in heads())).sum().backward()
+        function(*trainable_heads()).sum().backward()
 
 
 def test_an_edited_mask_reaches_every_tile_of_the_backward_pass(run_cell):
+    def only_even_keys(score, batch, head, position, key):
+        return score.masked_fill(key % 2 == 1, -torch.inf)
+
     run_cell(edited("plan_walk", "clear_begin, clear_end, end, tl", "begin, begin, end, tl"))
-    cell = run_cell(
-        edited("sees", "(keys >= first[:, None])", "(keys >= first[:, None]) & (keys % 2 == 0)")
-    )
-    function = workbench.attention_with(
-        cell["sees"], cell["plan_walk"], tiles=workbench.Tiles(16, 16)
-    )
-    tensors = [x.requires_grad_() for x in heads(1, 1, 1, 50)]
-    even = lambda score, *indices: score.masked_fill(indices[-1] % 2 == 1, -torch.inf)  # noqa: E731
-    got, expected = function(*tensors), kernels.reference.attention(*tensors, score_mod=even)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(out.square().sum(), tensors) for out in (got, expected))
-    )
+    after_first = "(keys >= first[:, None])"
+    cell = run_cell(edited("sees", after_first, f"{after_first} & (keys % 2 == 0)"))
+    tiles = workbench.Tiles(16, 16)
+    function = workbench.attention_with(cell["sees"], cell["plan_walk"], tiles=tiles)
+    inputs = trainable_heads(q_heads=1, q_len=50)
+    assert_same_gradients(function(*inputs), reference(*inputs, score_mod=only_even_keys), inputs)
 
 
 def test_an_edited_kernel_reads_extra_and_passes_through_torch_compile(run_cell):
     torch.compiler.reset()
-    function = run_cell(
-        edited("prefill", STORE, "live, out_tile * tl.load(extra[0] + head), V_DIM")
-    )["my_attention"]
-    tensors, gains = heads(), randn(2, 2)[:, 0]  # not contiguous
-    expected = gains[:, None, None] * kernels.reference.attention(*tensors)
-    for one in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
-        torch.testing.assert_close(one(*tensors, extra=(gains,)), expected)
+    function = run_cell(prefill_times("tl.load(extra[0] + head)"))["my_attention"]
+    inputs = heads()
+    gains = randn(2, 2)[:, 0]  # not contiguous
+    expected = gains[:, None, None] * reference(*inputs)
+    for one in (function, compiled(function)):
+        torch.testing.assert_close(one(*inputs, extra=(gains,)), expected)
 
 
 def test_compiled_edits_are_told_apart_and_have_gradients(run_cell):
     torch.compiler.reset()
-    tensors = [x.requires_grad_() for x in heads(q_len=20)]
-    for more in (1, 2):
-        cell = run_cell(
-            edited("visible_keys", "positions - window + 1", f"positions - window + 1 - {more}")
-        )
-        got = torch.compile(cell["my_attention"], fullgraph=True, backend="aot_eager")(
-            *tensors, window=4
-        )
-        expected = kernels.reference.attention(*tensors, window=4 + more)
-        torch.testing.assert_close(
-            *(torch.autograd.grad(out.square().sum(), tensors) for out in (got, expected))
-        )
-
-
-# Each released cell that lacks a parameter, and the options that it must therefore refuse.
-REFUSALS = {
-    "attend_tile": {"softcap"},
-    "prefill": {"softcap", "sinks", "V head size"},
-    "decode": {"softcap", "sinks", "V head size"},
-    "merge": {"return_lse"},
-    "query_grad": {"softcap", "return_lse", "V head size"},
-    "key_grad": {"softcap", "V head size"},
-}
+    inputs = trainable_heads(q_len=20)
+    for keys in (1, 2):
+        function = compiled(run_cell(window_wider_by(keys))["my_attention"])
+        expected = reference(*inputs, window=4 + keys)
+        assert_same_gradients(function(*inputs, window=4), expected, inputs)
 
 
 @pytest.mark.parametrize(
-    "name", sorted({path.stem for path in RELEASED_CELLS.glob("*.py")} - {"rope"})
+    ("name", "old", "new", "difference"),
+    [
+        ("attend_tile", " softcap=None, extra=None,", "", "lacks softcap, extra"),
+        ("prefill", "softcap, sinks, extra,\n", "softcap, extra,\n", "lacks sinks"),
+        ("skip", "(tile, start, stop)", "(tile, start, stop, step)", "adds step with no default"),
+        ("skip", "(tile, start, stop)", "(tile, stop, start)", "another order"),
+        ("sees", "(bounds, keys)", "(bounds, shift=0, keys=None)", "another order"),
+    ],
 )
-def test_a_released_cell_is_right_with_each_newer_option_or_refuses_it_by_name(run_cell, name):
-    function = run_cell((RELEASED_CELLS / f"{name}.py").read_text())["my_attention"]
-    training = "grad" in name or name == "queries_that_see"
-    length = 1 if name in ("decode", "merge") else 20
-    keywords = {"softcap": 1.5, "sinks": randn(2), "return_lse": True}
-
-    def results(one, option):
-        tensors = heads(q_len=length, k_len=20, v_dim=8 if option == "V head size" else None)
-        outs = one(
-            *(x.requires_grad_(training) for x in tensors),
-            **{option: keywords[option]} if option in keywords else {},
-        )
-        return outs, training and torch.autograd.grad(sum(x.square().sum() for x in outs), tensors)
-
-    for option in (*keywords, "V head size"):
-        if option in REFUSALS.get(name, ()):
-            with pytest.raises(
-                kit.KitError, match=f"edited {name} .* cannot run with (a )?{option}"
-            ):
-                results(function, option)
-        else:
-            torch.testing.assert_close(
-                results(function, option), results(kernels.reference.attention, option)
-            )
+def test_a_cell_with_other_parameters_is_told_to_edit_again(run_cell, name, old, new, difference):
+    advice = rf'parameters of your {name}.*{difference}\. Run workbench.edit\("{name}"\) again'
+    with pytest.raises(kit.KitError, match=advice):
+        run_cell(edited(name, old, new))
+    assert_unedited_cell_is_right(name, run_cell(workbench.kernel_source(name)))
 
 
-def test_a_released_cell_still_passes_the_check(run_cell, monkeypatch):
-    monkeypatch.setattr(
-        checks, "ATTENTION_CASES", [case for case in checks.ATTENTION_CASES if case.extensions]
-    )
-    function = run_cell((RELEASED_CELLS / "attend_tile.py").read_text())["my_attention"]
-    check = workbench.check_attention(function)
-    assert check.passed and set(check.skipped) == {"softcap"}, check
-    assert DEVICE == "cuda" or check.compiled_for == "sm_90"
+def test_a_function_with_other_parameters_has_a_diff_and_cannot_slip_in_as_a_global(run_cell):
+    cell = run_cell(workbench.kernel_source("prefill"))
+    with pytest.raises(kit.KitError, match="parameters of your skip"):
+        run_cell(edited("skip", "(tile, start, stop)", "(tile, start)"))
+    assert "+def skip(tile, start):" in workbench.diff(cell["skip"])
+    with pytest.raises(kit.KitError, match="parameters of your skip"):
+        workbench.attention_with(cell["prefill_kernel"])
+
+
+def test_an_edit_may_add_a_parameter_that_has_a_default(run_cell):
+    cell = run_cell(edited("skip", "(tile, start, stop)", "(tile, start, stop, step=1)"))
+    assert_unedited_cell_is_right("skip", cell)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter checks addresses")
 @pytest.mark.parametrize(("name", "verb"), [("load_rows", "reads"), ("store_rows", "writes")])
-def test_a_missing_mask_is_an_error_and_no_crash(run_cell, name, verb):
-    run_cell(edited(name, "live[:, None] & ", ""))
-    cell = run_cell(f"my_rope = workbench.rope_with({name})")
-    assert (
-        workbench.check_rope(cell["my_rope"])
-        .table["problem"]
-        .str.contains(f"{verb} outside its tensors")
-        .any()
-    )
+def test_a_missing_mask_is_an_error_and_no_crash(run_cell, few_cases, name, verb):
+    cell = run_cell(edited(name, "live[:, None] & ", ""))
+    check = workbench.check_rope(workbench.rope_with(cell[name]))
+    assert f"{verb} outside its tensors" in check.smallest.problem
 
 
 def test_an_edited_kernel_compiles(run_cell):
     function = run_cell(edited("finish_softmax", "(1.0 / total)", "tl.sin(total)"))["my_attention"]
-    reports = [
-        workbench.compile_report(one, *heads(), targets="sm_80")
-        for one in (function, kernels.attention)
-    ]
-    assert len({report.ptx["prefill", "sm_80"].count("\n") for report in reports}) == 2
+    inputs = heads(dtype=torch.float16)
+    tiles = workbench.Tiles(16, 16)
+    report = workbench.compile_report(function, *inputs, targets="sm_80", tiles=tiles)
+    assert report.lines["source"].str.contains("tl.sin(total)", regex=False).any()
 
 
 @triton.jit
@@ -253,19 +213,19 @@ def alibi(score, batch, head, position, key):
     return score - (position - key) * 0.05 * (head + batch + 1)
 
 
-def test_a_score_modifier_is_checked_against_its_pytorch_twin():
-    twin = partial(kernels.reference.attention, score_mod=alibi.fn)
-    assert workbench.check_attention(
-        partial(kernels.attention, score_mod=alibi), reference=twin
-    ).passed
+def test_a_score_modifier_is_checked_against_its_pytorch_twin(monkeypatch):
+    sizes = {"batch": 2, "group": 2}
+    cases = [Case(70, cached=5, **sizes), Case(1, cached=70, **sizes), Case(21, cached=-9)]
+    monkeypatch.setattr(checks, "ATTENTION_CASES", cases)
+    function = partial(kernels.attention, score_mod=alibi)
+    check = workbench.check_attention(function, reference=partial(reference, score_mod=alibi.fn))
+    assert check.passed
+    assert DEVICE == "cuda" or check.compiled_for == "sm_90"
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU compiles, and interprets nothing")
+@pytest.mark.usefixtures("few_cases")
 class TestWhatOnlyTheInterpreterNeeds:
-    @pytest.fixture(autouse=True)
-    def few_cases(self, monkeypatch):
-        monkeypatch.setattr(checks, "ATTENTION_CASES", [Case(1, 3), Case(17)])
-
     @pytest.mark.parametrize(
         ("mistake", "problem"),
         [
@@ -275,24 +235,18 @@ class TestWhatOnlyTheInterpreterNeeds:
     )
     def test_an_error_names_the_line_in_the_cell(self, run_cell, mistake, problem):
         source = edited("attend_tile", "tl.exp2(peak - shift)", mistake)
-        line = next(
-            number for number, text in enumerate(source.splitlines(), 1) if "decay = " in text
-        )
+        line = source.partition(mistake)[0].count("\n") + 1
         check = workbench.check_attention(run_cell(source)["my_attention"])
-        assert (
-            problem in check.smallest.problem
-            and f"line {line}, in attend_tile: decay = " in repr(check)
-        )
+        assert problem in check.smallest.problem
+        assert f"line {line}, in attend_tile: decay = " in repr(check)
 
     def test_branches_that_no_case_reached_are_named(self, run_cell):
-        source = edited(
-            "attend_tile",
-            "    return w",
-            "    if tl.max(total) > 1e9:\n        total *= 2\n    return w",
-        )
+        branch = "    if tl.max(total) > 1e9:\n        total *= 2\n"
+        source = edited("attend_tile", "    return w", f"{branch}    return w")
         check = workbench.check_attention(run_cell(source)["my_attention"], target=None)
         unreached = [text.split(": ")[1].split(" in range")[0] for text in check.unreached]
-        assert check.passed and unreached == [
+        assert check.passed
+        assert unreached == [
             "if softcap is not None:",
             "if SCORE_MOD is not None:",
             "if tl.max(total) > 1e9:",
@@ -307,7 +261,7 @@ class TestWhatOnlyTheInterpreterNeeds:
         (lambda: workbench.attention_with(alibi), "keep the name"),
         (lambda: workbench.diff(print), "triton.jit"),
         (lambda: workbench.attention_with(print), "triton.jit"),
-        (lambda: workbench.rope_with(_stock()["attend_tile"]), "never runs attend_tile"),
+        (lambda: workbench.rope_with(stock_functions()["attend_tile"]), "never runs attend_tile"),
     ],
 )
 def test_bad_requests_are_named(call, named):

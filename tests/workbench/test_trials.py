@@ -13,16 +13,17 @@ windowed = partial(kernels.attention, window=3)
 def test_it_names_the_first_changed_layer_and_measures_the_effect():
     model, ids = tiny_model(num_hidden_layers=3), token_ids(2, 12)
     result = workbench.trial(model, ids, attention=windowed, layers=[1])
-    assert result.first_diverging_layer == 1 and kit.active_patches(model) == []
+    assert result.first_diverging_layer == 1
+    assert kit.active_patches(model) == []
 
-    before, loss = logits(model, ids)[:, :-1].log_softmax(-1), model(ids, labels=ids).loss
+    before = logits(model, ids)[:, :-1].log_softmax(-1)
+    loss_before = model(ids, labels=ids).loss.item()
     kit.use_kernels(model, attention=windowed, layers=[1])
     after = logits(model, ids)[:, :-1].log_softmax(-1)
-    kl = torch.nn.functional.kl_div(after, before, log_target=True, reduction="none").sum(-1).mean()
+    loss_after = model(ids, labels=ids).loss.item()
+    kl = (before.exp() * (before - after)).sum(-1).mean()
     assert result.kl == pytest.approx(kl.item(), rel=1e-3)
-    assert result.loss_change == pytest.approx(
-        (model(ids, labels=ids).loss - loss).item(), abs=1e-5
-    )
+    assert result.loss_change == pytest.approx(loss_after - loss_before, abs=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -30,20 +31,19 @@ def test_right_kernels_do_not_diverge_and_an_earlier_patch_returns(backend, dtyp
     model = tiny_model().to(dtype)
     patch = kit.use_kernels(model, attention=windowed)
     result = workbench.trial(model, padded_batch(), backend=backend)
-    assert result.first_diverging_layer is None and patch.active and not patch.launches
+    assert result.first_diverging_layer is None
+    assert patch.active
+    assert not patch.launches
 
 
 def test_nan_diverges():
     result = workbench.trial(tiny_model(), token_ids(1, 8), attention=lambda q, k, v: q * torch.nan)
-    assert result.first_diverging_layer == 0 and "nan" in repr(result)
+    assert result.first_diverging_layer == 0
+    assert "nan" in repr(result)
 
 
 @pytest.mark.hub
 def test_pythias_noisy_layers_are_no_false_alarm(real_model, backend):
     model, tokenizer = real_model(PYTHIA)
-    assert (
-        workbench.trial(
-            model, tokenizer(kit.sample_text()[:600]), backend=backend
-        ).first_diverging_layer
-        is None
-    )
+    result = workbench.trial(model, tokenizer(kit.sample_text()[:600]), backend=backend)
+    assert result.first_diverging_layer is None

@@ -1,0 +1,158 @@
+"""Compiling the kernels that a call launches for a named GPU, and the resources that they need."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from kit.errors import KitError, as_list
+from kit.kernels.launch import launch_settings, triton_internals
+from kit.kernels.tile_sizes import Tiles
+from kit.workbench.source_lines import explain_compile_error
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
+    from kit.kernels.triton_internals import Launch
+
+
+class Gpu(NamedTuple):
+    shared_kb: int  # to one block
+    warps: int  # resident on one multiprocessor
+
+
+GPUS = {
+    "sm_75": Gpu(64, 32),  # T4
+    "sm_80": Gpu(163, 64),  # A100
+    "sm_86": Gpu(99, 48),  # A10, RTX 30
+    "sm_87": Gpu(163, 48),  # Jetson Orin
+    "sm_89": Gpu(99, 48),  # L4, L40, RTX 40
+    "sm_90": Gpu(227, 64),  # H100
+    "sm_100": Gpu(227, 64),  # B200
+    "sm_103": Gpu(227, 64),  # B300
+    "sm_120": Gpu(99, 48),  # RTX 50
+    "sm_121": Gpu(99, 48),  # GB10
+}
+AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
+REGISTERS_PER_MULTIPROCESSOR = 65_536
+TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
+MATRIX_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma", "v_wmma")
+ASYNC_COPY = re.compile(r"cp\.async\.(?:c[ag]|bulk\.tensor)")
+
+
+class DoesNotCompile(KitError):
+    """The compiler's verdict on a kernel, as opposed to a bad argument."""
+
+
+class Variant(NamedTuple):
+    """One launch, and the kernel that it compiles to."""
+
+    launch: "Launch"
+    compiled: "CompiledKernel"
+
+
+class Resources(NamedTuple):
+    """The columns of that name in a `CompileReport`."""
+
+    registers: int
+    spill_bytes: int
+    shared_kb: float
+    limit_kb: int
+    fits: bool
+    occupancy: float | None
+    matrix: str
+    async_copies: int
+
+
+def check_targets(targets: str | Sequence[str]) -> list[str]:
+    """LLVM ends the process on a GPU that it does not know, so the names are checked first."""
+    targets = as_list(targets)
+    known = [*GPUS, *AMD_SHARED_KB]
+    for target in targets:
+        if target not in known:
+            raise KitError(f"{target!r} is not a known target. They are {', '.join(known)}.")
+    return targets
+
+
+def compile_launches(
+    call: Callable[[], object], target: str, tiles: Tiles | None, caller: str = "It"
+) -> dict[str, Variant]:
+    """Each distinct kernel that `call` launches, by the name that a report gives it."""
+    with triton_internals().recording() as launches, launch_settings(target=target, tiles=tiles):
+        call()
+    if not launches:
+        raise KitError(f"{caller} launched no Triton kernel, so there is nothing to compile.")
+
+    variants: dict[str, Variant] = {}
+    counts = Counter[str]()
+    for launch in launches:
+        name = launch.kernel.__name__.removesuffix("_kernel")
+        compiled = _compile(name, launch, target)
+        if any(compiled.hash == earlier.compiled.hash for earlier in variants.values()):
+            continue
+        counts[name] += 1
+        label = name if counts[name] == 1 else f"{name} ({counts[name]})"
+        variants[label] = Variant(launch, compiled)
+    return variants
+
+
+def _compile(name: str, launch: "Launch", target: str) -> "CompiledKernel":
+    try:
+        return triton_internals().compile_launch(launch, target)
+    except Exception as error:
+        config = f" with {launch.config}" if launch.config else ""
+        reason = explain_compile_error(error, launch)
+        raise DoesNotCompile(f"{name} does not compile for {target}{config}: {reason}") from error
+
+
+def assembly_of(compiled: "CompiledKernel", target: str) -> str:
+    return compiled.asm["ptx" if target in GPUS else "amdgcn"]
+
+
+def resources_of(compiled: "CompiledKernel", target: str, usage: str) -> Resources:
+    """`usage` is what `disassemble` gives for NVIDIA's GPUs. AMD's assembly has the counts."""
+    assembly = assembly_of(compiled, target)
+    shared = compiled.metadata.shared
+    if target in GPUS:
+        registers = _number(r"REG:(\d+)", usage)
+        spill_bytes = _number(r"STACK:(\d+)", usage)
+        limit_kb = GPUS[target].shared_kb
+        share = occupancy(GPUS[target], registers, shared, compiled.metadata.num_warps)
+    else:
+        registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
+        spill_bytes = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
+        limit_kb = AMD_SHARED_KB[target]
+        share = None
+
+    tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0
+    matrix = next((name for name in MATRIX_INSTRUCTIONS if name in assembly), "none")
+    return Resources(
+        registers=registers,
+        spill_bytes=spill_bytes,
+        shared_kb=round(shared / 1024, 1),
+        limit_kb=limit_kb,
+        fits=shared <= limit_kb * 1024 and tensor_memory <= TENSOR_MEMORY_COLUMNS,
+        occupancy=share,
+        matrix=matrix.removesuffix(".mma_async"),
+        async_copies=len(ASYNC_COPY.findall(assembly)),
+    )
+
+
+def occupancy(gpu: Gpu, registers: int, shared: int, warps: int) -> float:
+    """The share of a multiprocessor's warp slots that blocks of this size can fill."""
+    registers_per_warp = math.ceil(32 * registers / 256) * 256  # they come in lots of 256
+    blocks_by_registers = REGISTERS_PER_MULTIPROCESSOR // registers_per_warp // warps
+    # The driver keeps 1 KB of shared memory for each block.
+    blocks_by_shared = (gpu.shared_kb + 1) * 1024 // (shared + 1024)
+    blocks = min(blocks_by_registers, blocks_by_shared, gpu.warps // warps)
+    return blocks * warps / gpu.warps
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise KitError(
+            f"The compiler's output has no {pattern!r}. This version of Triton is not supported."
+        )
+    return int(match[1])
