@@ -1,18 +1,21 @@
 """The models that benchmarks run on, and stand-ins for a machine with no network."""
 
+import math
 import sys
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     GPTNeoXConfig,
     GPTNeoXForCausalLM,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
+from transformers.utils import logging
 
+from kit.bench.results import Options
 from kit.checkpoint import open_checkpoint
 from kit.errors import KitError
 from kit.evaluation.documents import sample_text
@@ -20,7 +23,6 @@ from kit.loading.load import load
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-70m"
-GOAL_LENGTH = 8192
 PYTHIA_SIZES = {
     "num_hidden_layers": 6,
     "hidden_size": 512,
@@ -30,9 +32,12 @@ PYTHIA_SIZES = {
 }
 
 
-def goal_length(lengths: Sequence[int] | None) -> int:
-    """Of the lengths that were asked for, the nearest to that at which the goals are set."""
-    return min(lengths or [GOAL_LENGTH], key=lambda length: abs(length - GOAL_LENGTH))
+class Pythia(NamedTuple):
+    """pythia-70m in fp32 on the CPU, with a text to run it on."""
+
+    model: PreTrainedModel
+    ids: torch.Tensor  # [1, T]
+    tokenizer: PreTrainedTokenizerBase | None  # None with random weights
 
 
 def is_available(name: str) -> bool:
@@ -43,22 +48,25 @@ def is_available(name: str) -> bool:
         return False
 
 
-def pythia_on(length: int, random_weights: bool) -> tuple[Any, torch.Tensor, Any]:
-    """The model in fp32 on the CPU, token ids [1, length], and any tokenizer."""
+def needs_random_weights(name: str, options: Options) -> bool:
+    """Whether they were asked for, or the published model cannot be had."""
+    return options.random_weights or not is_available(name)
+
+
+def pythia_on(length: int, random_weights: bool) -> Pythia:
     if random_weights:
-        return (
-            GPTNeoXForCausalLM(GPTNeoXConfig(**PYTHIA_SIZES)).eval(),
-            torch.randint(2000, (1, length)),
-            None,
-        )
+        model = GPTNeoXForCausalLM(GPTNeoXConfig(**PYTHIA_SIZES)).eval()
+        return Pythia(model, torch.randint(2000, (1, length)), None)
+    logging.disable_progress_bar()
     model, tokenizer = load(PYTHIA, dtype="float32", device="cpu")
-    text = tokenizer(sample_text()[: 8 * length], return_tensors="pt")["input_ids"]
-    return model, text.repeat(1, -(-length // text.shape[1]))[:, :length], tokenizer
+    ids = tokenizer(sample_text()[: 8 * length], return_tensors="pt")["input_ids"]
+    copies = math.ceil(length / ids.shape[1])
+    return Pythia(model, ids.repeat(1, copies)[:, :length], tokenizer)
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
-    tokenizer = Tokenizer(
-        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: index for index, character in enumerate(alphabet)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

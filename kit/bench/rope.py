@@ -1,19 +1,17 @@
-"""Reading past the trained length: what each method costs, and how well it works on two real models."""
+"""Reading past the trained length: each method's cost, and how well it works on two real models."""
 
-import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pandas as pd
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from kit.bench.models import PYTHIA, SMOLLM, goal_length, is_available
-from kit.bench.probes import choose_weights, forward_pass, measure_each
-from kit.bench.results import Goal, Results, in_rounds
+from kit.bench.costs import Task, baseline, costs_of, describe_method, forward_pass, memory_power
+from kit.bench.models import PYTHIA, SMOLLM, Pythia, is_available, needs_random_weights
+from kit.bench.results import Goal, Options, Results, in_rounds
 from kit.evaluation.compare_methods import compare_methods
 from kit.evaluation.comparison_plots import RECENT
 from kit.evaluation.documents import documents, sample_text
@@ -31,7 +29,7 @@ CONTROL_LENGTH = 512
 
 @dataclass(frozen=True)
 class Study:
-    """The first `texts` pieces of `sample_text()` are scored, and the fit learns from the others."""
+    """The first `texts` pieces of `sample_text()` are scored, and the fit learns from the rest."""
 
     name: str
     dtype: str
@@ -40,59 +38,95 @@ class Study:
     passkey_length: int
     depths: tuple[float, ...]
     trials: int
-    methods: dict[str, Any]
+    methods: Mapping[str, Method | str]
 
 
 METHODS = {kind: kind for kind in ("yarn", *REMAPPINGS)}
-DAMPED = {"rerope, damping 1": {"kind": "rerope", "damping": 1}}
 STUDIES = (
-    Study(PYTHIA, "float32", 8192, 3, 4096, (0.1, 0.5), 4, METHODS | DAMPED),
-    Study(SMOLLM, "bfloat16", 16_384, 1, 12_288, (0.1,), 2, METHODS),
+    Study(
+        PYTHIA,
+        dtype="float32",
+        length=8192,
+        texts=3,
+        passkey_length=4096,
+        depths=(0.1, 0.5),
+        trials=4,
+        methods={**METHODS, "rerope, damping 1": {"kind": "rerope", "damping": 1}},
+    ),
+    Study(
+        SMOLLM,
+        dtype="bfloat16",
+        length=16_384,
+        texts=1,
+        passkey_length=12_288,
+        depths=(0.1,),
+        trials=2,
+        methods=METHODS,
+    ),
 )
 
 
-def measure(lengths: Sequence[int] | None, random_weights: bool, rounds: int) -> Results:
-    """`lengths` and `rounds` apply to the costs. The studies are seeded, and need the published weights."""
-    random_weights, method = choose_weights(random_weights)
-    costs = in_rounds(partial(measure_costs, goal_length(lengths), random_weights, method), rounds)
-    tables, goals = dict(costs.tables), list(costs.goals)
-    for study in [] if random_weights else [study for study in STUDIES if is_available(study.name)]:
+def measure(options: Options) -> Results:
+    """Lengths and rounds apply to the costs. The studies are seeded, and need published weights."""
+    random_weights = needs_random_weights(PYTHIA, options)
+    costs = in_rounds(partial(_measure_costs, options.goal_length, random_weights), options.rounds)
+    if random_weights:
+        return costs
+
+    tables = dict(costs.tables)
+    goals = list(costs.goals)
+    for study in STUDIES:
+        if not is_available(study.name):
+            continue
         table, seconds = run_study(study)
         tables[f"{study.name}, {study.dtype}, {study.length:,} tokens"] = table.reset_index()
         if study.name == PYTHIA:
             ratio = table["long_ppl"]["fitted"] / table["long_ppl"]["yarn"]
-            goals += [
-                Goal("perplexity, fitted / YaRN", ratio, 0.88),
-                Goal("seconds for that fit", seconds, 180),
-            ]
+            goals.append(Goal("perplexity, fitted / YaRN", ratio, 0.88))
+            goals.append(Goal("seconds for that fit", seconds, 180))
     return Results(costs.method, tables, goals)
 
 
-def measure_costs(length: int, random_weights: bool, method: str) -> Results:
-    remapped = {kind: partial(_remapped_pass, kind) for kind in REMAPPINGS}
-    tasks: list[Any] = [_transformers_loss, _loss_by_position, forward_pass, *remapped.values()]
-    rows = measure_each(
-        [*((task, length) for task in tasks), (remapped["rerope"], 2 * length)], random_weights
-    )
-    stock, ours, plain, *passes, longer = rows
-    for row, kind in zip([*passes, longer], [*REMAPPINGS, "rerope"], strict=True):
-        row["task"] = f"forward pass, {kind}"
-    slowest = max(row["seconds"] for row in passes)
-    goals = [
-        Goal(f"peak memory of loss_by_position in GB, {length:,} tokens", ours["peak_gb"], 2),
-        Goal("the same / transformers' loss", ours["peak_gb"] / stock["peak_gb"], 1),
-        Goal("slowest remapped pass / plain pass", slowest / plain["seconds"], 1.5),
+def _measure_costs(length: int, random_weights: bool) -> Results:
+    tasks = [
+        Task("transformers loss", _transformers_loss, length),
+        Task("loss by position", _loss_by_position, length),
+        baseline(length),
+        *(_remapped(kind, length) for kind in REMAPPINGS),
+        _remapped("rerope", 2 * length),
     ]
-    if passes[0]["added_gb"] > 0 < longer["added_gb"]:
-        power = math.log2(longer["added_gb"] / passes[0]["added_gb"])
-        goals.append(
-            Goal(
-                "power of the length in a remapped pass's memory (1 is linear, 2 quadratic)",
-                power,
-                1.2,
-            )
-        )
-    return Results(method, {"costs": pd.DataFrame(rows)}, goals)
+    costs = costs_of(tasks, random_weights)
+    stock, ours, plain, *remapped, longer = costs
+
+    slowest = max(cost.seconds for cost in remapped)
+    goals = [
+        Goal(f"peak memory of loss_by_position in GB, {length:,} tokens", ours.peak_gb, 2),
+        Goal("the same / transformers' loss", ours.peak_gb / stock.peak_gb, 1),
+        Goal("slowest remapped pass / plain pass", slowest / plain.seconds, 1.5),
+    ]
+    shorter = next(cost for cost in remapped if cost.task == longer.task)
+    power = memory_power(shorter, longer)
+    if power is not None:
+        title = "power of the length in a remapped pass's memory (1 is linear, 2 quadratic)"
+        goals.append(Goal(title, power, 1.2))
+    return Results(describe_method(random_weights), {"costs": pd.DataFrame(costs)}, goals)
+
+
+def _transformers_loss(pythia: Pythia) -> None:
+    pythia.model(pythia.ids, labels=pythia.ids, use_cache=False)
+
+
+def _loss_by_position(pythia: Pythia) -> None:
+    loss_by_position(pythia.model, pythia.ids)
+
+
+def _remapped(kind: str, length: int) -> Task:
+    return Task(f"forward pass, {kind}", partial(_remapped_pass, kind), length)
+
+
+def _remapped_pass(kind: str, pythia: Pythia) -> None:
+    with remap_positions(pythia.model, kind, length=pythia.ids.shape[1]):
+        forward_pass(pythia)
 
 
 def run_study(study: Study) -> tuple[pd.DataFrame, float]:
@@ -101,42 +135,37 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
     pieces = documents(sample_text(), tokenizer, length=study.length, split=True)
     start = time.perf_counter()
     fit = fit_rope(model, pieces[study.texts :], length=study.length)
-    seconds, methods = time.perf_counter() - start, study.methods | {"fitted": fit}
+    seconds = time.perf_counter() - start
+    methods = {**study.methods, "fitted": fit}
+
     comparison = compare_methods(model, pieces[: study.texts], methods)
-    table = comparison.table.join(comparison.versus(RECENT, tokens="far").add_prefix("far_"))
-    named = {"unscaled": None, **named_methods(methods, study.passkey_length)}
-    found = pd.DataFrame(
-        {label: find_passkeys(model, tokenizer, study, method) for label, method in named.items()}
-    )
-    return table.loc[:, ~table.columns.str.startswith("ppl ")].join(found.T), seconds
+    by_position = [column for column in comparison.table if column.startswith("ppl ")]
+    perplexities = comparison.table.drop(columns=by_position)
+    far_tokens = comparison.versus(RECENT, tokens="far").add_prefix("far_")
+
+    passkeys = {"unscaled": _find_passkeys(model, tokenizer, study)}
+    for label, method in named_methods(methods, study.passkey_length).items():
+        with entered(*patches_for(model, method)):
+            passkeys[label] = _find_passkeys(model, tokenizer, study)
+    return perplexities.join(far_tokens).join(pd.DataFrame(passkeys).T), seconds
 
 
-def find_passkeys(
-    model: nn.Module, tokenizer: PreTrainedTokenizerBase, study: Study, method: Method | None
+def _find_passkeys(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, study: Study
 ) -> dict[str, float]:
-    options: dict[str, Any] = {
-        "depths": study.depths,
-        "trials": study.trials,
-        "control_length": CONTROL_LENGTH,
-    }
-    with entered(*([] if method is None else patches_for(model, method))):
-        table = passkey(model, tokenizer, lengths=study.passkey_length, **options).table
-    tested, control = table[~table["control"]], table[table["control"]]
-    counts = {"keys": tested["trials"].sum(), "found": tested["correct"].sum()}
-    return counts | {
+    table = passkey(
+        model,
+        tokenizer,
+        lengths=study.passkey_length,
+        depths=study.depths,
+        trials=study.trials,
+        control_length=CONTROL_LENGTH,
+    ).table
+    tested = table[~table["control"]]
+    control = table[table["control"]]
+    return {
+        "keys": tested["trials"].sum(),
+        "found": tested["correct"].sum(),
         "nats_on_key": tested["loss"].mean(),
         "found_in_control": control["correct"].sum(),
     }
-
-
-def _transformers_loss(model: nn.Module, ids: Tensor, _: object) -> None:
-    model(ids, labels=ids, use_cache=False)
-
-
-def _loss_by_position(model: nn.Module, ids: Tensor, _: object) -> None:
-    loss_by_position(model, ids)
-
-
-def _remapped_pass(kind: str, model: nn.Module, ids: Tensor, _: object) -> None:
-    with remap_positions(model, kind, length=ids.shape[1]):
-        forward_pass(model, ids, None)
