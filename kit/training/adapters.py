@@ -16,7 +16,14 @@ from transformers.pytorch_utils import Conv1D
 
 from kit.errors import KitError, as_list, check_integer, check_number
 from kit.model.changes import all_or_nothing, evaluating, pre_hooks
-from kit.model.parts import find_decoder, input_device, layer_stack, moe_modules, norms_of
+from kit.model.parts import (
+    check_differentiable,
+    find_decoder,
+    input_device,
+    layer_stack,
+    moe_modules,
+    norms_of,
+)
 from kit.quantization.layers import PackedEmbedding, PackedLinear
 from kit.training.base_weights import ends_with_any, vocabulary_names
 from kit.training.prompt_hooks import SLICES
@@ -57,6 +64,7 @@ def add_lora(
     rank = check_integer("rank", rank, high=4096)
     dropout = check_number("dropout", dropout, low=0, high=1)
     alpha = 2 * rank if alpha is None else check_number("alpha", alpha, above=0)
+    check_differentiable(model)
     outer = without_adapter(model)
     modules = _text_modules(outer)
     chosen = _default_targets(outer) if targets is None else _named_targets(outer, as_list(targets))
@@ -178,6 +186,7 @@ def add_prompt(model: nn.Module, *, length: int = 16, deep: bool = False) -> Pef
         >>> tuned.train()(input_ids=ids, labels=ids).loss.backward()
     """
     length = check_integer("length", length, high=4096)
+    check_differentiable(model)
     outer = without_adapter(model)
     config = find_decoder(outer).config
     depth = len(layer_stack(outer))

@@ -16,6 +16,7 @@ from kit.errors import KitError, as_list, check_choice
 from kit.model.changes import all_or_nothing, edit_config, replace_forward
 from kit.model.layers import needs_kit_attention
 from kit.model.parts import (
+    check_differentiable,
     find_decoder,
     find_outer,
     hidden_dtype,
@@ -94,6 +95,7 @@ def prepare_for_training(
         >>> model.train()(input_ids=ids, labels=ids).loss.backward()
     """
     outer = find_outer(model)
+    check_differentiable(outer)
     name = check_choice("dtype", dtype_name(dtype), ("auto", "float32", "bfloat16", "float16"))
     held = hidden_dtype(outer)
     compute = held if name == "auto" else getattr(torch, name)

@@ -119,6 +119,14 @@ def test_a_bad_request_changes_nothing(options, message):
     assert "forward" not in vars(model)
 
 
+@pytest.mark.parametrize("start", [kit.prepare_for_training, kit.add_lora, kit.add_prompt])
+def test_a_model_that_was_built_in_inference_mode_is_refused_at_once(start):
+    with torch.inference_mode():
+        model = tiny_model()
+    with pytest.raises(kit.KitError, match=r"made under torch\.inference_mode"):
+        start(model)
+
+
 def test_qwen_1_gets_its_own_flags():
     qwen = {"model_type": "qwen", "bf16": True}
     kit.apply_family_settings(qwen, dtype=torch.float16)
