@@ -269,6 +269,15 @@ def test_a_folder_that_cannot_be_read_as_an_adapter_is_named(folder, saved):
         kit.load(folder, adapter=saved)
 
 
+def test_a_setting_of_the_wrong_type_is_named_as_damage(folder, saved):
+    kit.add_lora(tiny_model()).save_pretrained(saved)
+    damaged = {"patches": [1], "rope": "yarn", "vocab_size": "260", "unquantized": 1}
+    for key, value in damaged.items():
+        (saved / "kit_adapter.json").write_text(json.dumps({"version": 2, key: value}))
+        with pytest.raises(kit.KitError, match=f"{key} is"):
+            kit.load_model(folder, adapter=saved)
+
+
 def test_bad_requests_for_a_lora_are_named():
     model = tiny_model()
     with pytest.raises(kit.KitError, match="qproj"):
