@@ -18,6 +18,13 @@ from tests.browser import wait_for
 from tests.tiny import padded_batch, tiny_model, tiny_tokenizer
 
 SECONDS = 120
+SLOW_IMPORTS = [
+    "kit.distributed.load_split",
+    "kit.evaluation.loss",
+    "kit.generation.generate",
+    "pytest",
+    "transformers.models.qwen2.modeling_qwen2",
+]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and sockets")
 
 
@@ -72,9 +79,7 @@ def heard_from(pipe):
 def start():
     """Start a program in a new process. All are forks of one server, so they share its imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["kit.distributed.load_split", "kit.generation.generate", "pytest"]
-    )
+    context.set_forkserver_preload(SLOW_IMPORTS)
     processes = []
 
     def start(program, *args, environment=()):

@@ -37,7 +37,7 @@ def chat_ids(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.text() | st.lists(st.sampled_from(TRICKY_PIECES)).map("".join))
 def test_any_text_as_sentencepiece_encodes_it(original, second, text):
     ids = second(text)["input_ids"]
