@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -138,6 +139,14 @@ def generate_with_a_pause(pipe, folder):
             kit.generate(split.model, tiny_tokenizer(), "abc", max_new_tokens=4, stream=pause)
 
 
+def interrupt_rank_1(_, folder):
+    if os.environ["RANK"] == "0":
+        kit.load_split(folder, device="cpu")
+    interrupt = patch("kit.distributed.load_split.open_model", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        kit.load_split(folder, device="cpu")
+
+
 def start_two_ranks(_, folder, temporary):
     tempfile.tempdir = str(temporary)
     kit.load_split(folder, ranks=2, device="cpu")
@@ -203,6 +212,12 @@ def test_a_rank_ends_with_a_kernel_that_is_killed_while_it_starts(checkpoint, st
     kernel.kill()
     wait_for(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE, 30)
     assert not list(tmp_path.glob("tmp*"))
+
+
+@linux_only
+def test_an_error_with_no_message_is_named_by_its_class(checkpoint, torchrun):
+    _, pipes = torchrun(interrupt_rank_1, [checkpoint] * 2)
+    assert heard_from(pipes[0]) == "KitError: Rank 1 stopped: KeyboardInterrupt"
 
 
 @linux_only

@@ -193,7 +193,7 @@ def _join(job: _Job, store: dist.Store, rank: int, size: int, *, loopback: bool)
         if rank > 0:
             serve(links, Blocks(model, selection), job["idle_timeout"])
     except BaseException as error:
-        links.close(f"Rank {rank} stopped: {error or type(error).__name__}")
+        links.close(f"Rank {rank} stopped: {str(error) or type(error).__name__}")
         raise
     return Split(model if rank == 0 else None, links, ranges, selection)
 
