@@ -170,7 +170,7 @@ def prefix_tensors(
 
 
 def _prefix_table(encoder: Mapping[str, Tensor]) -> Tensor:
-    """Any projection does not depend on the text, so it is applied once, here."""
+    """A projection does not depend on the text, so it is applied once, here."""
 
     def part(name: str) -> Tensor:
         return encoder[PREFIX_ENCODER + name].float()
