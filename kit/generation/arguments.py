@@ -1,8 +1,8 @@
-"""The arguments of `generate`: prompts as one left-padded batch, checked options, and what ends a text."""
+"""The arguments of `generate`: prompts as one left-padded batch, options, and what ends a text."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from jinja2 import TemplateError
@@ -31,78 +31,14 @@ POSITIVE = {
     "encoder_repetition_penalty": 1e6,
 }
 FUNCTIONS = ("logits_processor", "stopping_criteria")
+NO_TOKEN = -1
 
-
-def is_conversation(prompt: object) -> bool:
-    return (
-        isinstance(prompt, list | tuple)
-        and len(prompt) > 0
-        and all(isinstance(m, Mapping) for m in prompt)
-    )
-
-
-def encode(
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: Any,
-    chat: bool,
-    template: Mapping[str, object] | None,
-) -> list[int]:
-    if isinstance(prompt, str) and not chat:
-        if template:
-            raise KitError(
-                "template has options for the chat template. Pass chat=True with it, or a list of messages."
-            )
-        if not (ids := encode_text(tokenizer, prompt)):
-            raise KitError("A prompt is empty. Give the model at least one token to continue.")
-        return ids
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not is_conversation(messages) or not all(
-        "role" in message and "content" in message for message in messages
-    ):
-        raise KitError(
-            f"A prompt is a string, or a list of messages with a role and content; got {prompt!r:.200}."
-        )
-    return tokenizer(
-        render_chat(tokenizer, messages, template), add_special_tokens=False, verbose=False
-    )["input_ids"]
-
-
-def render_chat(
-    tokenizer: PreTrainedTokenizerBase,
-    messages: Sequence[Mapping[str, str]],
-    template: Mapping[str, object] | None,
-) -> str:
-    """The text of a conversation, up to where the assistant's reply starts. `template` has the template's options."""
-    if tokenizer.chat_template is None:
-        raise KitError(
-            "This tokenizer has no chat template. Pass plain text without chat=True, or use a chat model."
-        )
-    if not isinstance(template, Mapping | None):
-        raise KitError(
-            f'template must be a dict such as {{"enable_thinking": False}}; got {template!r:.200}.'
-        )
-    options = {
-        "add_generation_prompt": not (template or {}).get("continue_final_message"),
-        **(template or {}),
-    }
-    try:
-        return tokenizer.apply_chat_template(list(messages), **options | {"tokenize": False})
-    except TemplateError as error:
-        raise KitError(f"This tokenizer's chat template refuses the messages: {error}") from error
-
-
-def left_padded(model: nn.Module, rows: list[list[int]], pad: int) -> tuple[Tensor, Tensor]:
-    """The token ids and the attention mask, each [B, T]."""
-    if (highest := max(map(max, rows))) >= (vocabulary := find_decoder(model).config.vocab_size):
-        raise KitError(
-            f"A prompt has token {highest:,}, and this model has only {vocabulary:,}. If you added tokens, call "
-            "kit.resize_vocab. Otherwise check that the tokenizer is the model's own."
-        )
-    width, device = max(map(len, rows)), input_device(model)
-    ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=device)
-    return ids, torch.tensor(
-        [[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device
-    )
+Conversation = Sequence[Mapping[str, str]]
+Prompt = str | Conversation
+TemplateOptions = Mapping[str, object]  # a template's variables may be anything
+# The keywords of transformers' `generate`, whose set and types differ by release and by model.
+Options = dict[str, Any]
+StepScores = tuple[Tensor, ...] | None
 
 
 @dataclass(frozen=True)
@@ -111,20 +47,101 @@ class Endings:
 
     eos: list[int]
     strings: list[str]
-    criteria: list[Callable[..., Any]]
+    criteria: list[Callable[[Tensor, StepScores], Tensor | bool]]
 
 
-def checked_options(
-    model: nn.Module, do_sample: bool, options: Mapping[str, Any]
-) -> dict[str, Any]:
+def is_conversation(prompt: object) -> TypeGuard[Conversation]:
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return all(isinstance(message, Mapping) for message in prompt)
+
+
+def encode(
+    tokenizer: PreTrainedTokenizerBase, prompt: object, chat: bool, template: TemplateOptions | None
+) -> list[int]:
+    """Check one prompt, and give its token ids."""
+    if isinstance(prompt, str) and not chat:
+        return _encode_plain_text(tokenizer, prompt, template)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not (is_conversation(messages) and all(map(_is_whole, messages))):
+        raise KitError(
+            "A prompt is a string, or a list of messages with a role and content; "
+            f"got {prompt!r:.200}."
+        )
+    text = render_chat(tokenizer, messages, template)
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _encode_plain_text(
+    tokenizer: PreTrainedTokenizerBase, text: str, template: TemplateOptions | None
+) -> list[int]:
+    if template:
+        raise KitError(
+            "template has options for the chat template. Pass chat=True with it, or a list of "
+            "messages."
+        )
+    ids = encode_text(tokenizer, text)
+    if not ids:
+        raise KitError("A prompt is empty. Give the model at least one token to continue.")
+    return ids
+
+
+def _is_whole(message: Mapping[str, str]) -> bool:
+    return "role" in message and "content" in message
+
+
+def render_chat(
+    tokenizer: PreTrainedTokenizerBase, messages: Conversation, template: TemplateOptions | None
+) -> str:
+    """The text of a conversation, up to where the assistant's reply starts."""
+    if tokenizer.chat_template is None:
+        raise KitError(
+            "This tokenizer has no chat template. Pass plain text without chat=True, or use a chat "
+            "model."
+        )
+    if not isinstance(template, Mapping | None):
+        raise KitError(
+            f'template must be a dict such as {{"enable_thinking": False}}; got {template!r:.200}.'
+        )
+    options = dict(template or {}, tokenize=False)
+    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+    try:
+        return tokenizer.apply_chat_template(list(messages), **options)
+    except TemplateError as error:
+        raise KitError(f"This tokenizer's chat template refuses the messages: {error}") from error
+
+
+def padding_token(model: nn.Module, tokenizer: PreTrainedTokenizerBase, options: Options) -> int:
+    """Padding is masked, so token 0 serves where there is none that the model can embed."""
+    chosen = options.get("pad_token_id") or tokenizer.pad_token_id or 0
+    token = check_integer("pad_token_id", chosen, low=0)
+    return token if token < find_decoder(model).config.vocab_size else 0
+
+
+def left_padded(model: nn.Module, rows: list[list[int]], pad: int) -> tuple[Tensor, Tensor]:
+    """The token ids and the attention mask, each [B, T]."""
+    highest = max(map(max, rows))
+    vocabulary = find_decoder(model).config.vocab_size
+    if highest >= vocabulary:
+        raise KitError(
+            f"A prompt has token {highest:,}, and this model has only {vocabulary:,}. If you added "
+            "tokens, call kit.resize_vocab. Otherwise check that the tokenizer is the model's own."
+        )
+    width = max(map(len, rows))
+    ids = [[pad] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    device = input_device(model)
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+def checked_options(model: nn.Module, do_sample: bool, options: Options) -> Options:
+    """A copy of `options`, in which each of `FUNCTIONS` is a list."""
     if not hasattr(model, "generate"):
         raise KitError(f"A {type(model).__name__} cannot generate. Pass a causal language model.")
-    checked, known = (
-        dict(options),
-        vars(GenerationConfig()).keys() | vars(model.generation_config).keys(),
-    )
+    known = {*vars(GenerationConfig()), *vars(model.generation_config), *FUNCTIONS}
+    checked = dict(options)
     for name, value in options.items():
-        if name not in known and name not in FUNCTIONS:
+        if name not in known:
             raise KitError(f"generate has no option {name!r}.")
         if value is None:
             continue
@@ -137,7 +154,7 @@ def checked_options(
         if name in POSITIVE:
             checked[name] = check_number(name, value, above=0, high=POSITIVE[name])
     for name in FUNCTIONS:
-        checked[name] = [] if options.get(name) is None else as_list(options[name])
+        checked[name] = _joined(options.get(name))
         if not all(map(callable, checked[name])):
             raise KitError(f"{name} must be a list of functions; got {options[name]!r:.200}.")
     return checked
@@ -146,28 +163,39 @@ def checked_options(
 def take_endings(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    stop: object,
-    options: dict[str, Any],
+    stop: str | Sequence[str] | None,
+    options: Options,
 ) -> Endings:
-    """Remove the endings from `options`. One that is given there replaces the model's and the tokenizer's."""
-
-    def listed(*values: object) -> list[Any]:
-        return [item for value in values if value is not None for item in as_list(value)]
-
-    own = model.generation_config
-    strings = listed(stop, options.pop("stop_strings", own.stop_strings))
-    if not all(isinstance(string, str) and string for string in strings):
+    """Remove the endings from `options`. One that is given there replaces the model's own."""
+    config = model.generation_config
+    given = _joined(stop, options.pop("stop_strings", config.stop_strings))
+    strings = [string for string in given if isinstance(string, str) and string]
+    if len(strings) < len(given):
         raise KitError(
-            f"stop must be a string, or a list of strings, and not empty; got {strings!r:.200}."
+            f"stop must be a string, or a list of strings, and not empty; got {given!r:.200}."
         )
-    # A chat fine-tune's end token is often the tokenizer's alone. A generation config with none asks never to stop.
-    usual = None if own.eos_token_id is None else listed(own.eos_token_id, tokenizer.eos_token_id)
-    ids = listed(options.pop("eos_token_id", usual))
-    if any(isinstance(token, str) for token in ids):
+
+    # A generation config with no end token asks never to stop. Otherwise the tokenizer's counts
+    # too, since a chat fine-tune's end token is often there alone.
+    usual = []
+    if config.eos_token_id is not None:
+        usual = _joined(config.eos_token_id, tokenizer.eos_token_id)
+    eos = _checked_end_tokens(options.pop("eos_token_id", usual))
+    return Endings(eos, strings, options.pop("stopping_criteria"))
+
+
+def _checked_end_tokens(given: object) -> list[int]:
+    entries = _joined(given)
+    if any(isinstance(entry, str) for entry in entries):
         raise KitError(
-            f"eos_token_id takes token ids; got {ids!r:.200}. To end at a text, pass it as stop=."
+            f"eos_token_id takes token ids; got {entries!r:.200}. "
+            "To end at a text, pass it as stop=."
         )
-    eos = {check_integer("eos_token_id", token, low=-1) for token in listed(*ids)} - {
-        -1
-    }  # -1 stands for none
-    return Endings(sorted(eos), strings, options.pop("stopping_criteria"))
+    # An entry may be a list itself, as a row of a tokenizer's output is.
+    tokens = {check_integer("eos_token_id", token, low=NO_TOKEN) for token in _joined(*entries)}
+    return sorted(tokens - {NO_TOKEN})
+
+
+def _joined(*values: object) -> list[object]:
+    """The unchecked items of `values`, each of which is None, one item or several."""
+    return [item for value in values if value is not None for item in as_list(value)]

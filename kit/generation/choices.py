@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from html import escape
+from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,33 +12,36 @@ from kit.display.figures import colour, figure_and_axes, legend
 from kit.display.shaded_text import token_label
 from kit.display.summaries import as_plain_text
 
+LINE_BREAK = "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}\n"
+CHARACTERS_ACROSS = 80  # that fit into a bar of probability 1
+
+
+class Choice(NamedTuple):
+    token: str
+    probability: float
+    runners_up: list[tuple[str, float]]
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Choices:
-    """`table` has a row for each new `token`: its `probability`, and its `runners_up` as (token, probability).
+    """`table` has a row for each new `token`, with its `probability` and its `runners_up`.
 
-    In a notebook it shows as the text, shaded where the model was unsure. Pointing at a token lists its runners-up.
+    A runner-up is a pair of a token and its probability. In a notebook the result shows as the
+    text, shaded where the model was unsure. Pointing at a token lists its runners-up.
     """
 
     table: pd.DataFrame
 
     def __repr__(self) -> str:
-        return "\n".join(
-            _describe(*row, separator="  ") for row in self.table.itertuples(index=False)
-        )
+        choices = self.table.itertuples(index=False)
+        return "\n".join("  ".join(_candidates(choice)) for choice in choices)
 
     def _repr_html_(self) -> str:
-        spans = []
-        for token, probability, others in self.table.itertuples(index=False):
-            title = escape(_describe(token, probability, others, separator="\n")).replace(
-                "$", "&#36;"
-            )
-            style = f"background:rgba(230,110,0,{0.7 * (1 - probability):.2f});border-right:1px solid #8884"
-            text = escape(token).replace("\n", "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}\n")
-            spans.append(f'<span title="{title}" style="{style}">{text}</span>')
-        text = f'<div style="white-space:pre-wrap;font-family:monospace;line-height:1.6">{"".join(spans)}</div>'
+        spans = "".join(map(_shaded, self.table.itertuples(index=False)))
+        style = "white-space:pre-wrap;font-family:monospace;line-height:1.6"
         return as_plain_text(
-            f"<b>Darker tokens were less likely. Point at one for its runners-up.</b>{text}"
+            "<b>Darker tokens were less likely. Point at one for its runners-up.</b>"
+            f'<div style="{style}">{spans}</div>'
         )
 
     def plot(self, steps: slice = slice(24), *, ax: Axes | None = None) -> Figure:
@@ -46,48 +49,43 @@ class Choices:
         table = self.table.iloc[steps]
         figure, ax = figure_and_axes(ax, 8.0, 1.2 + 0.24 * len(table))
         ax.barh(table.index, table["probability"], color=colour(0), label="generated")
-        for step, (_, probability, others) in table.iterrows():
-            widths = np.array([share for _, share in others])
-            lefts, label = (
-                probability + widths.cumsum() - widths,
-                "runners-up" * (step == table.index[0]),
-            )
-            ax.barh(
-                np.full(len(widths), step),
-                widths,
-                left=lefts,
-                color="0.85",
-                edgecolor="white",
-                label=label,
-            )
-            for (token, width), left in zip(others, lefts, strict=True):
-                if (room := int(width * 80)) >= 3:
-                    text = token_label(token, room)
-                    ax.text(
-                        left + width / 2,
-                        step,
-                        text,
-                        ha="center",
-                        va="center",
-                        size=8,
-                        parse_math=False,
-                    )
+        for step, choice in zip(table.index, table.itertuples(index=False), strict=True):
+            _draw_runners_up(ax, step, choice, in_legend=step == table.index[0])
         ax.set_yticks(table.index, map(token_label, table["token"]), parse_math=False)
-        ax.set(
-            xlim=(0, 1),
-            xlabel="probability",
-            ylabel="generated token",
-            title="Each token and its runners-up",
-        )
+        ax.set_title("Each token and its runners-up")
+        ax.set(xlim=(0, 1), xlabel="probability", ylabel="generated token")
         ax.margins(y=0.01)
         ax.invert_yaxis()
         legend(ax)
         return figure
 
 
-def _describe(
-    token: str, probability: float, others: list[tuple[str, float]], *, separator: str
-) -> str:
-    return separator.join(
-        f"{text!r} {share:.1%}" for text, share in [(token, probability), *others]
-    )
+def _draw_runners_up(ax: Axes, step: int, choice: Choice, *, in_legend: bool) -> None:
+    lefts = []
+    left = choice.probability
+    for token, width in choice.runners_up:
+        room = int(width * CHARACTERS_ACROSS)
+        if room >= 3:
+            text = token_label(token, room)
+            middle = left + width / 2
+            ax.text(middle, step, text, ha="center", va="center", size=8, parse_math=False)
+        lefts.append(left)
+        left += width
+    widths = [width for _, width in choice.runners_up]
+    label = "runners-up" if in_legend else ""
+    ax.barh([step] * len(widths), widths, left=lefts, color="0.85", edgecolor="white", label=label)
+
+
+def _shaded(choice: Choice) -> str:
+    # `as_plain_text` wraps each dollar sign in a tag, which an attribute cannot hold.
+    title = escape("\n".join(_candidates(choice))).replace("$", "&#36;")
+    opacity = 0.7 * (1 - choice.probability)
+    style = f"background:rgba(230,110,0,{opacity:.2f});border-right:1px solid #8884"
+    text = escape(choice.token).replace("\n", LINE_BREAK)
+    return f'<span title="{title}" style="{style}">{text}</span>'
+
+
+def _candidates(choice: Choice) -> list[str]:
+    """The chosen token and then its runners-up, each with its probability."""
+    ranked = [(choice.token, choice.probability), *choice.runners_up]
+    return [f"{token!r} {probability:.1%}" for token, probability in ranked]

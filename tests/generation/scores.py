@@ -6,14 +6,22 @@ from tests.tiny import DEVICE, tiny_tokenizer
 PROMPTS = ["a", "a much longer prompt"]
 
 
-def scores_of(generate):
-    kept = []
-    generate(logits_processor=[lambda _, scores: kept.append(scores) or scores], max_new_tokens=10)
-    return torch.stack(kept)
+def recorder(kept):
+    """A logits processor that adds each step's scores to `kept`."""
+
+    def record(_, scores):
+        kept.append(scores)
+        return scores
+
+    return record
 
 
 def ours_and_theirs(model, prompts, **options):
+    """The scores of ten steps, from `kit.generate` and from `model.generate`."""
     tokenizer = tiny_tokenizer(pad_token="<pad>", padding_side="left")
     batch = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
-    ours = scores_of(lambda **given: kit.generate(model, tokenizer, prompts, **given, **options))
-    return ours, scores_of(lambda **given: model.generate(**batch, **given, pad_token_id=1))
+    ours, theirs = [], []
+    options |= {"logits_processor": [recorder(ours)]}
+    kit.generate(model, tokenizer, prompts, max_new_tokens=10, **options)
+    model.generate(**batch, max_new_tokens=10, logits_processor=[recorder(theirs)], pad_token_id=1)
+    return torch.stack(ours), torch.stack(theirs)

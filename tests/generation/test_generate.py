@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import kit
+from kit.generation.choices import Choice
 from kit.generation.result import Generation
 from kit.model.parts import attention_modules
 from tests.tiny import (
@@ -32,11 +33,8 @@ def test_each_row_of_a_batch_is_what_transformers_gives_alone(pair):
     prompts = ["a", "a much longer prompt", "mid"]
     outs = kit.generate(*pair, prompts, max_new_tokens=8)
     assert [out.token_ids for out in outs] == [stock_tokens(*pair, prompt, 8) for prompt in prompts]
-    assert (
-        outs[1].text
-        == pair[1].decode(outs[1].token_ids)
-        == kit.generate(*pair, prompts[1], max_new_tokens=8).text
-    )
+    alone = kit.generate(*pair, prompts[1], max_new_tokens=8)
+    assert outs[1].text == pair[1].decode(outs[1].token_ids) == alone.text
     assert outs[0].finish == "length" and outs[0].tokens_per_second > 0
 
 
@@ -48,14 +46,12 @@ def test_a_row_ends_at_its_own_end_token(pair):
 
 
 def test_a_seed_fixes_the_sample_and_spares_the_global_generator(pair):
+    def sample(seed):
+        options = {"do_sample": True, "temperature": 1.5, "seed": seed}
+        return kit.generate(*pair, "x", max_new_tokens=12, **options).token_ids
+
     state = torch.get_rng_state()
-    first, again, other = (
-        kit.generate(
-            *pair, "x", do_sample=True, temperature=1.5, seed=seed, max_new_tokens=12
-        ).token_ids
-        for seed in (1, 1, 2)
-    )
-    assert first == again != other
+    assert sample(1) == sample(1) != sample(2)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -74,15 +70,12 @@ def test_messages_go_through_the_chat_template(pair):
         "{% for m in messages %}[{{m.role}}]{{m.content}}{% endfor %}"
         "{{'>' * add_generation_prompt}}"
     )
-    messages, expected = (
-        [{"role": "user", "content": "hi"}],
-        stock_tokens(model, tokenizer, "[user]hi>", 5),
-    )
+    messages = [{"role": "user", "content": "hi"}]
+    expected = stock_tokens(model, tokenizer, "[user]hi>", 5)
     assert kit.generate(*pair, "hi", chat=True, max_new_tokens=5).token_ids == expected
     assert kit.generate(*pair, messages, max_new_tokens=5).token_ids == expected
-    assert [out.token_ids for out in kit.generate(*pair, [messages] * 2, max_new_tokens=5)] == [
-        expected
-    ] * 2
+    first, second = kit.generate(*pair, [messages, messages], max_new_tokens=5)
+    assert first.token_ids == second.token_ids == expected
 
 
 def test_it_warns_only_past_the_trained_length():
@@ -121,7 +114,8 @@ def test_bad_requests_are_named(pair, prompt, options, message):
 
 @pytest.mark.hub
 def test_stop_strings_and_streaming(real_model, capsys):
-    pair, prompt = real_model(SMOLLM), "1, 2, 3, 4,"
+    pair = real_model(SMOLLM)
+    prompt = "1, 2, 3, 4,"
     assert kit.generate(*pair, prompt, max_new_tokens=12).text == " 5, 6, 7, 8,"
     # "4," is only in the prompt, and the other string spans three tokens.
     out = kit.generate(*pair, prompt, max_new_tokens=12, stop=["4,", ", 7"], stream=True)
@@ -144,31 +138,26 @@ def test_text_stays_text_in_html():
 def test_choices_are_the_models_probabilities(pair, options):
     out = kit.generate(*pair, "abcabcab", max_new_tokens=6, seed=0, **options)
     ids = torch.tensor([pair[1]("abcabcab").input_ids + out.token_ids], device=DEVICE)
-    expected, table = logits(pair[0], ids)[0, 7:-1].softmax(dim=-1), out.choices().table
-    assert table["probability"].tolist() == pytest.approx(
-        expected[range(6), out.token_ids].tolist(), rel=1e-3
-    )
+    expected = logits(pair[0], ids)[0, 7:-1].softmax(dim=-1)
+    table = out.choices().table
+    chosen = expected[range(6), out.token_ids]
+    assert table["probability"].tolist() == pytest.approx(chosen.tolist(), rel=1e-3)
     expected[range(6), out.token_ids] = 0
-    assert [share for _, share in table["runners_up"][5]] == pytest.approx(
-        expected[5].topk(4)[0].tolist(), rel=1e-3
-    )
+    runners_up = [share for _, share in table["runners_up"][5]]
+    assert runners_up == pytest.approx(expected[5].topk(4).values.tolist(), rel=1e-3)
 
 
 @pytest.mark.filterwarnings("error")
 def test_choices_show_tokens_as_text():
-    choices = Generation(
-        "", [1], 1.0, "eos", [("<script>$x$\n", 0.5, [('"><b>$\\y$你', 0.4)])]
-    ).choices()
+    choice = Choice("<script>$x$\n", 0.5, [('"><b>$\\y$你', 0.4)])
+    choices = Generation("", [1], 1.0, "eos", [choice]).choices()
     html = choices._repr_html_()
     assert "<script>" not in html and '"><b>$' not in html and "$x$" not in html and "40.0%" in html
     figure = choices.plot()
-    assert [(bar.get_x(), bar.get_width()) for bar in figure.axes[0].patches] == [
-        (0, 0.5),
-        pytest.approx((0.5, 0.4)),
-    ]
-    assert figure._repr_png_().startswith(
-        b"\x89PNG"
-    )  # drawing it would fail on parsed mathematics or a missing glyph
+    bars = [(bar.get_x(), bar.get_width()) for bar in figure.axes[0].patches]
+    assert bars == [(0, 0.5), pytest.approx((0.5, 0.4))]
+    # Drawing it would fail on parsed mathematics or a missing glyph.
+    assert figure._repr_png_().startswith(b"\x89PNG")
 
 
 def scripted(pair, text, **options):
@@ -176,9 +165,9 @@ def scripted(pair, text, **options):
     script = pair[1](text).input_ids
 
     def force(so_far, scores):
-        return torch.full_like(scores, -1e9).index_fill(
-            1, so_far.new_tensor([script[so_far.shape[1] - 1]]), 0
-        )
+        forced = torch.full_like(scores, -1e9)
+        forced[:, script[so_far.shape[1] - 1]] = 0
+        return forced
 
     out = kit.generate(*pair, "x", max_new_tokens=len(script), logits_processor=[force], **options)
     return out.text, out.finish
@@ -186,25 +175,14 @@ def scripted(pair, text, **options):
 
 def test_every_spelling_of_an_ending_ends_the_text(pair):
     (dot,) = pair[1](".").input_ids
-    for eos in (
-        dot,
-        [dot],
-        (dot, 250),
-        torch.tensor(dot),
-        torch.tensor([dot]),
-        torch.tensor([dot]).numpy(),
-    ):
+    ids = torch.tensor([dot])
+    for eos in (dot, [dot], (dot, 250), ids[0], ids, ids.numpy()):
         assert scripted(pair, "ab.cd", eos_token_id=eos) == ("ab", "eos")
-    for options in (
-        {"stop": "b."},
-        {"stop_strings": "b."},
-        {"stop_strings": ["z", "b."], "stop": "y"},
-    ):
-        assert scripted(pair, "ab.cd", **options) == ("a", "stop")
-    assert scripted(pair, "ab.cd", stopping_criteria=[lambda ids, _: ids[:, -1] == dot]) == (
-        "ab.",
-        "stop",
-    )
+    assert scripted(pair, "ab.cd", stop="b.") == ("a", "stop")
+    assert scripted(pair, "ab.cd", stop_strings="b.") == ("a", "stop")
+    assert scripted(pair, "ab.cd", stop_strings=["z", "b."], stop="y") == ("a", "stop")
+    criteria = [lambda so_far, _: so_far[:, -1] == dot]
+    assert scripted(pair, "ab.cd", stopping_criteria=criteria) == ("ab.", "stop")
     assert scripted(pair, "ab.cd", max_length=3) == ("ab", "length")
     assert scripted(pair, "ab.cd", max_time=1e-9) == ("a", "time")
     pair[0].generation_config.stop_strings = "."
@@ -221,19 +199,12 @@ def test_the_tokenizers_end_token_and_special_stop_strings_count(pair):
 
 
 def test_whole_numbers_serve_for_floats_and_added_tokens_need_rows(pair):
-    whole, floats = (
-        kit.generate(
-            *pair,
-            "x",
-            do_sample=True,
-            seed=0,
-            max_new_tokens=4,
-            temperature=n,
-            repetition_penalty=n,
-        )
-        for n in (2, 2.0)
-    )
-    assert whole.token_ids == floats.token_ids and whole.prompt_ids == pair[1]("x").input_ids
+    def sample(number):
+        options = {"temperature": number, "repetition_penalty": number}
+        return kit.generate(*pair, "x", do_sample=True, seed=0, max_new_tokens=4, **options)
+
+    whole = sample(2)
+    assert whole.token_ids == sample(2.0).token_ids and whole.prompt_ids == pair[1]("x").input_ids
     pair[1].add_tokens([f"<{index}>" for index in range(5)])
     with pytest.raises(kit.KitError, match="resize_vocab"):
         kit.generate(*pair, "<4>")
@@ -241,19 +212,15 @@ def test_whole_numbers_serve_for_floats_and_added_tokens_need_rows(pair):
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_longrope_is_right_for_each_row_that_crosses_the_trained_length(family):
-    model, tokenizer, prompts = (
-        tiny_model(family),
-        tiny_tokenizer(),
-        ["hello there", "hi you", "a" * 16, "b" * 19],
-    )
+    model, tokenizer = tiny_model(family), tiny_tokenizer()
+    prompts = ["hello there", "hi you", "a" * 16, "b" * 19]
     kit.scale_rope(model, "longrope", factor=4, long_factor=list(range(1, 9)))
     outs = kit.generate(model, tokenizer, prompts, max_new_tokens=14, eos_token_id=None)
     for prompt, out in zip(prompts, outs, strict=True):
         ids = tokenizer(prompt, return_tensors="pt").input_ids.to(DEVICE)
         for _ in range(14):
-            ids = torch.cat(
-                [ids, logits(model, ids, use_cache=False)[:, -1:].argmax(dim=-1)], dim=1
-            )
+            token = logits(model, ids, use_cache=False)[:, -1:].argmax(dim=-1)
+            ids = torch.cat([ids, token], dim=1)
         assert out.token_ids == ids[0, len(prompt) :].tolist()
 
 
@@ -262,13 +229,16 @@ def test_a_long_padded_batch_builds_no_square_mask_and_each_row_is_as_alone(fami
     monkeypatch.setattr("kit.generation.generate.SMALL_MASK", 4)
     options = {"attention": "eager", "max_position_embeddings": 64}
     model = tiny_multimodal(**options) if family == "multimodal" else tiny_model(family, **options)
-    prompts, masks = ["a longer prompt", "short one"], []
-    expected = [stock_tokens(model, tiny_tokenizer(), prompt, 6) for prompt in prompts]
-    attention = attention_modules(model)[1]
-    attention.register_forward_pre_hook(
-        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
-    )
-    outs = kit.generate(model, tiny_tokenizer(), prompts, max_new_tokens=6, eos_token_id=None)
+    tokenizer = tiny_tokenizer()
+    prompts = ["a longer prompt", "short one"]
+    expected = [stock_tokens(model, tokenizer, prompt, 6) for prompt in prompts]
+    masks = []
+
+    def note_mask(_, args, given):
+        masks.append(given["attention_mask"])
+
+    attention_modules(model)[1].register_forward_pre_hook(note_mask, with_kwargs=True)
+    outs = kit.generate(model, tokenizer, prompts, max_new_tokens=6, eos_token_id=None)
     assert [out.token_ids for out in outs] == expected
     assert masks[0].shape[-1] < len(prompts[0])
 
@@ -282,14 +252,15 @@ def test_learned_positions_set_a_hard_limit():
 
 
 def test_threads_keep_their_own_seeds_and_leave_no_patch(pair):
-    models, tokenizer, begun = [pair[0], pair[0], tiny_model()], pair[1], threading.Barrier(3)
+    model, tokenizer = pair
+    models = [model, model, tiny_model()]
+    begun = threading.Barrier(3)
 
     def sample(index, together=False):
         if together:
             begun.wait()
-        return kit.generate(
-            models[index], tokenizer, "abc", max_new_tokens=12, do_sample=True, seed=index
-        ).token_ids
+        options = {"max_new_tokens": 12, "do_sample": True, "seed": index}
+        return kit.generate(models[index], tokenizer, "abc", **options).token_ids
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(sample, range(3), [True] * 3)) == [sample(index) for index in range(3)]

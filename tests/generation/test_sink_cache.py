@@ -10,11 +10,12 @@ PROMPTS = ["A prompt that is longer than the cache.", "Short", "Somewhat longer 
 
 
 def decode(model, new_tokens=20):
-    """Each step's logits [B, steps, vocabulary], the tokens that were read, and the most slots in any layer's cache."""
+    """The logits [B, steps, vocabulary], the tokens that were read, and the largest cache."""
     steps, read, slots = [], [], []
 
     def note(_, args, given, out):
-        steps.append(out.logits[:, -1]), read.append(given["input_ids"])
+        steps.append(out.logits[:, -1])
+        read.append(given["input_ids"])
         slots.append(max(layer.keys.shape[2] for layer in given[cache_keyword(model)].layers))
 
     with model.register_forward_hook(note, with_kwargs=True):
@@ -30,18 +31,15 @@ def test_the_cache_is_bounded_and_gives_the_logits_of_a_whole_pass(family, monke
     steps, read, slots = decode(model)
     assert slots < 2 + 4 + 3
     for row, prompt in enumerate(PROMPTS):
-        assert_same_logits(
-            steps[row], logits(model, read[row, None, len(PROMPTS[0]) - len(prompt) :])[0, -20:]
-        )
+        padding = len(PROMPTS[0]) - len(prompt)
+        assert_same_logits(steps[row], logits(model, read[row, None, padding:])[0, -20:])
 
 
 def test_an_edit_still_gets_true_indices(monkeypatch):
     monkeypatch.setattr(cache, "DROPPED_AT_ONCE", 3)
     model = tiny_model()
     kit.remap_positions(model, "sinks", window=4, sinks=2)
-    kit.edit_attention(
-        model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + 3 * (kv_idx == 1)
-    )
+    kit.edit_attention(model, score_mod=lambda score, b, h, q, k: score + 3 * (k == 1))
     steps, read, _ = decode(model, 6)
     assert_same_logits(steps[0], logits(model, read[:1])[0, -6:])
 
