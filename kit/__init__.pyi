@@ -10,7 +10,7 @@ from .distributed.load_split import load_split as load_split
 from .errors import KitError as KitError
 from .errors import KitWarning as KitWarning
 from .evaluation.compare_methods import compare_methods as compare_methods
-from .evaluation.comparison import plot_losses as plot_losses
+from .evaluation.comparison_plots import plot_losses as plot_losses
 from .evaluation.documents import documents as documents
 from .evaluation.documents import sample_text as sample_text
 from .evaluation.loss import loss_by_position as loss_by_position

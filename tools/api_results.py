@@ -1,23 +1,25 @@
-"""What docs/api.md promises of each result. tests/test_docs.py compares this with real results."""
+"""What docs/api.md promises of each result. tests/test_docs.py holds real results to this."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Result:
-    """`path` is the class under `kit`. `columns` has the columns of each table, and "" is the result itself."""
+    """Lists of names are strings, with spaces between the names."""
 
-    source: str
-    path: str = ""
+    source: str  # what returns it, starting with a name in backticks
+    path: str = ""  # of its class, under `kit`
     members: str = ""
+    # By the attribute or call that gives the table. "" stands for the result itself.
     columns: dict[str, str] = field(default_factory=dict)
 
 
 PATCH = "name active undo"
 COMPARED = "short_ppl short_cost long_ppl vs_recent vs_recent_low vs_recent_high far_ppl far_tokens"
+HEAD_SCORES = "entropy distance sink previous duplicate induction"
 COMPILED = (
-    "kernel target registers spill_bytes shared_kb limit_kb fits occupancy matrix async_copies loop_instructions "
-    "per_mflop loop_spills waits loop_bytes"
+    "kernel target registers spill_bytes shared_kb limit_kb fits occupancy matrix "
+    "async_copies loop_instructions per_mflop loop_spills waits loop_bytes"
 )
 # By the heading that they come under.
 RESULTS = {
@@ -31,7 +33,8 @@ RESULTS = {
         Result(
             "`spec.rope`",
             "rope.spec:RopeSpec",
-            "kind theta factor width pairs pairing trained_length params attention_factor frequencies table plot",
+            "kind theta factor width pairs pairing trained_length params attention_factor "
+            "frequencies table plot",
             {"table()": "frequency wavelength stretch trained_turns full_turn"},
         ),
         Result(
@@ -77,11 +80,9 @@ RESULTS = {
         Result(
             "`trace` and `load_trace`",
             "tracing.result:Trace",
-            "input_ids layers num_heads weights pooled head_scores received entropy_by_position pair_scores pair_usage "
-            "plot_pair_usage plot_entropy view without_values save",
-            {
-                "head_scores()": "layer head kv_head entropy distance sink previous duplicate induction"
-            },
+            "input_ids layers num_heads weights pooled head_scores received entropy_by_position "
+            "pair_scores pair_usage plot_pair_usage plot_entropy view without_values save",
+            {"head_scores()": f"layer head kv_head {HEAD_SCORES}"},
         ),
         Result(
             "`trace.pair_scores`",
@@ -113,14 +114,23 @@ RESULTS = {
             },
         ),
     ],
-    "Long texts": [
+    "Evaluation": [
         Result(
             "`compare_methods`, whose table has its interval only with several documents, and ends "
             "in `ppl a-b` columns",
-            "evaluation.comparison:RopeComparison",
+            "evaluation.comparison:Comparison",
             "table losses far trained_length conclusion versus plot plot_far save",
             {"table": COMPARED},
         ),
+        Result(
+            "`passkey`",
+            "evaluation.passkey:PasskeyResult",
+            "table plot",
+            {"table": "length depth control trials correct accuracy loss"},
+        ),
+        Result("`retrieval_heads`, a DataFrame", columns={"": "layer head key_weight"}),
+    ],
+    "RoPE": [
         Result(
             "`fit_rope`",
             "rope_tools.fit_rope:RopeFit",
@@ -130,7 +140,8 @@ RESULTS = {
         Result(
             "`explain_rope`, whose table ends in a `stretch, label` column for each scaling",
             "rope_tools.explain_rope:RopeExplanation",
-            "table pairs decay distances plot plot_wavelengths plot_stretch plot_decay plot_distances",
+            "table pairs decay distances plot plot_wavelengths plot_stretch plot_decay "
+            "plot_distances",
             {"table": "wavelength trained_turns full_turn"},
         ),
         Result(
@@ -139,13 +150,6 @@ RESULTS = {
             "kind controls options runs losses measure clear close",
             {"runs": f"{COMPARED} code"},
         ),
-        Result(
-            "`passkey`",
-            "evaluation.passkey:PasskeyResult",
-            "table plot",
-            {"table": "length depth control trials correct accuracy loss"},
-        ),
-        Result("`retrieval_heads`, a DataFrame", columns={"": "layer head key_weight"}),
     ],
     "Quantization": [
         Result(
@@ -202,7 +206,8 @@ RESULTS = {
         Result(
             "`trial`",
             "workbench.trials:Trial",
-            "table first_diverging_layer kl loss_before loss_after loss_change launches milliseconds edits",
+            "table first_diverging_layer kl loss_before loss_after loss_change launches "
+            "milliseconds edits",
             {"table": "error noise limit"},
         ),
     ],

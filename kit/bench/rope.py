@@ -13,9 +13,9 @@ from kit.bench.costs import Task, baseline, costs_of, describe_method, forward_p
 from kit.bench.models import PYTHIA, SMOLLM, Pythia, is_available, needs_random_weights
 from kit.bench.results import Goal, Options, Results, in_rounds
 from kit.evaluation.compare_methods import compare_methods
-from kit.evaluation.comparison_plots import RECENT
 from kit.evaluation.documents import documents, sample_text
 from kit.evaluation.loss import loss_by_position
+from kit.evaluation.measure import RECENT
 from kit.evaluation.methods import Method, named_methods, patches_for
 from kit.evaluation.passkey import passkey
 from kit.loading.load import load

@@ -49,7 +49,9 @@ class DataFile:
 def format_of(path: PurePath) -> str:
     """The suffix that names the format, which comes before that of any compression."""
     is_compressed = path.suffix.lower() in extension_to_compression
-    return (path.with_suffix("") if is_compressed else path).suffix.lower()
+    if is_compressed:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def is_hidden(path: PurePath) -> bool:
@@ -99,7 +101,8 @@ def _unpacked(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
             yield name, archive.open(name)
     else:
         with get_handle(path, "rb", compression="infer", is_text=False) as file:
-            yield path.stem if file.compression["method"] else path.name, file.handle
+            name = path.stem if file.compression["method"] else path.name
+            yield name, file.handle
 
 
 def _only_file(archive: Path, names: Iterable[str]) -> str:

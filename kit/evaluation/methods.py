@@ -1,9 +1,9 @@
 """A method: a scaling, a remapping, a fit, or a user's function that patches a model."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -17,73 +17,88 @@ from kit.patches.scale_rope import rope_patch
 from kit.rope.remapping import REMAPPINGS, describe_remapping
 from kit.rope.spec import KINDS, describe_scaling
 
-# The keywords of `scale_rope` or `remap_positions` with a "kind", or a function from a model to a patch.
-Method = dict[str, Any] | Callable[..., Patch]
 EXAMPLE = 'lambda model: kit.remap_positions(model, "rerope", window=512)'
 
+# A "kind" and its other keywords, which `scale_rope` or `remap_positions` checks.
+RopeOptions = dict[str, Any]
+PatchFunction = Callable[..., Patch | Sequence[Patch]]
+Method = RopeOptions | PatchFunction
 
-def named_methods(methods: Any, length: int) -> dict[str, Method]:
-    """`methods`, as `compare_methods` takes them, by label. One that does not say how far to reach reaches `length`."""
-    is_one = (
-        isinstance(methods.get("kind"), str)
-        if isinstance(methods, Mapping)
-        else not isinstance(methods, list | tuple)
-    )
-    methods = [methods] if is_one else methods
+
+class Fit(Protocol):
+    @property
+    def options(self) -> RopeOptions: ...
+
+
+# The ways in which a user may write one method, and several.
+Entry = str | tuple[str, float | RopeOptions] | Fit | Method | None
+Entries = Entry | Sequence[Entry] | Mapping[str, Entry]
+
+
+def named_methods(methods: Entries, length: int) -> dict[str, Method]:
+    """`methods` by label. One that does not say how far to reach reaches `length`."""
     named: dict[str, Method] = {}
-    for label, entry in (
-        methods.items() if isinstance(methods, Mapping) else ((None, entry) for entry in methods)
-    ):
-        for name, method in _named(entry, label, length, len(named) + 1).items():
-            if name in named:
-                raise KitError(
-                    f"Two methods are both called {name!r}. Pass a dict, with a label for each."
-                )
-            named[name] = method
+    for label, entry in _labelled(methods):
+        if isinstance(entry, str | None) and entry in (None, "none"):
+            continue  # it stands for the model as it is, which every comparison has
+        name, method = _as_method(entry, label, length, number=len(named) + 1)
+        if label is not None:
+            name = str(label)
+        if name in named:
+            raise KitError(
+                f"Two methods are both called {name!r}. Pass a dict, with a label for each."
+            )
+        named[name] = method
     return named
 
 
-def _named(entry: object, label: object, length: int, number: int) -> Mapping[str, Method]:
-    """Empty for an entry that stands for the model as loaded, which every comparison has."""
-    method: Method
+def _labelled(methods: Entries) -> list[tuple[str | None, object]]:
+    """Each entry, still unchecked, after the label that the user gave it or None."""
+    if isinstance(methods, Mapping) and not isinstance(methods.get("kind"), str):
+        return list(methods.items())
+    if isinstance(methods, list | tuple):
+        return [(None, entry) for entry in methods]
+    return [(None, methods)]
+
+
+def _as_method(entry: object, label: str | None, length: int, number: int) -> tuple[str, Method]:
+    """The name that `entry` has if it is given no label, and the method that it stands for."""
     match entry:
-        case None | "none":
-            return {}
         case Patch():
             raise KitError(
                 f"Pass a function that makes the patch, such as {EXAMPLE}. Undo {entry.name} first."
             )
-        case object(options=Mapping() as options):  # a fit
-            name, method = "fitted", dict(options)
-        case _ if callable(entry):
-            name, method = (
-                getattr(entry, "__name__", "<lambda>").replace("<lambda>", f"function {number}"),
-                entry,
-            )
-        case _:
-            method = _as_keywords(entry, label)
-            kind = check_choice("kind", method["kind"], (*KINDS, *REMAPPINGS))
-            name = (describe_remapping if kind in REMAPPINGS else describe_scaling)(**method)
-            if kind in REMAPPINGS or (
-                kind not in ("default", "stretch") and "factor" not in method
-            ):
-                method.setdefault("length", length)
-    return {name if label is None else str(label): method}
+        case object(options=Mapping() as fitted):
+            return "fitted", dict(fitted)
+    if callable(entry):
+        name = getattr(entry, "__name__", "<lambda>")
+        return name.replace("<lambda>", f"function {number}"), entry
+
+    options = _as_options(entry, label)
+    kind = check_choice("kind", options["kind"], (*KINDS, *REMAPPINGS))
+    reaching = {"length": length} | options
+    if kind in REMAPPINGS:
+        return describe_remapping(**options), reaching
+    needs_length = kind not in ("default", "stretch") and "factor" not in options
+    return describe_scaling(**options), reaching if needs_length else options
 
 
-def _as_keywords(entry: object, label: object) -> dict[str, Any]:
+def _as_options(entry: object, label: str | None) -> RopeOptions:
     match entry:
         case str(kind):
             return {"kind": kind}
         case (str(kind), Mapping() as options):
             return {"kind": kind, **options}
-        case (str(kind), number):
-            return {"kind": kind, "window" if kind in REMAPPINGS else "factor": number}
+        case (str(kind), window) if kind in REMAPPINGS:
+            return {"kind": kind, "window": window}
+        case (str(kind), factor):
+            return {"kind": kind, "factor": factor}
         case Mapping():
             options = dict(entry)
             return {"kind": options.pop("rope_type", label), **options}
     raise KitError(
-        f"A scaling is a kind, a (kind, factor) pair or a dict of scale_rope's keywords; got {entry!r}."
+        "A scaling is a kind, a (kind, factor) pair or a dict of scale_rope's keywords; "
+        f"got {entry!r}."
     )
 
 
@@ -93,38 +108,56 @@ def takes_document(method: Method) -> bool:
 
 def patches_for(model: nn.Module, method: Method, **document: Tensor) -> list[Patch]:
     """The patches of `method`, checked but not left on the model. A `with` block puts them on."""
-    if isinstance(method, dict):
-        built_in = (remap_patch if method["kind"] in REMAPPINGS else rope_patch)(model, **method)
-        built_in._to_replace()  # refuses a second remapping now, before anything is measured
-        return [built_in]
+    if callable(method):
+        return _patches_of_function(model, method, document)
+    make_patch = remap_patch if method["kind"] in REMAPPINGS else rope_patch
+    patch = make_patch(model, **method)
+    patch._to_replace()  # refuses a second remapping now, before anything is measured
+    return [patch]
+
+
+def _patches_of_function(
+    model: nn.Module, function: PatchFunction, document: Mapping[str, Tensor]
+) -> list[Patch]:
     try:
-        inspect.signature(method).bind(model, **document)
+        inspect.signature(function).bind(model, **document)
     except TypeError as error:
         raise KitError(
             f"A function must take the model, and at most input_ids too, such as {EXAMPLE}."
         ) from error
+
     before = active_patches(model)
-    with ExitStack() as stack:
-        try:
-            returned = method(model, **document)
-        finally:  # it may have applied more patches than it returns
-            made = [
-                stack.enter_context(patch) for patch in active_patches(model) if patch not in before
-            ]
-    for patch in returned if isinstance(returned, list | tuple) and returned else [returned]:
-        if not isinstance(patch, Patch):
-            raise KitError(
-                f"A function must return its patch, as {EXAMPLE} does; got {type(patch).__name__}."
-            )
-        if patch._decoder is not find_decoder(model):
-            raise KitError(
-                "A function must patch the model that it is given. This one patched another model."
-            )
+    try:
+        returned = function(model, **document)
+    finally:
+        # It may have applied more patches than it returns. Leaving their block takes them off.
+        made = [patch for patch in active_patches(model) if patch not in before]
+        entered(*made).close()
+
+    items = returned if isinstance(returned, list | tuple) and returned else [returned]
+    for item in items:
+        patch = _checked_patch(model, item)
         if patch not in (*before, *made):
             made.append(patch)
     return made
 
 
+def _checked_patch(model: nn.Module, patch: object) -> Patch:
+    if not isinstance(patch, Patch):
+        raise KitError(
+            f"A function must return its patch, as {EXAMPLE} does; got {type(patch).__name__}."
+        )
+    if patch._decoder is not find_decoder(model):
+        raise KitError(
+            "A function must patch the model that it is given. This one patched another model."
+        )
+    return patch
+
+
+def scales_or_remaps(patches: Sequence[Patch]) -> bool:
+    return any(patch.name in (SCALE_ROPE, REMAP_POSITIONS) for patch in patches)
+
+
 def as_loaded(model: nn.Module) -> ExitStack:
-    """For a `with` block, inside which `model` has neither `scale_rope` nor `remap_positions`. Other patches stay."""
+    """For a `with` block, inside which `model` has no scaling or remapping. Other patches stay."""
     return entered(suspended(model, SCALE_ROPE), suspended(model, REMAP_POSITIONS))

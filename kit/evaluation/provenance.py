@@ -15,29 +15,36 @@ from kit.patches.patch import Patch, active_patches
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+# A patch's name and its options. Those may be anything, and are only shown or written as text.
+PatchFacts = dict[str, object]
+
 
 def model_facts(model: nn.Module) -> dict[str, str | None]:
-    outer, report = find_outer(model), model_state(model).load_report
-    adapter = (report and report.adapter) or (
-        "yes" if getattr(outer, "peft_config", None) else None
-    )
+    outer = find_outer(model)
+    revision = getattr(outer.config, "_commit_hash", None)
+    adapter = "yes" if getattr(outer, "peft_config", None) else None
+    report = model_state(model).load_report
+    if report is not None and report.revision:
+        revision = report.revision
+    if report is not None and report.adapter:
+        adapter = without_folders(report.adapter)
     return {
         "name": without_folders(outer.name_or_path) or type(outer).__name__,
-        "revision": (report and report.revision) or getattr(outer.config, "_commit_hash", None),
+        "revision": revision,
         "dtype": dtype_name(outer.dtype),
         "quantization": scheme_of(model),
-        "adapter": adapter and without_folders(adapter),
+        "adapter": adapter,
     }
 
 
 def without_folders(name: str) -> str:
-    """A Hub id as it is, and of a path only its last part, since results are sent to other people."""
+    """A Hub id as it is, and only the last part of a path, since results go to other people."""
     if HUB_ID.fullmatch(name) and not os.path.exists(name):
         return name
     return PureWindowsPath(name).name  # which splits at either kind of slash
 
 
-def patch_facts(patches: Iterable[Patch]) -> list[dict[str, object]]:
+def patch_facts(patches: Iterable[Patch]) -> list[PatchFacts]:
     """Each patch's name, with the options that were given or chosen."""
     return [{"name": patch.name, **patch._details, **patch._config} for patch in patches]
 
@@ -45,11 +52,14 @@ def patch_facts(patches: Iterable[Patch]) -> list[dict[str, object]]:
 def model_caption(model: nn.Module) -> str:
     """One line, such as "EleutherAI/pythia-70m (float32), with no patches"."""
     facts = model_facts(model)
-    notes = filter(
-        None, (facts["dtype"], facts["quantization"], facts["adapter"] and "with an adapter")
-    )
-    patches = [
-        f"{patch.name} ({'; '.join(f'{key}: {value}' for key, value in patch._details.items())})"
-        for patch in active_patches(model)
-    ]
-    return f"{facts['name']} ({', '.join(notes)}), with {' and '.join(patches) or 'no patches'}"
+    notes = [note for note in (facts["dtype"], facts["quantization"]) if note]
+    if facts["adapter"]:
+        notes.append("with an adapter")
+    patches = [_patch_caption(patch) for patch in active_patches(model)]
+    listed = " and ".join(patches) if patches else "no patches"
+    return f"{facts['name']} ({', '.join(notes)}), with {listed}"
+
+
+def _patch_caption(patch: Patch) -> str:
+    details = "; ".join(f"{name}: {value}" for name, value in patch._details.items())
+    return f"{patch.name} ({details})"

@@ -50,7 +50,8 @@ def read_table(file: DataFile) -> pd.DataFrame:
         if file.suffix == ".tsv":
             _check_tsv_quotes(file, header, row)
     width = len(header.cells)
-    cells = [[*row.cells, *[None] * width][:width] for row in body]
+    padding = [None] * width
+    cells = [[*row.cells, *padding][:width] for row in body]
     return pd.DataFrame(cells, columns=header.cells, dtype=object)
 
 
@@ -58,8 +59,9 @@ def find_column(columns: Iterable[str], field: str, where: str) -> str:
     """The column named `field`, or else the one that differs only in capitals or outer spaces."""
     columns = list(columns)
     wanted = field.strip().casefold()
-    exact = [name for name in columns if name == field]
-    found = exact or [name for name in columns if str(name).strip().casefold() == wanted]
+    found = [name for name in columns if name == field]
+    if not found:
+        found = [name for name in columns if str(name).strip().casefold() == wanted]
     if len(found) > 1:
         raise KitError(f"{where} has {len(found)} columns named {field!r}. Rename all but one.")
     if not found:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 from torch import Tensor
@@ -24,25 +25,31 @@ from kit.evaluation.tables import TITLE_ADVICE, NoSuchField, find_column, read_t
 
 MOST_TEXTS = 1_000_000
 MOST_CHARACTERS = 1_000_000_000
+BYTE_ORDER_MARK = "\ufeff"
+SPLITS_ADVICE = 'If these are the splits of a dataset, pass one of them, such as dataset["train"].'
+
+Json = dict[str, "Json"] | list["Json"] | str | float | bool | None
+Record = Mapping[str, object]  # its text is checked, and its other fields may be anything
+TextSource: TypeAlias = str | os.PathLike[str] | Record | pd.DataFrame | Iterable["TextSource"]
 
 
-def read_texts(source: object, field: str = "text") -> list[str]:
-    """The texts in `source`, as `documents` takes it, with no byte-order mark and with LF line ends."""
+def read_texts(source: TextSource, field: str = "text") -> list[str]:
+    """The texts in `source`, with no byte-order mark and with LF line ends."""
     if not isinstance(field, str):
         raise KitError(f"field must be the name of the column that holds the text; got {field!r}.")
-    texts, characters = [], 0
+    texts = []
+    characters = 0
     for text in _texts_in(source, field, "source"):
-        texts.append(text.removeprefix("\ufeff").replace("\r\n", "\n"))
+        texts.append(text.removeprefix(BYTE_ORDER_MARK).replace("\r\n", "\n"))
         characters += len(text)
         if len(texts) > MOST_TEXTS or characters > MOST_CHARACTERS:
             raise KitError(
-                f"The source has more than {MOST_TEXTS:,} texts or {MOST_CHARACTERS:,} characters. Pass a part of "
-                "it, such as dataset.take(100)."
+                f"The source has more than {MOST_TEXTS:,} texts or {MOST_CHARACTERS:,} "
+                "characters. Pass a part of it, such as dataset.take(100)."
             )
     if not texts:
-        raise KitError(
-            f"There is no text in {source if isinstance(source, os.PathLike) else 'the source'}."
-        )
+        where = source if isinstance(source, os.PathLike) else "the source"
+        raise KitError(f"There is no text in {where}.")
     return texts
 
 
@@ -54,7 +61,8 @@ def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
             yield _checked(source, where)
         case os.PathLike():
             path = Path(os.path.expanduser(source))
-            yield from _read_folder(path, field) if path.is_dir() else _read_file(path, field)
+            read = _read_folder if path.is_dir() else _read_file
+            yield from read(path, field)
         case Mapping() | pd.DataFrame():
             yield from _column_of(source, field, where)
         case Iterable() if not isinstance(source, bytes | io.IOBase | Tensor):
@@ -62,7 +70,8 @@ def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
                 yield from _texts_in(item, field, f"{where}[{index}]")
         case _:
             raise KitError(
-                f"{where} must be a str, a Path, a dataset or a list of these; got {type(source).__name__}."
+                f"{where} must be a str, a Path, a dataset or a list of these; "
+                f"got {type(source).__name__}."
             )
 
 
@@ -78,26 +87,37 @@ def _refuse_a_file_name(text: str, where: str) -> None:
 
 
 def _read_folder(folder: Path, field: str) -> Iterator[str]:
-    """In order of their names, subfolders included. Hidden files, such as Jupyter's checkpoints, are no texts."""
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
-    files = [path for path in paths if not is_hidden(path.relative_to(folder))]
-    others = [path for path in files if format_of(path) not in READABLE]
-    for path in sorted(set(files) - set(others)):
+    files = _files_in(folder)
+    readable = [path for path in files if format_of(path) in READABLE]
+    left_out = [path for path in files if format_of(path) not in READABLE]
+    for path in readable:
         try:
-            yield from list(_read_file(path, field))
+            texts = list(_read_file(path, field))
         except NoSuchField:
             if format_of(path) in JSON_LINES:
                 raise
-            others.append(path)  # such as a config.json
+            left_out.append(path)  # such as a config.json
+        else:
+            yield from texts
+
     advice = (
-        f"A folder gives its {', '.join(TEXT)} and JSONL files, and its tables that have a column {field!r}. For other "
-        'files and for linked folders, pass a list such as folder.glob("*.py").'
+        f"A folder gives its {', '.join(TEXT)} and JSONL files, and its tables that have a column "
+        f"{field!r}. For other files and for linked folders, pass a list such as "
+        'folder.glob("*.py").'
     )
-    if len(others) == len(files):
+    if len(left_out) == len(files):
         raise KitError(f"There is no text file in {folder}. {advice}")
-    if others:
-        message = f"Left out {len(others):,} of the {len(files):,} files in {folder}, such as {others[0].name}."
-        warn_user(f"{message} {advice}")
+    if left_out:
+        warn_user(
+            f"Left out {len(left_out):,} of the {len(files):,} files in {folder}, such as "
+            f"{left_out[0].name}. {advice}"
+        )
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Files and links by name, subfolders included. Hidden ones, such as Jupyter's, are not."""
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir()]
+    return [path for path in paths if not is_hidden(path.relative_to(folder))]
 
 
 def _read_file(path: Path, field: str) -> Iterator[str]:
@@ -112,27 +132,37 @@ def _read_file(path: Path, field: str) -> Iterator[str]:
 
 def _read_json(content: str, field: str, path: Path) -> Iterator[str]:
     """Either suffix is used for both forms: one value in the whole file, or one on each line."""
-    first = 1 + content.count("\n", 0, len(content) - len(content.lstrip()))
+    indent = len(content) - len(content.lstrip())
+    first_line = 1 + content.count("\n", 0, indent)
     try:
-        values = {f"{path}, line {first}": json.loads(content)}
+        values = {first_line: json.loads(content)}
     except (ValueError, RecursionError):
-        values = {}
-        for number, line in enumerate(re.split("\r\n?|\n", content), start=1):
-            try:
-                if line := line.removeprefix(
-                    "\ufeff"
-                ).strip():  # files that were joined keep their byte-order marks
-                    values[f"{path}, line {number}"] = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise KitError(
-                    f"{path}, line {number} is not JSON ({getattr(error, 'msg', error)}). The file must hold one whole "
-                    "object on each line, or one array of them."
-                ) from error
-    for where, value in values.items():
-        yield from _texts_in_json(value, field, str(path) if isinstance(value, list) else where)
+        values = _json_lines(content, path)
+    for line, value in values.items():
+        where = str(path) if isinstance(value, list) else f"{path}, line {line}"
+        yield from _texts_in_json(value, field, where)
 
 
-def _texts_in_json(value: object, field: str, where: str) -> Iterator[str]:
+def _json_lines(content: str, path: Path) -> dict[int, Json]:
+    """The value on each line that is not blank, by the line's number."""
+    values = {}
+    for number, line in enumerate(re.split("\r\n?|\n", content), start=1):
+        # Files that were joined keep their byte-order marks.
+        line = line.removeprefix(BYTE_ORDER_MARK).strip()
+        if not line:
+            continue
+        try:
+            values[number] = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise KitError(
+                f"{path}, line {number} is not JSON ({reason}). The file must hold one whole "
+                "object on each line, or one array of them."
+            ) from error
+    return values
+
+
+def _texts_in_json(value: Json, field: str, where: str) -> Iterator[str]:
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from _texts_in_json(item, field, f"{where}[{index}]")
@@ -142,15 +172,12 @@ def _texts_in_json(value: object, field: str, where: str) -> Iterator[str]:
         yield _checked(value, where)
 
 
-def _column_of(
-    record: Mapping[str, object] | pd.DataFrame, field: str, where: str
-) -> Iterator[str]:
+def _column_of(record: Record | pd.DataFrame, field: str, where: str) -> Iterator[str]:
     """The text of one record, or the texts of a table."""
     try:
         value = record[find_column(record, field, where)]
     except NoSuchField as error:
-        splits = 'If these are the splits of a dataset, pass one of them, such as dataset["train"].'
-        advice = TITLE_ADVICE if isinstance(record, pd.DataFrame) else splits
+        advice = TITLE_ADVICE if isinstance(record, pd.DataFrame) else SPLITS_ADVICE
         raise NoSuchField(f"{error} Name the text's column with field=. {advice}") from None
     if isinstance(value, list | pd.Series):
         for number, text in enumerate(value, start=1):

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from kit.display.progress import progress
 from kit.errors import check_integer, check_number
-from kit.evaluation.passkey import PromptBuilder, random_keys
+from kit.evaluation.passkey_prompts import PromptBuilder, random_keys
 from kit.model.changes import all_or_nothing
 from kit.tracing.trace import trace
 

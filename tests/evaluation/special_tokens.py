@@ -1,4 +1,4 @@
-"""Tokenizers that add special tokens, for the probes that build prompts and windows."""
+"""For tests of prompts and windows: tokenizers that add special tokens, and what a model reads."""
 
 from tokenizers import processors
 
@@ -11,7 +11,14 @@ TEMPLATE = "<s>{% for message in messages %}<pad>{{ message.content }}</s>{% end
 def framing_tokenizer(template="<s> $A </s>"):
     tokenizer = tiny_tokenizer(bos_token="<s>", pad_token="<pad>", chat_template=TEMPLATE)
     marks = [("</s>", 0), ("<pad>", 1), ("<s>", BOS)]
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        template, None, marks
-    )
+    processor = processors.TemplateProcessing(template, special_tokens=marks)
+    tokenizer.backend_tokenizer.post_processor = processor
     return tokenizer
+
+
+def record_inputs(model):
+    """A list that gets the token ids of each later pass."""
+    seen = []
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten().cpu()))
+    return seen

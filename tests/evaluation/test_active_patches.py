@@ -28,9 +28,8 @@ def assert_losses(comparison, label, model):
 
 def test_batch_is_the_documents_number_except_in_a_method_for_each_document():
     model = tiny_model()
-    comparison = kit.compare_methods(
-        model, DOCUMENTS, {"all": own_window, "each": lambda m, input_ids: own_window(m)}
-    )
+    methods = {"all": own_window, "each": lambda model, input_ids: own_window(model)}
+    comparison = kit.compare_methods(model, DOCUMENTS, methods)
     with own_window(model):
         assert_losses(comparison, "all", model)
     with kit.edit_attention(model, mask_mod=lambda b, h, q, k: q - k < 9):
@@ -38,7 +37,8 @@ def test_batch_is_the_documents_number_except_in_a_method_for_each_document():
 
 
 def test_an_active_edit_applies_to_every_row_and_while_a_method_builds():
-    model, while_building = tiny_model(), []
+    model = tiny_model()
+    while_building = []
 
     def each(model, input_ids):
         patch = halved(model)
@@ -49,9 +49,8 @@ def test_an_active_edit_applies_to_every_row_and_while_a_method_builds():
     comparison = kit.compare_methods(model, DOCUMENTS, {"all": halved, "each": each}, recent=24)
     assert kit.active_patches(model) == [active]
     assert_losses(comparison, "as patched", model)
-    assert_losses(
-        comparison, "recent text only", model
-    )  # two layers of these windows reach 16 tokens back
+    # Two layers of these windows reach 16 tokens back, so the baseline loses nothing.
+    assert_losses(comparison, "recent text only", model)
     halved(model, "second")
     assert_losses(comparison, "all", model)
     assert_losses(comparison, "each", model)
@@ -61,30 +60,28 @@ def test_an_active_edit_applies_to_every_row_and_while_a_method_builds():
 def test_an_ablation_stacks_on_an_active_one():
     model = tiny_model()
     kit.ablate_heads(model, [(0, 1)])
-    comparison = kit.compare_methods(
-        model, DOCUMENTS, {"more": lambda m: kit.ablate_heads(m, [(1, 2)])}
-    )
+    methods = {"more": lambda model: kit.ablate_heads(model, [(1, 2)])}
+    comparison = kit.compare_methods(model, DOCUMENTS, methods)
     kit.ablate_heads(model, [(0, 1), (1, 2)])
     assert_losses(comparison, "more", model)
+
+
+def linear(model):
+    return kit.scale_rope(model, "linear", factor=2)
+
+
+def sinks(model):
+    return kit.remap_positions(model, "sinks")
 
 
 @pytest.mark.parametrize(
     ("active", "method"),
     [
-        (partial(kit.scale_rope, kind="linear", factor=2), "yarn"),
-        (
-            partial(kit.scale_rope, kind="linear", factor=2),
-            lambda m: kit.scale_rope(m, "ntk", factor=2),
-        ),
-        (
-            partial(kit.scale_rope, kind="linear", factor=2),
-            lambda m: kit.remap_positions(m, "rerope", alone=True),
-        ),
-        (partial(kit.remap_positions, kind="sinks"), "rerope"),
-        (
-            partial(kit.remap_positions, kind="sinks"),
-            lambda m, input_ids: kit.remap_positions(m, "rerope"),
-        ),
+        (linear, "yarn"),
+        (linear, lambda model: kit.scale_rope(model, "ntk", factor=2)),
+        (linear, lambda model: kit.remap_positions(model, "rerope", alone=True)),
+        (sinks, "rerope"),
+        (sinks, lambda model, input_ids: kit.remap_positions(model, "rerope")),
     ],
 )
 def test_a_method_cannot_replace_an_active_scaling_or_remapping(active, method):
@@ -98,12 +95,13 @@ def test_a_method_cannot_replace_an_active_scaling_or_remapping(active, method):
 
 @pytest.mark.parametrize("rows", [[0, 0, 0], [0, 0, 1, 0, 1]])
 def test_copies_of_a_document_count_once(rows):
-    model, methods = tiny_model(), {"halved": halved}
+    model = tiny_model()
+    methods = {"halved": halved}
     once = kit.compare_methods(model, DOCUMENTS[: max(rows) + 1], methods)
     with pytest.warns(kit.KitWarning, match="Document 1 is a copy of document 0"):
         repeated = kit.compare_methods(model, DOCUMENTS[rows], methods)
     pd.testing.assert_frame_equal(repeated.table, once.table)
-    pd.testing.assert_frame_equal(repeated.versus("unscaled"), once.versus("unscaled"))
+    pd.testing.assert_frame_equal(repeated.versus("unchanged"), once.versus("unchanged"))
     assert repeated.conclusion == once.conclusion
 
 
@@ -150,7 +148,8 @@ def test_what_assumes_the_models_own_rotation_or_scores_refuses_a_users():
 
 def test_an_attribution_names_its_answer(folder):
     model, tokenizer = kit.load(folder)
-    ids, rival = tokenizer("one two")["input_ids"], tokenizer("x")["input_ids"][0]
+    ids = tokenizer("one two")["input_ids"]
+    (rival,) = tokenizer("x")["input_ids"]
     assert f"'wo' (tokens {ids[-2]} {ids[-1]})" in repr(kit.attribute(model, ids, answer=2))
     result = kit.attribute(tiny_model(), ids, rival=rival)
     assert f"token {ids[-1]} against token {rival}" in repr(result)
@@ -162,15 +161,10 @@ def test_results_name_a_model_and_its_adapter_but_not_their_folders(tmp_path):
     kit.save(tiny_model(), private / "base")
     kit.save(kit.add_lora(kit.load_model(private / "base")), private / "tuned")
     model = kit.load_model(private / "base", adapter=private / "tuned")
-    trace, comparison = (
-        kit.trace(model, DOCUMENTS),
-        kit.compare_methods(model, DOCUMENTS, ["rerope"]),
-    )
-    trace.save(tmp_path / "trace.safetensors")
+    kit.trace(model, DOCUMENTS).save(tmp_path / "trace.safetensors")
+    comparison = kit.compare_methods(model, DOCUMENTS, ["rerope"])
     comparison.save(tmp_path / "comparison.json")
     kit.attribute(model, DOCUMENTS[0]).view().to_html(tmp_path / "page.html")
     assert [b"secret" in path.read_bytes() for path in tmp_path.glob("*.*")] == [False] * 3
-    assert (comparison.about["model"]["name"], comparison.about["model"]["adapter"]) == (
-        "base",
-        "tuned",
-    )
+    assert comparison.about["model"]["name"] == "base"
+    assert comparison.about["model"]["adapter"] == "tuned"

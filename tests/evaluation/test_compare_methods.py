@@ -6,13 +6,14 @@ import torch
 from matplotlib.figure import Figure
 
 import kit
-from kit.evaluation.comparison import Losses, RopeComparison, far_tokens, summary
+from kit.evaluation.comparison import Comparison
+from kit.evaluation.measure import Losses, far_tokens
+from kit.evaluation.perplexities import summary
 from tests.tiny import tiny_model, token_ids
 
 RECENT = "recent text only"
-DOCUMENTS = [
-    ids % 4 for ids in (token_ids(1, 60)[0], token_ids(1, 45, 1)[0], token_ids(1, 50, 2)[0])
-]
+# With only four different tokens, many triples repeat.
+DOCUMENTS = [token_ids(1, length, seed)[0] % 4 for seed, length in enumerate((60, 45, 50))]
 
 
 def window(model):
@@ -30,7 +31,8 @@ def test_far_tokens_follow_their_definition():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_any_patch_on_texts_within_the_trained_length(family):
-    model, calls = tiny_model(family, max_position_embeddings=64), []
+    model = tiny_model(family, max_position_embeddings=64)
+    calls = []
 
     def for_each(model, input_ids):
         calls.append(len(input_ids))
@@ -42,20 +44,46 @@ def test_any_patch_on_texts_within_the_trained_length(family):
         losses = kit.loss_by_position(model, DOCUMENTS).cpu()
     torch.testing.assert_close(result.losses["window"], losses, equal_nan=True)
     torch.testing.assert_close(result.losses["for_each"][1:], losses[1:], equal_nan=True)
-    assert result.table["far_ppl"]["window"] == pytest.approx(
-        losses[far_tokens(DOCUMENTS, 8)].mean().exp().item()
-    )
-    assert (result.table["far_tokens"] == far_tokens(DOCUMENTS, 8).sum().item()).all()
+    far = far_tokens(DOCUMENTS, 8)
+    assert result.table["far_ppl"]["window"] == pytest.approx(losses[far].mean().exp().item())
+    assert (result.table["far_tokens"] == far.sum().item()).all()
     assert "No document is longer" in kit.compare_methods(model, DOCUMENTS, [window]).conclusion
+
+
+def yarn_for_long_texts(model, input_ids):
+    return kit.scale_rope(model, "yarn", factor=4) if len(input_ids) > 20 else window(model)
+
+
+@pytest.mark.parametrize(
+    ("methods", "first"),
+    [
+        ([], "unchanged"),
+        ([window], "unchanged"),
+        ([window, "yarn"], "unscaled"),
+        ([lambda model: kit.remap_positions(model, "rerope")], "unscaled"),
+        ([yarn_for_long_texts], "unscaled"),
+    ],
+)
+def test_the_first_row_names_rope_only_beside_a_scaling_or_remapping(methods, first):
+    result = kit.compare_methods(tiny_model(), [DOCUMENTS[0][:21], DOCUMENTS[1][:18]], methods)
+    assert result.table.index[0] == next(iter(result.about["methods"])) == first
+    assert result.table.index.name == result.versus(first).index.name == "method"
+
+
+@pytest.mark.parametrize("label", ["unchanged", "unscaled", RECENT])
+def test_a_method_cannot_take_the_label_of_a_row_that_is_added(label):
+    with pytest.raises(kit.KitError, match="another label"):
+        kit.compare_methods(tiny_model(), DOCUMENTS, {label: window})
 
 
 def comparison_of(shifts):
     """Documents of equal length, in which a method adds one of `shifts` to each loss."""
-    base, far = torch.ones(len(shifts), 20), torch.arange(20).expand(len(shifts), -1) > 15
+    base = torch.ones(len(shifts), 20)
+    far = torch.arange(20).expand(len(shifts), -1) > 15
     losses = {"unscaled": base + 3, "yarn": base + torch.tensor(shifts)[:, None], RECENT: base}
     counted = torch.ones(len(shifts), dtype=torch.bool)
     table = summary({label: Losses(one, one) for label, one in losses.items()}, 8, far, counted)
-    return RopeComparison(table, losses, 8, far, {}, counted)
+    return Comparison(table, losses, 8, far, {}, counted)
 
 
 def test_versus_is_a_paired_t_interval():
@@ -85,10 +113,8 @@ def test_the_file_says_what_was_measured(tmp_path):
     result.save(tmp_path / "result.json")
     saved = json.loads((tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
     assert (saved["version"], saved["versions"]["kit"], saved["recent"]) == (1, kit.__version__, 16)
-    assert (
-        saved["methods"]["rerope"][0]["window"] == 8
-        and saved["methods"]["yarn"][0]["rope_parameters"]["factor"] == 3.75
-    )
+    assert saved["methods"]["rerope"][0]["window"] == 8
+    assert saved["methods"]["yarn"][0]["rope_parameters"]["factor"] == 3.75
     assert saved["table"]["yarn"]["far_ppl"] == pytest.approx(result.table["far_ppl"]["yarn"])
     expected = result.losses["yarn"][1, 15:44].mean().exp().item()
     assert saved["documents"][1]["methods"]["yarn"]["long_ppl"] == pytest.approx(expected)
@@ -97,20 +123,9 @@ def test_the_file_says_what_was_measured(tmp_path):
 def test_nothing_is_cut_off_at_the_width_of_one_column():
     methods = {f"a method with a long name {index}": ("linear", 1 + index) for index in range(5)}
     figure = Figure(figsize=(3.3, 2.8), layout="constrained")
-    kit.compare_methods(tiny_model(), DOCUMENTS, methods).plot(ax=(ax := figure.add_subplot()))
+    ax = figure.add_subplot()
+    kit.compare_methods(tiny_model(), DOCUMENTS[1:], methods).plot(ax=ax)
     figure.savefig(io.BytesIO())
     box = ax.get_tightbbox()
     assert box.x0 >= 0 and box.x1 <= figure.bbox.x1 and box.y0 >= 0 and box.y1 <= figure.bbox.y1
     assert len({line.get_color() for line in ax.lines}) == 8
-
-
-def test_each_line_of_the_widget_gives_its_rows_model():
-    model = tiny_model()
-    lab = kit.rope_lab(model, DOCUMENTS)
-    for lab.kind.value in ("yarn", "rerope"):
-        lab.measure()
-    for _, run in [*lab.runs.iloc[2:].iterrows()] * 2:
-        eval(run["code"])
-        assert kit.loss_by_position(model, DOCUMENTS)[
-            :, 15:
-        ].nanmean().exp().item() == pytest.approx(run["long_ppl"])

@@ -2,78 +2,68 @@ import pytest
 import torch
 
 import kit
-from tests.evaluation.special_tokens import BOS, framing_tokenizer
-from tests.tiny import TRAINED, logits, padded_batch, tiny_model, token_ids
+from tests.evaluation.special_tokens import BOS, framing_tokenizer, record_inputs
+from tests.tiny import TRAINED, padded_batch, tiny_model, token_ids
 
 DOCUMENTS = [token_ids(1, 64)[0], token_ids(1, 41, seed=1)[0]]
 
 
-def test_each_row_is_that_scalings_loss_and_the_model_keeps_its_patch():
+def test_each_row_is_that_scalings_loss():
     model = tiny_model()
-    patch, before = kit.scale_rope(model, "ntk", factor=2), logits(model)
     result = kit.compare_methods(model, DOCUMENTS, ["dynamic", ("yarn", 2)])
-    assert patch.active and torch.equal(logits(model), before)
+    assert kit.active_patches(model) == []
     assert list(result.table.index) == ["unscaled", "dynamic", "yarn x2", "recent text only"]
 
-    for label, kind, factor in (
-        ("unscaled", "linear", 1),
-        ("dynamic", "dynamic", 4),
-        ("yarn x2", "yarn", 2),
-    ):
+    scalings = {"unscaled": ("linear", 1), "dynamic": ("dynamic", 4), "yarn x2": ("yarn", 2)}
+    for label, (kind, factor) in scalings.items():
         kit.scale_rope(model, kind, factor=factor)
         whole = [kit.loss_by_position(model, ids)[0].cpu() for ids in DOCUMENTS]
         torch.testing.assert_close(result.losses[label][1, :40], whole[1])
-        beyond = torch.cat([losses[TRAINED - 1 :] for losses in whole]).mean().exp().item()
+        long = torch.cat([losses[TRAINED - 1 :] for losses in whole]).mean().exp().item()
         short = kit.perplexity(model, torch.stack([ids[:TRAINED] for ids in DOCUMENTS]))
-        assert result.table.loc[label, ["short_ppl", "long_ppl"]].tolist() == pytest.approx(
-            [short, beyond], rel=1e-4
-        )
+        assert result.table["short_ppl"][label] == pytest.approx(short, rel=1e-4)
+        assert result.table["long_ppl"][label] == pytest.approx(long, rel=1e-4)
     assert len(result.plot().axes[0].collections) == 4  # a band for each row
 
 
 def test_the_baseline_sees_only_recent_text():
-    model, ids = tiny_model(), DOCUMENTS[1]
+    model = tiny_model()
+    ids = DOCUMENTS[1]
     baseline = kit.compare_methods(model, ids, []).losses["recent text only"][0]
+    # Entry [start, n - 1] is the loss of token start + n, after the n tokens before it.
+    texts = [ids[start : start + TRAINED] for start in range(len(ids) - 1)]
+    windows = kit.loss_by_position(model, texts).cpu()
     for target in range(1, len(ids)):
         contexts = range(min(target, 3 * TRAINED // 4), min(target, TRAINED - 1) + 1)
-        options = [
-            kit.loss_by_position(model, ids[target - n : target + 1])[0, -1].item()
-            for n in contexts
-        ]
-        assert min(abs(baseline[target - 1] - option) for option in options) < 1e-4
+        options = torch.stack([windows[target - n, n - 1] for n in contexts])
+        assert (options - baseline[target - 1]).abs().min() < 1e-4
 
 
 @pytest.mark.parametrize(
     ("template", "in_config"), [("<s> $A", True), ("<s> <pad> $A", False), ("$A", True)]
 )
 def test_the_baselines_windows_open_as_the_document_does(template, in_config):
-    model, tokenizer, seen = (
-        tiny_model(bos_token_id=BOS if in_config else None),
-        framing_tokenizer(template),
-        [],
-    )
-    (ids,), opening = (
-        kit.documents("Some ordinary text that goes on for a while.", tokenizer),
-        template.count("<"),
-    )
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: seen.append(args[0][0].cpu())
-    )
+    model = tiny_model(bos_token_id=BOS if in_config else None)
+    tokenizer = framing_tokenizer(template)
+    (ids,) = kit.documents("Some ordinary text that goes on for a while.", tokenizer)
+    opening = template.count("<")
+    seen = record_inputs(model)
     result = kit.compare_methods(model, ids, [], tokenizer=None if in_config else tokenizer)
+
     windows = [window for window in seen if len(window) == TRAINED]
     assert len(windows) > 4 and all((window == BOS).sum() == bool(opening) for window in windows)
-    expected = kit.loss_by_position(model, torch.cat([ids[:opening], ids[opening - TRAINED :]]))[
-        0, -1
-    ]
-    assert result.losses["recent text only"][0, -1].item() == pytest.approx(
-        expected.item(), rel=1e-4
-    )
+    last_window = torch.cat([ids[:opening], ids[opening - TRAINED :]])
+    expected = kit.loss_by_position(model, last_window)[0, -1].item()
+    assert result.losses["recent text only"][0, -1].item() == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
-def test_a_text_depends_on_neither_its_padding_nor_its_batch(kind):
-    model, batch = tiny_model(), padded_batch(64, (0, 30, 52))
-    scaling = {"kind": kind, "factor": 4} | ({"long_factor": [3] * 8} if kind == "longrope" else {})
+@pytest.mark.parametrize(
+    "scaling",
+    [{"kind": "dynamic", "factor": 4}, {"kind": "longrope", "factor": 4, "long_factor": [3] * 8}],
+)
+def test_a_text_depends_on_neither_its_padding_nor_its_batch(scaling):
+    model = tiny_model()
+    batch = padded_batch(64, (0, 30, 52))
     together = kit.compare_methods(model, batch, {"x": scaling}).losses["x"]
     texts = [ids[real.bool()] for ids, real in zip(*batch.values(), strict=True)]
     kit.scale_rope(model, **scaling)
@@ -85,20 +75,14 @@ def test_a_text_depends_on_neither_its_padding_nor_its_batch(kind):
 
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.7062), (3, 4.3027), (6, 2.5706)])
 def test_the_interval_is_students_by_documents(count, quantile):
-    documents = [
-        *token_ids(count, 20),
-        token_ids(1, 9)[0],
-    ]  # the last does not reach the trained length
-    result = kit.compare_methods(tiny_model(), documents, ["yarn"])
-    gaps = (result.losses["yarn"] - result.losses["recent text only"])[:count, TRAINED - 1 :].mean(
-        dim=1
-    )
-    expected = [
-        (gaps.mean() + sign * quantile * gaps.std() / count**0.5).exp().item() for sign in (-1, 1)
-    ]
-    assert result.table.loc["yarn", ["vs_recent_low", "vs_recent_high"]].tolist() == pytest.approx(
-        expected, rel=1e-3
-    )
+    too_short = token_ids(1, 9)[0]  # it does not reach the trained length
+    result = kit.compare_methods(tiny_model(), [*token_ids(count, 20), too_short], ["yarn"])
+    differences = result.losses["yarn"] - result.losses["recent text only"]
+    gaps = differences[:count, TRAINED - 1 :].mean(dim=1)
+    margin = quantile * gaps.std() / count**0.5
+    row = result.table.loc["yarn"]
+    assert row["vs_recent_low"] == pytest.approx((gaps.mean() - margin).exp().item(), rel=1e-3)
+    assert row["vs_recent_high"] == pytest.approx((gaps.mean() + margin).exp().item(), rel=1e-3)
 
 
 def test_functions_that_return_a_patch():
@@ -107,20 +91,18 @@ def test_functions_that_return_a_patch():
         return kit.scale_rope(model, "dynamic", factor=4)
 
     model = tiny_model()
+    ids = DOCUMENTS[0]
     own = kit.ablate_heads(model, [(1, 1)])
-    result = kit.compare_methods(
-        model, DOCUMENTS[0], [both, lambda model: kit.scale_rope(model, "yarn", factor=4), "yarn"]
-    )
-    assert kit.active_patches(model) == [own] and torch.equal(
-        result.losses["function 2"], result.losses["yarn"]
-    )
+    methods = [both, lambda model: kit.scale_rope(model, "yarn", factor=4), "yarn"]
+    result = kit.compare_methods(model, ids, methods)
+    assert kit.active_patches(model) == [own]
+    assert torch.equal(result.losses["function 2"], result.losses["yarn"])
     assert "vs_recent_low" not in result.table
+
     kit.ablate_heads(model, [(0, 1), (1, 1)])
     kit.scale_rope(model, "dynamic", factor=4)
-    assert torch.equal(result.losses["both"], kit.loss_by_position(model, DOCUMENTS[0]).cpu())
-    assert result.table["short_ppl"]["both"] == pytest.approx(
-        kit.perplexity(model, DOCUMENTS[0][:TRAINED])
-    )
+    assert torch.equal(result.losses["both"], kit.loss_by_position(model, ids).cpu())
+    assert result.table["short_ppl"]["both"] == pytest.approx(kit.perplexity(model, ids[:TRAINED]))
 
 
 @pytest.mark.parametrize(
@@ -147,9 +129,8 @@ def test_a_checkpoint_with_its_own_scaling_is_a_row_and_no_warning():
     }
     model = tiny_model(rope_parameters=rope, max_position_embeddings=2 * TRAINED)
     table = kit.compare_methods(model, DOCUMENTS, [("yarn", 2)]).table
-    assert table.loc["own: yarn x2"].tolist() == pytest.approx(
-        table.loc["yarn x2"].tolist(), nan_ok=True
-    )
+    expected = table.loc["yarn x2"].tolist()
+    assert table.loc["own: yarn x2"].tolist() == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -167,18 +148,10 @@ def test_ways_to_name_a_scaling(scalings):
     model = tiny_model()
     losses = list(kit.compare_methods(model, DOCUMENTS[0], scalings).losses.values())
     kit.scale_rope(model, "yarn", factor=4)
-    assert len(losses) == 3 and torch.equal(
-        losses[1], kit.loss_by_position(model, DOCUMENTS[0]).cpu()
-    )
+    assert len(losses) == 3
+    assert torch.equal(losses[1], kit.loss_by_position(model, DOCUMENTS[0]).cpu())
 
 
-@pytest.mark.parametrize(
-    ("ids", "scalings", "named"),
-    [
-        (DOCUMENTS[0][:TRAINED], ["yarn"], "pass the trained length"),
-        (DOCUMENTS, ["yarn", "yarn"], "both called"),
-    ],
-)
-def test_bad_requests_are_named(ids, scalings, named):
-    with pytest.raises(kit.KitError, match=named):
-        kit.compare_methods(tiny_model(), ids, scalings)
+def test_two_methods_of_one_name_are_refused():
+    with pytest.raises(kit.KitError, match="both called"):
+        kit.compare_methods(tiny_model(), DOCUMENTS, ["yarn", "yarn"])

@@ -1,7 +1,6 @@
 import itertools
 import json
 import shutil
-import sys
 
 import pandas as pd
 import pytest
@@ -32,43 +31,50 @@ def as_jsonl(texts, field="text"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_and_folders_as_people_save_them(tmp_path, encoding, newline):
-    (tmp_path / "sub").mkdir(), (tmp_path / ".ipynb_checkpoints").mkdir()
+    (tmp_path / "sub").mkdir()
+    (tmp_path / ".ipynb_checkpoints").mkdir()
     contents = {
         "a.TXT": TEXTS[0],
         "sub/b.jsonl": f"\n{as_jsonl(TEXTS[:1])} \n\n{as_jsonl(TEXTS[1:])}\n",
+        ".ipynb_checkpoints/a.txt": "old",
     }
-    for name, content in (contents | {".ipynb_checkpoints/a.txt": "old"}).items():
+    for name, content in contents.items():
         (tmp_path / name).write_text(content, encoding=encoding, newline=newline)
     assert read(tmp_path / "a.TXT") == TEXTS[:1] and read(tmp_path / "sub/b.jsonl") == TEXTS
     assert read(tmp_path) == read([TEXTS[0], tmp_path / "sub"]) == [TEXTS[0], *TEXTS]
 
 
 def test_strings_records_and_tables(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text(as_jsonl(TEXTS, "body"), encoding="utf-8")
+    path = tmp_path / "a.jsonl"
+    path.write_text(as_jsonl(TEXTS, "body"), encoding="utf-8")
     records = [{"body": text} for text in TEXTS]
     for source in (TEXTS, iter(records), {"body": TEXTS}, pd.DataFrame(records), path):
         assert read(source, field="body") == TEXTS
     assert read("\ufeffone\r\ntwo") == ["one\ntwo"]
 
 
-@pytest.mark.parametrize("compression", ["", ".gz", ".bz2", ".xz", ".zip"])
 @pytest.mark.parametrize(
-    "suffix", [".json", ".jsonl", ".jl", ".JSONLINES", ".csv", ".tsv", ".parquet"]
+    "name",
+    [
+        *("a.json", "a.jsonl", "a.jl", "a.JSONLINES", "a.csv", "a.tsv", "a.parquet"),
+        *("a.json.bz2", "a.jsonl.gz", "a.JSONLINES.zip", "a.csv.zip", "a.csv.gz", "a.tsv.xz"),
+    ],
 )
-def test_tables_as_pandas_writes_them(tmp_path, suffix, compression):
+def test_tables_as_pandas_writes_them(tmp_path, name):
     texts = [*TEXTS, "NA", "007", 'a "b", c\td']
-    table, path = (
-        pd.DataFrame({"id": range(5), "text": texts}),
-        tmp_path / f"a{suffix}{compression}",
-    )
-    if suffix == ".parquet":
-        table.to_parquet(path := tmp_path / "a.parquet")
-    elif suffix in (".csv", ".tsv"):
-        table.to_csv(path, sep="," if suffix == ".csv" else "\t", encoding="utf-8-sig", index=False)
-    else:
-        table.to_json(
-            path, orient="records", lines=suffix != ".json", indent=2 * (suffix == ".json")
-        )
+    table = pd.DataFrame({"id": range(5), "text": texts})
+    path = tmp_path / name
+    match path.suffixes[0]:
+        case ".parquet":
+            table.to_parquet(path)
+        case ".csv":
+            table.to_csv(path, encoding="utf-8-sig", index=False)
+        case ".tsv":
+            table.to_csv(path, sep="\t", encoding="utf-8-sig", index=False)
+        case ".json":
+            table.to_json(path, orient="records", indent=2)
+        case _:
+            table.to_json(path, orient="records", lines=True)
     assert read(path) == read(tmp_path) == texts
     (tmp_path / "config.json").write_text("{}")
     with pytest.warns(kit.KitWarning, match="config.json"):
@@ -193,37 +199,36 @@ def test_a_bad_file_is_named(tmp_path, name, content, named):
 
 
 def test_bad_sources_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["kit.evaluation.text_files"], "MOST_TEXTS", 10)
+    monkeypatch.setattr("kit.evaluation.text_files.MOST_TEXTS", 10)
     sources = {
         "Cannot read": tmp_path / "absent",
         "no text file": tmp_path,
         r"source\[1\]": ["a", 3],
         "bytes": b"a",
+        "more than 10 texts": itertools.repeat("a"),
     }
-    for named, source in (sources | {"more than 10 texts": itertools.repeat("a")}).items():
+    for named, source in sources.items():
         with pytest.raises(kit.KitError, match=named):
             read(source)
-    (tmp_path / "a.txt").write_text("a"), (tmp_path / "b.png").write_bytes(b"\x89")
+    (tmp_path / "a.txt").write_text("a")
+    (tmp_path / "b.png").write_bytes(b"\x89")
     with pytest.warns(kit.KitWarning, match=r"1 of the 2 files .* b\.png"):
         assert read(tmp_path) == ["a"]
 
 
 def test_every_probe_takes_the_result():
-    model, found = tiny_model(), kit.documents(TEXTS, TOKENIZER)
+    model = tiny_model()
+    found = kit.documents(TEXTS, TOKENIZER)
     alone = [kit.loss_by_position(model, ids)[0] for ids in found]
-    assert kit.perplexity(model, found) == pytest.approx(
-        torch.cat(alone).mean().exp().item(), rel=1e-4
-    )
+    mean = torch.cat(alone).mean()
     size = len(found[0])
+
+    assert kit.perplexity(model, found) == pytest.approx(mean.exp().item(), rel=1e-4)
     torch.testing.assert_close(kit.loss_by_position(model, found)[0, : size - 1], alone[0])
-    torch.testing.assert_close(
-        kit.trace(model, found).weights(1, 0)[:size, :size],
-        kit.trace(model, found[0]).weights(1, 0),
-    )
-    torch.testing.assert_close(
-        kit.compare_methods(model, found, []).losses["unscaled"][1], alone[1].cpu()
-    )
+    weights = kit.trace(model, found).weights(1, 0)
+    torch.testing.assert_close(weights[:size, :size], kit.trace(model, found[0]).weights(1, 0))
+    comparison = kit.compare_methods(model, found, [])
+    torch.testing.assert_close(comparison.losses["unchanged"][1], alone[1].cpu())
     assert len(kit.find_outliers(model, found).table) == 14
-    assert workbench.trial(model, found, backend="torch").loss_before == pytest.approx(
-        torch.cat(alone).mean().item(), rel=1e-4
-    )
+    trial = workbench.trial(model, found, backend="torch")
+    assert trial.loss_before == pytest.approx(mean.item(), rel=1e-4)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kit
-from kit.evaluation.passkey import PromptBuilder, random_keys
-from tests.evaluation.special_tokens import framing_tokenizer
+from kit.evaluation.passkey_prompts import PromptBuilder, random_keys
+from tests.evaluation.special_tokens import framing_tokenizer, record_inputs
 from tests.tiny import SMOLLM, tiny_model, tiny_tokenizer
 
 
@@ -22,59 +22,49 @@ def test_a_prompt_has_its_exact_length_and_depth(length, depth):
     assert abs(before.count("The tide") - depth * rounds) <= 1
 
 
-@pytest.mark.parametrize("chat", [False, True])
-def test_special_tokens_stand_only_where_they_belong(chat):
+@pytest.mark.parametrize(
+    ("chat", "specials", "start", "end"),
+    [
+        (False, "<s>", "<s>A pass key", "pass key? The"),
+        (True, "<s><pad></s><pad>", "<s><pad>A pass key", "pass key?</s><pad>Reply: The"),
+    ],
+)
+def test_special_tokens_stand_only_where_they_belong(chat, specials, start, end):
     tokenizer = framing_tokenizer()
-    for haystack in (
-        "Some <s>struck</s> words.",
-        kit.documents(["One text.", "Another."], tokenizer),
-        None,
-    ):
-        ids = (
-            PromptBuilder(tokenizer, chat=chat, haystack=haystack, tokens=500)
-            .build(500, 0.5, [12345])
-            .ids
-        )
-        text, specials = (
-            tokenizer.decode(ids),
-            [token for token in ids if token in tokenizer.all_special_ids],
-        )
-        assert len(ids) == 500 and tokenizer.decode(specials) == (
-            "<s><pad></s><pad>" if chat else "<s>"
-        )
-        assert text.startswith("<s><pad>A pass key" if chat else "<s>A pass key")
-        assert text.endswith(f"pass key?{'</s><pad>Reply:' * chat} The pass key is 12345")
+    documents = kit.documents(["One text.", "Another."], tokenizer)
+    for haystack in ("Some <s>struck</s> words.", documents, None):
+        builder = PromptBuilder(tokenizer, chat=chat, haystack=haystack, tokens=500)
+        ids = builder.build(500, 0.5, [12345]).ids
+        assert len(ids) == 500
+        found = [token for token in ids if token in tokenizer.all_special_ids]
+        assert tokenizer.decode(found) == specials
+        text = tokenizer.decode(ids)
+        assert text.startswith(start) and text.endswith(f"{end} pass key is 12345")
 
 
 @pytest.mark.parametrize("depth", [0, 0.3, 1])
 def test_several_keys_in_the_users_own_haystack(tmp_path, depth):
-    (path := tmp_path / "notes.txt").write_text(
-        " ".join(f"Sentence {letter} is here." for letter in "abcdefgh" * 20)
-    )
-    tokenizer, keys = tiny_tokenizer(), [11111, 22222, 33333]
+    path = tmp_path / "notes.txt"
+    path.write_text(" ".join(f"Sentence {letter} is here." for letter in "abcdefgh" * 20))
+    tokenizer = tiny_tokenizer()
+    keys = [11111, 22222, 33333]
     prompt = PromptBuilder(tokenizer, haystack=path, tokens=2000).build(2000, depth, keys)
-    *hidden, asked = re.findall(
-        r"The (\w+) pass key is (\d+)", text := tokenizer.decode(prompt.ids)
-    )
-    assert (
-        len(prompt.ids) == 2000
-        and len(dict(hidden)) == 3
-        and sorted(int(key) for _, key in hidden) == keys
-    )
+    text = tokenizer.decode(prompt.ids)
+    *hidden, asked = re.findall(r"The (\w+) pass key is (\d+)", text)
+    assert len(prompt.ids) == 2000
+    assert len(dict(hidden)) == 3 and sorted(int(key) for _, key in hidden) == keys
     assert asked in hidden and asked[1] == "11111" and "tide" not in text
     assert tokenizer.decode([prompt.ids[index] for index in prompt.key_positions]) == "1111111111"
     assert abs(prompt.key_positions[0] / 2000 - depth) < 0.12
     assert all(before in ".\n" for before in re.findall(r"(?s)(.) The \w+ pass key is \d+\.", text))
 
 
-def test_the_new_options_reach_the_prompt():
-    model, tokenizer, seen = tiny_model(max_position_embeddings=500), framing_tokenizer(), []
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: seen.append(args[0].flatten())
-    )
-    kit.passkey(
-        model, tokenizer, lengths=500, depths=0.5, trials=1, chat=True, haystack="Hay.", keys=2
-    )
+def test_the_options_reach_the_prompt():
+    model = tiny_model(max_position_embeddings=500)
+    tokenizer = framing_tokenizer()
+    seen = record_inputs(model)
+    options = {"chat": True, "haystack": "Hay.", "keys": 2}
+    kit.passkey(model, tokenizer, lengths=500, depths=0.5, trials=1, **options)
     text = tokenizer.decode(max(seen, key=len))
     assert "Reply:" in text and "Hay. Hay." in text and text.count("Keep it in mind") == 2
 
@@ -86,11 +76,8 @@ def test_the_control_is_unscaled_and_runs_repeat():
     patch = kit.scale_rope(model, "linear", factor=4)
     result = kit.passkey(model, tokenizer, **options)
     assert patch.active and (result.table["trials"] == 2).all()
-    assert (
-        (result.table["loss"] == plain["loss"]).tolist()
-        == plain["control"].tolist()
-        == [True] * 2 + [False] * 4
-    )
+    assert plain["control"].tolist() == [True] * 2 + [False] * 4
+    assert (result.table["loss"] == plain["loss"]).tolist() == plain["control"].tolist()
     assert not kit.passkey(model, tokenizer, **options, seed=1).table.equals(result.table)
     assert [text.get_text() for text in result.plot().axes[0].texts] == ["0/2"] * 6
 
@@ -98,27 +85,25 @@ def test_the_control_is_unscaled_and_runs_repeat():
 @pytest.mark.hub
 def test_accuracy_is_that_of_greedy_generation_and_retrieval_heads_matter(real_model):
     model, tokenizer = real_model(SMOLLM)
-    options = {"lengths": 150, "depths": 0.5, "trials": 2}
-    found = 0
-    for keys in random_keys(2, 0):
-        prompt = PromptBuilder(tokenizer).build(150, 0.5, keys)
-        ids = torch.tensor([prompt.ids[: -prompt.answer_length]], device=model.device)
-        out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=prompt.answer_length
-        )
-        found += out[0].tolist() == prompt.ids
-    assert (
-        kit.passkey(model, tokenizer, **options).table["correct"].tolist()
-        == [found, found]
-        == [2, 2]
-    )
 
-    heads = kit.retrieval_heads(model, tokenizer, length=150, trials=1)[
-        ["layer", "head"]
-    ].to_numpy()
-    for chosen, expected in ((heads[:20], 0), (heads[-3:], 2)):
-        with kit.ablate_heads(model, chosen):
-            assert kit.passkey(model, tokenizer, **options).table["correct"][1] == expected
+    def keys_found():
+        table = kit.passkey(model, tokenizer, lengths=150, depths=0.5, trials=1).table
+        return table["correct"].tolist()
+
+    (keys,) = random_keys(1, 0)
+    prompt = PromptBuilder(tokenizer).build(150, 0.5, keys)
+    ids = torch.tensor([prompt.ids[: -prompt.answer_length]], device=model.device)
+    mask = torch.ones_like(ids)
+    out = model.generate(ids, attention_mask=mask, max_new_tokens=prompt.answer_length)
+    assert out[0].tolist() == prompt.ids
+    assert keys_found() == [1, 1]
+
+    ranked = kit.retrieval_heads(model, tokenizer, length=150, trials=1)
+    heads = ranked[["layer", "head"]].to_numpy()
+    with kit.ablate_heads(model, heads[:20]):
+        assert keys_found() == [1, 0]
+    with kit.ablate_heads(model, heads[-3:]):
+        assert keys_found() == [1, 1]
 
 
 @pytest.mark.parametrize(

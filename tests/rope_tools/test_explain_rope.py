@@ -15,9 +15,8 @@ LLAMA_70B = tiny_config(
 def test_which_pairs_never_finished_a_turn():
     explained = kit.explain_rope(LLAMA_70B, ["linear", "ntk", ("yarn", 8)])
     table = explained.table
-    assert table["full_turn"].tolist() == [
-        math.tau * 1e4 ** (pair / 64) <= 4096 for pair in range(64)
-    ]
+    wavelengths = [math.tau * 1e4 ** (pair / 64) for pair in range(64)]
+    assert table["full_turn"].tolist() == [wavelength <= 4096 for wavelength in wavelengths]
     assert repr(explained).startswith("18 of 64 pairs complete no full rotation in 4,096 tokens.")
     ends = table.iloc[[0, -1]][["stretch, linear", "stretch, ntk", "stretch, yarn x8"]]
     np.testing.assert_allclose(ends, [[4, 1, 1], [4, 4, 8]])
@@ -26,15 +25,13 @@ def test_which_pairs_never_finished_a_turn():
 
 def test_decay_is_the_score_of_a_rotated_vector_on_itself():
     explained = kit.explain_rope(LLAMA_70B, [("yarn", 4)], length=500)
-    speeds, gain = (
-        torch.tensor(explained.pairs["yarn x4"]["frequency"].to_numpy()),
-        1 + 0.1 * math.log(4),
-    )
+    speeds = torch.tensor(explained.pairs["yarn x4"]["frequency"].to_numpy())
+    gain = 1 + 0.1 * math.log(4)
     angles = torch.arange(500)[None, :, None] * speeds
-    rotated = kit.kernels.reference.rope(
-        torch.ones(1, 1, 500, 128).double(), gain * angles.cos(), gain * angles.sin()
-    )
-    scores, start = rotated[0, 0] @ rotated[0, 0, 0] / 128, 1
+    ones = torch.ones(1, 1, 500, 128).double()
+    rotated = kit.kernels.reference.rope(ones, gain * angles.cos(), gain * angles.sin())
+    scores = rotated[0, 0] @ rotated[0, 0, 0] / 128
+    start = 1
     for middle, value in explained.decay["yarn x4"].items():
         stop = round(2 * middle) - start + 1
         assert value == pytest.approx(scores[start:stop].mean().item())
@@ -47,10 +44,9 @@ def test_the_distance_that_each_remapping_uses():
         "sinks": {"window": 4, "sinks": 2},
         "self_extend": {"window": 4, "group": 2},
         "rerope": {"window": 4},
+        "leaky": {"window": 4, "factor": 2},
     }
-    explained = kit.explain_rope(
-        LLAMA_70B, methods | {"leaky": {"window": 4, "factor": 2}}, length=10
-    )
+    explained = kit.explain_rope(LLAMA_70B, methods, length=10)
     expected = {
         "sinks": [0, 1, 2, 3, np.nan, np.nan, np.nan, np.nan, 4, 5],
         "self_extend": [0, 1, 2, 3, 4, 4, 5, 5, 6, 6],
@@ -63,25 +59,23 @@ def test_the_distance_that_each_remapping_uses():
 
 @pytest.mark.parametrize("length", [4097, 10_000, 2**20])
 def test_a_remapping_with_no_options_stays_in_the_trained_range(length):
-    used = kit.explain_rope(
-        LLAMA_70B, ["rerope", "leaky", "self_extend", "sinks"], length=length
-    ).distances.max()
+    kinds = ["rerope", "leaky", "self_extend", "sinks"]
+    used = kit.explain_rope(LLAMA_70B, kinds, length=length).distances.max()
     assert (used < 4096).all() and (used >= 2048).all()
 
 
 @pytest.mark.parametrize("make", [tiny_config, tiny_model])
 def test_a_rotary_embedding_for_each_layer_type_or_none(make):
-    source, rotary = make("gemma3_text"), tiny_model("gemma3_text").model.rotary_emb
-    for layers, buffer in (
-        (None, rotary.full_attention_inv_freq),
-        ("sliding_attention", rotary.sliding_attention_inv_freq),
-    ):
-        explained = kit.explain_rope(
-            source, [{"kind": "linear", "factor": 2, "layers": layers}], layers=layers
-        )
-        np.testing.assert_allclose(
-            explained.pairs["linear x2"]["frequency"], buffer.cpu() / 2, rtol=1e-5
-        )
+    source = make("gemma3_text")
+    rotary = tiny_model("gemma3_text").model.rotary_emb
+    unscaled = {
+        None: rotary.full_attention_inv_freq,
+        "sliding_attention": rotary.sliding_attention_inv_freq,
+    }
+    for layers, frequencies in unscaled.items():
+        scaling = {"kind": "linear", "factor": 2, "layers": layers}
+        pairs = kit.explain_rope(source, [scaling], layers=layers).pairs["linear x2"]
+        np.testing.assert_allclose(pairs["frequency"], frequencies.cpu() / 2, rtol=1e-5)
     with pytest.raises(kit.KitError, match="'full_attention', 'sliding_attention'"):
         kit.explain_rope(source, layers="local")
     with pytest.raises(kit.KitError, match="Pass layers='sliding_attention'"):
