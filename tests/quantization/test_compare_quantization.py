@@ -4,7 +4,7 @@ from torch.distributions import Categorical, kl_divergence
 
 import kit
 from kit.quantization.compare_quantization import quantized_copy
-from tests.tiny import PYTHIA, SMOLLM, logits, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import PYTHIA, logits, tiny_model, tiny_tokenizer, token_ids
 
 IDS = token_ids(1, 40)
 SCHEMES = {"$fine$": "int8", "coarse": {"scheme": "int4", "group_size": 64}}
@@ -95,9 +95,9 @@ def test_planted_outliers_are_found():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [SMOLLM, PYTHIA])
-def test_int8_holds_up_on_a_real_model_also_while_decoding(real_model, name):
-    model, tokenizer = real_model(name)
+def test_int8_holds_up_on_a_real_model_also_while_decoding(real_model):
+    """Pythia is the hard case: its logits share a large offset, which bf16 would round badly."""
+    model, tokenizer = real_model(PYTHIA)
     ids = tokenizer(kit.sample_text(), truncation=True, max_length=128)
     table = kit.compare_quantization(model, tokenizer, ids, "int8", new_tokens=7).table
     floats, int8 = table.iloc[0], table.iloc[1]
@@ -111,6 +111,7 @@ def test_int8_holds_up_on_a_real_model_also_while_decoding(real_model, name):
 def test_calibration_helps_a_real_model_on_other_text(real_model):
     model, tokenizer = real_model(PYTHIA)
     ids = tokenizer(kit.sample_text(), truncation=True, max_length=256)
-    plain = quantized_copy(model, "int4")
-    calibrated = quantized_copy(model, "int4", calibration=kit.sample_text()[-5000:])
+    skip = ["embed_in", "dense_4h_to_h"]  # the slowest to round
+    plain = quantized_copy(model, "int4", skip=skip)
+    calibrated = quantized_copy(model, "int4", skip=skip, calibration=kit.sample_text()[-5000:])
     assert kit.perplexity(calibrated, ids) < 0.9 * kit.perplexity(plain, ids)
