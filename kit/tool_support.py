@@ -1,9 +1,8 @@
-"""`supports`: which of the kit's tools work on a model, found by trying each and putting the model back."""
+"""`supports`: which of the kit's tools work on a model, found by trying each of them."""
 
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache, partial
 
 import pandas as pd
 from torch import nn
@@ -25,27 +24,25 @@ from kit.tracing.trace import trace
 from kit.training.adapters import add_lora, add_prompt
 from kit.training.prepare import prepare_for_training
 
+# A trial raises the error that a tool would. What it returns is never looked at.
+Trial = Callable[[nn.Module], object]
 TOKENS = [1, 2, 3]
 
 
 def _quantize_one_layer(model: nn.Module) -> None:
-    inside, modules = set(layer_stack(model)[0].modules()), dict(find_outer(model).named_modules())
-    linear = next(
-        (
-            name
-            for name, module in modules.items()
-            if module in inside and type(module) is nn.Linear
-        ),
-        "",
-    )
-    path = {linear.rsplit(".", depth)[0] for depth in range(linear.count(".") + 1)} | {""}
-    others = [name for name in modules if name not in path and name.rpartition(".")[0] in path]
-    quantize(model, scheme_of(model) or "int8", skip=others)
+    """Quantize the first linear layer, by skipping all that branches off the path to it."""
+    modules = dict(find_outer(model).named_modules())
+    linears = [module for module in layer_stack(model)[0].modules() if type(module) is nn.Linear]
+    chosen = next((name for name, module in modules.items() if module in linears), "")
+    steps = chosen.split(".")
+    path = {".".join(steps[:depth]) for depth in range(len(steps) + 1)}
+    branches = [name for name in modules if name not in path and name.rpartition(".")[0] in path]
+    quantize(model, scheme_of(model) or "int8", skip=branches)
 
 
 _loss = partial(loss_by_position, input_ids=TOKENS)
 _scaling = partial(rope_patch, kind="linear", factor=2)
-TRIALS: dict[str, list[Callable[[Any], Any]]] = {
+TRIALS: dict[str, list[Trial]] = {
     "generate": [lambda model: checked_options(model, False, {})],
     "trace": [lambda model: trace(model, TOKENS)],
     "attribute": [lambda model: attribute(model, TOKENS)],
@@ -71,20 +68,29 @@ TRIALS: dict[str, list[Callable[[Any], Any]]] = {
 def supports(model: nn.Module) -> pd.DataFrame:
     """Find out which of the kit's tools work on `model`.
 
-    The result has a row for each tool, with the columns `works` and `reason`, the error that the tool would give.
     Each tool is tried on a few tokens. The model is left as it was.
+
+    Args:
+        model: A transformers decoder.
+
+    Returns:
+        A row for each tool, with the columns `works` and `reason`, the error that it would give.
+
+    Example:
+        >>> tools = kit.supports(model)
+        >>> tools.loc[~tools["works"], "reason"]
     """
-    reasons = {
-        trial: _refusal(model, trial)
-        for trial in {trial for trials in TRIALS.values() for trial in trials}
-    }
-    reason = pd.Series(
-        {tool: next(filter(None, map(reasons.get, trials)), "") for tool, trials in TRIALS.items()}
-    )
+    refusal = cache(partial(_refusal, model))  # tools share their trials
+    reasons = {}
+    for tool, trials in TRIALS.items():
+        refusals = filter(None, map(refusal, trials))
+        reasons[tool] = next(refusals, "")
+    reason = pd.Series(reasons)
     return pd.DataFrame({"works": reason == "", "reason": reason}).rename_axis("tool")
 
 
-def _refusal(model: nn.Module, trial: Callable[[object], object]) -> str:
+def _refusal(model: nn.Module, trial: Trial) -> str:
+    """The message of the `KitError` that `trial` raises, or "" if it raises none."""
     restore = snapshot(model)
     try:
         with (

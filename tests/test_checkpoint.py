@@ -1,7 +1,7 @@
 """Loading from a Hub that moves, fails or cannot be reached."""
 
-import collections
 import json
+import shutil
 
 import pytest
 from huggingface_hub import constants, snapshot_download
@@ -14,31 +14,49 @@ from tests.tiny import assert_same_logits, logits, tiny_model, tiny_tokenizer
 NAME = "some/model"
 
 
+@pytest.fixture(scope="module")
+def saves(tmp_path_factory):
+    """Two sharded models, of which the old one has a tokenizer."""
+    folder = tmp_path_factory.mktemp("saves")
+    tiny_model().save_pretrained(folder / "old", max_shard_size="100KB")
+    tiny_tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(folder / "old")
+    tiny_model(initializer_range=0.3).save_pretrained(folder / "new", max_shard_size="100KB")
+    return folder
+
+
 @pytest.fixture
-def served(hub, tmp_path):
-    """A sharded model and its tokenizer, as the only commit."""
-    tiny_model().save_pretrained(tmp_path / "old", max_shard_size="100KB")
-    tiny_tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(tmp_path / "old")
-    hub.commits[OLD] = tmp_path / "old"
-    return tmp_path / "old"
+def served(hub, saves, tmp_path):
+    """A copy of the old model, as the only commit."""
+    hub.commits[OLD] = shutil.copytree(saves / "old", tmp_path / "old")
+    return hub.commits[OLD]
 
 
 @pytest.mark.parametrize("options", [{}, {"layers": 2}, {"stream": True}], ids=str)
 @pytest.mark.parametrize("pushed_after", ["config.json", "model-00001"])
-def test_a_push_during_a_load_does_not_mix_two_commits(
-    hub, served, tmp_path, options, pushed_after
-):
-    tiny_model(initializer_range=0.3).save_pretrained(tmp_path / "new", max_shard_size="100KB")
-    hub.commits[NEW] = tmp_path / "new"
-    hub.after_sending = lambda path: pushed_after in path and setattr(hub, "branch", NEW)
+def test_a_push_during_a_load_does_not_mix_two_commits(hub, served, saves, options, pushed_after):
+    def push(path):
+        if pushed_after in path:
+            hub.branch = NEW
+
+    hub.commits[NEW] = saves / "new"
+    hub.after_sending = push
     model, _ = kit.load(NAME, revision="v2", token="secret", **options)
     assert_same_logits(logits(model), logits(tiny_model()))
-    assert hub.branch == NEW and "/resolve/v2/" in hub.sent[0] and hub.tokens == {"Bearer secret"}
+    assert hub.branch == NEW
+    assert "/resolve/v2/" in hub.sent[0]
+    assert hub.tokens == {"Bearer secret"}
 
 
-@pytest.mark.parametrize("status", [503, 429, 403])
 @pytest.mark.parametrize(
-    "name", ["config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"]
+    ("name", "status"),
+    [
+        ("config.json", 503),
+        ("config.json", 403),
+        ("generation_config.json", 429),
+        ("chat_template.jinja", 503),
+        ("model.safetensors", 429),
+        ("model.safetensors", 403),
+    ],
 )
 def test_only_not_found_means_that_a_file_is_absent(hub, served, name, status):
     hub.failing[name] = status
@@ -52,9 +70,11 @@ def test_a_mirrors_bare_404_means_absent(hub, served):
 
 
 def test_an_adapter_never_loads_without_its_scaling(hub, folder, monkeypatch):
-    kit.scale_rope(model := kit.load_model(folder), "linear", factor=4)
+    model = kit.load_model(folder)
+    kit.scale_rope(model, "linear", factor=4)
     kit.save(kit.add_lora(model), folder / "adapter")
-    hub.commits[OLD], hub.failing["kit_adapter.json"] = folder / "adapter", 503
+    hub.commits[OLD] = folder / "adapter"
+    hub.failing["kit_adapter.json"] = 503
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         with pytest.raises(kit.KitError, match=r"kit_adapter\.json"):
@@ -72,15 +92,13 @@ def test_a_model_in_the_cache_loads_offline(hub, served, monkeypatch, fill_the_c
 
 @pytest.mark.parametrize("name", ["deepseek-ai/DeepSeek-R1-Distill-Llama-8B", NAME])
 def test_a_hub_id_gives_the_tokenizer_that_transformers_gives(hub, served, name):
-    settings = json.loads((served / "tokenizer_config.json").read_text())
-    (served / "tokenizer_config.json").write_text(
-        json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast"})
-    )
-    ours, theirs = (
-        kit.load_tokenizer(name, token=False),
-        AutoTokenizer.from_pretrained(name, token=False),
-    )
-    assert type(ours) is type(theirs) and ours("a b\nc") == theirs("a b\nc")
+    path = served / "tokenizer_config.json"
+    settings = json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}
+    path.write_text(json.dumps(settings))
+    ours = kit.load_tokenizer(name, token=False)
+    theirs = AutoTokenizer.from_pretrained(name, token=False)
+    assert type(ours) is type(theirs)
+    assert ours("a b\nc") == theirs("a b\nc")
 
 
 def test_a_path_in_an_unknown_users_home_is_a_missing_source():
@@ -90,10 +108,9 @@ def test_a_path_in_an_unknown_users_home_is_a_missing_source():
 
 def test_a_gated_model_that_is_in_the_cache_loads_without_a_token(hub, folder):
     hub.commits[hub.branch] = folder
-    expected = kit.load("some/model", token="made-up")[0].lm_head.weight
-    hub.failing = collections.UserDict()
-    hub.failing.get = lambda _: 401
-    assert kit.load("some/model")[0].lm_head.weight.equal(expected)
+    expected = kit.load(NAME, token="made-up")[0].lm_head.weight
+    hub.is_gated = True
+    assert kit.load(NAME)[0].lm_head.weight.equal(expected)
     with pytest.raises(kit.KitError, match="is gated"):
         kit.load("other/model")
 

@@ -13,6 +13,8 @@ from kit.display.figures import GREY, as_png, colour, figure_and_axes, legend_un
 from kit.display.widgets import Panel, compact, row
 
 LONGEST = 2**31
+LARGEST_BATCH = 2**20
+HATCH = "///"
 
 
 def plot_memory(
@@ -21,36 +23,42 @@ def plot_memory(
     """A bar for each row of `MemoryEstimate.table`, joined with its `lengths`."""
     figure, ax = figure_and_axes(ax, 8.5, 1.6 + 0.3 * len(table))
     rows = range(len(table))
-    hatch = ["///" if past else "" for past in table["max_length"] < length]
-    ax.barh(rows, table["weights_gb"], color=colour(0), hatch=hatch)
-    bars = ax.barh(rows, table["cache_gb"], left=table["weights_gb"], color=colour(4), hatch=hatch)
-    totals = [
-        f"{total:,.1f}" + ("" if fits else ", too large")
-        for total, fits in table[["total_gb", "fits"]].to_numpy()
-    ]
+    weights = table["weights_gb"]
+    hatches = [HATCH if is_past else "" for is_past in table["max_length"] < length]
+    ax.barh(rows, weights, color=colour(0), hatch=hatches)
+    bars = ax.barh(rows, table["cache_gb"], left=weights, color=colour(4), hatch=hatches)
+    totals = list(map(_total_label, table["total_gb"], table["fits"]))
     ax.bar_label(bars, totals, padding=3, fontsize="small", bbox={"color": "white", "pad": 0})
-    line = ax.axvline(memory_gb, color=GREY, linestyle="--", label="memory")
-    ax.set_yticks(
-        rows,
-        [label if len(label) < 40 else "..." + label[-36:] for label in table.index],
-        parse_math=False,
-    )
-    ax.set(xlabel="GB", xlim=(0, 1.3 * max(table["total_gb"].max(), memory_gb)), title=title)
+    limit = ax.axvline(memory_gb, color=GREY, linestyle="--", label="memory")
+
+    widest = max(table["total_gb"].max(), memory_gb)
+    ax.set(xlabel="GB", xlim=(0, 1.3 * widest), title=title)
+    ax.set_yticks(rows, [_shortened(label) for label in table.index], parse_math=False)
     ax.invert_yaxis()
-    longest = [
-        "any" if tokens == LONGEST else f"{tokens:,}" if tokens else "none"
-        for tokens in table["longest"]
-    ]
-    ax.secondary_yaxis("right", ylabel="most tokens that fit").set_yticks(rows, longest)
-    past = Patch(facecolor="white", hatch="///", label="past its length limit")
+    right = ax.secondary_yaxis("right", ylabel="most tokens that fit")
+    right.set_yticks(rows, [_tokens_label(tokens) for tokens in table["longest"]])
+
     handles = [
         Patch(color=colour(0), label="weights"),
         Patch(color=colour(4), label="KV cache"),
-        line,
+        limit,
     ]
-    handles += [past] * any(hatch)
+    if any(hatches):
+        handles.append(Patch(facecolor="white", hatch=HATCH, label="past its length limit"))
     legend_under(ax, handles=handles, ncols=4)
     return figure
+
+
+def _total_label(total_gb: float, fits: bool) -> str:
+    return f"{total_gb:,.1f}" if fits else f"{total_gb:,.1f}, too large"
+
+
+def _tokens_label(tokens: int) -> str:
+    return {0: "none", LONGEST: "any"}.get(tokens, f"{tokens:,}")
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) < 40 else "..." + label[-36:]
 
 
 class MemoryPanel(Panel):
@@ -60,8 +68,9 @@ class MemoryPanel(Panel):
         self, plot: Callable[..., Figure], length: int, dtype: str, batch: int, memory_gb: float
     ) -> None:
         super().__init__(self._redraw)
-        dtypes = list(dict.fromkeys(["float32", "bfloat16", "int8", "int4", dtype]))
         self._plot = plot
+        dtypes = list(dict.fromkeys(["float32", "bfloat16", "int8", "int4", dtype]))
+        most_memory = max(1e6, math.ceil(memory_gb))
         self.controls = {
             "length": widgets.BoundedIntText(
                 length, min=1, max=LONGEST, description="tokens", **compact(170)
@@ -70,14 +79,10 @@ class MemoryPanel(Panel):
                 options=dtypes, value=dtype, description="weights", **compact(160)
             ),
             "batch": widgets.BoundedIntText(
-                batch, min=1, max=2**20, description="batch", **compact(120)
+                batch, min=1, max=LARGEST_BATCH, description="batch", **compact(120)
             ),
             "memory_gb": widgets.BoundedFloatText(
-                memory_gb,
-                min=0,
-                max=max(1e6, math.ceil(memory_gb)),
-                description="memory (GB)",
-                **compact(180),
+                memory_gb, min=0, max=most_memory, description="memory (GB)", **compact(180)
             ),
         }
         self.picture = widgets.Image(format="png", layout={"width": "765px", "max_width": "100%"})
@@ -86,5 +91,7 @@ class MemoryPanel(Panel):
         self._redraw()
 
     def _redraw(self) -> None:
-        figure = self._plot(**{name: control.value for name, control in self.controls.items()})
-        self.picture.value = self.snapshot.value = as_png(figure)
+        settings = {name: control.value for name, control in self.controls.items()}
+        picture = as_png(self._plot(**settings))
+        self.picture.value = picture
+        self.snapshot.value = picture

@@ -5,10 +5,12 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from kit.config.fields import ROPE_GROUPS, unquote
+from kit.config.fields import ROPE_GROUPS, Values, nested, unquote, without, without_nulls
 from kit.rope.from_config import FULL_ATTENTION, TRAINED_LENGTH
+from kit.rope.spec import KINDS_WITH_TRAINED_LENGTH
 
-# Each field's spellings in transformers' configs. A class that maps the first onto its own spelling is not listed.
+# Each field's spellings in transformers' configs. The spelling of a class that maps the first onto
+# its own is not listed.
 FIELD_KEYS = {
     "num_layers": ("num_hidden_layers",),
     "hidden_size": ("hidden_size",),
@@ -63,8 +65,9 @@ OTHER_LISTS = (
     "moe_layers",
     "architectures",
 )
+KIND_KEYS = ("rope_type", "type")
 WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
-# What a new scaling leaves as it was, with the spellings that each may have outside the RoPE parameters.
+# What a new scaling leaves as it was, with each one's spellings outside the RoPE parameters.
 UNSCALED = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
@@ -73,98 +76,104 @@ UNSCALED = {
 
 
 def value_of(config: PreTrainedConfig, field: str) -> Any:
-    """What a transformers config holds for a spec's `field`, or None."""
+    """What a transformers config holds for a spec's `field`, or None. Its type is the field's."""
     values = (getattr(config, key, None) for key in FIELD_KEYS[field])
     return next((value for value in values if value is not None), None)
 
 
-def as_config_keys(overrides: Mapping[str, object], keys: Collection[str]) -> dict[str, Any]:
-    """`overrides`, with each field's name replaced by its spelling among a config class's `keys`."""
-
-    def spelling(name: str) -> str:
-        spellings = FIELD_KEYS.get(name, (name,))
-        return next(
-            (key for key in spellings if key in keys), name if name in keys else spellings[0]
-        )
-
-    spelled = {spelling(str(name)): value for name, value in overrides.items()}
+def as_config_keys(overrides: Values, keys: Collection[str]) -> dict[str, object]:
+    """`overrides`, with each field's name replaced by its spelling among a class's `keys`."""
+    spelled = {_spelling(str(name), keys): value for name, value in overrides.items()}
     if spelled.get("sliding_window") and "use_sliding_window" in keys:
-        return {"use_sliding_window": True} | spelled
+        spelled.setdefault("use_sliding_window", True)
     return spelled
 
 
+def _spelling(name: str, keys: Collection[str]) -> str:
+    spellings = FIELD_KEYS.get(name, (name,))
+    return next((key for key in (*spellings, name) if key in keys), spellings[0])
+
+
 def overridden(
-    values: Mapping[str, object],
-    overrides: Mapping[str, object],
-    config_class: type[PreTrainedConfig],
-) -> dict[str, Any]:
+    values: Values, overrides: Values, config_class: type[PreTrainedConfig], origin: str
+) -> dict[str, object]:
     """A config's `values` with `overrides`, which are named by config keys."""
-    own_name = config_class.attribute_map.get
-    overrides = {own_name(key, key): value for key, value in overrides.items()}
-    values = {
-        own_name(key, key) if own_name(key) in overrides else key: value
-        for key, value in values.items()
-    }
-    depth = own_name("num_hidden_layers", "num_hidden_layers")
-    before, after = (unquote(one.get(depth)) for one in (values, overrides))
-    if isinstance(before, int) and isinstance(after, int) and after < before:
-        values |= per_layer_lists(values, before, slice(after))
+    own_names = config_class.attribute_map
+    overrides = {own_names.get(key, key): value for key, value in overrides.items()}
+    renames = {key: own for key, own in own_names.items() if own in overrides}
+    values = {renames.get(key, key): value for key, value in values.items()}
+
+    depth_key = own_names.get("num_hidden_layers", "num_hidden_layers")
+    old_depth = unquote(values.get(depth_key))
+    new_depth = unquote(overrides.get(depth_key))
+    if isinstance(old_depth, int) and isinstance(new_depth, int) and new_depth < old_depth:
+        values |= per_layer_lists(values, old_depth, slice(new_depth))
     if hasattr(config_class, "use_sliding_window") and overrides.keys() & WINDOW_KEYS:
         values.pop("layer_types", None)  # which such a class derives from those keys
     if "torch_dtype" in overrides:
         values.pop("dtype", None)
-    plain = {key: value for key, value in overrides.items() if not key.startswith(ROPE_GROUPS)}
-    return _with_rope_overrides(values, overrides) | plain
+
+    in_rope_groups = [key for key in overrides if key.partition(".")[0] in ROPE_GROUPS]
+    return _with_rope_overrides(values, overrides, origin) | without(overrides, *in_rope_groups)
 
 
-def per_layer_lists(values: Mapping[str, object], layers: int, kept: slice) -> dict[str, Any]:
+def per_layer_lists(values: Values, layers: int, kept: slice) -> dict[str, list | tuple]:
     """The `kept` part of each list in a config that has an entry for each of its `layers`."""
+    lists = {key: value for key, value in values.items() if isinstance(value, list | tuple)}
     return {
-        key: value[kept]
-        for key, value in values.items()
-        if isinstance(value, list | tuple)
-        and len(value) == layers
-        and not key.endswith(OTHER_LISTS)
+        key: entries[kept]
+        for key, entries in lists.items()
+        if len(entries) == layers and not key.endswith(OTHER_LISTS)
     }
 
 
-def _with_rope_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, object]:
+def _with_rope_overrides(values: Values, overrides: Values, origin: str) -> dict[str, object]:
     """The RoPE parameters end up in one group, where they win over every other spelling."""
-    changes = {
-        key.partition(".")[2]: value
-        for key, value in overrides.items()
-        if key.startswith(ROPE_GROUPS)
-    }
-    is_replaced = changes.pop("", ...) is not ...
-    changes |= {
-        name: overrides[key] for name, keys in UNSCALED.items() for key in keys if key in overrides
-    }
-    groups = [layer.get(group) or {} for layer in (values, overrides) for group in ROPE_GROUPS]
-    if not (changes or is_replaced):
-        return values
-    if not all(isinstance(group, Mapping) for group in groups):
-        return values | dict(overrides)  # to be refused by name when it is checked
-    old, new = {**groups[0], **groups[1]}, {**groups[2], **groups[3]}
-    values = {key: value for key, value in values.items() if key not in ROPE_GROUPS}
-    if any(isinstance(one, Mapping) for one in new.values()):
+    is_replaced = any(group in overrides for group in ROPE_GROUPS)
+    single_changes = _single_rope_changes(overrides)
+    if not (is_replaced or single_changes):
+        return dict(values)
+    old = _rope_group(values, origin)
+    new = _rope_group(overrides, origin)
+    values = without(values, *ROPE_GROUPS)
+    if any(isinstance(one, Mapping) for one in new.values()):  # a group for each layer type
         return values | {"rope_parameters": old | new}
 
-    by_type = FULL_ATTENTION in old
-    own = old[FULL_ATTENTION] if by_type else old
-    dropped = {"type", "rope_type"} if {"type", "rope_type"} & changes.keys() else set()
-    own = {
-        key: value
-        for key, value in own.items()
-        if key not in dropped and (key in UNSCALED or not is_replaced)
-    }
-    own = {key: value for key, value in (own | new | changes).items() if value is not None}
-    for name in UNSCALED.keys() & (new | changes).keys():
-        values = {key: value for key, value in values.items() if key not in UNSCALED[name]}
-    if TRAINED_LENGTH in own and TRAINED_LENGTH in new | changes:
-        values[TRAINED_LENGTH] = own[TRAINED_LENGTH]
-        if own.get("rope_type", own.get("type")) not in ("yarn", "llama3", "longrope"):
-            del own[TRAINED_LENGTH]
-    if by_type:
-        return values | {"rope_parameters": old | {FULL_ATTENTION: own}}
+    is_by_type = FULL_ATTENTION in old
+    kept = nested(old, FULL_ATTENTION, origin) if is_by_type else old
+    if is_replaced:
+        kept = {key: value for key, value in kept.items() if key in UNSCALED}
+    if single_changes.keys() & KIND_KEYS:
+        kept = without(kept, *KIND_KEYS)
+    changes = new | single_changes
+    parameters = without_nulls({**kept, **changes})
+
+    for name in UNSCALED.keys() & changes.keys():
+        values = without(values, *UNSCALED[name])
+    if changes.get(TRAINED_LENGTH) is not None:
+        values[TRAINED_LENGTH] = changes[TRAINED_LENGTH]
+        kind = parameters.get("rope_type", parameters.get("type"))
+        if kind not in KINDS_WITH_TRAINED_LENGTH:
+            del parameters[TRAINED_LENGTH]
+    if is_by_type:
+        return values | {"rope_parameters": old | {FULL_ATTENTION: parameters}}
     # Under its older name, every class knows which of its layers a single scaling is for.
-    return values | {"rope_scaling": own or None}
+    return values | {"rope_scaling": parameters or None}
+
+
+def _single_rope_changes(overrides: Values) -> dict[str, object]:
+    """The overrides of one RoPE parameter each, such as "rope_scaling.factor" or "rope_theta"."""
+    changes = {}
+    for key, value in overrides.items():
+        group, _, name = key.partition(".")
+        if group in ROPE_GROUPS and name:
+            changes[name] = value
+    for name, spellings in UNSCALED.items():
+        for key in spellings:
+            if key in overrides:
+                changes[name] = overrides[key]
+    return changes
+
+
+def _rope_group(values: Values, origin: str) -> dict[str, object]:
+    return {**nested(values, "rope_parameters", origin), **nested(values, "rope_scaling", origin)}

@@ -14,7 +14,7 @@ from kit.checkpoint import ADAPTER_CONFIG, WEIGHT_NAMES, Checkpoint, open_checkp
 from kit.config.empty_model import empty_model
 from kit.config.open_config import OpenedConfig, open_config
 from kit.config.own_keys import set_patch_keys
-from kit.config.registry import find_preset
+from kit.config.presets import find_preset
 from kit.devices import Device, DType, choose_device, choose_dtype, dtype_name
 from kit.errors import KitError
 from kit.loading.glm_tokenizer import CHATGLM3_STOPS

@@ -1,1 +1,1 @@
-"""Rotary position embeddings as numbers: their specs, scalings and remappings. Nothing here sees a model."""
+"""Rotary position embeddings as numbers: specs, scalings and remappings. None sees a model."""

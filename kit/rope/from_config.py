@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import RopeParameters
 
 from kit.errors import KitError
 from kit.rope.spec import PARAMETERS, RopeSpec, check_theta, with_scaling
@@ -13,55 +13,71 @@ FULL_ATTENTION = "full_attention"
 TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def rope_parameters_by_type(config: PreTrainedConfig) -> dict[str | None, Mapping[str, Any]]:
-    """The `rope_parameters` of each layer type that rotates. A config with one set for all layers has the key None."""
+def rope_parameters_by_type(config: PreTrainedConfig) -> dict[str | None, RopeParameters]:
+    """The `rope_parameters` of each layer type that rotates.
+
+    A config with one set for all layers has the key None.
+    """
     parameters = getattr(config, "rope_parameters", None) or {}
     by_type = {name: one for name, one in parameters.items() if isinstance(one, Mapping)}
-    return by_type or ({None: parameters} if parameters.get("rope_theta") is not None else {})
+    if not by_type and parameters.get("rope_theta") is not None:
+        return {None: parameters}
+    return by_type
 
 
 def lengths_of(
-    config: PreTrainedConfig, parameters: Mapping[str, Any] | None = None
+    config: PreTrainedConfig, parameters: RopeParameters | None = None
 ) -> tuple[int | None, int | None]:
-    """The length that a model was trained to before any scaling, and the length that its config claims.
+    """The length that a model was trained to before any scaling, and the one its config claims.
 
-    `parameters` are those of one layer type, by default the full-attention layers. A model with no limit, such as
-    Mamba, gives None twice.
+    `parameters` are those of one layer type, by default the full-attention layers. A model with no
+    limit, such as Mamba, gives None twice.
     """
-    by_type = rope_parameters_by_type(config)
-    if parameters is None:
-        parameters = by_type.get(FULL_ATTENTION) or next(iter(by_type.values()), {})
-    claimed = getattr(config, "max_position_embeddings", None) or getattr(
-        config, "max_seq_len", None
-    )
+    usual = getattr(config, "max_position_embeddings", None)
+    claimed = usual or getattr(config, "max_seq_len", None)
     if claimed is None or claimed < 1:
         return None, None
-    dual_chunks = getattr(config, "dual_chunk_attention_config", None) or {}
-    outer, inner = getattr(config, TRAINED_LENGTH, None), parameters.get(TRAINED_LENGTH)
-    # transformers prefers the outer key, unless each layer type has parameters of its own.
-    stated = (outer or inner if None in by_type else inner or outer) or dual_chunks.get(
-        TRAINED_LENGTH
-    )
-    # Vicuna-16k and LongChat keep the trained length under the usual key, and the scaled one under their own.
+    if parameters is None:
+        parameters = _main_parameters(config)
+    trained = _stated_trained_length(config, parameters) or claimed
+
+    # Vicuna-16k and LongChat keep the trained length under the usual key, and the scaled one here.
     scaled = getattr(config, "max_sequence_length", None)
     if parameters.get("rope_type") == "linear" and scaled == claimed * parameters["factor"]:
-        return stated or claimed, scaled
-    return stated or claimed, claimed
+        return trained, scaled
+    return trained, claimed
+
+
+def _main_parameters(config: PreTrainedConfig) -> RopeParameters:
+    """Those of the full-attention layers, or else the first. They are empty without a RoPE."""
+    by_type = rope_parameters_by_type(config)
+    return by_type.get(FULL_ATTENTION) or next(iter(by_type.values()), {})
+
+
+def _stated_trained_length(config: PreTrainedConfig, parameters: RopeParameters) -> int | None:
+    outer = getattr(config, TRAINED_LENGTH, None)
+    inner = parameters.get(TRAINED_LENGTH)
+    dual_chunks = getattr(config, "dual_chunk_attention_config", None) or {}
+    # transformers prefers the outer key, unless each layer type has parameters of its own.
+    first, second = (outer, inner) if None in rope_parameters_by_type(config) else (inner, outer)
+    return first or second or dual_chunks.get(TRAINED_LENGTH)
 
 
 def supported_length(config: PreTrainedConfig) -> float:
     """The length that a model was trained or scaled for, or infinity if its config names none."""
-    claimed, by_type = lengths_of(config)[1] or math.inf, rope_parameters_by_type(config)
-    dynamic = [
-        rope.get("factor") or 1 for rope in by_type.values() if rope.get("rope_type") == "dynamic"
-    ]
-    return round(claimed * max(dynamic)) if dynamic else claimed
+    _, claimed = lengths_of(config)
+    if claimed is None:
+        return math.inf
+    ropes = rope_parameters_by_type(config).values()
+    factors = [rope.get("factor") or 1 for rope in ropes if rope.get("rope_type") == "dynamic"]
+    return round(claimed * max(factors, default=1))
 
 
-def is_ordinary(parameters: Mapping[str, object]) -> bool:
-    """Whether a `RopeSpec` can describe these `rope_parameters`. With `alpha`, Hunyuan uses a formula of its own."""
+def is_ordinary(parameters: RopeParameters) -> bool:
+    """Whether a `RopeSpec` can describe these `rope_parameters`."""
     kind = parameters.get("rope_type", "default")
-    return kind in PARAMETERS and not (kind == "dynamic" and parameters.get("alpha"))
+    is_hunyuans_formula = kind == "dynamic" and parameters.get("alpha")
+    return kind in PARAMETERS and not is_hunyuans_formula
 
 
 def rope_of(
@@ -71,75 +87,89 @@ def rope_of(
     pairing: str,
     pairs: int | None = None,
 ) -> RopeSpec:
-    """The rotary embedding that a text config gives the layers of `layer_type`, by default the full-attention ones.
+    """The RoPE that a text config gives the layers of `layer_type`, by default full attention.
 
-    A config with one rotary embedding gives it for any `layer_type`. `pairs` is the number of frequencies in the
-    model's rotary module, which settles the width: some classes ignore `partial_rotary_factor`.
+    A config with one RoPE gives it for any `layer_type`. `pairs` is the number of frequencies in
+    the model's rotary module, which settles the width: some classes ignore `partial_rotary_factor`.
     """
-    origin, by_type = type(config).__name__, rope_parameters_by_type(config)
+    origin = type(config).__name__
     layer_type = layer_type or default_layer_type(config)
-    if (parameters := by_type.get(None) or by_type.get(layer_type)) is None:
-        others = (
-            f" for {layer_type!r} layers, only for {', '.join(map(repr, by_type))}"
-            if by_type
-            else ""
-        )
-        raise KitError(f"{origin} has no rotary embedding{others}.")
+    parameters = _parameters_for(config, layer_type)
     kind = parameters.get("rope_type", "default")
     if not is_ordinary(parameters):
         raise KitError(
-            f"{origin} has a {kind} rotary embedding of its own design, which the kit cannot describe."
+            f"{origin} has a {kind} rotary embedding of its own design, which the kit cannot "
+            "describe."
         )
     trained, claimed = lengths_of(config, parameters)
     if trained is None or claimed is None:
         raise KitError(
             f"{origin} has no max_position_embeddings, so its trained length is unknown."
         )
-    width = 2 * pairs if pairs else _rotary_width(layer_config(config, layer_type), parameters)
-    if width < 2 or width % 2:
-        raise KitError(
-            f"head_dim times partial_rotary_factor is {width}, which is not a whole number of pairs."
-        )
+    if kind == "dynamic":
+        trained = claimed  # where transformers starts this scaling, whatever else the config says
 
+    width = 2 * pairs if pairs else _rope_width(layer_config(config, layer_type), parameters)
     theta = check_theta("rope_parameters.rope_theta", parameters.get("rope_theta"))
-    # transformers starts dynamic scaling at the claimed length, whatever else the config says.
-    rope = RopeSpec(
-        "default", theta, 1.0, width, pairing, claimed if kind == "dynamic" else trained
-    )
+    rope = RopeSpec("default", theta, 1.0, width, pairing, trained)
     if kind == "default":
         return rope
-    given = dict(parameters)
-    if kind == "longrope" and config.model_type == "phimoe":  # other classes ignore this key
-        given["attention_factor"] = given.get("long_mscale")
-    if None not in by_type:
-        given.pop(
-            "truncate", None
-        )  # transformers reads it only from a config with one rotary embedding
-    if given.get("factor") is None and kind in ("yarn", "longrope"):
-        given["factor"] = max(claimed / trained, 1.0)
-    return with_scaling(rope, kind, given.get("factor"), given, "rope_parameters.")
+
+    followed = _as_followed(config, parameters)
+    factor = parameters.get("factor")
+    if factor is None and kind in ("yarn", "longrope"):
+        factor = max(claimed / trained, 1.0)
+    return with_scaling(rope, kind, factor, followed, "rope_parameters.")
+
+
+def _parameters_for(config: PreTrainedConfig, layer_type: str) -> RopeParameters:
+    by_type = rope_parameters_by_type(config)
+    parameters = by_type.get(None) or by_type.get(layer_type)
+    if parameters is not None:
+        return parameters
+    fault = f"{type(config).__name__} has no rotary embedding"
+    if not by_type:
+        raise KitError(f"{fault}.")
+    raise KitError(f"{fault} for {layer_type!r} layers, only for {', '.join(map(repr, by_type))}.")
+
+
+def _as_followed(config: PreTrainedConfig, parameters: RopeParameters) -> RopeParameters:
+    """`parameters` as transformers reads them."""
+    followed = dict(parameters)
+    if parameters["rope_type"] == "longrope" and config.model_type == "phimoe":
+        followed["attention_factor"] = parameters.get("long_mscale")  # other classes ignore it
+    if None not in rope_parameters_by_type(config):
+        followed.pop("truncate", None)  # which is read only from a config with one RoPE
+    return followed
+
+
+def _rope_width(config: PreTrainedConfig, parameters: RopeParameters) -> int:
+    width = getattr(config, "qk_rope_head_dim", None)  # under latent attention
+    if not width:
+        width = int(head_size(config) * parameters.get("partial_rotary_factor", 1.0))
+    if width < 2 or width % 2:
+        raise KitError(
+            f"head_dim times partial_rotary_factor is {width}, which is not a whole number of "
+            "pairs."
+        )
+    return width
 
 
 def default_layer_type(config: PreTrainedConfig) -> str:
     """The only layer type that has a rotary embedding, or else full attention."""
-    types = list(filter(None, rope_parameters_by_type(config)))
+    types = [name for name in rope_parameters_by_type(config) if name]
     return types[0] if len(types) == 1 else FULL_ATTENTION
 
 
 def layer_config(
     config: PreTrainedConfig, layer_type: str | None = FULL_ATTENTION
 ) -> PreTrainedConfig:
-    """`config` as the first layer of `layer_type` sees it. Gemma 4's head size, for one, differs by layer."""
+    """`config` as the first layer of `layer_type` sees it. Gemma 4's head size differs by layer."""
     if not getattr(config, "is_heterogeneous", False):
         return config
     types = getattr(config, "layer_types", None) or []
-    return config.per_layer_config[types.index(layer_type) if layer_type in types else 0]
-
-
-def _rotary_width(config: PreTrainedConfig, parameters: Mapping[str, Any]) -> int:
-    if latent := getattr(config, "qk_rope_head_dim", None):
-        return latent
-    return int(head_size(config) * parameters.get("partial_rotary_factor", 1.0))
+    index = types.index(layer_type) if layer_type in types else 0
+    return config.per_layer_config[index]
 
 
 def head_size(config: PreTrainedConfig) -> int:

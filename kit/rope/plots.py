@@ -16,17 +16,13 @@ def plot_wavelengths(
 ) -> Figure:
     """Each pair's wavelength under each named scaling, against the trained length."""
     ax = _by_pair(ax, pairs, "wavelength", "The wavelength of each pair")
-    ax.axhline(
-        trained_length, color=GREY, linestyle="--", label=f"trained length ({trained_length:,})"
-    )
+    label = f"trained length ({trained_length:,})"
+    ax.axhline(trained_length, color=GREY, linestyle="--", label=label)
     first = next(iter(pairs.values()))
-    if len(unfinished := first.index[~first["full_turn"]]):
-        ax.axvspan(
-            unfinished[0] - 0.5,
-            unfinished[-1] + 0.5,
-            color="0.9",
-            label="no full rotation in training",
-        )
+    unfinished = first.index[~first["full_turn"]]
+    if not unfinished.empty:
+        edges = (unfinished[0] - 0.5, unfinished[-1] + 0.5)
+        ax.axvspan(*edges, color="0.9", label="no full rotation in training")
     return finish(ax, legend_below=True, yscale="log", ylabel="wavelength (tokens)")
 
 
@@ -38,11 +34,7 @@ def plot_stretch(pairs: Mapping[str, pd.DataFrame], *, ax: Axes | None = None) -
 
 def _by_pair(ax: Axes | None, pairs: Mapping[str, pd.DataFrame], column: str, title: str) -> Axes:
     _, ax = figure_and_axes(ax)
-    draw_columns(
-        ax,
-        pd.DataFrame({label: frame[column] for label, frame in pairs.items()}),
-        marker="o",
-        markersize=3,
-    )
+    lines = pd.DataFrame({label: frame[column] for label, frame in pairs.items()})
+    draw_columns(ax, lines, marker="o", markersize=3)
     ax.set(xlabel=PAIR, title=title)
     return ax

@@ -1,14 +1,16 @@
-"""`Remapping`: the distances that attention uses in place of long ones, so that all lie in the trained range.
+"""`Remapping`: the distances that attention uses in place of those beyond the trained range.
 
-ReRoPE and Leaky ReRoPE are from Su (2023), Self-Extend from Jin et al. (2024), and attention sinks from StreamingLLM
-(Xiao et al., 2023). Positions may be NumPy arrays or tensors, and count from a text's first real token.
+ReRoPE and Leaky ReRoPE are from Su (2023), and Self-Extend is from Jin et al. (2024). "sinks" keeps
+a text's first tokens in view, as StreamingLLM does (Xiao et al., 2023). Positions count from a
+text's first real token.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NotRequired, TypedDict, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_integer, check_number
 
@@ -19,13 +21,29 @@ REMAPPINGS = {
     "self_extend": ("group", "damping"),
     "sinks": ("sinks",),
 }
+# The option that shrinks far distances. Left out, it is chosen to reach a length.
+DIVISORS = {"leaky": "factor", "self_extend": "group"}
+LARGEST = 2**30
 USUAL_SINKS = 4
 USUAL_REACH = 4  # times the trained length
+
+Positions = TypeVar("Positions", np.ndarray, Tensor)
+
+
+class RemappingOptions(TypedDict):
+    """The keywords of `kit.remap_positions`."""
+
+    kind: str
+    window: int
+    factor: NotRequired[float]
+    group: NotRequired[int]
+    sinks: NotRequired[int]
+    damping: NotRequired[float]
 
 
 @dataclass(frozen=True)
 class Remapping:
-    """A key less than `window` tokens before its query keeps its distance. Any other key is a far key."""
+    """A key less than `window` tokens before its query keeps its distance. Any other is far."""
 
     kind: str
     window: int
@@ -35,7 +53,7 @@ class Remapping:
     sinks: int = 0
     damping: float = 0.0
 
-    def far_query_positions(self, positions: Any) -> Any:
+    def far_query_positions(self, positions: Positions) -> Positions:
         """Where queries stand when they read far keys."""
         match self.kind:
             case "rerope":
@@ -46,7 +64,7 @@ class Remapping:
                 return positions // self.group + self.window - self.window // self.group
         return positions.clip(max=self.sinks + self.window - 1)
 
-    def far_key_positions(self, positions: Any) -> Any:
+    def far_key_positions(self, positions: Positions) -> Positions:
         """Where keys stand when they are read from afar."""
         match self.kind:
             case "rerope":
@@ -58,13 +76,17 @@ class Remapping:
         return positions
 
     def distances(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """The distance that is used from each query to each key, as they broadcast. It is NaN for a hidden key."""
+        """The distance that is used from each query to each key, as they broadcast.
+
+        It is NaN for a hidden key.
+        """
         true = queries - keys
+        is_far = true >= self.window
+        is_hidden = true < 0
+        if self.kind == "sinks":
+            is_hidden |= is_far & (keys >= self.sinks)
         far = self.far_query_positions(queries) - self.far_key_positions(keys)
-        hidden = (true < 0) | (
-            (self.kind == "sinks") & (true >= self.window) & (keys >= self.sinks)
-        )
-        return np.where(hidden, np.nan, np.where(true < self.window, true, far))
+        return np.where(is_hidden, np.nan, np.where(is_far, far, true))
 
     @property
     def reach(self) -> float:
@@ -73,20 +95,25 @@ class Remapping:
         if room <= 0 or room < self.sinks:
             return self.trained_length
         if self.kind == "leaky":
-            return max(self.window + math.floor((room - 1) * self.factor) + 1, self.trained_length)
+            longest_distance = self.window + math.floor((room - 1) * self.factor)
+            return max(longest_distance + 1, self.trained_length)
         if self.kind == "self_extend":
             return (room + self.window // self.group) * self.group
         return math.inf
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The keywords of `kit.remap_positions`."""
-        chosen = {
-            name: getattr(self, name)
-            for name in REMAPPINGS[self.kind]
-            if name != "damping" or self.damping
-        }
-        return {"kind": self.kind, "window": self.window, **chosen}
+    def options(self) -> RemappingOptions:
+        options = RemappingOptions(kind=self.kind, window=self.window)
+        match self.kind:
+            case "leaky":
+                options["factor"] = self.factor
+            case "self_extend":
+                options["group"] = self.group
+            case "sinks":
+                options["sinks"] = self.sinks
+        if self.damping:
+            options["damping"] = self.damping
+        return options
 
 
 def new_remapping(
@@ -99,42 +126,46 @@ def new_remapping(
 ) -> Remapping:
     """Check the arguments of `kit.remap_positions`, and choose the ones that were left out."""
     kind = check_choice("kind", kind, REMAPPINGS)
-    options = {
-        name: value
-        for name, value in options.items()
-        if value is not None and (name, value) != ("damping", 0)
-    }
-    if unknown := sorted(options.keys() - REMAPPINGS[kind]):
-        raise KitError(
-            f"{kind} has no {unknown[0]}=. It takes {', '.join(('window', *REMAPPINGS[kind]))}."
-        )
-    length = (
-        USUAL_REACH * trained_length
-        if length is None
-        else check_integer("length", length, high=2**30)
-    )
-    sinks = (
-        check_integer("sinks", options.get("sinks", USUAL_SINKS), low=0, high=2**30)
-        if kind == "sinks"
-        else 0
-    )
+    options = _given_options(kind, options)
+    if length is not None:
+        length = check_integer("length", length, high=LARGEST)
+
+    if kind == "sinks":
+        sinks = check_integer("sinks", options.get("sinks", USUAL_SINKS), low=0, high=LARGEST)
+        usual_window = trained_length - sinks
+    else:
+        sinks = 0
+        usual_window = trained_length // 2
     if window is None:
-        window = max(trained_length - sinks if kind == "sinks" else trained_length // 2, 1)
-    window = check_integer("window", window, high=2**30)
+        window = max(usual_window, 1)
+    window = check_integer("window", window, high=LARGEST)
     damping = check_number("damping", options.get("damping", 0), low=0, high=100)
 
-    needed = {"leaky": "factor", "self_extend": "group"}.get(kind)
     room = trained_length - window
-    if room < 2 and (damping or (needed and needed not in options)):
+    needs_divisor = kind in DIVISORS and DIVISORS[kind] not in options
+    if room < 2 and (damping or needs_divisor):
         raise KitError(
-            f"A window of {window:,} leaves no room for far keys within the trained length, {trained_length:,}. "
-            "Choose a smaller one, such as half of that length."
+            f"A window of {window:,} leaves no room for far keys within the trained length, "
+            f"{trained_length:,}. Choose a smaller one, such as half of that length."
         )
-    if needed and needed not in options:
-        options[needed] = max(math.ceil((length - window) / (room - 1)), 1)
+    if needs_divisor:
+        reach = USUAL_REACH * trained_length if length is None else length
+        options[DIVISORS[kind]] = max(math.ceil((reach - window) / (room - 1)), 1)
     factor = check_number("factor", options.get("factor", 1), low=1)
-    group = check_integer("group", options.get("group", 1), high=2**30)
+    group = check_integer("group", options.get("group", 1), high=LARGEST)
     return Remapping(kind, window, trained_length, factor, group, sinks, damping)
+
+
+def _given_options(kind: str, options: dict[str, object]) -> dict[str, object]:
+    """The options that are not at their defaults, which must all be `kind`'s own."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if given.get("damping") == 0:
+        del given["damping"]
+    unknown = given.keys() - REMAPPINGS[kind]
+    if unknown:
+        known = ", ".join(["window", *REMAPPINGS[kind]])
+        raise KitError(f"{kind} has no {min(unknown)}=. It takes {known}.")
+    return given
 
 
 def describe_remapping(kind: str, **options: object) -> str:

@@ -266,7 +266,7 @@ def _pieces(name: str, model: nn.Module, texts: TokenIds, length: int) -> list[T
 def _with_factors(yarn: RopeSpec, factors: list[float]) -> RopeSpec:
     """Texts within the trained length keep their unscaled frequencies."""
     *pair_factors, attention_factor = factors
-    params = {
+    params: dict[str, float | tuple[float, ...]] = {
         "short_factor": (1.0,) * yarn.pairs,
         "long_factor": tuple(pair_factors),
         "attention_factor": attention_factor,

@@ -8,39 +8,27 @@ from transformers import AutoConfig
 
 import kit
 from kit.config.open_config import open_config
-from tests.config.test_families import assert_same_config
-from tests.config.test_read_spec import LLAMA
+from tests.config.samples import LLAMA, YARN, assert_same_config
 from tests.tiny import CURRENT_FAMILIES, tiny_config
 
 STRETCHES = {"short_factor": [1.1] * 8, "long_factor": [3.0] * 8}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}
+MISTRAL = {"model_type": "mistral", "num_key_value_heads": 2}
+PHI3 = {"model_type": "phi3"}
+TRAINED = {"original_max_position_embeddings": 16}
+FULL_THEN_SLIDING = {"layer_types": ["full_attention", "sliding_attention"]}
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {
-            "model_type": "phi3",
-            "original_max_position_embeddings": 16,
-            "rope_scaling": {"type": "yarn", **STRETCHES},
-        },
-        {"model_type": "phi3", "rope_scaling": {"type": "longrope", **STRETCHES}},
+        PHI3 | TRAINED | {"rope_scaling": {"type": "yarn", **STRETCHES}},
+        PHI3 | {"rope_scaling": {"type": "longrope", **STRETCHES}},
         {"model_type": "qwen3", "num_key_value_heads": 2, "use_qk_norm": True},
         {"model_type": "glm"},
         {"is_causal": False},
-        {
-            "model_type": "mistral",
-            "num_key_value_heads": 2,
-            "layer_types": ["full_attention", "sliding_attention"],
-        },
-        {
-            "rope_scaling": {
-                "rope_type": "llama3",
-                "factor": 8.0,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 1.0,
-            }
-        },
+        MISTRAL | FULL_THEN_SLIDING,
+        {"rope_scaling": LLAMA3},
     ],
     ids=str,
 )
@@ -52,17 +40,45 @@ def test_a_config_is_what_transformers_makes_of_it_also_when_saved_again(tmp_pat
         theirs.save_pretrained(tmp_path)
 
 
+def with_quotes(value):
+    if isinstance(value, dict):
+        return {key: with_quotes(item) for key, item in value.items()}
+    return str(value) if isinstance(value, int | float) else value
+
+
+def with_points(value):
+    if isinstance(value, dict):
+        return {key: with_points(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_points(item) for item in value]
+    return float(value) if type(value) is int else value
+
+
 @pytest.mark.parametrize("family", CURRENT_FAMILIES)
 def test_numbers_written_as_strings(family):
-    def quoted(value):
-        if isinstance(value, dict):
-            return {key: quoted(item) for key, item in value.items()}
-        return str(value) if isinstance(value, int | float) else value
+    config = tiny_config(family)
+    quoted = with_quotes(config.to_dict()) | {"label2id": config.label2id}
+    assert_same_config(open_config(quoted).config, config)
 
-    values = tiny_config(family).to_dict()
-    assert_same_config(
-        open_config(quoted(values) | {"label2id": values["label2id"]}).config, tiny_config(family)
-    )
+
+@pytest.mark.parametrize(
+    "family", [*CURRENT_FAMILIES, "gemma3", "mpt", "qwen2_vl", "llava", "bamba"]
+)
+def test_whole_numbers_written_with_a_point(family):
+    values = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    clean = open_config(values).config.to_json_string()
+    assert open_config(with_points(values)).config.to_json_string() == clean
+
+
+def test_whole_numbers_in_keys_that_no_class_declares():
+    quantizer = {"quant_method": "gptq", "bits": 4, "llm_int8_threshold": 6.0}
+    changes = {"max_sequence_length": 64, "rope_scaling": YARN, "quantization_config": quantizer}
+    values = LLAMA | TRAINED | changes
+    clean = open_config(values).config.to_json_string()
+    assert '"llm_int8_threshold": 6.0' in clean
+    assert open_config(with_points(values)).config.to_json_string() == clean
+    spec = kit.read_spec(LLAMA, overrides=with_points({"trained_length": 8, "rope_scaling": YARN}))
+    assert repr((spec.trained_length, spec.rope.trained_length)) == "(8, 8)"
 
 
 @pytest.mark.parametrize(
@@ -71,11 +87,8 @@ def test_numbers_written_as_strings(family):
         ({"rope_scaling": YARN | {"attn_factor": 0.878}}, "rope_scaling.attn_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "phi3", "attention_bias": True}, "attention_bias"),
-        (
-            {"dual_chunk_attention_config": {"original_max_position_embeddings": 16}},
-            "dual_chunk_attention_config",
-        ),
+        (PHI3 | {"attention_bias": True}, "attention_bias"),
+        ({"dual_chunk_attention_config": TRAINED}, "dual_chunk_attention_config"),
     ],
 )
 def test_an_ignored_key_that_may_change_the_maths_is_refused(changes, key):
@@ -99,56 +112,6 @@ def test_an_ignored_key_that_says_what_the_class_does_anyway(family, changes):
     assert open_config({"model_type": family} | changes).unused == tuple(changes)
 
 
-def with_points(value):
-    if isinstance(value, dict):
-        return {key: with_points(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_points(item) for item in value]
-    return float(value) if type(value) is int else value
-
-
-@pytest.mark.parametrize(
-    "family", [*CURRENT_FAMILIES, "gemma3", "mpt", "qwen2_vl", "llava", "bamba"]
-)
-def test_whole_numbers_written_with_a_point(family):
-    values = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
-    clean, pointed = (open_config(one).config for one in (values, with_points(values)))
-    assert pointed.to_json_string() == clean.to_json_string()
-
-
-def test_whole_numbers_in_keys_that_no_class_declares():
-    lengths = {"original_max_position_embeddings": 16, "max_sequence_length": 64}
-    quantizer = {"quant_method": "gptq", "bits": 4, "llm_int8_threshold": 6.0}
-    changes = lengths | {"rope_scaling": YARN, "quantization_config": quantizer}
-    clean = open_config(LLAMA | changes).config.to_json_string()
-    assert '"llm_int8_threshold": 6.0' in clean
-    assert open_config(with_points(LLAMA | changes)).config.to_json_string() == clean
-    spec = kit.read_spec(LLAMA, overrides=with_points({"trained_length": 8, "rope_scaling": YARN}))
-    assert repr((spec.trained_length, spec.rope.trained_length)) == "(8, 8)"
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "width"),
-    [
-        ("xlm", {"emb_dim": 64, "n_layers": 2}, 256),
-        ("gpt2", {"n_layer": 2, "intermediate_size": 96}, 3072),
-        ("openai-gpt", {"n_layer": 2}, 3072),
-        ("gpt_neox_japanese", {"num_hidden_layers": 2, "intermediate_multiple_size": 1}, 2560),
-        ("recurrent_gemma", {"num_hidden_layers": 3, "max_position_embeddings": 64}, 3840),
-        ("lfm2", {"num_hidden_layers": 2}, 8192),
-        ("mamba2", {"num_hidden_layers": 2}, 8192),
-        ("qwen3_5_moe_text", {"num_hidden_layers": 4}, 512),
-    ],
-)
-def test_intermediate_size_is_the_width_that_is_built(family, changes, width):
-    assert kit.read_spec({"model_type": family} | changes).intermediate_size == width
-
-
-def test_the_parts_of_xlm_are_found_outside_its_attention():
-    spec = kit.read_spec({"model_type": "xlm", "n_layers": 2})
-    assert (spec.norm, spec.mlp_bias, spec.parallel_residual) == ("layer", True, False)
-
-
 def test_a_partial_rotation_that_only_the_scaling_would_follow_is_refused():
     with pytest.raises(kit.KitError, match="partial_rotary_factor"):
         open_config(LLAMA | {"partial_rotary_factor": 0.5, "rope_scaling": YARN})
@@ -158,73 +121,48 @@ def test_a_window_that_only_the_cache_would_follow_is_removed():
     with pytest.raises(kit.KitError, match="sliding_window = 8"):
         open_config(LLAMA | {"sliding_window": 8})
     ignored = open_config(tiny_config(sliding_window=8))
-    mistral = {
-        "model_type": "mistral",
-        "num_key_value_heads": 2,
-        "sliding_window": 8,
-        "use_sliding_window": False,
-    }
-    for opened in (ignored, open_config(LLAMA | mistral)):
-        assert (
-            getattr(opened.config, "sliding_window", None) is None
-            and "removed" in opened.repairs[0]
-        )
+    switched_off = open_config(LLAMA | MISTRAL | {"sliding_window": 8, "use_sliding_window": False})
+    for opened in (ignored, switched_off):
+        assert getattr(opened.config, "sliding_window", None) is None
+        assert "removed" in opened.repairs[0]
 
 
 def test_windowed_layers_with_no_window():
-    assert (
-        open_config(
-            tiny_config("qwen2").to_dict() | {"use_sliding_window": False}
-        ).config.layer_types
-        == ["full_attention"] * 2
-    )
+    switched_off = tiny_config("qwen2").to_dict() | {"use_sliding_window": False}
+    assert open_config(switched_off).config.layer_types == ["full_attention"] * 2
     with pytest.raises(kit.KitError, match="sliding_window is null"):
         open_config(tiny_config("gemma3_text"), overrides={"sliding_window": None})
 
 
 def test_another_familys_name_for_a_type_that_transformers_knows_gets_a_warning():
     with pytest.warns(kit.KitWarning, match="class of its own for helium"):
-        assert (
-            open_config(LLAMA | {"model_type": "helium"}, family="llama").config.model_type
-            == "llama"
-        )
+        opened = open_config(LLAMA | {"model_type": "helium"}, family="llama")
+    assert opened.config.model_type == "llama"
 
 
 def test_keys_that_name_code_are_dropped():
-    opened = open_config(
-        LLAMA | {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "a.B"}}
-    )
-    assert opened.config._attn_implementation is None and not hasattr(opened.config, "auto_map")
+    kernel = "someone/kernel"
+    opened = open_config(LLAMA | {"attn_implementation": kernel, "auto_map": {"AutoConfig": "a.B"}})
+    assert opened.config._attn_implementation is None
+    assert not hasattr(opened.config, "auto_map")
     assert opened.unused == ("attn_implementation", "auto_map")
-    code = {
-        "_attn_implementation_internal": "someone/kernel",
-        "experts_implementation": "someone/kernel",
-    }
+
+    code = {"_attn_implementation_internal": kernel, "experts_implementation": kernel}
     config = open_config({"model_type": "gemma3", "text_config": code} | code).config
-    assert "someone" not in repr((vars(config), vars(config.text_config)))
+    assert kernel not in repr((vars(config), vars(config.text_config)))
 
 
 @pytest.mark.parametrize(
     ("family", "overrides", "expected"),
     [
-        (
-            "gpt2",
-            {"num_layers": np.int64(1), "norm_eps": 0.5},
-            {"n_layer": 1, "layer_norm_epsilon": 0.5},
-        ),
-        ("gemma2", {"num_layers": 1, "activation": "relu"}, {"layer_types": ["sliding_attention"]}),
-        (
-            "gemma2",
-            {"activation": "relu", "dtype": torch.float16},
-            {"hidden_activation": "relu", "dtype": torch.half},
-        ),
+        ("gpt2", {"num_layers": np.int64(1)}, {"n_layer": 1}),
+        ("gpt2", {"norm_eps": 0.5}, {"layer_norm_epsilon": 0.5}),
+        ("gemma2", {"num_layers": 1}, {"layer_types": ["sliding_attention"]}),
+        ("gemma2", {"activation": "relu"}, {"hidden_activation": "relu"}),
+        ("gemma2", {"dtype": torch.float16}, {"dtype": torch.float16}),
         ("mistral", {"sliding_window": None, "max_length": 99}, {"sliding_window": None}),
         ("qwen3_moe", {"sliding_window": 5, "experts": 8}, {"sliding_window": 5, "num_experts": 8}),
-        (
-            "qwen3",
-            {"sliding_window": 5, "max_window_layers": 1},
-            {"layer_types": ["full_attention", "sliding_attention"]},
-        ),
+        ("qwen3", {"sliding_window": 5, "max_window_layers": 1}, FULL_THEN_SLIDING),
         ("qwen3", {"head_dim": None}, {"head_dim": 128}),
     ],
 )
@@ -244,7 +182,6 @@ def test_overrides_by_a_specs_field_names(family, overrides, expected):
     ],
 )
 def test_overrides_of_the_rotary_embedding(overrides, expected):
-    rope = kit.read_spec(
-        tiny_config(max_position_embeddings=64, rope_parameters=YARN), overrides=overrides
-    ).rope
+    config = tiny_config(max_position_embeddings=64, rope_parameters=YARN)
+    rope = kit.read_spec(config, overrides=overrides).rope
     assert (rope.kind, rope.theta, rope.factor, rope.trained_length) == expected

@@ -7,44 +7,45 @@ import kit
 from kit.rope.from_config import rope_of
 from tests.tiny import tiny_config
 
+YARN_OPTIONS = {
+    "beta_fast": st.floats(4, 64),
+    "beta_slow": st.floats(0.5, 4),
+    "truncate": st.booleans(),
+    "attention_factor": st.floats(0.5, 2),
+    "mscale": st.floats(0, 2),
+    "mscale_all_dim": st.floats(0, 2),
+}
+
 
 @st.composite
 def rope_parameters(draw):
     kind = draw(st.sampled_from(["linear", "dynamic", "yarn", "llama3", "longrope"]))
     share = draw(st.sampled_from([0.25, 0.5, 1.0]))
-    stretches = st.lists(st.floats(1, 8), min_size=int(8 * share), max_size=int(8 * share))
-    own = {
-        "yarn": st.fixed_dictionaries(
-            {},
-            optional={
-                "beta_fast": st.floats(4, 64),
-                "beta_slow": st.floats(0.5, 4),
-                "truncate": st.booleans(),
-                "attention_factor": st.floats(0.5, 2),
-                "mscale": st.floats(0, 2),
-                "mscale_all_dim": st.floats(0, 2),
-            },
-        ),
-        "llama3": st.fixed_dictionaries(
-            {"low_freq_factor": st.floats(0.5, 2), "high_freq_factor": st.floats(3, 9)}
-        ),
-        "longrope": st.fixed_dictionaries({"short_factor": stretches, "long_factor": stretches}),
-    }
-    common = {
+    parameters = {
+        "rope_type": kind,
         "rope_theta": draw(st.floats(100, 1e6)),
         "factor": draw(st.floats(1, 32)),
         "partial_rotary_factor": share,
     }
-    return {"rope_type": kind} | common | draw(own.get(kind, st.just({})))
+    if kind == "yarn":
+        parameters |= draw(st.fixed_dictionaries({}, optional=YARN_OPTIONS))
+    elif kind == "llama3":
+        parameters["low_freq_factor"] = draw(st.floats(0.5, 2))
+        parameters["high_freq_factor"] = draw(st.floats(3, 9))
+    elif kind == "longrope":
+        pairs = int(8 * share)
+        stretches = st.lists(st.floats(1, 8), min_size=pairs, max_size=pairs)
+        parameters["short_factor"] = draw(stretches)
+        parameters["long_factor"] = draw(stretches)
+    return parameters
 
 
 @settings(max_examples=150)
 @given(rope_parameters(), st.sampled_from([16, 2048]), st.integers(1, 10_000))
 def test_frequencies_are_those_of_transformers(parameters, trained, length):
     config = tiny_config("gpt_neox", rope_parameters=parameters, max_position_embeddings=trained)
-    expected, attention_factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](
-        config, seq_len=length
-    )
+    compute = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
+    expected, attention_factor = compute(config, seq_len=length)
     rope = rope_of(config, pairing="halves")
     np.testing.assert_allclose(rope.frequencies(length), expected, rtol=2e-5)
     np.testing.assert_allclose(rope.attention_factor, attention_factor)

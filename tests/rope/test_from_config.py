@@ -19,12 +19,14 @@ BY_TYPE = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
+LINEAR = {"rope_type": "linear", "factor": 4.0}
 LATENT = {
     "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 16,
     "v_head_dim": 12,
     "kv_lora_rank": 16,
     "q_lora_rank": 16,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
 }
 
 
@@ -35,20 +37,16 @@ LATENT = {
         ("gpt_neox", {}, "full_attention"),
         ("gemma3_text", BY_TYPE, "full_attention"),
         ("gemma3_text", BY_TYPE, "sliding_attention"),
-        (
-            "deepseek_v3",
-            LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
-            None,
-        ),
+        ("deepseek_v3", LATENT, None),
     ],
 )
 def test_the_frequencies_are_those_of_the_models_own_module(family, changes, layer_type):
     model = tiny_model(family, **changes)
-    rope, rotary = rope_of(model.config, layer_type, pairing="halves"), model.base_model.rotary_emb
+    rope = rope_of(model.config, layer_type, pairing="halves")
+    rotary = model.base_model.rotary_emb
     prefix = "" if hasattr(rotary, "inv_freq") else f"{layer_type}_"
-    np.testing.assert_allclose(
-        rope.frequencies(), getattr(rotary, f"{prefix}inv_freq").cpu(), rtol=1e-5
-    )
+    expected = getattr(rotary, f"{prefix}inv_freq").cpu()
+    np.testing.assert_allclose(rope.frequencies(), expected, rtol=1e-5)
     assert rope.attention_factor == pytest.approx(getattr(rotary, f"{prefix}attention_scaling"))
 
 
@@ -62,10 +60,7 @@ def test_a_config_with_no_rotary_embedding():
     [
         ({}, (16, 16)),
         ({"rope_parameters": YARN}, (4, 16)),
-        (
-            {"rope_parameters": {"rope_type": "linear", "factor": 4.0}, "max_sequence_length": 64},
-            (16, 64),
-        ),
+        ({"rope_parameters": LINEAR, "max_sequence_length": 64}, (16, 64)),
         ({"max_sequence_length": 64}, (16, 16)),
         ({"dual_chunk_attention_config": {"original_max_position_embeddings": 8}}, (8, 16)),
     ],
