@@ -42,8 +42,17 @@ CHANGES_THE_MATHS = re.compile(
 )
 MULTIPLIERS = ("factor", "rotary_pct", "multiplier", "scale", "ratio", "scale_emb")
 ROPE_SWITCH = re.compile(r"(use_)?(rope|rotary)(_pos_emb|_embeddings?)?")
-# Settings that describe what a class's code always does, as (model_type, key, value).
-BUILT_IN = [("gpt_oss", "swiglu_limit", 7)]
+# Settings in published configs that need no support, as (model_type, key, value). Each says what
+# the class's code always does, apart from Nemotron-H's theta: that model has no RoPE.
+HARMLESS = [
+    ("glm_moe_dsa", "indexer_rope_interleave", True),
+    ("glm_moe_dsa", "rope_interleave", True),
+    ("gpt_oss", "swiglu_limit", 7),
+    ("hunyuan_v1_dense", "use_qk_norm", True),
+    ("hunyuan_v1_moe", "use_qk_norm", True),
+    ("minimax_m2", "qk_norm_type", "per_layer"),
+    ("nemotron_h", "rope_theta", 10_000),
+]
 # transformers' cache follows these even where the model ignores them, so decoding would differ from
 # a plain pass.
 CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
@@ -133,13 +142,16 @@ def _may_change_the_maths(key: str, value: object, config: PreTrainedConfig) -> 
         return all(rope.get("attention_factor") != value for rope in ropes)
     if key.endswith(MULTIPLIERS):
         return value != 1
+    if key == "swa_rope_theta":
+        sliding = rope_parameters_by_type(config).get("sliding_attention", {})
+        return sliding.get("rope_theta") != value
     if ROPE_SWITCH.fullmatch(key):
         return not (ropes or vars(config).get("rotary_dim"))
     if key.endswith("use_swiglu"):
         return value_of(config, "activation") not in (None, "silu")
     if key == "sliding_window" and isinstance(value, int):
         return value < supported_length(config)
-    return (config.model_type, key, value) not in BUILT_IN
+    return (config.model_type, key, value) not in HARMLESS
 
 
 def _is_switched_on(key: str, value: object, config: PreTrainedConfig) -> bool:

@@ -106,10 +106,29 @@ def test_an_ignored_key_that_may_change_the_maths_is_refused(changes, key):
         ("lfm2", {"block_use_swiglu": True}),
         ("stablelm", {"rotary_scaling_factor": 1.0}),
         ("llama", {"sliding_window": 2**20}),
+        ("glm_moe_dsa", {"indexer_rope_interleave": True, "rope_interleave": True}),
+        ("hunyuan_v1_dense", {"use_qk_norm": True}),
+        ("mimo_v2_flash", {"swa_rope_theta": 10_000}),
+        ("minimax_m2", {"qk_norm_type": "per_layer"}),
+        ("nemotron_h", {"rope_theta": 10_000}),
     ],
 )
 def test_an_ignored_key_that_says_what_the_class_does_anyway(family, changes):
     assert open_config({"model_type": family} | changes).unused == tuple(changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [("mimo_v2_flash", "swa_rope_theta", 500), ("minimax_m2", "qk_norm_type", "per_head")],
+)
+def test_the_same_key_is_refused_where_it_asks_for_something_else(family, key, value):
+    with pytest.raises(kit.KitError, match=f"{key} = "):
+        open_config({"model_type": family, key: value})
+
+
+def test_an_override_that_only_starts_like_a_rope_group_is_refused():
+    with pytest.raises(kit.KitError, match="no setting 'rope_scaling_factor'"):
+        open_config(tiny_config(rope_parameters=YARN), overrides={"rope_scaling_factor": 2})
 
 
 def test_a_partial_rotation_that_only_the_scaling_would_follow_is_refused():
