@@ -31,7 +31,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import ModelOutput
 
 import kit
-from kit.patches.scale_rope import SCALING_KEYS
+from kit.patches.rope_config import SCALING_KEYS
 from tools.tiny_configs import VOCAB, tiny_configs
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"

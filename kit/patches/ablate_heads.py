@@ -1,5 +1,6 @@
 """`ablate_heads`: switching attention heads off."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -27,34 +28,56 @@ class Ablation:
 
 
 def ablate_heads(
-    model: nn.Module, heads: Iterable[tuple[int, int]] | pd.DataFrame, *, name: str = "ablate_heads"
+    model: nn.Module,
+    heads: Iterable[tuple[int, int]] | pd.DataFrame | pd.Series,
+    *,
+    name: str = "ablate_heads",
 ) -> Patch:
     """Set the output of each (layer, head) to zero, ahead of the layer's output projection.
 
-    `heads` is a list of pairs, which may be empty, or rows of a table with `layer` and `head`, such as those of
-    `trace.head_scores()`. A second call replaces the first, unless it has another `name`.
+    Args:
+        model: The model to patch.
+        heads: A list of (layer, head) pairs, which may be empty, or rows of a table with `layer`
+            and `head`, such as those of `trace.head_scores()`.
+        name: A second call replaces the first, unless it has another name.
+
+    Returns:
+        The active patch. Undo it, or use it in a `with` block.
+
+    Example:
+        >>> with kit.ablate_heads(model, [(0, 1), (-1, 2)]):
+        ...     kit.perplexity(model, ids)
     """
-    depth = len(layer_stack(model))
+    asked = _heads_by_layer(heads, len(layer_stack(model)))
+    layers = attention_layers(model, asked) if asked else []
+    steps = []
+    pairs = []
+    for layer in layers:
+        count = layer.heads.count
+        chosen = sorted({check_index("head", head, count) for head in asked[layer.index]})
+        steps.append((layer.attention, Ablation(tuple(chosen))))
+        pairs += [f"({layer.index}, {head})" for head in chosen]
+    details = {"(layer, head)": ", ".join(pairs) if pairs else "none"}
+    return Patch(name, model, steps=steps, unsaved=True, details=details)._apply()
+
+
+def _heads_by_layer(
+    heads: Iterable[tuple[int, int]] | pd.DataFrame | pd.Series, depth: int
+) -> dict[int, list[int]]:
+    by_layer = defaultdict(list)
     try:
-        if isinstance(heads, pd.DataFrame | pd.Series):
-            is_one_row = isinstance(heads, pd.Series) and "layer" in heads.index
-            table = heads.to_frame().T if is_one_row else heads.reset_index()
-            heads = table[["layer", "head"]].astype(int).to_numpy().tolist()
-        asked = [(check_index("layer", layer, depth), head) for layer, head in heads]
+        pairs = _pairs_in(heads) if isinstance(heads, pd.DataFrame | pd.Series) else heads
+        for layer, head in pairs:
+            by_layer[check_index("layer", layer, depth)].append(head)
     except (TypeError, ValueError, KeyError) as error:
         raise KitError(
             f"heads must be a list of (layer, head) pairs, such as [(3, 6)]; got {heads!r:.200}."
         ) from error
-    steps, pairs = [], []
-    for layer in attention_layers(model, [index for index, _ in asked]) if asked else ():
-        chosen = sorted(
-            {
-                check_index("head", head, layer.heads.count)
-                for index, head in asked
-                if index == layer.index
-            }
-        )
-        steps.append((layer.attention, Ablation(tuple(chosen))))
-        pairs += [str((layer.index, head)) for head in chosen]
-    details = {"(layer, head)": ", ".join(pairs) or "none"}
-    return Patch(name, model, steps=steps, unsaved=True, details=details)._apply()
+    return by_layer
+
+
+def _pairs_in(rows: pd.DataFrame | pd.Series) -> list[tuple[int, int]]:
+    """A Series is either one row of a table, or a column that has the pairs as its index."""
+    is_one_row = isinstance(rows, pd.Series) and "layer" in rows.index
+    table = rows.to_frame().T if is_one_row else rows.reset_index()
+    return list(table[["layer", "head"]].astype(int).itertuples(index=False))

@@ -17,6 +17,14 @@ from kit.patches.passes import Passes, numbered
 from kit.patches.scalar_mods import ScalarMod
 from kit.patches.tensor_mods import TensorMod
 
+STAGES = {
+    "qkv_mod": Stage.QKV,
+    "score_mod": Stage.SCORES,
+    "mask_mod": Stage.SCORES,
+    "row_mod": Stage.SCORES,
+    "output_mod": Stage.OUTPUT,
+}
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -32,7 +40,7 @@ class Edit:
 
     @property
     def stage(self) -> Stage:
-        return {"qkv_mod": Stage.QKV, "output_mod": Stage.OUTPUT}.get(self.mod.role, Stage.SCORES)
+        return STAGES[self.mod.role]
 
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
         call = self._with_indices(call)
@@ -57,14 +65,11 @@ class Edit:
         has_cache = call.q.shape[2] < keys
         # Such a mask does not say where a cache's keys lie. Behind tuned tokens, the pass does.
         has_every_key = current.mask is not None and current.mask.shape[1] == keys
-        if (
-            call.dense_mask is not None
-            and has_cache
-            and not has_every_key
-            and self.stage != Stage.OUTPUT
-        ):
+        keys_are_lost = call.dense_mask is not None and has_cache and not has_every_key
+        if keys_are_lost and self.stage != Stage.OUTPUT:
             raise KitError(
-                f"edit_attention does not support a KV cache together with a mask with holes. {NO_HOLES}."
+                "edit_attention does not support a KV cache together with a mask with holes. "
+                f"{NO_HOLES}."
             )
         if call.chunked and call.position_ids is None and current.position_ids is not None:
             call = replace(call, position_ids=current.position_ids.to(call.q.device))
@@ -75,6 +80,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Numbered:
+    """`mod` as a call takes it. `numbers` are those of `Passes.text_numbers`."""
+
     mod: ScalarMod
     numbers: Tensor | None
 
@@ -116,10 +123,10 @@ def _edit_output(
 
 def _edit_qkv(mod: TensorMod, numbers: Tensor | None, call: AttentionCall) -> AttentionCall:
     if call.q.shape[2] < call.k.shape[2] and not is_capturing(call.q):
-        filled = (
-            int(call.q_start - call.k_start) + call.q.shape[2]
-        )  # a static cache ends in empty slots
-        call = replace(call.with_parts(k=call.k[:, :, :filled]), v=call.v[:, :, :filled])
+        # A static cache ends in empty slots.
+        filled = int(call.q_start - call.k_start) + call.q.shape[2]
+        call = call.with_parts(k=call.k[:, :, :filled])
+        call = replace(call, v=call.v[:, :, :filled])
     queries, keys = call.text.tuned_queries, call.text.tuned_keys
 
     def with_edited(q: Tensor, k: Tensor, v: Tensor) -> AttentionCall:

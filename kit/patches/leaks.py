@@ -21,7 +21,7 @@ Outcome = Callable[..., Tensor]  # what the model goes on to use, given the edit
 
 @dataclass(frozen=True)
 class RecordedCall:
-    """`inputs` are the tensors that the function got and may have written to, with their `values`."""
+    """`inputs` are what the function got and may have written to, and `values` what they held."""
 
     recording: Recording
     inputs: Sequence[Tensor]
@@ -75,15 +75,17 @@ class RecordedCall:
             raise
         except (RuntimeError, IndexError, ValueError):  # its shapes depend on the values
             return False
-        others = [~_for(x, changed) for x in before]
-        if all(
-            a[:, :, kept].equal(b[:, :, kept])
-            for a, b, kept in zip(before, after, others, strict=True)
-        ):
+        if all(_same_elsewhere(old, new, changed) for old, new in zip(before, after, strict=True)):
             return False
         # A change may cancel out, as a shift of all keys or of a row of scores does in the softmax.
         old, new = (self.outcome(*outputs)[:, :, ~changed] for outputs in (before, after))
-        return _differ(old, new, max(LEAST_CHANGE, 4 * torch.finfo(self.values[0].dtype).eps))
+        rounding = 4 * torch.finfo(self.values[0].dtype).eps
+        return _differ(old, new, max(LEAST_CHANGE, rounding))
+
+
+def _same_elsewhere(old: Tensor, new: Tensor, changed: Tensor) -> bool:
+    others = ~_for(old, changed)
+    return old[:, :, others].equal(new[:, :, others])
 
 
 def _keeps_tokens_apart(operation: Operation, inputs: list[Tensor]) -> bool:
@@ -128,6 +130,7 @@ def _disturbed(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _differ(old: Tensor, new: Tensor, tolerance: float) -> bool:
-    old, new = old.float().nan_to_num(0, 0, 0), new.float().nan_to_num(0, 0, 0)
+    old = old.float().nan_to_num(0, 0, 0)
+    new = new.float().nan_to_num(0, 0, 0)
     sizes = old.norm(dim=-1)
     return bool(((new - old).norm(dim=-1) > tolerance * (sizes + sizes.mean())).any())

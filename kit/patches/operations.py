@@ -73,8 +73,10 @@ class Recording(TorchDispatchMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        result = op(*args, **(kwargs or {}))
-        self.operations.append(Operation(op, args, kwargs or {}, result))
+        if kwargs is None:
+            kwargs = {}
+        result = op(*args, **kwargs)
+        self.operations.append(Operation(op, args, kwargs, result))
         return result
 
     def following(self, sources: Sequence[Tensor]) -> Iterator[tuple[Operation, list[Tensor]]]:
@@ -95,12 +97,12 @@ class Recording(TorchDispatchMode):
         The replay writes to no tensor of the user's, and draws from no generator of theirs.
         """
         writes = any(operation.writes for operation in self.operations)
-        tensors = {
-            id(x): torch.empty_like(x).copy_(new) for x, new in zip(inputs, values, strict=True)
-        }
-        numbers: dict[
-            float, float
-        ] = {}  # those that `item` took out of a tensor, and their new values
+        # By the id of each recorded tensor, the one that stands in for it.
+        tensors: dict[int, Tensor] = {}
+        for x, value in zip(inputs, values, strict=True):
+            tensors[id(x)] = torch.empty_like(x).copy_(value)
+        # The numbers that `item` took out of a tensor, and their new values.
+        numbers: dict[float, float] = {}
 
         def replayed(x: object) -> object:
             if isinstance(x, Tensor):
@@ -123,11 +125,13 @@ class Recording(TorchDispatchMode):
 
 
 def _following(argument: float, numbers: Mapping[float, float]) -> float:
-    """`argument`, changed along with a number that it was made from, as in `x.max().item() / 127`.
+    """`argument`, changed along with a number that it was made from, as in `x.max().item() / 7`.
 
-    Python's own arithmetic is not recorded, so this recognises only a whole-number ratio or product.
+    Python's arithmetic is not recorded, so this recognises only a whole-number ratio or product.
     """
-    for old, new in numbers.items() if _is_distinctive(argument) else ():
+    if not _is_distinctive(argument):
+        return argument
+    for old, new in numbers.items():
         if _is_small_integer(old / argument) or _is_small_integer(argument / old):
             return argument * new / old
         if _is_small_integer(argument * old):

@@ -58,7 +58,8 @@ class Passes:
     def go_back_to(self, earlier: Pass) -> None:
         """Prepare for activation checkpointing to run the layers of `earlier` again."""
         self.latest = earlier
-        self.to_repeat += earlier.fingerprints or []
+        if earlier.fingerprints is not None:
+            self.to_repeat += earlier.fingerprints
 
     def witness(self, layer: int, out: Tensor) -> None:
         """Note a layer's output, and refuse a backward pass in which it comes out differently."""
@@ -77,7 +78,7 @@ class Passes:
 
 @contextmanager
 def numbering(edits: list[Passes], rows: Tensor) -> Iterator[None]:
-    """Inside the block, these edits take row i of a batch for row `rows[i]` of the enclosing one."""
+    """Inside the block, these edits take row i of a batch for row `rows[i]` of the outer one."""
     numbers = dict(_NUMBERS.get())
     for passes in edits:
         numbers[passes] = numbered(numbers.get(passes), rows)
@@ -90,7 +91,9 @@ def numbering(edits: list[Passes], rows: Tensor) -> Iterator[None]:
 
 def numbered(numbers: Tensor | None, rows: Tensor) -> Tensor:
     """The `numbers` of `rows`. A single number serves every row."""
-    return rows if numbers is None else numbers.to(rows.device)[rows.clamp(max=len(numbers) - 1)]
+    if numbers is None:
+        return rows
+    return numbers.to(rows.device)[rows.clamp(max=len(numbers) - 1)]
 
 
 def _fingerprint(out: Tensor) -> Tensor:

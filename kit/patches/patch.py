@@ -1,46 +1,47 @@
 """`Patch`: a named set of changes to one model, and the rules for replacing and undoing it.
 
-A patch is data: attributes to set, config values to change and steps for attention. It holds no closure, so a deep
-copy of a patched model is an independent patched model. What is applied is recorded on the model's decoder alone.
+A patch is data: attributes to set, config values to change and steps for attention. It holds no
+closure, so a deep copy of a patched model is an independent patched model. What is applied is
+recorded on the model's decoder alone.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache
 
 from kit.attention.call import Step
 from kit.attention.interface import (
-    IMPLEMENTATION,
-    NO_WEIGHTS,
     PATCHES_CHANGED,
-    STATE,
-    AttentionState,
-    attention_state,
 )
 from kit.attention.kernel_choice import KernelChoice
 from kit.display.summaries import Summarized
 from kit.errors import KitError
-from kit.internals import forward_slot, is_replica
+from kit.internals import is_replica
 from kit.model.changes import (
     ABSENT,
     Attribute,
-    Bound,
     all_or_nothing,
     assign,
     edit_config,
-    implementation_attributes,
     set_attributes,
 )
 from kit.model.parts import attention_modules, find_decoder, layer_stack, on_every_token
 from kit.model.rope import exact_rope_attributes
+from kit.patches.attention_setup import attention_states, switch_attention, unpatch_copies
+from kit.patches.guards import (
+    check_cache_is_whole,
+    check_no_new_layers,
+    check_on_kit_attention,
+    is_checkpointed,
+)
 
 APPLIED = "_kit_patches"  # the decoder's attribute, while it has any
 SCALE_ROPE = "scale_rope"
@@ -54,8 +55,11 @@ _PINNED: ContextVar[Sequence["Patch"]] = ContextVar("kit_pinned_patches", defaul
 class Patch(Summarized):
     """An undoable change to one model. A model has at most one active patch of each `name`.
 
-    `undo` returns the model to having no patch of that name. Leaving a `with` block brings back the patch
-    that this one replaced.
+    `undo` returns the model to having no patch of that name. Leaving a `with` block brings back
+    the patch that this one replaced.
+
+    `steps` and `kernels` pair attention modules with what each runs. `unsaved` marks a patch that
+    no file can hold.
     """
 
     def __init__(
@@ -67,34 +71,28 @@ class Patch(Summarized):
         config: Mapping[str, object] | None = None,
         steps: Sequence[tuple[nn.Module, Step]] = (),
         kernels: Sequence[tuple[nn.Module, KernelChoice]] = (),
-        kit_attention: bool = False,
         unsaved: bool = False,
         details: Mapping[str, object] | None = None,
     ) -> None:
-        """`steps` and `kernels` pair attention modules with what each runs. `unsaved` marks what no file can hold."""
         if not isinstance(name, str) or not name:
             raise KitError(f"name must be a string, and not empty; got {name!r}.")
         self.name = name
-        self._model, self._decoder = model, find_decoder(model)
-        self._attributes, self._config, self._steps, self._kernels = (
-            attributes,
-            config or {},
-            steps,
-            kernels,
-        )
-        self._kit_attention, self._unsaved = kit_attention or bool(steps or kernels), unsaved
-        self._details = details or {}
-        # A patch that changes something inside the layers does not reach any that are put in later.
-        inside, changed = (
-            set(layer_stack(model).modules()),
-            [module for module, *_ in (*attributes, *steps, *kernels)],
-        )
-        self._made_for = (
-            set(attention_modules(model).values()) if inside.intersection(changed) else set()
-        )
+        self._model = model
+        self._decoder = find_decoder(model)
+        self._attributes = attributes
+        self._config = {} if config is None else config
+        self._steps = steps
+        self._kernels = kernels
+        self._unsaved = unsaved
+        self._details = {} if details is None else details
+        # A patch that changes something inside the layers misses any that are put in later.
+        changed = {module for module, *_ in (*attributes, *steps, *kernels)}
+        acts_in_layers = not changed.isdisjoint(layer_stack(model).modules())
+        self._made_for = set(attention_modules(model).values()) if acts_in_layers else set()
         self._replaced: Patch | None = None
         self._to_bring_back: list[Patch | None] = []  # one for each `with` block that is open
-        self._undone = self._has_run = False
+        self._undone = False
+        self._has_run = False
 
     @property
     def active(self) -> bool:
@@ -104,7 +102,8 @@ class Patch(Summarized):
         """Take the patch off. That does nothing if it is off already, or has been replaced."""
         if self in _PINNED.get():
             raise KitError(
-                f"The active {self.name} applies to every row of a comparison, so a method cannot undo it."
+                f"The active {self.name} applies to every row of a comparison, so a method cannot "
+                "undo it."
             )
         if self.active:
             _swap(self._model, self.name, None)
@@ -118,43 +117,56 @@ class Patch(Summarized):
 
     def __exit__(self, *exception: object) -> None:
         earlier = self._to_bring_back.pop()
-        _swap(self._model, self.name, None if earlier is None or earlier._undone else earlier)
+        if earlier is not None and earlier._undone:
+            earlier = None
+        _swap(self._model, self.name, earlier)
 
     def _to_replace(self) -> "Patch | None":
-        """The active patch of this name. If that is pinned, this one takes another name to stack on it."""
+        """The active patch of this name. If that is pinned, this one is renamed to stack on it."""
         earlier = _current(self._decoder, self.name)
         if earlier not in _PINNED.get() or isinstance(self, suspended):
             return earlier
         if self.name in ONE_OF_A_KIND:
             raise KitError(
-                f"The model's active {self.name} applies to every row of a comparison, and a method "
-                "cannot put a second one on top. Undo it first, and pass it as one of the methods."
+                f"The model's active {self.name} applies to every row of a comparison, and a "
+                "method cannot put a second one on top. Undo it first, and pass it as one of the "
+                "methods."
             )
         self.name += " of the method"
         return self._to_replace()
 
     def _apply(self) -> Self:
         earlier = self._to_replace()
-        if earlier is not None and len({type(earlier), type(self)} - {suspended}) > 1:
+        kinds = {type(patch) for patch in (earlier, self) if patch is not None}
+        if len(kinds - {suspended}) > 1:
             raise KitError(
-                f"Another kind of patch on this model is called {self.name!r}. Give yours another name."
+                f"Another kind of patch on this model is called {self.name!r}. Give yours another "
+                "name."
             )
         _swap(self._model, self.name, self)
-        self._replaced, self._undone = earlier, False
+        self._replaced = earlier
+        self._undone = False
         if earlier is not None:
-            earlier._replaced = (
-                None  # or re-running a cell would build a chain of every patch so far
-            )
+            # Otherwise, re-running a cell would build a chain of every patch so far.
+            earlier._replaced = None
         return self
 
     def _before_pass(
         self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool
     ) -> None:
-        """Called before each forward pass, with its attention mask and its positions if they are [B, T]."""
+        """Called before each forward pass, with its mask and its positions if they are [B, T]."""
 
     def _before_backward(self) -> Callable[[], None]:
-        """What to call before activation checkpointing runs the pass that has just ended again."""
+        """What to call before activation checkpointing repeats the pass that has just ended."""
         return lambda: None
+
+    @property
+    def _needs_kit_attention(self) -> bool:
+        return bool(self._steps or self._kernels)
+
+    @property
+    def _needs_whole_cache(self) -> bool:
+        return any(getattr(step, "needs_whole_cache", False) for _, step in self._steps)
 
     @property
     def _changes_results(self) -> bool:
@@ -176,6 +188,17 @@ class suspended(Patch):
         return False
 
 
+class LinearMemoryPatch(Patch):
+    """Keeps `model` on the kit's attention, which holds no [T, T] scores, and does nothing else."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__("attention in linear memory", model)
+
+    @property
+    def _needs_kit_attention(self) -> bool:
+        return True
+
+
 @dataclass(frozen=True)
 class Undo:
     attributes: Sequence[Attribute]
@@ -184,35 +207,46 @@ class Undo:
 
 @dataclass(frozen=True)
 class Applied:
-    """A model's active patches, with what undoes each one and what undoes the settings that they share."""
+    """A model's active patches, with what undoes each one and the settings that they share."""
 
-    patches: Mapping[str, tuple[Patch, Undo]]
-    undo_shared: Sequence[Attribute]
-    guards: Sequence[RemovableHandle]
-    own_implementation: (
-        str | None
-    )  # while the model is on the kit's attention, the implementation that it had before
+    patches: Mapping[str, tuple[Patch, Undo]] = field(default_factory=dict)
+    undo_shared: Sequence[Attribute] = ()
+    hooks: Sequence[RemovableHandle] = ()
+    # While the model is on the kit's attention, the implementation that it had before.
+    own_implementation: str | None = None
 
 
-def _applied(model: nn.Module) -> Applied | None:
-    return getattr(find_decoder(model), APPLIED, None)
+def _applied(model: nn.Module) -> Applied:
+    return getattr(find_decoder(model), APPLIED, Applied())
 
 
 def active_patches(model: nn.Module) -> list[Patch]:
-    """List the patches on `model`, oldest first. A patch that replaced another takes its place in the list."""
-    applied = _applied(model)
-    return [] if applied is None else [patch for patch, _ in applied.patches.values()]
+    """List the patches on `model`, oldest first.
+
+    A patch that replaced another takes its place in the list.
+
+    Args:
+        model: A transformers model, or a peft wrapper around one.
+
+    Example:
+        >>> patch = kit.scale_rope(model, "yarn", factor=4)
+        >>> [patch.name for patch in kit.active_patches(model)]
+        ['scale_rope']
+        >>> for patch in kit.active_patches(model):
+        ...     patch.undo()
+    """
+    return [patch for patch, _ in _applied(model).patches.values()]
 
 
-def undo_named(model: nn.Module, name: str | None) -> None:
-    for patch in active_patches(model):
-        if patch.name == name:
-            patch.undo()
+def undo_named(model: nn.Module, name: str) -> None:
+    patch = _current(model, name)
+    if patch is not None:
+        patch.undo()
 
 
 @contextmanager
 def pinning(model: nn.Module) -> Iterator[None]:
-    """Inside the block, no new patch replaces one that is active now: it stacks, or it is refused."""
+    """Inside the block, no new patch replaces one that is active now: it stacks, or is refused."""
     token = _PINNED.set([patch for patch in active_patches(model) if patch._changes_results])
     try:
         yield
@@ -222,7 +256,7 @@ def pinning(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def only(model: nn.Module, patches: Sequence[Patch]) -> Iterator[None]:
-    """Inside the block, `model` has just these patches, in this order. Use it inside `all_or_nothing`."""
+    """Inside the block, `model` has just these patches, in order. Use it in `all_or_nothing`."""
     before = active_patches(model)
     _swap_all(model, patches)
     try:
@@ -247,15 +281,14 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     """Make `new` the model's patch of that name."""
     decoder = find_decoder(model)
     before = _applied(decoder)
-    patches = dict(before.patches) if before else {}
-    if before:
-        for guard in before.guards:
-            guard.remove()
-        set_attributes(before.undo_shared)
-        _unpatch_copies(decoder)
+    if before.patches:
+        _undo_shared(decoder, before)
+
+    patches = dict(before.patches)
     if name in patches:
-        set_attributes(patches[name][1].attributes)
-        edit_config(model, patches[name][1].config)
+        _, undo = patches[name]
+        set_attributes(undo.attributes)
+        edit_config(model, undo.config)
     if new is None:
         patches.pop(name, None)
     else:
@@ -264,88 +297,53 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
         edit_config(model, new._config)
 
     active = [patch for patch, _ in patches.values()]
-    own = _switch_attention(model, before.own_implementation if before else None, active)
+    needed = any(patch._needs_kit_attention for patch in active)
+    own_implementation = switch_attention(model, before.own_implementation, needed=needed)
     if not active:
         assign(decoder, APPLIED, ABSENT)
         return
-    undo_shared = set_attributes([*_attention_states(active), *exact_rope_attributes(decoder)])
-    guards = [decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True)]
-    guards += [decoder.register_forward_hook(_after_a_patched_pass)]
-    assign(decoder, APPLIED, Applied(patches, undo_shared, guards, own))
+    undo_shared = set_attributes([*attention_states(active), *exact_rope_attributes(decoder)])
+    hooks = [
+        decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True),
+        decoder.register_forward_hook(_after_a_patched_pass),
+    ]
+    assign(decoder, APPLIED, Applied(patches, undo_shared, hooks, own_implementation))
 
 
-def _attention_states(patches: list[Patch]) -> list[Attribute]:
-    """The state of each attention module that `patches` act on."""
-    states: dict[nn.Module, AttentionState] = {}
-    for patch in patches:
-        for module, kernels in patch._kernels:
-            state = states.get(module, attention_state(module))
-            states[module] = replace(state, kernels=kernels, patches=(*state.patches, patch))
-        for module, step in patch._steps:
-            state = states.get(module, attention_state(module))
-            steps = sorted((*state.steps, step), key=lambda step: step.stage)
-            states[module] = replace(state, steps=tuple(steps), patches=(*state.patches, patch))
-    return [(module, STATE, state) for module, state in states.items()]
-
-
-def _unpatch_copies(decoder: nn.Module) -> None:
-    """A deep copy of a patched layer has the patch's changes too, and no patch knows how to undo them."""
-    for module in attention_modules(decoder).values():
-        if (state := attention_state(module)).patches:
-            own = state.own_steps
-            assign(module, STATE, AttentionState(steps=own, own_steps=own) if own else ABSENT)
-            if isinstance(vars(module).get(slot := forward_slot(module)), Bound):
-                assign(
-                    module,
-                    slot,
-                    ABSENT if slot == "forward" else type(module).forward.__get__(module),
-                )
-
-
-def _switch_attention(model: nn.Module, own: str | None, patches: list[Patch]) -> str | None:
-    """Keep `model` on the kit's attention for as long as a patch needs it. Returns the new `own_implementation`."""
-    current = find_decoder(model).config._attn_implementation
-    if any(patch._kit_attention for patch in patches):
-        if own is None or current == IMPLEMENTATION:
-            set_attributes(implementation_attributes(model, IMPLEMENTATION))
-        return own or current
-    if own is not None and current == IMPLEMENTATION:
-        set_attributes(implementation_attributes(model, own))
-    return None
+def _undo_shared(decoder: PreTrainedModel, applied: Applied) -> None:
+    for hook in applied.hooks:
+        hook.remove()
+    set_attributes(applied.undo_shared)
+    unpatch_copies(decoder)
 
 
 def _before_a_patched_pass(
     decoder: PreTrainedModel, args: object, kwargs: dict[str, object]
-) -> object:
-    """Refuse a pass that a patch would not reach, because of a change that was made by hand since."""
+) -> tuple[object, dict[str, object]] | None:
+    """Tell each patch of the pass, and refuse one that a change by hand keeps from a patch."""
     if torch.compiler.is_compiling():
         return on_every_token(decoder, args, kwargs)
-    patches, current = active_patches(decoder), decoder.config._attn_implementation
-    checkpointed = _is_checkpointed(decoder) and not is_replica(decoder)
-    mask, positions = (_if_2d(kwargs.get(name)) for name in ("attention_mask", "position_ids"))
+    patches = active_patches(decoder)
+    checkpointed = is_checkpointed(decoder) and not is_replica(decoder)
+    mask = _if_2d(kwargs.get("attention_mask"))
+    positions = _if_2d(kwargs.get("position_ids"))
     cache = next((value for value in kwargs.values() if isinstance(value, Cache)), None)
     for patch in patches:
         patch._has_run = True
         patch._before_pass(mask, positions, checkpointed=checkpointed)
-        if cache is not None and any(
-            getattr(step, "needs_whole_cache", False) for _, step in patch._steps
-        ):
-            _check_cache_is_whole(patch.name, cache, mask, positions)
-    if not is_replica(decoder):
-        modules = attention_modules(decoder) if any(patch._made_for for patch in patches) else {}
-        for patch in (patch for patch in patches if patch._made_for):
-            if new := [index for index, module in modules.items() if module not in patch._made_for]:
-                raise KitError(
-                    f"Layer {new[0]} was put in after {patch.name}. Apply that patch again, or undo it."
-                )
-    if not (names := " and ".join([patch.name for patch in patches if patch._kit_attention])):
+        if cache is not None and patch._needs_whole_cache:
+            check_cache_is_whole(patch.name, cache, mask, positions)
+
+    in_layers = [patch for patch in patches if patch._made_for]
+    if in_layers and not is_replica(decoder):
+        modules = attention_modules(decoder)
+        for patch in in_layers:
+            check_no_new_layers(patch.name, patch._made_for, modules)
+
+    names = [patch.name for patch in patches if patch._needs_kit_attention]
+    if not names:
         return None
-    if current != IMPLEMENTATION:
-        raise KitError(
-            f"The attention implementation was switched to {current!r} under {names}. Undo the patch first."
-        )
-    if kwargs.get("output_attentions"):  # some families do not pass it on to their attention
-        raise KitError(NO_WEIGHTS)
+    check_on_kit_attention(names, decoder, kwargs)
     return on_every_token(decoder, args, kwargs)
 
 
@@ -353,39 +351,9 @@ def _if_2d(x: object) -> Tensor | None:
     return x if isinstance(x, Tensor) and x.ndim == 2 else None
 
 
-def _check_cache_is_whole(
-    name: str, cache: Cache, mask: Tensor | None, positions: Tensor | None
-) -> None:
-    """Refuse a cache that keys were evicted from, since the indices of the others are lost."""
-    layers = [layer for layer in getattr(cache, "layers", ()) if isinstance(layer, DynamicLayer)]
-    lengths = {layer.get_seq_length() for layer in layers} - {0}
-    if not lengths:
-        return
-    runs_ahead = False
-    if positions is not None:
-        last_slot = min(lengths) + positions.shape[1] - 1
-        padding = 0 if mask is None else (mask == 0).sum(dim=1)
-        # Positions either count the padding or skip it.
-        runs_ahead = bool(
-            ((positions[:, -1] > last_slot - padding) & (positions[:, -1] != last_slot)).any()
-        )
-    if runs_ahead or len(lengths) > 1:
-        raise KitError(
-            "The KV cache holds fewer tokens than the text so far, as it does after keys are evicted "
-            f"from it, so {name} cannot know where its keys stand. Keep the whole cache, and hide "
-            "keys with a mask_mod."
-        )
-
-
-def _is_checkpointed(decoder: nn.Module) -> bool:
-    return decoder.training and any(
-        getattr(one, "gradient_checkpointing", False) for one in decoder.modules()
-    )
-
-
 def _after_a_patched_pass(decoder: PreTrainedModel, _: object, output: Sequence[Tensor]) -> None:
     """Refuse a backward pass that would run the layers again under other patches."""
-    if torch.compiler.is_compiling() or not (_is_checkpointed(decoder) and output[0].requires_grad):
+    if torch.compiler.is_compiling() or not (is_checkpointed(decoder) and output[0].requires_grad):
         return
     patches = active_patches(decoder)
     preparations = [patch._before_backward() for patch in patches]

@@ -1,8 +1,7 @@
-"""`remap_positions`: attention that keeps short distances, and maps long ones into the trained range."""
+"""`remap_positions`: keep short distances, and map long ones into the trained range."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +21,11 @@ from kit.rope.remapping import Remapping, new_remapping
 
 @dataclass(frozen=True)
 class Remap:
-    """Splits a call into a near part, as it was, and a far part whose queries and keys are at other positions.
+    """Splits a call into a near part, as it was, and a far part at other positions.
 
-    Rotations add, so the far part rotates the model's own q and k by the change in position. A cache therefore keeps
-    its ordinary keys. `windowed` says that the layer has a sliding window or chunks of its own.
+    Rotations add, so the far part rotates the model's own q and k by the change in position. A
+    cache therefore keeps its ordinary keys. `windowed` says that the layer has a sliding window or
+    chunks of its own.
     """
 
     remapping: Remapping
@@ -39,55 +39,56 @@ class Remap:
         return follows_length(self.layer.rope)
 
     def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
-        remapping, (part,) = self.remapping, call.parts
-        if call.dense_mask is not None:
-            raise KitError(
-                f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}."
-            )
-        if attention_state(module).kernels.own_rope is not None:
-            raise KitError(
-                "remap_positions rotates queries and keys further in the model's own way, so it cannot "
-                "follow the rope= that was given to use_kernels. Undo one of the two patches."
-            )
-        # Each query's own place among the keys, and the keys that the model lets it see: [B or 1, H or 1, Tq].
+        _check_supported(module, call)
+        remapping = self.remapping
+        (part,) = call.parts
+        # Each query's own slot among the keys, and the keys that the model lets it see. All three
+        # are [B or 1, H or 1, Tq].
         own = own_slots(call)[None, None]
-        first, stop = (own * 0, own + 1) if part.spans is None else part.spans.unbind(dim=-1)
+        if part.spans is None:
+            first, stop = torch.zeros_like(own), own + 1
+        else:
+            first, stop = part.spans.unbind(dim=-1)
         _check_positions(call, own, first, stop)
-        origins = text_starts(call)
         if call.k.shape[2] <= remapping.window:
             return call
 
-        edge = (own - remapping.window + 1).clamp(first, stop)
-        far_stop = edge
+        origins = text_starts(call)
+        near_start = (own - remapping.window + 1).clamp(first, stop)
+        far_stop = near_start
         if remapping.kind == "sinks":
-            # Unless the model's own window has passed them, dropped keys came after the sinks, which are kept first.
-            far_stop = (
-                (origins if self.windowed else origins.clamp(min=0))[:, None] + remapping.sinks
-            ).clamp(first, edge)
-        near = replace(part, spans=_spans(edge, stop))
+            far_stop = self._end_of_sinks(origins).clamp(first, near_start)
+        near = replace(part, spans=_spans(near_start, stop))
         far = Part(*self._moved(call, own[0], origins), _spans(first, far_stop))
         if remapping.damping:
             excess = (far_stop - first) / (remapping.trained_length - remapping.window)
             far = replace(far, bias=-remapping.damping * excess.clamp(min=1).log())
         return replace(call, parts=(near, far))
 
+    def _end_of_sinks(self, origins: Tensor) -> Tensor:
+        """The slot after each text's first tokens, which the kind "sinks" keeps in view."""
+        if not self.windowed:  # a cache that drops keys has kept these in its first slots
+            origins = origins.clamp(min=0)
+        return origins[:, None] + self.remapping.sinks
+
     def _moved(self, call: AttentionCall, own: Tensor, origins: Tensor) -> tuple[Tensor, Tensor]:
         """The far part's q and k."""
-        if (layout := self.layer.heads.layout) is None:  # the layer rotates nothing
+        layout = self.layer.heads.layout
+        if layout is None:  # the layer rotates nothing
             return call.q, call.k
-        queries, frequencies = own - origins, _frequencies(self.layer, call)
-        q = layout.rotate(
-            call.q, (self.remapping.far_query_positions(queries) - queries)[..., None] * frequencies
-        )
+        frequencies = _frequencies(self.layer, call)
+        queries = own - origins
+        query_moves = self.remapping.far_query_positions(queries) - queries
+        q = layout.rotate(call.q, query_moves[..., None] * frequencies)
         if self.remapping.kind == "sinks":
             return q, call.k
-        count = call.k.shape[2]  # Only a call with no cache can hold several texts in a row.
-        keys = torch.arange(count, device=q.device) - (
-            origins if count == q.shape[2] else origins[:, :1]
-        )
-        return q, layout.rotate(
-            call.k, (self.remapping.far_key_positions(keys) - keys)[..., None] * frequencies
-        )
+
+        count = call.k.shape[2]
+        # Only a call with no cache can hold several texts in a row.
+        key_origins = origins if count == q.shape[2] else origins[:, :1]
+        keys = torch.arange(count, device=q.device) - key_origins
+        key_moves = self.remapping.far_key_positions(keys) - keys
+        return q, layout.rotate(call.k, key_moves[..., None] * frequencies)
 
 
 class RemapPatch(Patch):
@@ -109,56 +110,98 @@ def remap_positions(
     length: int | None = None,
     alone: bool = False,
 ) -> RemapPatch:
-    """Read past the trained length with no training, by mapping distances of `window` or more into the trained range.
+    """Read past the trained length with no training, by mapping far distances into that range.
 
-    "rerope" puts all far keys at distance `window`. "leaky" divides the distance beyond the window by `factor`, and
-    "self_extend" gives each `group` of far tokens one position. "sinks" hides all far keys but the first `sinks`
-    of the text, 4 by default. `damping=1` lowers far scores so that far keys together weigh no more than in training.
+    A key is far if it is `window` or more tokens back. Nearer keys keep their true distance.
 
-    By default `window` is half of the trained length, or for "sinks" all that the sinks leave of it. `factor` and
-    `group` are by default large enough for texts of `length` tokens, or of four times the trained length.
-    A remapping and a scaling stack, unless `alone=True` undoes the scaling.
+    Args:
+        model: The model to patch. It must have a rotary embedding.
+        kind: "rerope" puts all far keys at distance `window`. "leaky" divides the distance beyond
+            the window by `factor`. "self_extend" gives each `group` of far tokens one position.
+            "sinks" hides all far keys but the text's first few.
+        window: By default half of the trained length, or for "sinks" all that the first tokens
+            leave of it.
+        factor: For "leaky". By default it is large enough for texts of `length` tokens.
+        group: For "self_extend". By default it is large enough for texts of `length` tokens.
+        sinks: For "sinks": how many of the text's first tokens stay in view, 4 by default.
+        damping: At 1, far scores are lowered so that far keys together weigh no more than in
+            training.
+        length: The longest text to allow for, by default four times the trained length.
+        alone: Undo any `scale_rope`. Otherwise the two stack.
+
+    Returns:
+        The active patch, whose `remapping` has the options that were given or chosen.
+
+    Example:
+        >>> with kit.remap_positions(model, "self_extend", window=16, group=4):
+        ...     kit.perplexity(model, ids)
     """
+    if alone:
+        undo_named(model, SCALE_ROPE)
     options = {"factor": factor, "group": group, "sinks": sinks, "damping": damping}
-    undo_named(model, SCALE_ROPE if alone else None)
     return remap_patch(model, kind, window=window, length=length, **options)._apply()
 
 
-def remap_patch(model: nn.Module, kind: str, **options: Any) -> RemapPatch:
+def remap_patch(
+    model: nn.Module,
+    kind: str,
+    *,
+    window: int | None = None,
+    length: int | None = None,
+    **options: object,
+) -> RemapPatch:
     """The patch of `remap_positions`, checked but not applied until a `with` block enters it."""
-    layers, name = attention_layers(model), type(find_decoder(model)).__name__
-    if (first := next((layer for layer in layers if layer.rope), None)) is None:
+    layers = attention_layers(model)
+    name = type(find_decoder(model)).__name__
+    rotating = [layer for layer in layers if layer.rope is not None]
+    if not rotating:
         raise KitError(f"{name} has no rotary embedding, so it has no positions to remap.")
-    remapping, steps = (
-        new_remapping(model_rope(model, first.heads.layer_type).trained_length, kind, **options),
-        [],
-    )
-    for layer in layers:
-        window = layer.window
-        if (window or math.inf) <= remapping.window or (layer.rope is None and kind != "sinks"):
+    trained_length = model_rope(model, rotating[0].heads.layer_type).trained_length
+    remapping = new_remapping(trained_length, kind, window=window, length=length, **options)
+
+    steps = []
+    # "sinks" also hides keys, which matters to a layer that rotates nothing.
+    for layer in layers if kind == "sinks" else rotating:
+        own_window = layer.window
+        if own_window is not None and own_window <= remapping.window:
             continue
         if layer.rope is not None and layer.heads.layout is None:
             raise KitError(
-                f"{name} changes its queries after it rotates them, so their positions cannot be remapped."
+                f"{name} changes its queries after it rotates them, so their positions cannot be "
+                "remapped."
             )
-        steps.append((layer.attention, Remap(remapping, layer, window is not None)))
+        steps.append((layer.attention, Remap(remapping, layer, own_window is not None)))
     if not steps:
         raise KitError(
-            f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} tokens, because of "
-            "the model's own sliding window. So there is nothing to remap, unless you choose a smaller window."
+            f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} "
+            "tokens, because of the model's own sliding window. So there is nothing to remap, "
+            "unless you choose a smaller window."
         )
-    details = remapping.options | {
-        "reach": f"{remapping.reach:,} tokens".replace("inf tokens", "any length")
-    }
+
+    reach = "any length" if math.isinf(remapping.reach) else f"{remapping.reach:,} tokens"
+    details = {**remapping.options, "reach": reach}
     patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, details=details)
     patch.remapping = remapping
     return patch
 
 
 def active_remapping(model: nn.Module) -> Remapping | None:
-    return next(
-        (patch.remapping for patch in active_patches(model) if isinstance(patch, RemapPatch)), None
-    )
+    for patch in active_patches(model):
+        if isinstance(patch, RemapPatch):
+            return patch.remapping
+    return None
+
+
+def _check_supported(module: nn.Module, call: AttentionCall) -> None:
+    if call.dense_mask is not None:
+        raise KitError(
+            f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}."
+        )
+    if attention_state(module).kernels.own_rope is not None:
+        raise KitError(
+            "remap_positions rotates queries and keys further in the model's own way, so it cannot "
+            "follow the rope= that was given to use_kernels. Undo one of the two patches."
+        )
 
 
 def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor) -> None:
@@ -172,16 +215,15 @@ def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tens
 
 
 def _frequencies(layer: Layer, call: AttentionCall) -> Tensor:
-    """[B or 1, 1, pairs]: the frequencies of this call, which under some scalings follow the length of each row."""
-    lengths = [1]
-    if follows_length(layer.rope):
-        given = call.position_ids
-        lengths = (
-            [int(call.q_start) + call.q.shape[2]]
-            if given is None
-            else (given.amax(dim=-1) + 1).tolist()
-        )
-    return torch.stack([layer.frequencies(length).to(call.q.device) for length in lengths])[:, None]
+    """[B or 1, 1, pairs]: this call's frequencies. Some scalings follow each row's length."""
+    if not follows_length(layer.rope):
+        lengths = [1]
+    elif call.position_ids is None:
+        lengths = [int(call.q_start) + call.q.shape[2]]
+    else:
+        lengths = (call.position_ids.amax(dim=-1) + 1).tolist()
+    rows = [layer.frequencies(length).to(call.q.device) for length in lengths]
+    return torch.stack(rows)[:, None]
 
 
 def _spans(first: Tensor, stop: Tensor) -> Tensor:

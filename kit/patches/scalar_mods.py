@@ -68,8 +68,9 @@ def scalar_mod(
             returns = "floats" if role == "score_mod" else "booleans"
             raise KitError(
                 f"{role} must be a PyTorch function ({PARAMETERS[role]}) that treats each score by "
-                f"itself and returns {returns}, but {name} failed on scalars: {error!s:.200}. Use &, "
-                "| and torch.where in place of and, or and if. To work on whole rows, use a row_mod."
+                f"itself and returns {returns}, but {name} failed on scalars: {error!s:.200}. Use "
+                "&, | and torch.where in place of and, or and if. To work on whole rows, use a "
+                "row_mod."
             ) from error
     if reduction is not None:
         raise KitError(
@@ -80,33 +81,35 @@ def scalar_mod(
 
 
 def takes_layer(function: Callable[..., Tensor]) -> bool:
+    """Whether it has a parameter named `layer` that `partial` has not bound."""
     try:
-        return "layer" in parameters_of(function) and "layer" not in getattr(
-            function, "keywords", {}
-        )
+        parameters = parameters_of(function)
     except (TypeError, ValueError):  # it has no signature
         return False
+    return "layer" in parameters and "layer" not in getattr(function, "keywords", {})
 
 
 def _mapped(function: Callable[..., Tensor], score: list[Tensor], at: At) -> Tensor:
-    """`function` on each scalar. The result has size 1 along any axis that it does not depend on."""
+    """`function` on each scalar. The result has size 1 along any axis that it does not vary on."""
     arguments = [*score, at.batch, at.head, at.q_idx, at.kv_idx]
     sizes = torch.broadcast_shapes(*(x.shape for x in arguments))
-    axes = [[size == whole for size, whole in zip(x.shape, sizes, strict=True)] for x in arguments]
 
     def mapped(*scalars: Tensor) -> Tensor:
         return torch.as_tensor(function(*scalars), device=at.batch.device).reshape(())
 
+    def without_shared_axes(x: Tensor) -> Tensor:
+        return x.squeeze([axis for axis in range(4) if x.shape[axis] != sizes[axis]])
+
     for axis in reversed(range(4)):
-        in_dims = tuple(0 if varies[axis] else None for varies in axes)
+        in_dims = tuple(0 if x.shape[axis] == sizes[axis] else None for x in arguments)
         mapped = torch.vmap(mapped, in_dims, randomness="different")
-    shared = ([axis for axis in range(4) if not varies[axis]] for varies in axes)
-    result = mapped(*(x.squeeze(dims) for x, dims in zip(arguments, shared, strict=True)))
+    result = mapped(*map(without_shared_axes, arguments))
+    # vmap expands an axis that the result does not depend on, which shows as a stride of 0.
     return result[tuple(slice(None) if stride else slice(1) for stride in result.stride())]
 
 
 def _trial_arguments(role: str, device: torch.device) -> tuple[list[Tensor], At]:
-    """Two of each axis. A user's table may have one entry for the batch or the heads, so those are 0."""
+    """Two of each axis. The batch and the head are 0, since a user's table may have one entry."""
     zeros = torch.zeros(2, dtype=torch.long, device=device)
     both = torch.arange(2, device=device)
     batch, head = zeros.view(2, 1, 1, 1), zeros.view(1, 2, 1, 1)
@@ -130,8 +133,8 @@ def _broadcasts(mod: ScalarMod, device: torch.device) -> bool:
     score, at = _trial_arguments(mod.role, device)
     with Recording() as recording:
         together = _checked(mod, score, at)
-    mixed: set[int] = set()
     sources = [*score, at.batch, at.head, at.q_idx, at.kv_idx]
+    mixed: set[int] = set()  # the tensors in which an element depends on several scores
     elementwise = set(map(id, sources))
     for operation, inputs in recording.following(sources):
         is_elementwise = mixed.isdisjoint(map(id, inputs)) and _is_elementwise(operation, inputs)
@@ -139,7 +142,10 @@ def _broadcasts(mod: ScalarMod, device: torch.device) -> bool:
         branches = isinstance(operation.result, bool)
         if branches or writes_elsewhere:
             return False
-        (elementwise if is_elementwise else mixed).update(map(id, operation.outputs))
+        if is_elementwise:
+            elementwise.update(map(id, operation.outputs))
+        else:
+            mixed.update(map(id, operation.outputs))
     if id(together) in mixed:
         return False
     again = _checked(mod, _trial_scores(mod.role, at), at)
@@ -161,20 +167,19 @@ def _is_elementwise(operation: Operation, inputs: list[Tensor]) -> bool:
 
 
 def _agrees_with_single_scores(mod: ScalarMod, together: Tensor, at: At) -> bool:
-    """No operation shows a use of the tensors' shapes, or of a number that was taken out of them."""
+    """No operation shows a use of the tensors' shapes, or of a number taken out of them."""
     first = at.batch[:1]
     for query, key in itertools.product(range(2), repeat=2):
         single = At(0, first, first, first + query, first + key, kv_head=first)
         alone = _checked(mod, _trial_scores(mod.role, single), single)
-        if not torch.allclose(
-            alone.float(), together[0, 0, query, key].float(), atol=1e-5, equal_nan=True
-        ):
+        expected = together[0, 0, query, key].float()
+        if not torch.allclose(alone.float(), expected, atol=1e-5, equal_nan=True):
             return False
     return True
 
 
 def _reduction_over_score(function: Callable[..., Tensor], device: torch.device) -> str | None:
-    """The name of a reduction over nothing but the score. On one scalar, it cannot do what was meant."""
+    """The name of a reduction over the score alone, which on one scalar cannot do what is meant."""
     score = torch.tensor(0.5, device=device)
     index = torch.tensor(0, device=device)
     with Recording() as recording:

@@ -1,4 +1,4 @@
-"""`shift_attention`: LongLoRA's shifted sparse attention (Chen et al., 2023), made strictly causal."""
+"""`shift_attention`: LongLoRA's shifted sparse attention (Chen et al., 2023), strictly causal."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -36,9 +36,8 @@ class Shift:
                 "shift_attention does not support a KV cache. To generate, call model.eval()."
             )
         positions = torch.arange(length, device=call.q.device)
-        return call.with_parts(
-            spans=shifted_spans(call.parts[0].spans, positions, heads, self.ratio)
-        )
+        spans = shifted_spans(call.parts[0].spans, positions, heads, self.ratio)
+        return call.with_parts(spans=spans)
 
 
 class ShiftPatch(Patch):
@@ -47,20 +46,30 @@ class ShiftPatch(Patch):
     def mask(self, length: int) -> torch.Tensor:
         """Bool [2, length, length]: the keys that the lower and the upper half of the heads see."""
         positions = torch.arange(check_integer("length", length, high=4096))
-        return visible(
-            positions, positions, spans=shifted_spans(None, positions, 2, self.group_ratio)
-        )[0]
+        spans = shifted_spans(None, positions, 2, self.group_ratio)
+        return visible(positions, positions, spans=spans)[0]
 
     def plot(self, length: int = 32, *, ax: Axes | None = None) -> Figure:
         return plot_shifted_mask(self.mask(length).numpy(), ax=ax)
 
 
 def shift_attention(model: nn.Module, *, group_ratio: float = 0.25) -> ShiftPatch:
-    """Train with LongLoRA's sparse attention, in which a token sees only the earlier tokens of its group.
+    """Train with LongLoRA's sparse attention, in which a token sees only its own group.
 
-    A group is `group_ratio` of a sequence.
-    The groups of the upper half of the heads start half a group later, which carries information across. Eval mode
-    keeps full attention.
+    The groups of the upper half of the heads start half a group later, which carries information
+    across. Eval mode keeps full attention.
+
+    Args:
+        model: The model to patch.
+        group_ratio: The size of a group, as a share of each text's length.
+
+    Returns:
+        The active patch, whose `plot` draws the groups.
+
+    Example:
+        >>> with kit.shift_attention(model, group_ratio=0.25):
+        ...     model.train()(ids, labels=ids).loss.backward()
+        >>> model = model.eval()
     """
     ratio = check_number("group_ratio", group_ratio, above=0, high=1)
     steps = [(layer.attention, Shift(ratio)) for layer in attention_layers(model)]
@@ -71,26 +80,31 @@ def shift_attention(model: nn.Module, *, group_ratio: float = 0.25) -> ShiftPatc
 
 
 def shifted_spans(spans: Tensor | None, positions: Tensor, heads: int, ratio: float) -> Tensor:
-    """`spans`, cut to each query's group: int32 [B or 1, heads, T, 2]. Padding and packing change no text's groups.
+    """`spans`, cut to each query's group: int32 [B or 1, heads, T, 2].
 
-    The published method rolls the sequence, which lets the first tokens see the last. Here they are a short group.
+    Padding and packing change no text's groups. The published method rolls the sequence, which lets
+    the first tokens see the last. Here they are a short group.
     """
-    first, stop = (
-        (positions[None] * 0, positions[None] + 1) if spans is None else spans[:, 0].unbind(dim=-1)
-    )
+    if spans is None:
+        stop = positions[None] + 1
+        first = torch.zeros_like(stop)
+    else:
+        first, stop = spans[:, 0].unbind(dim=-1)
     real = (first <= positions) & (positions < stop)
-    origin = (
-        (positions * (real & (first == positions))).cummax(dim=1).values
-    )  # a text's first token sees only itself
+    starts_a_text = real & (first == positions)  # such a token sees only itself
+    origin = (positions * starts_a_text).cummax(dim=1).values
     length = torch.zeros_like(origin).scatter_add_(1, origin, real.long()).gather(1, origin)
-    share = Fraction(
-        ratio
-    ).limit_denominator()  # in whole numbers, since fp32 is too coarse and MPS has no float64
+
+    # In whole numbers, since fp32 is too coarse and MPS has no float64.
+    share = Fraction(ratio).limit_denominator()
     size = (length * share.numerator // share.denominator).clamp(min=1)[:, None]
-    shift = (torch.arange(heads, device=positions.device) >= heads // 2)[:, None] * (size // 2)
-    start = positions - (positions - origin[:, None] - shift) % size
-    stop = torch.where(real, stop, 0)[:, None].expand_as(start)
-    return torch.stack([torch.maximum(start, first[:, None]).minimum(stop), stop], dim=-1).int()
+    is_shifted = torch.arange(heads, device=positions.device) >= heads // 2
+    shift = is_shifted[:, None] * (size // 2)
+    group_start = positions - (positions - origin[:, None] - shift) % size
+
+    stop = torch.where(real, stop, 0)[:, None].expand_as(group_start)
+    start = torch.maximum(group_start, first[:, None]).minimum(stop)
+    return torch.stack([start, stop], dim=-1).int()
 
 
 def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:
@@ -103,13 +117,8 @@ def plot_shifted_mask(mask: np.ndarray, *, ax: Axes | None = None) -> Figure:
         "all heads": colour(2),
     }
     kinds = np.ma.masked_array(mask[0] + 2 * mask[1], ~np.tri(mask.shape[1], dtype=bool))
-    ax.imshow(
-        kinds,
-        cmap=ListedColormap(list(shades.values())),
-        vmin=-0.5,
-        vmax=3.5,
-        interpolation="nearest",
-    )
+    colours = ListedColormap(list(shades.values()))
+    ax.imshow(kinds, cmap=colours, vmin=-0.5, vmax=3.5, interpolation="nearest")
     ax.set(xlabel="key position", ylabel="query position", title="Who sees which key")
     handles = [Rectangle((0, 0), 1, 1, color=shade, label=label) for label, shade in shades.items()]
     legend(ax, handles=handles[::-1], loc="upper right")

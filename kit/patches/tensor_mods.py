@@ -33,7 +33,8 @@ class TensorMod:
             signature.bind(*parameters.split(","))
         except (TypeError, ValueError) as error:
             raise KitError(
-                f"{self.role} must be a function ({parameters}); {name_of(self.function)} is not: {error}."
+                f"{self.role} must be a function ({parameters}); {name_of(self.function)} is not: "
+                f"{error}."
             ) from error
 
     def __call__(self, tensors: Sequence[Tensor], at: At, outcome: Outcome) -> list[Tensor]:
@@ -56,9 +57,7 @@ class TensorMod:
             )
         return [out.to(x) for out, x in zip(outs, tensors, strict=True)]
 
-    @torch.compiler.disable(
-        reason="the kit checks an edit for leaks, unless it has reads_ahead=True"
-    )
+    @torch.compiler.disable(reason="the kit checks an edit for leaks, unless reads_ahead=True")
     def _edit_causally(self, tensors: Sequence[Tensor], at: At, outcome: Outcome) -> list[Tensor]:
         inputs = _copies(tensors)
         # A backward pass records too, since PyTorch may pick other operations while it is recorded.
@@ -70,11 +69,11 @@ class TensorMod:
         name = f"The {self.role} {name_of(self.function)}"
         if call.reads_later_tokens():
             raise KitError(
-                f"{name} lets later tokens change earlier ones in layer {at.layer}. A loss from one "
-                "pass would see the tokens that it predicts, and differ from what decoding gives. "
-                "The usual cause is a sum, mean, max or top-k along the tokens, which is axis 2. "
-                "Treat each token by itself, or evict keys with a mask_mod whose table is made from "
-                "the text so far. If you mean to read ahead, pass reads_ahead=True."
+                f"{name} lets later tokens change earlier ones in layer {at.layer}. A loss from "
+                "one pass would see the tokens that it predicts, and differ from what decoding "
+                "gives. The usual cause is a sum, mean, max or top-k along the tokens, which is "
+                "axis 2. Treat each token by itself, or evict keys with a mask_mod whose table is "
+                "made from the text so far. If you mean to read ahead, pass reads_ahead=True."
             )
         if self.role == "row_mod" and not call.keeps_tokens_apart and _misses_rows(call, at):
             warn_user(
@@ -86,7 +85,7 @@ class TensorMod:
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A function may work in place, which must reach neither the cache nor what autograd has saved."""
+    """A function may work in place, which must reach neither the cache nor autograd's tensors."""
     return [x.clone() for x in tensors]
 
 
@@ -94,7 +93,7 @@ def _misses_rows(call: RecordedCall, at: At) -> bool:
     return bool(at.q_idx[:, :, 0].any()) and call.reads_earlier_tokens()
 
 
-def _shape_or_kind(x: object) -> object:
+def _shape_or_kind(x: object) -> list[int] | torch.dtype | str:
     if isinstance(x, Tensor):
         return list(x.shape) if x.is_floating_point() else x.dtype
     return type(x).__name__

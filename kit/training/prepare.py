@@ -26,7 +26,7 @@ from kit.model.parts import (
 )
 from kit.model.quantized import keep_nf4_layout
 from kit.model.state import model_state, update_state
-from kit.patches.patch import Patch
+from kit.patches.patch import LinearMemoryPatch
 from kit.quantization.dequantize import dequantize_head
 from kit.training.chunked_loss import (
     check_loss_can_be_chunked,
@@ -165,7 +165,7 @@ def _keep_attention_linear(model: nn.Module, compute: torch.dtype) -> None:
     if device.type == "cpu":  # a Trainer moves a model that is still there
         device = choose_device("auto")
     if needs_kit_attention(model, device, compute):
-        Patch("attention in linear memory", model, kit_attention=True)._apply()
+        LinearMemoryPatch(model)._apply()
 
 
 def _set_attention(outer: PreTrainedModel, name: str) -> None:
