@@ -1,7 +1,17 @@
-// One head's map: queries run down and keys across. It zooms and pans on the tiles that are already here.
+// One head's map: queries run down and keys across. It zooms and pans on the tiles that are already
+// here.
 
 import { Scale, peakOf } from "./colours.js";
-import { clamp, describeCell, element, figures, grouped, percent, styled, tokenLabel } from "./elements.js";
+import {
+  clamp,
+  describeCell,
+  element,
+  figures,
+  grouped,
+  percent,
+  styled,
+  tokenLabel,
+} from "./elements.js";
 import { blocksAcross } from "./store.js";
 
 const MOST_LABELS = 40;
@@ -10,20 +20,27 @@ const DRAG_PIXELS = 4;
 const AXES = ["rows", "cols"];
 
 export class WeightMap {
-  // For each axis, the edges of the part in view, in tokens. They are fractions while the user pans and zooms.
+  // For each axis, the edges of the part in view, in tokens. They are fractions while the user pans
+  // and zooms.
   edges = {};
 
   constructor(about, store, { change, tell }) {
     Object.assign(this, { about, store, change, tell });
     this.canvas = element("canvas");
-    [this.title, this.lines, this.spot] = ["kit-title", "kit-lines", "kit-lines"].map((name) => element("div", name));
-    this.ticks = { rows: element("div", "kit-ticks kit-rows"), cols: element("div", "kit-ticks kit-cols") };
+    this.title = element("div", "kit-title");
+    this.lines = element("div", "kit-lines");
+    this.spot = element("div", "kit-lines");
+    this.ticks = {
+      rows: element("div", "kit-ticks kit-rows"),
+      cols: element("div", "kit-ticks kit-cols"),
+    };
     const plot = element("div", "kit-plot", this.canvas, this.lines, this.spot);
     this.node = element("div", "kit-map", this.title, this.ticks.rows, plot, this.ticks.cols);
     this.#listen();
   }
 
-  // Multiply the extent by `by`, keeping the point at these shares of the height and width where it is.
+  // Multiply the extent by `by`, keeping the point at these shares of the height and width where it
+  // is.
   zoom(by, shares = { rows: 0.5, cols: 0.5 }) {
     if (!this.view) return;
     this.#move((axis, [low, high]) => {
@@ -36,12 +53,20 @@ export class WeightMap {
   draw(view, look) {
     Object.assign(this, { view, look });
     for (const axis of AXES) {
-      if (`${this.#range(axis)}` !== `${view[axis]}`) this.edges[axis] = [view[axis][0], view[axis][1] + 1];
+      if (`${this.#range(axis)}` !== `${view[axis]}`)
+        this.edges[axis] = [view[axis][0], view[axis][1] + 1];
       this.ticks[axis].replaceChildren(...this.#ticksOf(axis));
     }
     const scale = this.#paint();
-    this.title.replaceChildren(element("b", "", `layer ${view.layer}, head ${view.head}`), look.quantity, scale.bar());
-    if (look.showsHidden) this.title.append(styled(element("small", "kit-swatch", "hidden"), { background: `rgb(${scale.hidden})` }));
+    this.title.replaceChildren(
+      element("b", "", `layer ${view.layer}, head ${view.head}`),
+      look.quantity,
+      scale.bar(),
+    );
+    if (look.showsHidden)
+      this.title.append(
+        styled(element("small", "kit-swatch", "hidden"), { background: `rgb(${scale.hidden})` }),
+      );
     const marks = Object.entries(this.about.marks).flatMap(([name, at], index) => [
       this.#line("kit-mark", "rows", at, 0, element("small", index % 2 ? "kit-below" : "", name)),
       this.#line("kit-mark", "cols", at, 0),
@@ -54,7 +79,9 @@ export class WeightMap {
 
   // Outline one key's column, or none.
   highlight(key) {
-    this.spot.replaceChildren(key === undefined || !this.view ? "" : this.#line("kit-key", "cols", key, 1));
+    this.spot.replaceChildren(
+      key === undefined || !this.view ? "" : this.#line("kit-key", "cols", key, 1),
+    );
   }
 
   #listen() {
@@ -72,7 +99,9 @@ export class WeightMap {
     canvas.onpointermove = (event) => {
       if (!this.view) return;
       this.pointer = sharesOf(event);
-      if (press) press.dragged ||= Math.hypot(event.x - press.event.x, event.y - press.event.y) > DRAG_PIXELS;
+      if (press)
+        press.dragged ||=
+          Math.hypot(event.x - press.event.x, event.y - press.event.y) > DRAG_PIXELS;
       if (!press?.dragged) return this.#describe();
       this.#move((axis) => {
         const [low, high] = press.edges[axis];
@@ -89,8 +118,10 @@ export class WeightMap {
       this.tell();
     };
     canvas.onwheel = (event) => {
-      const isWhole = (axis) => this.view[axis][1] - this.view[axis][0] + 1 === this.about.tokens.length;
-      if (!this.view || (event.deltaY >= 0 && AXES.every(isWhole))) return; // the page scrolls instead
+      const isWhole = (axis) =>
+        this.view[axis][1] - this.view[axis][0] + 1 === this.about.tokens.length;
+      // Zoomed out, the page scrolls instead.
+      if (!this.view || (event.deltaY >= 0 && AXES.every(isWhole))) return;
       event.preventDefault();
       this.zoom(2 ** clamp(event.deltaY / (event.deltaMode ? 6 : 200), -2, 2), sharesOf(event));
     };
@@ -123,7 +154,8 @@ export class WeightMap {
   }
 
   #line(className, axis, start, extent, ...children) {
-    const [from, to] = [this.#share(axis, start), this.#share(axis, start + extent)];
+    const from = this.#share(axis, start);
+    const to = this.#share(axis, start + extent);
     const [place, size] = axis === "rows" ? ["top", "height"] : ["left", "width"];
     const node = element("div", `${className} kit-${axis}`, ...children);
     return styled(node, { [place]: percent(from), [size]: percent(to - from) });
@@ -133,13 +165,17 @@ export class WeightMap {
     const [first, last] = this.#range(axis);
     const labelled = last - first < MOST_LABELS;
     const power = 10 ** Math.floor(Math.log10((last - first) / 5));
-    const step = labelled ? 1 : [1, 2, 5, 10].map((size) => size * power).find((size) => (last - first) / size <= 6);
+    const step = labelled
+      ? 1
+      : [1, 2, 5, 10].map((size) => size * power).find((size) => (last - first) / size <= 6);
     const name = axis === "rows" ? "queries" : "keys";
     const ticks = [element("b", "", `${name} ${grouped(first)} to ${grouped(last)}`)];
     for (let index = Math.ceil(first / step) * step; index <= last; index += step) {
-      const [share, tick] = [this.#share(axis, index + 0.5), labelled ? tokenLabel(this.about.tokens, index) : null];
+      const share = this.#share(axis, index + 0.5);
+      const tick = labelled ? tokenLabel(this.about.tokens, index) : null;
       const node = element("span", labelled ? "kit-word" : "", tick ?? grouped(index));
-      if (share >= 0 && share <= 1) ticks.push(styled(node, { [axis === "rows" ? "top" : "left"]: percent(share) }));
+      if (share >= 0 && share <= 1)
+        ticks.push(styled(node, { [axis === "rows" ? "top" : "left"]: percent(share) }));
     }
     return ticks;
   }
@@ -148,9 +184,11 @@ export class WeightMap {
   #paint() {
     const size = (this.canvas.width = this.canvas.height = this.canvas.clientWidth || 384);
     const pixels = new Float32Array(size * size);
-    // The pixels from and to which a run of tokens lies. A run narrower than a pixel still gets one.
+    // The pixels from and to which a run of tokens lies. A run narrower than a pixel still gets
+    // one.
     const span = (axis, start, stop) => {
-      const [from, to] = [this.#share(axis, start) * size, this.#share(axis, stop) * size];
+      const from = this.#share(axis, start) * size;
+      const to = this.#share(axis, stop) * size;
       const first = clamp(Math.round(from), 0, size - 1);
       return to <= 0 || from >= size ? [0, 0] : [first, clamp(Math.round(to), first + 1, size)];
     };
@@ -181,15 +219,19 @@ export class WeightMap {
       const [top, bottom] = span("rows", tile.rows[0], tile.rows[1] + 1);
       const [left, right] = span("cols", tile.cols[0], tile.cols[1] + 1);
       for (let y = top; y < bottom; y++) pixels.fill(0, y * size + left, y * size + right);
-      const [columns, across] = [spans("cols", tile.cols, tile.wide), blocksAcross(tile)];
+      const columns = spans("cols", tile.cols, tile.wide);
+      const across = blocksAcross(tile);
       spans("rows", tile.rows, tile.tall).forEach((ys, row) => {
-        if (ys[1]) columns.forEach((xs, column) => fill(ys, xs, tile.values[row * across + column]));
+        if (ys[1])
+          columns.forEach((xs, column) => fill(ys, xs, tile.values[row * across + column]));
       });
     }
 
-    const [scale, image] = [new Scale(peakOf(pixels), this.look), new ImageData(size, size)];
+    const scale = new Scale(peakOf(pixels), this.look);
+    const image = new ImageData(size, size);
     image.data.fill(255);
-    const marksHidden = this.look.showsHidden && !this.showsLargest && this.store.tiles(this.view).length;
+    const marksHidden =
+      this.look.showsHidden && !this.showsLargest && this.store.tiles(this.view).length;
     pixels.forEach((value, at) => {
       const colour = marksHidden && value === 0 ? scale.hidden : scale.colour(value);
       for (let channel = 0; channel < 3; channel++) image.data[4 * at + channel] = colour[channel];
@@ -206,7 +248,9 @@ export class WeightMap {
     const cell = describeCell(about, this.look, query, key, exact);
     if (!block || !isNaN(exact)) return this.tell(...cell);
     const [rows, cols] = AXES.map((axis) => block[axis].map(grouped).join(" to "));
-    const pooled = `pooled block of queries ${rows} and keys ${cols}, ${view.mode} ${figures(block.value, 2)}`;
-    this.tell(...cell.slice(0, -1), `: ${this.showsLargest ? "not kept in this file; " : ""}${pooled}`);
+    const value = `${view.mode} ${figures(block.value, 2)}`;
+    const pooled = `pooled block of queries ${rows} and keys ${cols}, ${value}`;
+    const lacking = this.showsLargest ? "not kept in this file; " : "";
+    this.tell(...cell.slice(0, -1), `: ${lacking}${pooled}`);
   }
 }

@@ -15,9 +15,12 @@ const holds = ([first, last], index) => first <= index && index <= last;
 export class Store {
   #packets = new Map();
 
-  // Every head keeps its overview, so going back to one is instant. Of the other kinds, the latest is kept.
+  // Every head keeps its overview, so going back to one is instant. Of the other kinds, the latest
+  // is kept.
   #slot(kind, { side, layer, head, mode }) {
-    return ["overview", "largest"].includes(kind) ? [kind, side, layer, head, kind === "overview" && mode].join() : kind;
+    if (kind === "overview") return [kind, side, layer, head, mode].join();
+    if (kind === "largest") return [kind, side, layer, head].join();
+    return kind;
   }
 
   add(packet) {
@@ -39,16 +42,26 @@ export class Store {
   // Whether a kernel could send nothing sharper for the part of the map in view.
   isSharp(view) {
     const fits = (tile, axis) =>
-      isExact(tile) ? view[axis].every((end) => holds(tile[axis], end)) : `${tile[axis]}` === `${view[axis]}`;
+      isExact(tile)
+        ? view[axis].every((end) => holds(tile[axis], end))
+        : `${tile[axis]}` === `${view[axis]}`;
     return this.tiles(view).some((tile) => fits(tile, "rows") && fits(tile, "cols"));
   }
 
   // The sharpest block that holds a cell: its first and last query and key, and its value.
   block(view, query, key) {
-    const tile = this.tiles(view).findLast((tile) => holds(tile.rows, query) && holds(tile.cols, key));
+    const tile = this.tiles(view).findLast(
+      (tile) => holds(tile.rows, query) && holds(tile.cols, key),
+    );
     if (!tile) return undefined;
-    const [row, column] = [(query - tile.rows[0]) / tile.tall, (key - tile.cols[0]) / tile.wide].map(Math.floor);
-    const ends = ([first, last], at, size) => [first + at * size, Math.min(last, first + (at + 1) * size - 1)];
+    const [row, column] = [
+      (query - tile.rows[0]) / tile.tall,
+      (key - tile.cols[0]) / tile.wide,
+    ].map(Math.floor);
+    const ends = ([first, last], at, size) => [
+      first + at * size,
+      Math.min(last, first + (at + 1) * size - 1),
+    ];
     return {
       rows: ends(tile.rows, row, tile.tall),
       cols: ends(tile.cols, column, tile.wide),
@@ -60,10 +73,14 @@ export class Store {
   largest(view, query) {
     const { count = 0, values } = this.find("largest", view) ?? {};
     const at = (rank) => query * count + rank;
-    return Array.from({ length: count }, (_, rank) => [values[at(rank)], values[values.length / 2 + at(rank)]]);
+    return Array.from({ length: count }, (_, rank) => [
+      values[at(rank)],
+      values[values.length / 2 + at(rank)],
+    ]);
   }
 
-  // A function from a query and a key to their exact value, or to NaN if that is not here. Every pane reads this one.
+  // A function from a query and a key to their exact value, or to NaN if that is not here. Every
+  // pane reads this one.
   reader(view) {
     const tiles = [...this.tiles(view), this.find("row", view), this.find("column", view)];
     const exact = tiles.filter((tile) => tile && isExact(tile));
@@ -71,7 +88,8 @@ export class Store {
     return (query, key) => {
       if (key > query) return 0;
       const tile = exact.find((tile) => holds(tile.rows, query) && holds(tile.cols, key));
-      if (tile) return tile.values[(query - tile.rows[0]) * blocksAcross(tile) + key - tile.cols[0]];
+      if (tile)
+        return tile.values[(query - tile.rows[0]) * blocksAcross(tile) + key - tile.cols[0]];
       return (hasLargest && this.largest(view, query).find(([other]) => other === key)?.[1]) ?? NaN;
     };
   }
