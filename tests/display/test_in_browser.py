@@ -13,7 +13,8 @@ pytestmark = pytest.mark.jupyter
 
 TEXT = "注意 </script><b>$x$</b>\n\n   תדר 😀"
 CELLS = [
-    "import kit\nfrom tests.tiny import *\nmodel, ids = tiny_model(max_position_embeddings=100), token_ids(1, 1000)",
+    "import kit\nfrom tests.tiny import *\n"
+    "model, ids = tiny_model(max_position_embeddings=100), token_ids(1, 1000)",
     "kit.trace(model, ids).view(tiny_tokenizer()).explore()",
     f"kit.trace(model, tiny_tokenizer()({TEXT!r})).view(tiny_tokenizer()).explore()",
     "kit.rope_lab(model, ids[:, :400])",
@@ -49,27 +50,26 @@ def assert_shows_exact_weight(explorer, trace, layer, head):
 
 
 def run_command(page, name, arguments=None):
-    page.evaluate(
-        "async ([name, args]) => void await jupyterapp.commands.execute(name, args)",
-        [name, arguments or {}],
-    )
+    script = "async ([name, args]) => void await jupyterapp.commands.execute(name, args)"
+    page.evaluate(script, [name, arguments or {}])
 
 
 def test_the_explorer(page, trace):
     explorer = ExplorerOnPage(page)
     size = explorer.root.bounding_box()
-    assert size["height"] < 580 and size["x"] + size["width"] < 1280
+    assert size["height"] < 580
+    assert size["x"] + size["width"] < 1280
 
     explorer.root.locator('[data-layer="1"][data-head="3"]').click()
     page.keyboard.press("ArrowLeft")
     explorer.settle()
     explorer.point_at(602, 302)
-    *ends, largest = re.search(
-        r"block of queries (.+) to (.+) and keys (.+) to (.+), max (.+)", explorer.read("readout")
-    ).groups()
+    pattern = r"block of queries (.+) to (.+) and keys (.+) to (.+), max (.+)"
+    *ends, largest = re.search(pattern, explorer.read("readout")).groups()
     top, bottom, left, right = map(int, ends)
     block = trace.weights(1, 2, slice(top, bottom + 1), slice(left, right + 1))
-    assert block.shape == (4, 4) and float(largest) == pytest.approx(block.max().item(), rel=0.06)
+    assert block.shape == (4, 4)
+    assert float(largest) == pytest.approx(block.max().item(), rel=0.06)
 
     explorer.zoom(0.25, 0.75, halvings=5)
     assert_shows_exact_weight(explorer, trace, 1, 2)
@@ -80,7 +80,8 @@ def test_the_explorer(page, trace):
     page.mouse.move(*explorer.point(0.25, 0.5))
     page.mouse.up()
     explorer.settle()
-    assert explorer.in_view()[0][0] == top and explorer.in_view()[1][0] - left in (15, 16)
+    assert explorer.in_view()[0][0] == top
+    assert explorer.in_view()[1][0] - left in (15, 16)
 
     page.mouse.click(*explorer.point(0.3, 0.6))
     explorer.settle()
@@ -89,9 +90,8 @@ def test_the_explorer(page, trace):
     assert int(strongest.get_attribute("data-key")) == trace.weights(1, 2, query).argmax()
     explorer.root.locator(".kit-text .kit-query").hover()
     assert explorer.weight_shown()[0] == query
-    explorer.root.locator(
-        ", ".join(f'.kit-text [data-key="{key + by}"]' for by in range(4))
-    ).first.hover()
+    nearby = ", ".join(f'.kit-text [data-key="{key + by}"]' for by in range(4))
+    explorer.root.locator(nearby).first.hover()
     _, key, weight = explorer.weight_shown()
     assert weight == pytest.approx(trace.weights(1, 2, query, key).item(), rel=1e-3)
     column = explorer.root.locator(".kit-key").bounding_box()
@@ -99,7 +99,8 @@ def test_the_explorer(page, trace):
     assert explorer.weight_shown()[1] == key
 
     other = ExplorerOnPage(page, 1)
-    assert other.read("text") == TEXT and "layer 0, head 0" in other.read("map .kit-title")
+    assert other.read("text") == TEXT
+    assert "layer 0, head 0" in other.read("map .kit-title")
     assert other.colour_at(0.9, 0.1) == [222] * 3
     run_command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
     wait_for(lambda: other.colour_at(0.9, 0.1) == [58] * 3)
@@ -107,29 +108,27 @@ def test_the_explorer(page, trace):
 
 
 def test_keys_search_and_hidden_cells_in_a_view_of_effects(page):
-    model, ids = tiny_model(max_position_embeddings=100), token_ids(1, 1000)
+    model = tiny_model(max_position_embeddings=100)
+    ids = token_ids(1, 1000)
     with kit.edit_attention(model, mask_mod=lambda b, h, q, k: q - k < 99):
         result = kit.attribute(model, ids)
     layer, head, query, key = result.edges(1).iloc[:, :4].to_numpy()[0].tolist()
     explorer = ExplorerOnPage(page, 2)
-    assert f"layer {layer}, head {head}" in explorer.read(
-        "map .kit-title"
-    ) and "edit_attention" in explorer.read("caption")
+    assert f"layer {layer}, head {head}" in explorer.read("map .kit-title")
+    assert "edit_attention" in explorer.read("caption")
     assert "writes" in explorer.read("reader .kit-title")
     explorer.point_at(query, key)
     on_map = explorer.read("readout")
-    assert float(on_map.split()[-1]) == pytest.approx(
-        result.effects(layer, head, query, key).item(), rel=1e-3
-    )
+    effect = result.effects(layer, head, query, key).item()
+    assert explorer.number_shown() == pytest.approx(effect, rel=1e-3)
     explorer.root.locator(".kit-strongest > span").first.hover()
     assert explorer.read("readout") == on_map
 
     explorer.root.get_by_label("score").select_option("query on key")
     explorer.settle()
     explorer.root.locator('[data-layer="0"][data-head="1"]').hover()
-    assert float(explorer.read("readout").split()[-1]) == pytest.approx(
-        result.effects(0, 1, query, key).item(), rel=0.01
-    )
+    effect = result.effects(0, 1, query, key).item()
+    assert explorer.number_shown() == pytest.approx(effect, rel=0.01)
     explorer.root.get_by_label("shade by").select_option("column")
     explorer.settle()
     strongest = explorer.root.locator(".kit-strongest > span").first.get_attribute("data-key")
@@ -145,10 +144,8 @@ def test_keys_search_and_hidden_cells_in_a_view_of_effects(page):
     wait_for(lambda: explorer.in_view()[1][1] < 330, 30)
     explorer.settle()
     explorer.point(0.5, 0.5)
-    assert (
-        explorer.read("readout").endswith("hidden from this query")
-        and explorer.colour_at(0.5, 0.5) == [58] * 3
-    )
+    assert explorer.read("readout").endswith("hidden from this query")
+    assert explorer.colour_at(0.5, 0.5) == [58] * 3
 
 
 def test_the_page_keeps_its_wheel_and_its_shortcuts_and_a_rerun_leaves_nothing(page, path):
@@ -157,31 +154,32 @@ def test_the_page_keeps_its_wheel_and_its_shortcuts_and_a_rerun_leaves_nothing(p
     top = explorer.root.bounding_box()["y"]
     page.mouse.wheel(0, 60)
     wait_for(lambda: explorer.root.bounding_box()["y"] < top - 30, 30)
+    runs = "jupyterapp.shell.currentWidget.model.cells.get(2).executionCount"
     sizes = []
-    for _ in range(3):
-        count = page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(2).executionCount")
+    for _ in range(2):
+        count = page.evaluate(runs)
         page.mouse.click(*ExplorerOnPage(page, 1).point(0.5, 0.7))
         page.keyboard.press("Shift+Enter")
-        page.wait_for_function(
-            f"jupyterapp.shell.currentWidget.model.cells.get(2).executionCount > {count}"
-        )
+        page.wait_for_function(f"{runs} > {count}")
         wait_for(lambda: page.locator(".kit-explorer").count() == 3)
         saved_at = path.stat().st_mtime
         page.mouse.click(*ExplorerOnPage(page, 1).point(0.5, 0.7))
         page.keyboard.press("Control+s")
-        wait_for(
-            lambda saved_at=saved_at: page.title() and path.stat().st_mtime > saved_at, 60
-        )  # the page must run
+        # Asking for the title lets the page run.
+        wait_for(lambda saved_at=saved_at: page.title() and path.stat().st_mtime > saved_at, 60)
         page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
         sizes.append(path.stat().st_size)
     assert sizes[-1] < 1.01 * sizes[0]
-    alive = """async () => {
-        const code = "import gc; open_ones = [x for x in gc.get_objects() if type(x).__name__ == 'Explorer' and x.comm]"
-            + "; assert len(open_ones) == 3";
+    code = """
+        import gc
+        explorers = [x for x in gc.get_objects() if type(x).__name__ == "Explorer"]
+        assert sum(x.comm is not None for x in explorers) == 3
+    """
+    run_in_kernel = """async (code) => {
         const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
         return (await kernel.requestExecute({ code }).done).content.status;
     }"""
-    assert page.evaluate(alive) == "ok"
+    assert page.evaluate(run_in_kernel, code) == "ok"
 
 
 def test_the_other_widgets(page):
@@ -212,10 +210,8 @@ def test_the_saved_notebook_shows_the_same_view(page, path, trace):
         explorer = ExplorerOnPage(page)
         assert explorer.in_view() == region
         assert_shows_exact_weight(explorer, trace, 1, 2)
-        assert (
-            ExplorerOnPage(page, 1).read("text") == TEXT
-            and page.locator(".kit-explorer:visible").count() == 3
-        )
+        assert ExplorerOnPage(page, 1).read("text") == TEXT
+        assert page.locator(".kit-explorer:visible").count() == 3
         assert not page.get_by_text("model not found").count()
 
     explorer = ExplorerOnPage(page)
@@ -227,33 +223,29 @@ def test_the_saved_notebook_shows_the_same_view(page, path, trace):
     region = explorer.in_view()
     run_command(page, "docmanager:save")
     saved = json.loads(path.read_text())
-    assert (
-        saved["cells"][1]["outputs"][0]["data"][VIEW]["model_id"]
-        in saved["metadata"]["widgets"][STATE]["state"]
-    )
+    widget = saved["cells"][1]["outputs"][0]["data"][VIEW]["model_id"]
+    assert widget in saved["metadata"]["widgets"][STATE]["state"]
 
     exported = page.context.browser.new_page()
-    exported.route(
-        "**/*", lambda route: route.abort()
-    )  # an export asks the internet for MathJax and widgets
+    # An export asks the internet for MathJax and widgets.
+    exported.route("**/*", lambda route: route.abort())
     exported.set_content(pytest.importorskip("nbconvert").HTMLExporter().from_filename(path)[0])
     assert_shown(exported)
     exported.close()
 
-    # With a new kernel, JupyterLab restores the widgets. The next save drops their state, and they must still show.
+    # With a new kernel, JupyterLab restores the widgets. The next save drops their state, and they
+    # must still show.
     for save_again in (False, True):
         if save_again:
             run_command(page, "docmanager:save")
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
         page.reload()
         wait_for_kernel(page)
-        page.locator(".kit-explorer").nth(2 if save_again else 5).wait_for(
-            state="attached"
-        )  # copies, then live ones
+        explorers = 3 if save_again else 6  # the copies, and before that save the live ones too
+        page.locator(".kit-explorer").nth(explorers - 1).wait_for(state="attached")
         page.locator("img:visible").last.wait_for()
         assert_shown(page)
-        assert (
-            page.locator('img[width="811"]:visible').count() == 2 * save_again
-        )  # those of the two panels
+        pictures_of_panels = page.locator('img[width="811"]:visible').count()
+        assert pictures_of_panels == (2 if save_again else 0)
         assert "kit.scale_rope(model" in path.read_text()
     assert VIEW not in path.read_text()

@@ -21,17 +21,14 @@ def opened(page, path):
 
 def test_a_long_text_keeps_a_pooled_map_and_the_largest_weights(page, tmp_path):
     trace = kit.trace(tiny_model(), token_ids(1, 2048))
-    path = trace.view(tiny_tokenizer()).to_html(
-        tmp_path / "new" / "long.html", heads=[(-1, 2), (0, 1)]
-    )
+    path = tmp_path / "new" / "long.html"
+    assert trace.view(tiny_tokenizer()).to_html(path, heads=[(-1, 2), (0, 1)]) == path
     assert path.stat().st_size < 2e6
     explorer = opened(page, path)
-    assert "2 of 8 heads" in explorer.read("status") and "16 largest weights" in explorer.read(
-        "status"
-    )
-    assert page.evaluate(
-        "[document.documentElement.scrollWidth, document.documentElement.scrollHeight]"
-    ) == [1280, 720]
+    assert "2 of 8 heads" in explorer.read("status")
+    assert "16 largest weights" in explorer.read("status")
+    size = "[document.documentElement.scrollWidth, document.documentElement.scrollHeight]"
+    assert page.evaluate(size) == [1280, 720]
     explorer.point_at(1500, 500)
     assert "pooled block" in explorer.read("readout")
 
@@ -41,14 +38,10 @@ def test_a_long_text_keeps_a_pooled_map_and_the_largest_weights(page, tmp_path):
     page.keyboard.press("Enter")
     explorer.settle()
     explorer.root.locator(".kit-strongest > span").first.hover()
-    assert explorer.weight_shown() == (
-        1500,
-        key,
-        pytest.approx(trace.weights(1, 2, 1500, key).item(), rel=1e-4),
-    )
-    column, row = (
-        explorer.root.locator(f".kit-lines .kit-{name}").bounding_box() for name in ("key", "query")
-    )
+    weight = trace.weights(1, 2, 1500, key).item()
+    assert explorer.weight_shown() == (1500, key, pytest.approx(weight, rel=1e-4))
+    column = explorer.root.locator(".kit-lines .kit-key").bounding_box()
+    row = explorer.root.locator(".kit-lines .kit-query").bounding_box()
     page.mouse.move(column["x"] + column["width"] / 2, row["y"] + row["height"] / 2)
     assert explorer.weight_shown()[:2] == (1500, key)
 
@@ -58,28 +51,17 @@ def test_a_long_text_keeps_a_pooled_map_and_the_largest_weights(page, tmp_path):
 
 
 def test_a_short_change_is_exact_in_every_head_and_markup_stays_text(page, tmp_path):
-    tokens = [
-        "</script>",
-        "<img src=x onerror=alert(1)>",
-        "<!--",
-        "$x$",
-        "\n",
-        "  ",
-        "注",
-        "",
-        "",
-        " תדר",
-        "&amp;",
-        "\0",
-    ]
-    model, ids = tiny_model(), token_ids(1, len(tokens))
+    markup = ["</script>", "<img src=x onerror=alert(1)>", "<!--", "$x$"]
+    tokens = [*markup, "\n", "  ", "注", "", "", " תדר", "&amp;", "\0"]
+    model = tiny_model()
+    ids = token_ids(1, len(tokens))
     before = kit.trace(model, ids)
     with kit.scale_rope(model, "linear", factor=4):
         after = kit.trace(model, ids)
-    explorer = opened(
-        page, replace(after.view(before=before), tokens=tokens).to_html(tmp_path / "change.html")
-    )
-    assert explorer.read("text") == "".join(tokens) and not page.locator("img").count()
+    view = replace(after.view(before=before), tokens=tokens)
+    explorer = opened(page, view.to_html(tmp_path / "change.html"))
+    assert explorer.read("text") == "".join(tokens)
+    assert not page.locator("img").count()
     assert "8 of 8 heads" in explorer.read("status")
 
     explorer.root.locator('[data-layer="0"][data-head="0"]').click()
@@ -90,11 +72,8 @@ def test_a_short_change_is_exact_in_every_head_and_markup_stays_text(page, tmp_p
     for extreme, channel in ((change.argmax(), 0), (change.argmin(), 2)):
         query, key = map(int, torch.unravel_index(extreme, change.shape))
         explorer.point_at(query, key)
-        assert explorer.weight_shown() == (
-            query,
-            key,
-            pytest.approx(change[query, key].item(), rel=1e-4),
-        )
+        weight = change[query, key].item()
+        assert explorer.weight_shown() == (query, key, pytest.approx(weight, rel=1e-4))
         colour = explorer.colour_at((key + 0.5) / len(tokens), (query + 0.5) / len(tokens))
         assert colour[channel] == max(colour)  # red for a rise, and blue for a fall
 
@@ -108,14 +87,11 @@ def test_a_short_change_is_exact_in_every_head_and_markup_stays_text(page, tmp_p
 
 def test_an_explorer_follows_a_theme_that_changed_while_it_was_out_of_the_page(page, tmp_path):
     page.emulate_media(color_scheme="light")
-    explorer = opened(
-        page, kit.trace(tiny_model(), token_ids(1, 20)).view().to_html(tmp_path / "moved.html")
-    )
+    view = kit.trace(tiny_model(), token_ids(1, 20)).view()
+    explorer = opened(page, view.to_html(tmp_path / "moved.html"))
     assert explorer.colour_at(0.9, 0.1) == [222] * 3
-    root, parent = (
-        explorer.root.element_handle(),
-        explorer.root.evaluate_handle("root => root.parentNode"),
-    )
+    root = explorer.root.element_handle()
+    parent = explorer.root.evaluate_handle("root => root.parentNode")
     root.evaluate("root => { root.remove(); root.ariaBusy = true; }")
     page.emulate_media(color_scheme="dark")
     wait_for(lambda: root.get_attribute("aria-busy") == "false", 30)
@@ -134,7 +110,8 @@ def test_an_explorer_follows_a_theme_that_changed_while_it_was_out_of_the_page(p
     ],
 )
 def test_bad_heads_leave_the_old_file(tmp_path, heads, named):
-    (path := tmp_path / "old.html").write_text("old")
+    path = tmp_path / "old.html"
+    path.write_text("old")
     with pytest.raises(kit.KitError, match=named):
         kit.trace(tiny_model(), [1, 2], layers=1).view().to_html(path, heads)
     assert path.read_text() == "old"

@@ -18,58 +18,53 @@ MODELS = {family: partial(tiny_model, family) for family in FAMILIES} | {
 
 
 def assert_same(loaded, trace):
-    assert loaded.layers == trace.layers and torch.equal(loaded.input_ids, trace.input_ids)
+    assert loaded.layers == trace.layers
+    assert torch.equal(loaded.input_ids, trace.input_ids)
     for batch in range(len(trace.input_ids)):
-        torch.testing.assert_close(
-            loaded.weights(-1, 3, batch=batch), trace.weights(-1, 3, batch=batch)
-        )
+        expected = trace.weights(-1, 3, batch=batch)
+        torch.testing.assert_close(loaded.weights(-1, 3, batch=batch), expected)
         assert loaded.view(batch=batch).marks == trace.view(batch=batch).marks
-    assert loaded.head_scores().to_numpy() == pytest.approx(
-        trace.head_scores().to_numpy(), abs=1e-5, nan_ok=True
-    )
+    scores = trace.head_scores().to_numpy()
+    assert loaded.head_scores().to_numpy() == pytest.approx(scores, abs=1e-5, nan_ok=True)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_trace_gives_the_same_results(tmp_path, name):
-    trace = kit.trace(
-        MODELS[name](), padded_batch(30), values=name not in ("qwen3_next", "half precision")
-    )
+    values = name not in ("qwen3_next", "half precision")
+    trace = kit.trace(MODELS[name](), padded_batch(30), values=values)
     trace.save(tmp_path / "a.safetensors")
     loaded = kit.load_trace(str(tmp_path / "a.safetensors"))
     loaded.save(tmp_path / "a.safetensors")
     assert_same(loaded, trace)
     if name != "no rope":
         where = (trace.layers[0], 2, 20, 18)
-        assert loaded.pair_scores(*where).table.to_numpy() == pytest.approx(
-            trace.pair_scores(*where).table.to_numpy(), abs=1e-5
-        )
+        pairs = trace.pair_scores(*where).table.to_numpy()
+        assert loaded.pair_scores(*where).table.to_numpy() == pytest.approx(pairs, abs=1e-5)
 
 
 def test_a_remapped_trace_keeps_both_parts(tmp_path):
-    kit.remap_positions(model := tiny_model(), "rerope", window=6, damping=1)
-    (trace := kit.trace(model, padded_batch(30))).save(tmp_path / "a.safetensors")
+    model = tiny_model()
+    kit.remap_positions(model, "rerope", window=6, damping=1)
+    trace = kit.trace(model, padded_batch(30))
+    trace.save(tmp_path / "a.safetensors")
     assert_same(kit.load_trace(tmp_path / "a.safetensors"), trace)
 
 
 def test_a_file_of_version_1_still_opens():
     """These two files are never regenerated."""
-    trace, expected = (
-        kit.load_trace(FIRST_VERSION / "trace.safetensors"),
-        load_file(FIRST_VERSION / "weights.safetensors"),
-    )
+    trace = kit.load_trace(FIRST_VERSION / "trace.safetensors")
+    expected = load_file(FIRST_VERSION / "weights.safetensors")
     torch.testing.assert_close(trace.weights(1, 2, batch=1), expected["weights"])
-    torch.testing.assert_close(
-        torch.tensor(trace.pair_scores(1, 2, 9, 7).table.to_numpy()),
-        expected["pairs"],
-        atol=1e-5,
-        rtol=0,
-    )
+    pairs = torch.tensor(trace.pair_scores(1, 2, 9, 7).table.to_numpy())
+    torch.testing.assert_close(pairs, expected["pairs"], atol=1e-5, rtol=0)
 
 
 def test_an_edits_function_is_not_dropped_silently(tmp_path):
-    model, path = tiny_model(), tmp_path / "a.safetensors"
+    model = tiny_model()
+    path = tmp_path / "a.safetensors"
     kit.edit_attention(model, score_mod=lambda score, *_: 2 * score, layers=0)
-    (unedited := kit.trace(model, token_ids(1, 9), layers=1)).save(path)
+    unedited = kit.trace(model, token_ids(1, 9), layers=1)
+    unedited.save(path)
     with pytest.raises(kit.KitError, match=r"layers \[0\] depend on a function"):
         kit.trace(model, token_ids(1, 9)).save(path)
     assert_same(kit.load_trace(path), unedited)
@@ -94,7 +89,8 @@ def with_version(path, version):
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, damage, named):
-    kit.trace(tiny_model(), token_ids(1, 9)).save(path := tmp_path / "a.safetensors")
+    path = tmp_path / "a.safetensors"
+    kit.trace(tiny_model(), token_ids(1, 9)).save(path)
     damage(path)
     with pytest.raises(kit.KitError, match=named) as error:
         kit.load_trace(path)

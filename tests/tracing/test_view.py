@@ -17,18 +17,8 @@ from tests.tiny import tiny_model, tiny_tokenizer, token_ids
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-ODD_TOKENS = [
-    "<script>",
-    "$x$",
-    r"$\frac$",
-    "\n",
-    "你好",
-    "\N{REPLACEMENT CHARACTER}",
-    "\0",
-    "_a",
-    " &amp;",
-    "",
-]
+MARKUP = ["<script>", "$x$", r"$\frac$"]
+ODD_TOKENS = [*MARKUP, "\n", "你好", "\N{REPLACEMENT CHARACTER}", "\0", "_a", " &amp;", ""]
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +52,10 @@ def test_zoomed_values_are_exact_and_labelled(trace):
     view = trace.view(tiny_tokenizer())
     ax = Figure().add_subplot()
     assert view.plot_map(1, 2, slice(200, 220), slice(190, 215), log=False, ax=ax) is ax.figure
-    assert np.array_equal(
-        ax.images[0].get_array(), trace.weights(1, 2, slice(200, 220), slice(190, 215))
-    )
-    assert [label.get_text() for label in ax.get_xticklabels()] == list(
-        map(token_label, view.tokens[190:215])
-    )
+    exact = trace.weights(1, 2, slice(200, 220), slice(190, 215))
+    assert np.array_equal(ax.images[0].get_array(), exact)
+    labels = [label.get_text() for label in ax.get_xticklabels()]
+    assert labels == [token_label(token) for token in view.tokens[190:215]]
 
 
 @pytest.mark.parametrize("query", [2, -1])
@@ -76,21 +64,23 @@ def test_odd_tokens_stay_text(query):
     for figure in (view.plot_map(0, 0, log=True), view.plot_query(0, 0, query)):
         assert as_png(figure)  # mathtext would raise here, and a missing glyph would warn
     html = view.shade(0, 0, query)._repr_html_()
-    assert "<script>" not in html and escape("<script>") in html and "$x$" not in html
+    assert "<script>" not in html
+    assert escape("<script>") in html
+    assert "$x$" not in html
 
 
 def test_a_change_is_after_minus_before():
-    model, ids = tiny_model(), token_ids(1, 30)
+    model = tiny_model()
+    ids = token_ids(1, 30)
     before = kit.trace(model, ids)
     with kit.ablate_heads(model, [(0, 0)]):
         after = kit.trace(model, ids)
     view = after.view(before=before)
-    assert np.array_equal(
-        view.plot_map(1, 1).axes[0].images[0].get_array(),
-        after.weights(1, 1) - before.weights(1, 1),
-    )
+    drawn = view.plot_map(1, 1).axes[0].images[0].get_array()
+    assert np.array_equal(drawn, after.weights(1, 1) - before.weights(1, 1))
     grid = view.plot_heads("previous").axes[0].images[0].get_array()
-    assert not grid[0].any() and grid[1].all()
+    assert not grid[0].any()
+    assert grid[1].all()
     explorer = view.explore(1, 1)
     explorer.side.value = "before"
     assert np.array_equal(explorer.figure.axes[2].images[0].get_array(), before.weights(1, 1))
@@ -107,11 +97,8 @@ def test_figures_mark_the_trained_length_and_name_the_keys_that_receive_most(tra
         ax = figure.axes[0]
         assert [text.get_text() for text in ax.texts] == ["trained length"]
         assert [15.5, 15.5] in [list(line.get_xdata()) for line in ax.lines]
-    ax, table = view.plot_received(-1).axes[0], trace.received().loc[1]
-    assert (
-        ax.get_legend()
-        .get_texts()[0]
-        .get_text()
-        .endswith(f" at {table.mean().idxmax()}: {table.mean().max():.3g}")
-    )
+    ax = view.plot_received(-1).axes[0]
+    table = trace.received().loc[1]
+    top_key = ax.get_legend().get_texts()[0].get_text()
+    assert top_key.endswith(f" at {table.mean().idxmax()}: {table.mean().max():.3g}")
     assert np.allclose(ax.images[0].get_array(), table, atol=table.max(axis=None) / 1000)
