@@ -1,7 +1,5 @@
 """`retrieval_heads`: the heads that fetch a passkey (Wu et al., 2024)."""
 
-import itertools
-
 import pandas as pd
 from torch import nn
 from transformers import PreTrainedTokenizerBase
@@ -49,7 +47,7 @@ def retrieval_heads(
         prompt = builder.build(length, depth, numbers)
         traced = trace(model, prompt.ids)
         answering = slice(-prompt.answer_length - 1, -1)
-        for layer, head in itertools.product(traced.layers, range(traced.num_heads)):
+        for layer, head in traced._every_head:
             weights = traced.weights(layer, head, answering, prompt.key_positions)
             rows.append((layer, head, weights.sum(dim=1).mean().item()))
     table = pd.DataFrame(rows, columns=["layer", "head", "key_weight"])

@@ -254,6 +254,13 @@ def test_layers_may_differ_in_their_number_of_heads():
         trace.weights(0, 2)
 
 
+def test_retrieval_heads_ranks_each_head_where_layers_differ_in_their_number():
+    model = uneven_model(max_position_embeddings=256)
+    table = kit.retrieval_heads(model, tiny_tokenizer(), length=240, trials=1)
+    heads = sorted(zip(table["layer"], table["head"], strict=True))
+    assert heads == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (1, 3)]
+
+
 def test_the_kernels_own_options_are_followed():
     model = tiny_model("mistral", sliding_window=None)
     inputs = {"input_ids": token_ids(1, 20)}
