@@ -40,7 +40,7 @@ def test_a_move_that_fails_is_rolled_back(tmp_path):
     (tmp_path / "config.json").mkdir()
     with pytest.raises(kit.KitError, match="as they were"):
         write(tmp_path)
-    assert contents(tmp_path) == {"stale": b"old", "config.json": False}
+    assert contents(tmp_path) == {"stale": b"old", "config.json": None}
 
 
 def test_one_file_is_replaced_whole_or_not_at_all(tmp_path):
