@@ -1,11 +1,11 @@
-"""The gradients of attention. Each is summed by the one program that stores it, so runs repeat exactly.
+"""The gradients of attention. One program sums and stores each, so runs repeat exactly.
 
 With weights P, recomputed from the saved log-sum-exp, and delta = rowsum(O * dO) - d_lse:
 
     dV = P^T dO      dS = P * (dO V^T - delta)      dQ = scale * dS K      dK = scale * dS^T Q
 
-A soft cap or a score_mod multiplies dS by its slope. Q arrives rotated: every key tile reads it again, which is when
-fusing a rotation stops paying.
+A soft cap or a score_mod multiplies dS by its slope. Q arrives rotated, because every key tile
+reads it again and would repeat a fused rotation.
 """
 
 import math
@@ -44,21 +44,21 @@ def recompute_weights(
     scores, lse, scale, batch, head, positions, keys, visible,
     SCORE_MOD: tl.constexpr, SCORE_MOD_GRAD: tl.constexpr, softcap, extra,
 ):  # fmt: skip
-    """A tile of P from its unscaled `scores`, and the slope of the final scores against the scaled ones.
+    """A tile of P from its unscaled `scores`, and d(final score) / d(scaled score).
 
     The tile may lie either way round: `lse`, `positions` and `keys` arrive ready to broadcast.
     """
     slope = 1.0
     if softcap is not None:
-        scores, scale = tanh(scores * (scale / softcap)), softcap
+        scores = tanh(scores * (scale / softcap))
+        scale = softcap
         slope = 1 - scores * scores
     if SCORE_MOD is not None:
         slope *= call_modifier(SCORE_MOD_GRAD, scores * scale, batch, head, positions, keys, extra)
-        scores, scale = (
-            call_modifier(SCORE_MOD, scores * scale, batch, head, positions, keys, extra),
-            1.0,
-        )
-        # A modifier may hide a key with -inf, even all of a query's keys, and its slope there may be anything.
+        scores = call_modifier(SCORE_MOD, scores * scale, batch, head, positions, keys, extra)
+        scale = 1.0
+        # A modifier may hide a key with -inf, even all of a query's keys. Its slope there may be
+        # anything.
         slope = tl.where(scores == float("-inf"), 0.0, slope)
         lse = tl.where(lse == float("-inf"), 0.0, lse)
     exponents = scores * (scale * LOG2_E) - lse
@@ -75,12 +75,13 @@ def query_grad_kernel(
     q_strides, k_strides, v_strides, out_strides, d_out_strides, d_q_strides, group, scale,
     spans, span_batch_stride, span_head_stride, q_len, k_len, window, prefix, CAUSAL: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr, SCORE_MOD: tl.constexpr, SCORE_MOD_GRAD: tl.constexpr,
-    softcap, extra, d_lse,
+    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr, SCORE_MOD: tl.constexpr,
+    SCORE_MOD_GRAD: tl.constexpr, softcap, extra, d_lse,
 ):  # fmt: skip
     """Grid: (query tiles, heads, batch), walking the keys as prefill did. Also stores delta."""
     query_tile, head = longest_first(group)
-    batch, kv_head = tl.program_id(2), head // group
+    batch = tl.program_id(2)
+    kv_head = head // group
     queries = query_tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
     live = queries < q_len
     positions = tl.minimum(queries, q_len - 1) + (k_len - q_len)
@@ -100,23 +101,22 @@ def query_grad_kernel(
 
     d_q_tile = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     edges = prefix_end + (clear_begin - begin) + (end - clear_end)
-    for CLEAR in tl.static_range(
-        2
-    ):  # two loops: over the tiles that need a mask, then over the rest
+    # This unrolls into two loops: over the tiles that need a mask, and then over the clear ones.
+    for CLEAR in tl.static_range(2):
         for step in range(clear_end - clear_begin if CLEAR else edges):
-            tile = (
-                clear_begin + step
-                if CLEAR
-                else skip(skip(step, prefix_end, begin), clear_begin, clear_end)
-            )
+            edge_tile = skip(skip(step, prefix_end, begin), clear_begin, clear_end)
+            tile = clear_begin + step if CLEAR else edge_tile
             keys = tile * BLOCK_K + tl.arange(0, BLOCK_K)
             loaded = tl.full([BLOCK_K], True, tl.int1) if CLEAR else keys < key_stop
             k_tile = load_rows(k, k_strides, batch, kv_head, keys, loaded, HEAD_DIM, BLOCK_D)
             v_tile = load_rows(v, v_strides, batch, kv_head, keys, loaded, V_DIM, BLOCK_V)
+
+            scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")
             weights, slope = recompute_weights(
-                tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee"), row_lse[:, None], scale,
+                scores, row_lse[:, None], scale,
                 batch, head, positions[:, None], tl.minimum(keys, k_len - 1)[None, :],
-                None if CLEAR else sees(bounds, keys), SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
+                None if CLEAR else sees(bounds, keys),
+                SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
             )  # fmt: skip
             d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision="ieee")
             d_scores = weights * (d_weights - row_delta[:, None]) * slope
@@ -132,7 +132,8 @@ def queries_that_see(
 
     Spans have no inverse, so this scans them: one cheap step for every 1,024 queries.
     """
-    low, high = tl.full([], FAR, tl.int32), tl.full([], 0, tl.int32)
+    low = tl.full([], FAR, tl.int32)
+    high = tl.full([], 0, tl.int32)
     for start in range(0, q_len, 1024):
         queries = start + tl.arange(0, 1024)
         first, stop, prefix_stop = visible_keys(
@@ -148,8 +149,12 @@ def queries_that_see(
 def queries_that_see_all(
     low, high, key, key_stop, spans, span_offset, q_len, k_len, window, prefix, CAUSAL: tl.constexpr
 ):
-    """The range of queries in [low, high) that see all of keys [key, key_stop). It is empty if they form no range."""
-    clear_low, clear_high, count = high, low, tl.zeros_like(low)
+    """The range of queries in [low, high) that see all of keys [key, key_stop).
+
+    It is empty if such queries form no range.
+    """
+    clear_low, clear_high = high, low
+    count = tl.zeros_like(low)
     for start in range(low, high, 1024):
         queries = start + tl.arange(0, 1024)
         first, stop, _ = visible_keys(
@@ -159,7 +164,8 @@ def queries_that_see_all(
         clear_low = tl.minimum(clear_low, tl.min(tl.where(clear, queries, FAR)))
         clear_high = tl.maximum(clear_high, tl.max(tl.where(clear, queries + 1, 0)))
         count += tl.sum(clear.to(tl.int32))
-    return clear_low, tl.where(count == clear_high - clear_low, clear_high, clear_low)
+    is_range = count == clear_high - clear_low
+    return clear_low, tl.where(is_range, clear_high, clear_low)
 
 
 @triton.jit(do_not_specialize=PER_LENGTH)
@@ -168,13 +174,20 @@ def key_grad_kernel(
     q_strides, k_strides, v_strides, d_out_strides, d_k_strides, d_v_strides, group, scale,
     spans, span_batch_stride, span_head_stride, q_len, k_len, window, prefix, CAUSAL: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr, SCORE_MOD: tl.constexpr, SCORE_MOD_GRAD: tl.constexpr, softcap, extra,
+    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr, SCORE_MOD: tl.constexpr,
+    SCORE_MOD_GRAD: tl.constexpr, softcap, extra,
 ):  # fmt: skip
-    """Grid: (key tiles, KV heads, batch). Tiles are [keys, queries], so that no result needs a transpose."""
-    key, kv_head, batch = tl.program_id(0) * BLOCK_K, tl.program_id(1), tl.program_id(2)
+    """Grid: (key tiles, KV heads, batch).
+
+    Scores are [keys, queries] here, so that no result needs a transpose.
+    """
+    key = tl.program_id(0) * BLOCK_K
+    kv_head = tl.program_id(1)
+    batch = tl.program_id(2)
     keys = key + tl.arange(0, BLOCK_K)
-    k_tile = load_rows(k, k_strides, batch, kv_head, keys, keys < k_len, HEAD_DIM, BLOCK_D)
-    v_tile = load_rows(v, v_strides, batch, kv_head, keys, keys < k_len, V_DIM, BLOCK_V)
+    exists = keys < k_len
+    k_tile = load_rows(k, k_strides, batch, kv_head, keys, exists, HEAD_DIM, BLOCK_D)
+    v_tile = load_rows(v, v_strides, batch, kv_head, keys, exists, V_DIM, BLOCK_V)
     d_k_tile = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
     d_v_tile = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
 
@@ -189,21 +202,15 @@ def key_grad_kernel(
             low, high, key, key + BLOCK_K, spans, span_offset, q_len, k_len, window, prefix, CAUSAL
         )
         # Tiles of queries are counted from `low`.
-        tiles, clear_begin = (
-            tl.cdiv(tl.maximum(high - low, 0), BLOCK_Q),
-            tl.cdiv(clear_low - low, BLOCK_Q),
-        )
+        tiles = tl.cdiv(tl.maximum(high - low, 0), BLOCK_Q)
+        clear_begin = tl.cdiv(clear_low - low, BLOCK_Q)
         clear_tiles = tl.maximum((clear_high - low) // BLOCK_Q - clear_begin, 0)
 
-        for CLEAR in tl.static_range(
-            2
-        ):  # two loops: over the tiles that need a mask, then over the rest
+        # This unrolls into two loops: over the tiles that need a mask, and then the clear ones.
+        for CLEAR in tl.static_range(2):
             for step in range(clear_tiles if CLEAR else tiles - clear_tiles):
-                tile = (
-                    clear_begin + step
-                    if CLEAR
-                    else skip(step, clear_begin, clear_begin + clear_tiles)
-                )
+                edge_tile = skip(step, clear_begin, clear_begin + clear_tiles)
+                tile = clear_begin + step if CLEAR else edge_tile
                 queries = low + tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
                 live = tl.full([BLOCK_Q], True, tl.int1) if CLEAR else queries < high
                 bounds = visible_keys(
@@ -217,26 +224,25 @@ def key_grad_kernel(
                 row_delta = tl.load(delta + first_row + queries, mask=live, other=0.0)
 
                 positions = tl.minimum(queries, q_len - 1) + (k_len - q_len)
+                scores = tl.dot(k_tile, tl.trans(q_tile), input_precision="ieee")
                 weights, slope = recompute_weights(
-                    tl.dot(k_tile, tl.trans(q_tile), input_precision="ieee"), row_lse[None, :], scale,
+                    scores, row_lse[None, :], scale,
                     batch, head, positions[None, :], tl.minimum(keys, k_len - 1)[:, None],
-                    None if CLEAR else tl.trans(sees(bounds, keys)), SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
+                    None if CLEAR else tl.trans(sees(bounds, keys)),
+                    SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
                 )  # fmt: skip
-                d_v_tile = tl.dot(
-                    weights.to(q_tile.dtype), d_out_tile, d_v_tile, input_precision="ieee"
-                )
+                narrow_weights = weights.to(q_tile.dtype)
+                d_v_tile = tl.dot(narrow_weights, d_out_tile, d_v_tile, input_precision="ieee")
+
                 d_weights = tl.dot(v_tile, tl.trans(d_out_tile), input_precision="ieee")
                 d_scores = weights * (d_weights - row_delta[None, :]) * slope
                 if not CLEAR:  # a masked key, such as an unused slot of a cache, may hold NaN
                     d_scores = tl.where(tl.trans(sees(bounds, keys)), d_scores, 0.0)
-                d_k_tile = tl.dot(
-                    d_scores.to(q_tile.dtype), q_tile, d_k_tile, input_precision="ieee"
-                )
+                narrow_d_scores = d_scores.to(q_tile.dtype)
+                d_k_tile = tl.dot(narrow_d_scores, q_tile, d_k_tile, input_precision="ieee")
 
-    store_rows(
-        d_k, d_k_strides, batch, kv_head, keys, keys < k_len, d_k_tile * scale, HEAD_DIM, BLOCK_D
-    )
-    store_rows(d_v, d_v_strides, batch, kv_head, keys, keys < k_len, d_v_tile, V_DIM, BLOCK_V)
+    store_rows(d_k, d_k_strides, batch, kv_head, keys, exists, d_k_tile * scale, HEAD_DIM, BLOCK_D)
+    store_rows(d_v, d_v_strides, batch, kv_head, keys, exists, d_v_tile, V_DIM, BLOCK_V)
 
 
 def launch_backward(
@@ -249,7 +255,7 @@ def launch_backward(
     d_lse: Tensor | None,
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients for a rotated `q`, for `k` and for `v`, and delta. `lse` and its gradient are in base 2."""
+    """The gradients of a rotated `q`, of `k` and of `v`, and delta. `lse` is in base 2."""
     batch, heads, q_len, _ = q.shape
     kv_heads, k_len = k.shape[1:3]
     d_q, d_k, d_v, delta = (torch.empty_like(x) for x in (q, k, v, lse))
@@ -257,14 +263,19 @@ def launch_backward(
     if d_lse is not None:
         d_lse = (d_lse / math.log(2)).contiguous()
 
-    tiles, tensors = choose_tiles("query_grad", q, v), (q, k, v, out, d_out, d_q)
+    tiles = choose_tiles("query_grad", q, v)
+    tensors = (q, k, v, out, d_out, d_q)
     launch(
         query_grad_kernel, (cdiv(q_len, tiles.queries), heads, batch),
-        *tensors, lse, delta, *map(strides, tensors), d_lse=d_lse, **shared, **tile_arguments(tiles),
+        *tensors, lse, delta, *map(strides, tensors), d_lse=d_lse,
+        **shared, **tile_arguments(tiles),
     )  # fmt: skip
-    tiles, tensors = choose_tiles("key_grad", q, v), (q, k, v, d_out, d_k, d_v)
+
+    tiles = choose_tiles("key_grad", q, v)
+    tensors = (q, k, v, d_out, d_k, d_v)
     launch(
         key_grad_kernel, (cdiv(k_len, tiles.keys), kv_heads, batch),
-        *tensors, lse, delta, *map(strides, tensors), **shared, **tile_arguments(tiles),
+        *tensors, lse, delta, *map(strides, tensors),
+        **shared, **tile_arguments(tiles),
     )  # fmt: skip
     return d_q, d_k, d_v, delta

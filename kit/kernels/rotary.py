@@ -9,6 +9,9 @@ from kit.kernels.arguments import PER_LENGTH, cdiv, padded, strides, table_argum
 from kit.kernels.launch import launch, target_of
 from kit.kernels.tiling import load_rows, row_pointers, store_rows
 
+TILE_ELEMENTS = 2048
+INTERPRETED_TILE_ELEMENTS = 32768  # the interpreter pays by the tile, not by the element
+
 
 @triton.jit
 def load_rotated(
@@ -31,19 +34,17 @@ def load_rotated(
             a, b = tl.split(tl.reshape(tile.to(tl.float32), [tile.shape[0], BLOCK_D // 2, 2]))
             rotated = tl.reshape(tl.join(a * c - b * s, b * c + a * s), [tile.shape[0], BLOCK_D])
         else:
-            # Partners are PAIRS apart. Loading the row again, rolled, hits the cache and needs no shuffle.
+            # Partners are PAIRS apart. Loading the row again, rolled, hits the cache and saves
+            # a shuffle between threads.
             rotates = live[:, None] & (dims < 2 * PAIRS)
             c = tl.load(cos + table + dims % PAIRS, mask=rotates, other=0.0).to(tl.float32)
             s = tl.load(sin + table + dims % PAIRS, mask=rotates, other=0.0).to(tl.float32) * SIGN
             rolled = ((dims + PAIRS) % (2 * PAIRS)).to(tl.int64) * strides[3]
-            partner = tl.load(
-                row_pointers(x, strides, batch, head, tokens)[:, None] + rolled,
-                mask=rotates,
-                other=0.0,
-            )
-            rotated = tile.to(tl.float32) * c + partner.to(tl.float32) * tl.where(
-                dims < PAIRS, -s, s
-            )
+            rows = row_pointers(x, strides, batch, head, tokens)[:, None]
+            partner = tl.load(rows + rolled, mask=rotates, other=0.0)
+            from_self = tile.to(tl.float32) * c
+            from_partner = partner.to(tl.float32) * tl.where(dims < PAIRS, -s, s)
+            rotated = from_self + from_partner
         tile = tl.where(dims < 2 * PAIRS, rotated.to(tile.dtype), tile)
     return tile
 
@@ -54,9 +55,11 @@ def rope_kernel(
     PAIRS: tl.constexpr, ADJACENT: tl.constexpr, INVERSE: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tiles of rows, batch). Heads vary fastest along the rows, so a tile shares its table rows."""
+    """Grid: (tiles of rows, batch). Heads vary fastest, so a tile's rows share their angles."""
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    batch, head, tokens = tl.program_id(1), rows % heads, rows // heads
+    batch = tl.program_id(1)
+    head = rows % heads
+    tokens = rows // heads
     live = tokens < q_len
     tile = load_rotated(
         x, x_strides, batch, head, tokens, live, cos, sin, table_stride, table_rows,
@@ -68,7 +71,8 @@ def rope_kernel(
 def launch_rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool) -> Tensor:
     batch, heads, tokens, head_dim = x.shape
     out = torch.empty_like(x)
-    rows = (2048 if target_of(x) else 32768) // padded(head_dim)
+    elements = TILE_ELEMENTS if target_of(x) else INTERPRETED_TILE_ELEMENTS
+    rows = elements // padded(head_dim)
     launch(
         rope_kernel, (cdiv(heads * tokens, rows), batch),
         x, out, strides(x), strides(out), heads, tokens,

@@ -1,5 +1,6 @@
 """Tile sizes: a fixed table, so that a new length never tunes or compiles again."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,7 +9,9 @@ from kit.errors import KitError, check_integer
 
 @dataclass(frozen=True)
 class Tiles:
-    """A kernel's launch settings: its tile of `queries` by `keys`, its `warps`, and its pipeline's `stages`."""
+    """A kernel's launch settings: its tile of `queries` by `keys`, its `warps`, and its pipeline's
+    `stages`.
+    """
 
     queries: int
     keys: int
@@ -17,8 +20,9 @@ class Tiles:
 
     def __post_init__(self) -> None:
         for name, low, high in (("queries", 16, 512), ("keys", 16, 512), ("warps", 1, 32)):
-            if check_integer(name, getattr(self, name), low=low, high=high).bit_count() != 1:
-                raise KitError(f"{name} must be a power of two; got {getattr(self, name)}.")
+            value = check_integer(name, getattr(self, name), low=low, high=high)
+            if value.bit_count() != 1:
+                raise KitError(f"{name} must be a power of two; got {value}.")
         check_integer("stages", self.stages, high=16)
 
 
@@ -27,33 +31,36 @@ INTERPRETED = Tiles(128, 128)
 
 HEAD_DIMS = (64, 128, 256)
 
-# (kernel, GPU) -> tiles for each of HEAD_DIMS. "small" is any GPU with under 163 KB of shared memory for a block.
-# fp32 products run outside the matrix units, so one row serves every GPU. Before sm_80 all of Triton's do, so a T4
-# takes that row too, which fits its 64 KB. Decode takes fewer queries where it can.
-# The sm_90 rows were timed on an H200 by `kit bench kernels`. The others were chosen by `kernel_report`: few
-# instructions per MFLOP, and no spill inside the inner loop.
+# For each kernel and kind of GPU, the (queries, keys, warps, stages) at each of HEAD_DIMS.
+#
+# "small" is any GPU with under 163 KB of shared memory for a block. fp32 products run outside the
+# matrix units, so one row serves every GPU. Before sm_80 all of Triton's do, so a T4 takes that row
+# too, which fits its 64 KB. Decode takes fewer queries where it can.
+#
+# The sm_90 rows were timed on an H200 by `kit bench kernels`. The others were chosen by
+# `kernel_report`: few instructions per MFLOP, and no spill inside the inner loop.
 # fmt: off
 TABLE = {
-    ("prefill", "sm_100"):    (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2)),
-    ("prefill", "sm_90"):     (Tiles(64, 64, 4, 3),   Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 2)),
-    ("prefill", "sm_80"):     (Tiles(128, 64, 4, 3),  Tiles(128, 64, 8, 3),  Tiles(64, 32, 4, 2)),
-    ("prefill", "small"):     (Tiles(128, 64, 4, 3),  Tiles(128, 64, 8, 2),  Tiles(64, 32, 4, 2)),
-    ("prefill", "fp32"):      (Tiles(32, 32, 8, 2),   Tiles(32, 16, 8, 2),   Tiles(16, 16, 8, 2)),
-    ("decode", "sm_100"):     (Tiles(32, 64, 4, 3),   Tiles(32, 64, 4, 3),   Tiles(16, 32, 4, 3)),
-    ("decode", "sm_90"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 3),   Tiles(16, 32, 4, 3)),
-    ("decode", "sm_80"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 3),   Tiles(16, 32, 4, 3)),
-    ("decode", "small"):      (Tiles(64, 64, 4, 3),   Tiles(32, 64, 4, 2),   Tiles(16, 32, 4, 2)),
-    ("decode", "fp32"):       (Tiles(16, 32, 4, 2),   Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2)),
-    ("query_grad", "sm_100"): (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2),  Tiles(64, 32, 4, 2)),
-    ("query_grad", "sm_90"):  (Tiles(64, 64, 4, 2),   Tiles(128, 64, 8, 3),  Tiles(128, 32, 8, 3)),
-    ("query_grad", "sm_80"):  (Tiles(128, 64, 8, 3),  Tiles(128, 64, 8, 2),  Tiles(32, 16, 8, 2)),
-    ("query_grad", "small"):  (Tiles(128, 64, 8, 3),  Tiles(128, 32, 8, 2),  Tiles(32, 16, 8, 2)),
-    ("query_grad", "fp32"):   (Tiles(32, 16, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),
-    ("key_grad", "sm_100"):   (Tiles(64, 128, 8, 2),  Tiles(64, 128, 8, 2),  Tiles(16, 32, 8, 2)),
-    ("key_grad", "sm_90"):    (Tiles(64, 64, 4, 2),   Tiles(64, 64, 4, 2),   Tiles(32, 64, 8, 2)),
-    ("key_grad", "sm_80"):    (Tiles(64, 128, 8, 2),  Tiles(32, 128, 8, 2),  Tiles(16, 32, 8, 2)),
-    ("key_grad", "small"):    (Tiles(64, 128, 8, 2),  Tiles(32, 128, 8, 2),  Tiles(16, 32, 8, 2)),
-    ("key_grad", "fp32"):     (Tiles(16, 32, 8, 2),   Tiles(16, 16, 8, 2),   Tiles(16, 16, 8, 1)),
+    ("prefill", "sm_100"):    ((128, 128, 8, 3), (128, 64, 8, 3),  (128, 64, 8, 2)),
+    ("prefill", "sm_90"):     ((64, 64, 4, 3),   (128, 128, 8, 3), (128, 64, 8, 2)),
+    ("prefill", "sm_80"):     ((128, 64, 4, 3),  (128, 64, 8, 3),  (64, 32, 4, 2)),
+    ("prefill", "small"):     ((128, 64, 4, 3),  (128, 64, 8, 2),  (64, 32, 4, 2)),
+    ("prefill", "fp32"):      ((32, 32, 8, 2),   (32, 16, 8, 2),   (16, 16, 8, 2)),
+    ("decode", "sm_100"):     ((32, 64, 4, 3),   (32, 64, 4, 3),   (16, 32, 4, 3)),
+    ("decode", "sm_90"):      ((64, 64, 4, 3),   (32, 64, 4, 3),   (16, 32, 4, 3)),
+    ("decode", "sm_80"):      ((64, 64, 4, 3),   (32, 64, 4, 3),   (16, 32, 4, 3)),
+    ("decode", "small"):      ((64, 64, 4, 3),   (32, 64, 4, 2),   (16, 32, 4, 2)),
+    ("decode", "fp32"):       ((16, 32, 4, 2),   (16, 32, 8, 2),   (16, 16, 8, 2)),
+    ("query_grad", "sm_100"): ((128, 64, 8, 3),  (128, 64, 8, 2),  (64, 32, 4, 2)),
+    ("query_grad", "sm_90"):  ((64, 64, 4, 2),   (128, 64, 8, 3),  (128, 32, 8, 3)),
+    ("query_grad", "sm_80"):  ((128, 64, 8, 3),  (128, 64, 8, 2),  (32, 16, 8, 2)),
+    ("query_grad", "small"):  ((128, 64, 8, 3),  (128, 32, 8, 2),  (32, 16, 8, 2)),
+    ("query_grad", "fp32"):   ((32, 16, 8, 2),   (16, 16, 8, 2),   (16, 16, 8, 1)),
+    ("key_grad", "sm_100"):   ((64, 128, 8, 2),  (64, 128, 8, 2),  (16, 32, 8, 2)),
+    ("key_grad", "sm_90"):    ((64, 64, 4, 2),   (64, 64, 4, 2),   (32, 64, 8, 2)),
+    ("key_grad", "sm_80"):    ((64, 128, 8, 2),  (32, 128, 8, 2),  (16, 32, 8, 2)),
+    ("key_grad", "small"):    ((64, 128, 8, 2),  (32, 128, 8, 2),  (16, 32, 8, 2)),
+    ("key_grad", "fp32"):     ((16, 32, 8, 2),   (16, 16, 8, 2),   (16, 16, 8, 1)),
 }
 # fmt: on
 ROWS = {
@@ -71,5 +78,6 @@ def look_up_tiles(kernel: str, target: str | None, head_dim: int, element_size: 
     """The tiles of `kernel` on a GPU such as "sm_90", or in the interpreter for None."""
     if target is None:
         return INTERPRETED
-    row = TABLE[kernel, "fp32" if element_size == 4 else ROWS.get(target, "small")]
-    return next(tiles for size, tiles in zip(HEAD_DIMS, row, strict=True) if head_dim <= size)
+    row = "fp32" if element_size == 4 else ROWS.get(target, "small")
+    column = bisect_left(HEAD_DIMS, head_dim)
+    return Tiles(*TABLE[kernel, row][column])

@@ -1,33 +1,29 @@
-"""Device functions that the attention kernels share: rows, masks, the walk over keys, online softmax.
+"""Device functions that the kernels share: rows, masks, the walk over keys, and online softmax.
 
-Every mask reduces to three integers for each query: it sees keys [first, stop) and [0, prefix_stop).
+Every mask reduces to three integers for each query. It sees the keys in [first, stop), and those in
+[0, prefix_stop).
 """
 
 import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-FAR = tl.constexpr(2**30)
+FAR = tl.constexpr(2**30)  # past any token
 
 
 @triton.jit
 def row_pointers(x, strides, batch, head, tokens):
-    """Where rows x[batch, head, tokens] start. Offsets are 64-bit: a long cache passes 2^31 elements."""
-    return (
-        x
-        + batch.to(tl.int64) * strides[0]
-        + head.to(tl.int64) * strides[1]
-        + tokens.to(tl.int64) * strides[2]
-    )
+    """Where the rows x[batch, head, tokens] start. A long cache passes 2^31 elements."""
+    start = x + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+    return start + tokens.to(tl.int64) * strides[2]
 
 
 @triton.jit
 def load_rows(x, strides, batch, head, tokens, live, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
-    """x[batch, head, tokens] as [tokens, BLOCK_D], with zeros past the head size and where not `live`."""
+    """x[batch, head, tokens] as [tokens, BLOCK_D]: zero past the head size and where not `live`."""
     dims = tl.arange(0, BLOCK_D)[None, :]
-    pointers = (
-        row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
-    )
+    rows = row_pointers(x, strides, batch, head, tokens)[:, None]
+    pointers = rows + dims.to(tl.int64) * strides[3]
     return tl.load(pointers, mask=live[:, None] & (dims < HEAD_DIM), other=0.0)
 
 
@@ -35,10 +31,10 @@ def load_rows(x, strides, batch, head, tokens, live, HEAD_DIM: tl.constexpr, BLO
 def store_rows(
     x, strides, batch, head, tokens, live, tile, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ):
+    """Write the `live` rows of `tile` [tokens, BLOCK_D] to x[batch, head, tokens]."""
     dims = tl.arange(0, BLOCK_D)[None, :]
-    pointers = (
-        row_pointers(x, strides, batch, head, tokens)[:, None] + dims.to(tl.int64) * strides[3]
-    )
+    rows = row_pointers(x, strides, batch, head, tokens)[:, None]
+    pointers = rows + dims.to(tl.int64) * strides[3]
     tl.store(pointers, tile.to(x.dtype.element_ty), mask=live[:, None] & (dims < HEAD_DIM))
 
 
@@ -46,12 +42,15 @@ def store_rows(
 def longest_first(group):
     """This program's tile of queries and its head, on a grid of (query tiles, heads, batch).
 
-    The last queries see the most keys, so their tiles start first, for every head of a GQA group. Those heads then
-    also read the same keys at about the same time.
+    The last queries see the most keys, so their tiles start first, for every head of a GQA group.
+    Those heads then also read the same keys at about the same time.
     """
-    tiles, member = tl.num_programs(0), tl.program_id(1) % group
-    rank = member * tiles + tl.program_id(0)
-    return tiles - 1 - rank // group, tl.program_id(1) - member + rank % group
+    tiles = tl.num_programs(0)
+    member = tl.program_id(1) % group
+    rank = member * tiles + tl.program_id(0)  # the order in which the group's programs start
+    query_tile = tiles - 1 - rank // group
+    first_head = tl.program_id(1) - member
+    return query_tile, first_head + rank % group
 
 
 @triton.jit
@@ -98,14 +97,15 @@ def plan_walk(bounds, live, BLOCK_K: tl.constexpr):
     last_key = tl.max(tl.where(first < stop, stop, 0))
     last_prefix_key = tl.max(prefix_stop)
     prefix_end = tl.cdiv(last_prefix_key, BLOCK_K)
-    begin = tl.maximum(tl.min(tl.where(first < stop, first, FAR)) // BLOCK_K, prefix_end)
+
+    first_key = tl.min(tl.where(first < stop, first, FAR))
+    begin = tl.maximum(first_key // BLOCK_K, prefix_end)
     end = tl.maximum(tl.cdiv(last_key, BLOCK_K), begin)
-    clear_begin = tl.minimum(
-        tl.maximum(tl.cdiv(tl.max(tl.where(live, first, 0)), BLOCK_K), begin), end
-    )
-    clear_end = tl.minimum(
-        tl.maximum(tl.min(tl.where(live, stop, FAR)) // BLOCK_K, clear_begin), end
-    )
+
+    latest_first = tl.max(tl.where(live, first, 0))
+    clear_begin = tl.minimum(tl.maximum(tl.cdiv(latest_first, BLOCK_K), begin), end)
+    earliest_stop = tl.min(tl.where(live, stop, FAR))
+    clear_end = tl.minimum(tl.maximum(earliest_stop // BLOCK_K, clear_begin), end)
     return prefix_end, begin, clear_begin, clear_end, end, tl.maximum(last_key, last_prefix_key)
 
 
@@ -117,21 +117,29 @@ def skip(tile, start, stop):
 
 @triton.jit
 def start_softmax(BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):
+    """The running softmax of `attend_tile`, before any key."""
     weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    return weighted, tl.full([BLOCK_Q], float("-inf"), tl.float32), tl.zeros([BLOCK_Q], tl.float32)
+    peak = tl.full([BLOCK_Q], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    return weighted, peak, total
 
 
 @triton.jit
 def start_from_sinks(sinks, heads, counts):
-    """`peak` and `total` after one key that has the head's sink for its score, and zero for its value."""
-    return tl.where(
-        counts, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf")
-    ), counts.to(tl.float32)
+    """`peak` and `total` after one key whose score is the head's learned sink, and whose value is
+    zero. It joins the softmax of the queries where `counts` is true.
+    """
+    score = tl.load(sinks + heads).to(tl.float32) * LOG2_E
+    peak = tl.where(counts, score, float("-inf"))
+    total = counts.to(tl.float32)
+    return peak, total
 
 
 @triton.jit
 def tanh(x):
-    """Near zero, 1 - 2 / (1 + e^2x) cancels and a large cap would magnify the loss, so a series takes over."""
+    """1 - 2 / (1 + e^2x), or a series near zero. There that form cancels, and a large soft cap
+    would magnify the loss.
+    """
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 0.04, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2_E))))
@@ -139,6 +147,7 @@ def tanh(x):
 
 @triton.jit
 def call_modifier(MODIFIER: tl.constexpr, scores, batch, heads, positions, keys, extra):
+    """Call a score_mod or its derivative, which takes `extra` only if the call has any."""
     if extra is None:
         result = MODIFIER(scores, batch, heads, positions, keys)
     else:
@@ -151,15 +160,16 @@ def attend_tile(
     weighted, peak, total, q_tile, k_tile, v_tile, scale, batch, heads, positions, keys, visible,
     SCORE_MOD: tl.constexpr, softcap=None, extra=None,
 ):  # fmt: skip
-    """Fold one tile of keys into a running softmax (Milakov and Gimelshein, 2018), in fp32 and base 2.
+    """Fold one tile of keys into a running softmax (Milakov and Gimelshein, 2018), in base 2.
 
-    For each query, `peak` is the largest score so far, `total` the sum of 2^(score - peak), and `weighted`
-    that sum over the values. `visible` is None for a tile that needs no mask. `scale` is applied last, where it
-    joins the subtraction of the peak in one instruction.
+    For each query, `peak` is the largest score so far, `total` the sum of 2^(score - peak), and
+    `weighted` that sum over the values. All are fp32. `visible` is None for a tile that needs no
+    mask. `scale` is applied last, where it joins the subtraction of the peak in one instruction.
     """
     scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")
     if softcap is not None:
-        scores, scale = tanh(scores * (scale / softcap)), softcap
+        scores = tanh(scores * (scale / softcap))
+        scale = softcap
     if SCORE_MOD is not None:
         q_idx, kv_idx = positions[:, None], keys[None, :]
         scores = call_modifier(SCORE_MOD, scores * scale, batch, heads, q_idx, kv_idx, extra)
@@ -173,9 +183,8 @@ def attend_tile(
     weights = tl.exp2(scores * to_base2 - shift[:, None])
     decay = tl.exp2(peak - shift)
     total = total * decay + tl.sum(weights, 1)
-    weighted = tl.dot(
-        weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision="ieee"
-    )
+    weighted = weighted * decay[:, None]
+    weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted, input_precision="ieee")
     return weighted, new_peak, total
 
 
