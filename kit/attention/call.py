@@ -1,6 +1,7 @@
-"""`AttentionCall`: everything that one layer attends with. The model runs this value, and a trace keeps it.
+"""`AttentionCall`: all that one layer attends with. The model runs it, and a trace keeps it.
 
-B is the batch, H the query heads, Hkv the key and value heads, Tq the queries, Tk the keys and D the head size.
+B is the batch, H the query heads, Hkv the key and value heads, Tq the queries, Tk the keys and D
+the head size.
 """
 
 import functools
@@ -8,42 +9,48 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from kit.kernels.bands import capped_scores
 from kit.kernels.dispatch import without_autocast
 from kit.kernels.reference import visible
 
 # A band of scores this size stays in a CPU's cache through the several passes over it.
 SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
-FEWEST_ROWS = 64
-FEWEST_READ = 8
+FEWEST_ROWS = 64  # in a band
+FEWEST_READ = 8  # a product with fewer rows sums in another order, and so rounds otherwise
 SCRAMBLER = 2_654_435_761  # the prime nearest to 2**32 over the golden ratio
 EDIT_CHANGED = (
-    "A function given to edit_attention no longer returns what it did in the forward pass. It draws random numbers, "
-    "or reads a variable or a tensor that has changed since. Bind the value when you make the function, as in "
-    "`lambda b, h, q, k, window=window: q - k < window`. For a tensor, bind `table=table.detach().clone()`, and draw "
-    "any noise beforehand into such a table."
+    "A function given to edit_attention no longer returns what it did in the forward pass. It "
+    "draws random numbers, or reads a variable or a tensor that has changed since. Bind the value "
+    "when you make the function, as in `lambda b, h, q, k, window=window: q - k < window`. For a "
+    "tensor, bind `table=table.detach().clone()`, and draw any noise beforehand into such a table."
 )
 ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Part:
-    """Rotated queries and keys, and which keys each query sees, as `kernels.attention` takes them."""
+    """Rotated queries and keys, and which keys each query sees, in the terms of the kernels."""
 
     q: Tensor  # [B, H, Tq, D]
     k: Tensor  # [B, Hkv, Tk, D]
     spans: Tensor | None = None
-    window: int | None = (
-        None  # counts back from the last key, which in a static cache is an empty slot
-    )
+    window: int | None = None  # counts back from the last key, even a static cache's empty one
     prefix: int = 0
-    bias: Tensor | None = (
-        None  # [B or 1, H or 1, Tq]: added to all of a query's scores in this part
-    )
+    bias: Tensor | None = None  # [B or 1, H or 1, Tq]: added to all of a query's scores here
+
+
+class PartChanges(TypedDict, total=False):
+    q: Tensor
+    k: Tensor
+    spans: Tensor | None
+    window: int | None
+    prefix: int
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,7 @@ class Band(NamedTuple):
 
 
 class TextIndices(NamedTuple):
-    """Each token's index in its own text, and how many of the first tokens are peft's tuned ones."""
+    """Each token's index in its own text, and how many of the first tokens peft has tuned."""
 
     queries: Tensor  # [B or 1, Tq]
     keys: Tensor  # [B or 1, Tk], leaving out the call's `prefix`
@@ -90,37 +97,38 @@ class RowMod(Protocol):
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """One softmax over one or more `parts`. They have the same Tq and Tk, and a query sees a key in at most one."""
+    """One softmax over one or more `parts`.
+
+    They have the same Tq and Tk, and a query sees a key in at most one of them.
+    """
 
     parts: tuple[Part, ...]
     v: Tensor  # [B, Hkv, Tk, Dv]
     scale: float
     softcap: float | None = None
-    sinks: Tensor | None = None  # [H]
+    sinks: Tensor | None = None  # [H]: learned logits that join the softmax
     causal: bool = True
     dropout: float = 0.0
-    dense_mask: Tensor | None = (
-        None  # bool, or floats to add: [B or 1, H or 1, Tq, Tk], where spans cannot hold it
-    )
+    # A mask that spans cannot hold, [B or 1, H or 1, Tq, Tk]: bool, or floats to add.
+    dense_mask: Tensor | None = None
     prefix: int = 0  # how many tuned keys come ahead of the text's
-    q_start: int | Tensor = 0  # the index in the whole sequence of the first query
-    k_start: int | Tensor = (
-        0  # and of the text's first key, which is above 0 once a sliding cache has dropped some
-    )
-    origins: int | Tensor = 0  # and of each row's first real token, [B]
-    position_ids: Tensor | None = (
-        None  # the queries' own, in the families that pass them to attention
-    )
+
+    # Indices in the whole sequence.
+    q_start: int | Tensor = 0  # of the first query
+    k_start: int | Tensor = 0  # of the text's first key: above 0 once a sliding cache drops some
+    origins: int | Tensor = 0  # of each row's first real token, [B]
+
+    position_ids: Tensor | None = None  # the queries', in the families that pass them to attention
     model_spans: Tensor | None = None  # the spans as the model gave them, before any step
     chunked: bool = False  # whether the model's mask starts afresh every so many tokens
-    layer: int = 0  # set by an edit, whose functions are told it
-    indices: TextIndices | None = None  # and these
+
+    # What a user's edits add.
+    layer: int = 0
+    indices: TextIndices | None = None
     score_mods: tuple[Callable[[Tensor, At], Tensor], ...] = ()
     mask_mods: tuple[Callable[[At], Tensor], ...] = ()
     row_mods: tuple[RowMod, ...] = ()
-    output_mods: tuple[
-        Callable[[Tensor], Tensor], ...
-    ] = ()  # each takes and returns [B, H, Tq, Dv]
+    output_mods: tuple[Callable[[Tensor], Tensor], ...] = ()  # from and to [B, H, Tq, Dv]
     tile_counters: tuple[Counter[str], ...] = ()
     witnesses: tuple[Callable[[Tensor], None], ...] = ()  # each is shown the final output
 
@@ -143,10 +151,15 @@ class AttentionCall:
         """How many of the first keys belong to a tuned prefix or prompt. No edit touches them."""
         return self.prefix + self.text.tuned_keys
 
-    def kv_head(self, head: int) -> int:
-        return head // (self.q.shape[1] // self.k.shape[1])
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.q.shape[1] // self.k.shape[1]
 
-    def with_parts(self, **changes: Any) -> "AttentionCall":
+    def kv_head(self, head: int) -> int:
+        return head // self.group
+
+    def with_parts(self, **changes: Unpack[PartChanges]) -> "AttentionCall":
         """The same call, with `changes` made to every part."""
         return replace(self, parts=tuple(replace(part, **changes) for part in self.parts))
 
@@ -166,9 +179,9 @@ class AttentionCall:
     @property
     def head_groups(self) -> list[slice]:
         """The heads to score together. A `row_mod` always gets all of them."""
-        return (
-            [ALL] if self.row_mods else [slice(head, head + 1) for head in range(self.q.shape[1])]
-        )
+        if self.row_mods:
+            return [ALL]
+        return [slice(head, head + 1) for head in range(self.q.shape[1])]
 
     def edit_output(self, out: Tensor) -> Tensor:
         for output_mod in self.output_mods:
@@ -178,46 +191,45 @@ class AttentionCall:
         return out
 
     def rows_at_once(self, heads: int) -> int:
-        return max(
-            FEWEST_ROWS, SCORES_AT_ONCE.get(self.q.device.type, 2**22) // (heads * self.k.shape[2])
-        )
+        """How many queries a band may have, if it holds the scores of so many `heads`."""
+        scores = SCORES_AT_ONCE.get(self.q.device.type, 2**22)
+        return max(FEWEST_ROWS, scores // (heads * self.k.shape[2]))
 
     @property
     def rows_to_read(self) -> int:
         """How many queries `scores` should be asked for at once."""
-        return self.rows_at_once(self.q.shape[0] * self.q.shape[1] if self.row_mods else 1)
+        batch, heads = self.q.shape[:2]
+        return self.rows_at_once(batch * heads if self.row_mods else 1)
 
     def scores(self, batch: int, heads: slice, queries: Tensor) -> Tensor:
-        """The fp32 input of the softmax, [heads, queries, columns], with -inf where a key is hidden.
+        """The fp32 input of the softmax, [heads, queries, columns], with -inf for a hidden key.
 
-        `heads` is one head, or one of `head_groups`. The last columns are the text's keys, up to the last of
-        `queries`. A sink and a tuned prefix come before them.
+        `heads` is one head, or one of `head_groups`. The last columns are the text's keys, up to
+        the last of `queries`. A learned sink and a tuned prefix come before them.
         """
-        # A product with fewer rows sums in another order, and so rounds otherwise.
         if len(queries) < FEWEST_READ and not self.row_mods:
             repeated = queries.repeat(FEWEST_READ)[:FEWEST_READ]
             return AttentionCall.scores(self, batch, heads, repeated)[:, : len(queries)]
-        band = self.band(range(int(queries.min()), int(queries.max()) + 1))._replace(
-            queries=queries
-        )
+        rows = range(int(queries.min()), int(queries.max()) + 1)
+        band = self.band(rows)._replace(queries=queries)
         if self.row_mods:
             return self.with_sink(self.band_scores(band), ALL)[batch, heads]
-        return self.with_sink(
-            self.band_scores(band._replace(batch=slice(batch, batch + 1), heads=heads)), heads
-        )[0]
+        band = band._replace(batch=slice(batch, batch + 1), heads=heads)
+        return self.with_sink(self.band_scores(band), heads)[0]
 
     def band(self, rows: range | None = None) -> Band:
-        """`rows`, or all queries, in every sequence and head, with each key that causality lets one of them see."""
+        """`rows`, or all queries, in every sequence and head, with the keys that they may reach."""
         start, stop = (0, self.q.shape[2]) if rows is None else (rows.start, rows.stop)
         queries = torch.arange(start, stop, device=self.q.device)
-        return Band(
-            ALL, ALL, queries, slice(0, self._keys_reached(stop)), self._keys_reached(start)
-        )
+        keys = slice(0, self._keys_reached(stop))
+        return Band(ALL, ALL, queries, keys, past_keys=self._keys_reached(start))
 
     def of_keys(self, x: Tensor, band: Band) -> Tensor:
         """The band's part of K or V."""
+        if band.heads == ALL:
+            return x[band.batch, :, band.keys]
         kv_head = self.kv_head(band.heads.start or 0)
-        return x[band.batch, ALL if band.heads == ALL else slice(kv_head, kv_head + 1), band.keys]
+        return x[band.batch, kv_head : kv_head + 1, band.keys]
 
     def at(self, band: Band) -> At:
         """The band's indices. A tuned prefix, which has none, takes that of the first key."""
@@ -228,17 +240,16 @@ class AttentionCall:
         keys = (self._key_indices(band) - self.prefix).clamp(min=0)
         q_idx = self.text.queries[rows, None, band.queries, None]
         kv_idx = self.text.keys[rows, None, None, keys]
-        return At(
-            self.layer, batch, head, q_idx, kv_idx, head // (self.q.shape[1] // self.k.shape[1])
-        )
+        return At(self.layer, batch, head, q_idx, kv_idx, kv_head=head // self.group)
 
     def seen_by_model(self, part: Part, band: Band, first: int = 0) -> Tensor:
-        """Which of the band's keys from `first` on the model lets each query see: [B or 1, H or 1, rows, keys]."""
+        """Which of the band's keys, from `first` on, the model lets each query see.
+
+        The result is [B or 1, H or 1, rows, keys].
+        """
         spans = None if part.spans is None else _pick(part.spans, band)
-        positions, keys = (
-            band.queries + (part.k.shape[2] - part.q.shape[2]),
-            self._key_indices(band)[first:],
-        )
+        positions = band.queries + (part.k.shape[2] - part.q.shape[2])
+        keys = self._key_indices(band)[first:]
         return visible(
             positions, keys, causal=self.causal, window=part.window, spans=spans, prefix=part.prefix
         )
@@ -247,57 +258,54 @@ class AttentionCall:
         """Which of the band's keys no `mask_mod` hides: [B or 1, H or 1, rows or 1, keys]."""
         at = self.at(band)
         seen = functools.reduce(torch.logical_and, [mask_mod(at) for mask_mod in self.mask_mods])
-        seen = seen | (self._key_indices(band) < self.tuned_keys) if self.tuned_keys else seen
-        return seen.expand(torch.broadcast_shapes(seen.shape, (1, 1, 1, at.kv_idx.shape[3])))
+        if self.tuned_keys:
+            seen = seen | (self._key_indices(band) < self.tuned_keys)
+        every_key = (1, 1, 1, at.kv_idx.shape[3])
+        return seen.expand(torch.broadcast_shapes(seen.shape, every_key))
 
     def band_scores(self, band: Band) -> Tensor:
         """fp32 [batch, heads, queries, keys] after every edit, with -inf where a key is hidden."""
         with without_autocast(self.q):
-            scores = functools.reduce(
-                torch.maximum, (self._part_scores(part, band) for part in self.parts)
-            )
+            by_part = (self._part_scores(part, band) for part in self.parts)
+            scores = functools.reduce(torch.maximum, by_part)
         if self.mask_mods:
             scores = scores.masked_fill_(~self.seen_by_edits(band), -torch.inf)
         if self.dense_mask is not None:
-            mask = _pick(self.dense_mask, band)[..., band.keys]
-            scores = (
-                scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-            )
+            scores = _masked(scores, _pick(self.dense_mask, band)[..., band.keys])
         return self._with_edited_rows(scores, band) if self.row_mods else scores
 
     def with_sink(self, scores: Tensor, heads: slice) -> Tensor:
-        """A sink is one more key. Without one, its column takes the weight of a query that sees no key."""
-        if (
-            self.sinks is None
-            and self.fallback_reason is None
-            and all(part.spans is None for part in self.parts)
-        ):
+        """`scores` behind a column for the learned sink.
+
+        A call with no sinks gets that column too if a query might see no key, to take its weight.
+        """
+        has_spans = any(part.spans is not None for part in self.parts)
+        if self.sinks is not None:
+            sink = self.sinks[heads].to(scores.dtype)
+        elif has_spans or self.fallback_reason is not None:
+            sink = scores.new_full((1,), torch.finfo(scores.dtype).min)
+        else:
             return scores
-        lowest = scores.new_full((1,), torch.finfo(scores.dtype).min)
-        sink = lowest if self.sinks is None else self.sinks[heads].to(scores.dtype)
-        return torch.cat([sink[:, None, None].expand(*scores.shape[:3], 1), scores], dim=-1)
+        column = sink[:, None, None].expand(*scores.shape[:3], 1)
+        return torch.cat([column, scores], dim=-1)
 
     def _keys_reached(self, queries: int) -> int:
         """How many keys the first so many `queries` can see between them."""
-        return self.k.shape[2] - (self.q.shape[2] - queries if self.causal else 0)
+        later_queries = self.q.shape[2] - queries
+        return self.k.shape[2] - later_queries if self.causal else self.k.shape[2]
 
     def _key_indices(self, band: Band) -> Tensor:
         return torch.arange(self.k.shape[2], device=self.q.device)[band.keys]
 
     def _part_scores(self, part: Part, band: Band) -> Tensor:
-        exact = torch.promote_types(part.q.dtype, torch.float32)
-        q, k = (
-            part.q[band.batch, band.heads, band.queries].to(exact),
-            self.of_keys(part.k, band).to(exact),
-        )
-        scores = grouped_product(q * self.scale, k.mT)
-        if self.softcap is not None:
-            scores = (scores / self.softcap).tanh() * self.softcap
+        q = part.q[band.batch, band.heads, band.queries]
+        scores = capped_scores(q, self.of_keys(part.k, band), self.scale, self.softcap)
         if part.bias is not None:
             scores = scores + _pick(part.bias, band)[..., None]
         if self.score_mods:
             scores = self._edited(scores, band)
-        # Only keys that some query may not see need a mask: for plain causal attention, one small square.
+        # Only the keys that some query may not see need a mask. For plain causal attention, that is
+        # one small square.
         first = band.past_keys if part.spans is None and part.window is None else 0
         scores[..., first:].masked_fill_(~self.seen_by_model(part, band, first), -torch.inf)
         return scores
@@ -369,12 +377,11 @@ class Step(Protocol):
 
 def _pick(x: Tensor, band: Band) -> Tensor:
     """The band's part of `x` [B or 1, H or 1, Tq, ...]."""
-    return x[
-        band.batch if x.shape[0] > 1 else ALL, band.heads if x.shape[1] > 1 else ALL, band.queries
-    ]
+    batch = band.batch if x.shape[0] > 1 else ALL
+    heads = band.heads if x.shape[1] > 1 else ALL
+    return x[batch, heads, band.queries]
 
 
-def grouped_product(x: Tensor, y: Tensor) -> Tensor:
-    """`x` [B, H, rows, n] times `y` [B, Hkv, n, m], with no copy of `y` for each head of its group."""
-    batch, heads, rows, size = x.shape
-    return (x.reshape(batch, y.shape[1], -1, size) @ y).view(batch, heads, rows, -1)
+def _masked(scores: Tensor, mask: Tensor) -> Tensor:
+    """`mask` is bool, or floats to add."""
+    return scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask

@@ -1,173 +1,184 @@
-"""Running an `AttentionCall`: on the kernels where they can take it, and otherwise a band of queries at a time.
+"""Running an `AttentionCall`: on the kernels if they can take it, and otherwise band by band.
 
 Under a `mask_mod`, a band attends only to the tiles of keys that one of its queries can see.
 """
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, cast
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, pad
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import pad
 
-from kit.attention.call import ALL, EDIT_CHANGED, AttentionCall, Band, Part, digest, grouped_product
-from kit.attention.kernel_choice import KernelChoice
-from kit.attention.texts import text_starts
+from kit.attention.call import ALL, EDIT_CHANGED, AttentionCall, Band, digest
+from kit.attention.kernel_choice import KernelChoice, PendingQuery
 from kit.errors import KitError
 from kit.kernels.arguments import DECODE_QUERIES
-from kit.kernels.sdpa import add_sinks, is_capturing, masked_sdpa, merge
+from kit.kernels.bands import add_sinks, attend_to_scores, in_bands, merge
+from kit.kernels.sdpa import is_capturing, masked_sdpa
 
 TILE = 64  # keys
-MOST_ROWS = {
-    "cpu": 128,
-    "cuda": 1024,
-}  # in a fused band. A taller one sees more tiles, and needs fewer launches.
-Check = Callable[[Tensor], Tensor]
+# The most queries in a fused band. A taller one sees more tiles, and needs fewer launches.
+MOST_ROWS = {"cpu": 128, "cuda": 1024}
 
 
-def run(call: AttentionCall, kernels: KernelChoice, **rotation: object) -> Tensor:
-    """The output [B, H, Tq, Dv], before `output_mods`. `rotation` has the tables for a deferred rotation of Q."""
+@dataclass
+class Unchanged:
+    """Checks that a band's edits give in the backward pass what they gave in the forward pass."""
 
-    def attend(part: Part, **options: object) -> Any:
-        options |= {"scale": call.scale, "softcap": call.softcap, "causal": call.causal}
-        options |= {"spans": part.spans, "window": part.window, "prefix": part.prefix or None}
-        starts = call.q_start + call.prefix, call.k_start
-        return kernels.attention(
-            part.q, part.k, call.v, starts, _origins_for(kernels, call), **options
-        )
+    enabled: bool
+    first_digest: Tensor | None = None
 
-    if reason := call.fallback_reason:
-        kernels.fall_back(reason)
-        return _in_bands(call)
+    def check(self, edited: Tensor) -> None:
+        if not self.enabled:
+            return
+        if self.first_digest is None:
+            self.first_digest = digest(edited)
+        elif not self.first_digest.equal(digest(edited)):
+            raise KitError(EDIT_CHANGED)
+
+
+def run(call: AttentionCall, kernels: KernelChoice, pending: PendingQuery | None = None) -> Tensor:
+    """The output [B, H, Tq, Dv], before `output_mods`. With `pending`, the kernel rotates Q."""
+    if call.fallback_reason is not None:
+        kernels.fall_back(call.fallback_reason)
+        return _without_kernels(call)
     if len(call.parts) == 1:
-        return attend(call.parts[0], sinks=call.sinks, **rotation)
+        return kernels.attention(call, pending)
     results = []
     for part in call.parts:
-        out, lse = attend(part, return_lse=True)
-        results.append((out, lse if part.bias is None else lse + part.bias))
+        out, lse = kernels.attention_with_lse(call, part)
+        if part.bias is not None:
+            lse = lse + part.bias
+        results.append((out, lse))
     merged = functools.reduce(merge, results)
-    return (merged if call.sinks is None else add_sinks(merged, call.sinks))[0]
+    if call.sinks is not None:
+        merged = add_sinks(merged, call.sinks)
+    return merged[0]
 
 
-def _origins_for(kernels: KernelChoice, call: AttentionCall) -> Tensor | None:
-    """Where each query's text starts in the whole sequence, if the user's own function needs that."""
-    has_mask = isinstance(call.origins, Tensor)
-    if not (kernels.goes_by_indices and has_mask) or call.prefix or torch.compiler.is_compiling():
-        return None
-    return text_starts(call) + call.k_start
-
-
-def _in_bands(call: AttentionCall) -> Tensor:
+def _without_kernels(call: AttentionCall) -> Tensor:
     batch, heads, length, _ = call.q.shape
     if length <= DECODE_QUERIES:
-        return _by_scores(call, call.band(), lambda x: x)
-    extras = (call.softcap, call.sinks, call.dense_mask, call.parts[0].bias, *call.parts[1:])
-    fused = not (call.score_mods or call.row_mods or call.dropout) and all(
-        extra is None for extra in extras
-    )
-    step = call.rows_at_once(batch * heads)
-    if fused:  # it holds no scores, and only a mask, which the sequences and the heads may share
-        masks = _seen(call, call.band(range(1))).shape[:2].numel()
-        step = min(call.rows_at_once(masks), MOST_ROWS.get(call.q.device.type, 512))
-    bands = [call.band(range(length)[start : start + step]) for start in range(0, length, step)]
-    rows = (
-        _visible_parts(call, bands)
-        if call.mask_mods and not is_capturing(call.q)
-        else [[band] for band in bands]
-    )
-    attend = functools.partial(_by_fused_kernel if fused else _by_scores, call)
-    # The widest band goes first, so that the allocator can fit each later one into the memory that it freed.
-    outs = [
-        torch.cat([_checkpointed(attend, band) for band in row], dim=1) for row in reversed(rows)
-    ]
-    return torch.cat(outs[::-1], dim=2)
+        return _by_scores(call, call.band(), Unchanged(enabled=False))
+    if _is_only_masked(call):
+        attend = _by_fused_kernel
+        rows = _fused_rows(call)
+    else:
+        attend = _by_scores
+        rows = call.rows_at_once(batch * heads)
+
+    starts = range(0, length, rows)
+    bands = [call.band(range(start, min(start + rows, length))) for start in starts]
+    skips_tiles = bool(call.mask_mods) and not is_capturing(call.q)
+    pieces = _visible_pieces(call, bands) if skips_tiles else [[band] for band in bands]
+    recompute = torch.is_grad_enabled()
+    checked = recompute and not torch.compiler.is_compiling()
+    checks = [[Unchanged(checked) for _ in of_band] for of_band in pieces]
+
+    def attend_from(_: Tensor, start: int) -> tuple[Tensor]:
+        index = start // rows
+        own = zip(pieces[index], checks[index], strict=True)
+        return (torch.cat([attend(call, piece, check) for piece, check in own], dim=1),)
+
+    (out,) = in_bands(attend_from, call.q, rows, recompute=recompute, may_be_random=True)
+    return out
 
 
-def _checkpointed(attend: Callable[[Band, Check], Tensor], band: Band) -> Tensor:
-    """If they were saved for the backward pass, the bands' masks and weights would add up to [Tq, Tk]."""
-    digests = []
-
-    def check(x: Tensor) -> Tensor:
-        digests.append(digest(x))
-        if len(digests) > 1 and not digests[0].equal(digests.pop()):
-            raise KitError(EDIT_CHANGED)
-        return x
-
-    if not torch.is_grad_enabled():
-        return attend(band, lambda x: x)
-    return checkpoint(
-        attend, band, (lambda x: x) if torch.compiler.is_compiling() else check, use_reentrant=False
-    )
+def _is_only_masked(call: AttentionCall) -> bool:
+    """Whether a `mask_mod` is all that sets the call apart from SDPA, so that SDPA can run it."""
+    if call.score_mods or call.row_mods or call.dropout or len(call.parts) > 1:
+        return False
+    others = (call.softcap, call.sinks, call.dense_mask, call.parts[0].bias)
+    return all(other is None for other in others)
 
 
-def _by_scores(call: AttentionCall, band: Band, check: Check) -> Tensor:
-    v, scores = call.of_keys(call.v, band), check(call.band_scores(band))
+def _fused_rows(call: AttentionCall) -> int:
+    """A fused band holds no scores, and only a mask, which sequences and heads may share."""
+    masks = _seen(call, call.band(range(1))).shape[:2].numel()
+    return min(call.rows_at_once(masks), MOST_ROWS.get(call.q.device.type, 512))
+
+
+def _by_scores(call: AttentionCall, band: Band, unchanged: Unchanged) -> Tensor:
+    scores = call.band_scores(band)
+    unchanged.check(scores)
+    attended = attend_to_scores(scores, call.of_keys(call.v, band), call.dropout)
     if call.sinks is not None:
-        weights = call.with_sink(scores, band.heads).softmax(dim=-1)[..., 1:]
-        return grouped_product(dropout(weights, call.dropout).to(v.dtype), v)
-    # A query that sees no key puts its weight on the first, which is quicker than adding a column for that.
-    first_is_hidden = scores[..., :1].isneginf()
-    scores[..., :1].masked_fill_(first_is_hidden, torch.finfo(scores.dtype).min)
-    weights = scores.softmax(dim=-1)
-    out = grouped_product(dropout(weights, call.dropout).to(v.dtype), v)
-    return out.masked_fill(first_is_hidden & (weights[..., :1] > 0), 0)
+        attended = add_sinks(attended, call.sinks[band.heads])
+    return attended[0]
 
 
-def _by_fused_kernel(call: AttentionCall, band: Band, check: Check) -> Tensor:
+def _by_fused_kernel(call: AttentionCall, band: Band, unchanged: Unchanged) -> Tensor:
+    seen = _seen(call, band)
+    unchanged.check(seen)
+    q = call.q[:, band.heads, band.queries]
     k, v = (call.of_keys(x, band) for x in (call.k, call.v))
-    return masked_sdpa(
-        call.q[:, band.heads, band.queries], k, v, check(_seen(call, band)), call.scale
-    )
+    return masked_sdpa(q, k, v, seen, call.scale)
 
 
 def _seen(call: AttentionCall, band: Band) -> Tensor:
     return call.seen_by_edits(band) & call.seen_by_model(call.parts[0], band)
 
 
-def _visible_parts(call: AttentionCall, bands: list[Band]) -> list[list[Band]]:
-    """Each band, split into runs of heads that see the same tiles, with the keys of those tiles alone."""
-    heads, device = call.q.shape[1], call.q.device
+def _visible_pieces(call: AttentionCall, bands: list[Band]) -> list[list[Band]]:
+    """Each band, split into runs of heads that see the same tiles, with those tiles' keys alone."""
+    heads = call.q.shape[1]
     tiles = [_visible_tiles(call, band) for band in bands]
-    on_cpu = (
-        torch.cat([one.flatten() for one in tiles]).cpu().split([one.numel() for one in tiles])
-    )  # the one wait
-    rows = []
-    for band, seen, copy in zip(bands, tiles, on_cpu, strict=True):
-        patterns, row = copy.view(seen.shape).tolist(), []
-        runs = [ALL]
-        if patterns.count(patterns[0]) < len(patterns):
-            kinds = [(call.kv_head(head), patterns[head]) for head in range(heads)]
-            groups = itertools.groupby(range(heads), kinds.__getitem__)
-            runs = [slice(run[0], run[-1] + 1) for run in (list(group) for _, group in groups)]
-        for run in runs:
-            pattern = patterns[run][0]
-            chosen = (~seen[run][0]).byte().argsort(stable=True)[: max(sum(pattern), 1)]
-            keys = (chosen[:, None] * TILE + torch.arange(TILE, device=device)).flatten()
-            beyond = (
-                -cast(slice, band.keys).stop % TILE if pattern[-1] or len(pattern) == 1 else 0
-            )  # of the last tile
-            row.append(
-                band
-                if all(pattern) and run == ALL
-                else Band(ALL, run, band.queries, keys[: len(keys) - beyond])
-            )
+    pieces = []
+    for band, seen, seen_on_cpu in zip(bands, tiles, _copy_to_cpu(tiles), strict=True):
+        patterns = seen_on_cpu.tolist()
+        runs = _runs_of_heads(call, patterns)
+        pieces.append([_piece(band, run, seen[run][0], patterns[run][0]) for run in runs])
         for counter in call.tile_counters:
-            counter.update(all=heads * seen.shape[1], seen=int(copy.sum()) * heads // len(seen))
-        rows.append(row)
-    return rows
+            counter["all"] += heads * seen.shape[1]
+            counter["seen"] += int(seen_on_cpu.sum()) * heads // len(seen)
+    return pieces
 
 
 def _visible_tiles(call: AttentionCall, band: Band) -> Tensor:
-    """Bool [H or 1, tiles]: whether any of the band's queries, in any sequence, sees a key of each tile."""
+    """Bool [H or 1, tiles]: whether a query of the band, in any sequence, sees into each tile."""
     seen = call.seen_by_edits(band)
     if len(call.parts) == 1 and call.parts[0].spans is not None:
         seen = seen & call.seen_by_model(call.parts[0], band)
-    keys = (
-        seen.view(torch.uint8)
-        .amax(dim=(0, 1, 2) if call.row_mods else (0, 2))
-        .reshape(-1, seen.shape[3])
-    )
-    return pad(keys, (0, -keys.shape[1] % TILE)).view(len(keys), -1, TILE).amax(dim=2).bool()
+    axes = (0, 1, 2) if call.row_mods else (0, 2)  # a row_mod gets all heads at once
+    keys = seen.view(torch.uint8).amax(dim=axes).reshape(-1, seen.shape[3])
+    whole_tiles = pad(keys, (0, -keys.shape[1] % TILE))
+    return whole_tiles.view(len(keys), -1, TILE).amax(dim=2).bool()
+
+
+def _copy_to_cpu(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy them all with one wait for the device."""
+    joined = torch.cat([x.flatten() for x in tensors]).cpu()
+    copies = joined.split([x.numel() for x in tensors])
+    return [copy.view(x.shape) for copy, x in zip(copies, tensors, strict=True)]
+
+
+def _runs_of_heads(call: AttentionCall, patterns: list[list[bool]]) -> list[slice]:
+    """All heads if they see the same tiles, and otherwise the runs that share tiles and keys."""
+    if all(pattern == patterns[0] for pattern in patterns):
+        return [ALL]
+
+    def kind(head: int) -> tuple[int, list[bool]]:
+        return call.kv_head(head), patterns[head]
+
+    runs = [list(run) for _, run in itertools.groupby(range(len(patterns)), kind)]
+    return [slice(run[0], run[-1] + 1) for run in runs]
+
+
+def _piece(band: Band, heads: slice, seen: Tensor, pattern: list[bool]) -> Band:
+    """`band` for `heads`, with the keys of the tiles that are `seen`, or else of the first tile.
+
+    `pattern` has the values of `seen`, so that nothing here waits for the device.
+    """
+    if heads == ALL and all(pattern):
+        return band
+    seen_first = (~seen).byte().argsort(stable=True)
+    tiles = seen_first[: max(sum(pattern), 1)]
+    keys = (tiles[:, None] * TILE + torch.arange(TILE, device=seen.device)).flatten()
+    has_last_tile = pattern[-1] or len(pattern) == 1
+    if has_last_tile:
+        assert isinstance(band.keys, slice)
+        overhang = -band.keys.stop % TILE
+        keys = keys[: len(keys) - overhang]
+    return Band(ALL, heads, band.queries, keys)

@@ -58,8 +58,10 @@ def with_text_indices(call: AttentionCall, tuned: int, origins: int | Tensor) ->
         keys = (torch.arange(key_count, device=device) - starts[:, -1:]).clamp(min=0)
         # A static cache's empty slots are hidden, and their indices could overrun a user's table.
         keys = torch.minimum(keys, queries[:, -1:])
-    tuned_keys = max(tuned - int(call.k_start), 0) if tuned else 0
-    tuned_queries = max(tuned - int(call.q_start), 0) if tuned else 0
+    tuned_queries = tuned_keys = 0
+    if tuned:  # reading these waits for the device
+        tuned_queries = max(tuned - int(call.q_start), 0)
+        tuned_keys = max(tuned - int(call.k_start), 0)
     return replace(call, indices=TextIndices(queries, keys, tuned_queries, tuned_keys))
 
 
@@ -67,7 +69,9 @@ def _first_seen_keys(call: AttentionCall) -> Tensor | None:
     """[B or 1, Tq]: the first key that the model shows each query, or Tk if it shows none."""
     if call.dense_mask is not None:
         mask = call.dense_mask[..., call.prefix :]
-        seen = (mask if mask.dtype == torch.bool else mask > HIDING_BIAS).any(dim=1)
+        if mask.dtype != torch.bool:
+            mask = mask > HIDING_BIAS
+        seen = mask.any(dim=1)
         return torch.where(seen.any(dim=2), seen.byte().argmax(dim=2), call.k.shape[2])
     if call.model_spans is None:
         return None

@@ -1,17 +1,24 @@
-"""The options of an attention call, and the groups of kernel arguments that launchers make of them.
+"""The options of an attention call, and the kernel arguments that launchers make of them.
 
-Triton compiles a variant for each integer that is or is not a multiple of 16. So whatever follows the
-length goes in an argument named in `PER_LENGTH`, which the kernels tell Triton to leave alone.
+Triton compiles a variant for each integer that is or is not a multiple of 16. So whatever follows
+the length goes in an argument named in `PER_LENGTH`, which the kernels tell Triton to leave alone.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
 
 from kit.kernels.tile_sizes import Tiles
 
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+Attended = tuple[Tensor, Tensor]  # the output [B, H, Tq, Dv], and its log-sum-exp [B, H, Tq]
+KernelArgument: TypeAlias = "Tensor | tuple[Tensor, ...] | float | JITFunction | None"
+
 DECODE_QUERIES = 16  # a call with at most this many queries is a decode step
+FAR = 2**30  # past any token, and with room to add a position in 32 bits
 PER_LENGTH = (
     "q_len",
     "k_len",
@@ -21,6 +28,23 @@ PER_LENGTH = (
     "span_batch_stride",
     "span_head_stride",
 )
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords that `kernels.attention` and its reference share, except for `return_lse`."""
+
+    causal: bool
+    window: int | None
+    scale: float | None
+    spans: Tensor | None
+    prefix: int
+    cos: Tensor | None
+    sin: Tensor | None
+    pairing: str
+    score_mod: "JITFunction | None"
+    softcap: float | None
+    sinks: Tensor | None
+    extra: tuple[Tensor, ...]
 
 
 class Options(NamedTuple):
@@ -40,20 +64,15 @@ class Options(NamedTuple):
     scale: float
     softcap: float | None
     return_lse: bool
-    score_mod: Any = None
-    score_mod_grad: Any = None
+    score_mod: "JITFunction | None" = None
+    score_mod_grad: "JITFunction | None" = None
     extra: tuple[Tensor, ...] = ()
 
 
 def strides(x: Tensor) -> tuple[int, ...]:
     """The four strides of `x`, with 0 for an axis of size 1 so that it broadcasts."""
-    (batch, heads, tokens, dims), (by_batch, by_head, by_token, by_dim) = x.shape, x.stride()
-    return (
-        by_batch * (batch != 1),
-        by_head * (heads != 1),
-        by_token * (tokens != 1),
-        by_dim * (dims != 1),
-    )
+    axes = zip(x.shape, x.stride(), strict=True)
+    return tuple([0 if size == 1 else stride for size, stride in axes])
 
 
 def cdiv(count: int, size: int) -> int:
@@ -62,7 +81,7 @@ def cdiv(count: int, size: int) -> int:
 
 
 def padded(size: int) -> int:
-    """The side of a tile that holds `size`: a power of two, and at least the 16 that `tl.dot` needs."""
+    """The side of a tile that holds `size`: a power of two, and at least `tl.dot`'s 16."""
     return 16 if size <= 16 else 1 << (size - 1).bit_length()
 
 
@@ -83,7 +102,9 @@ def tile_arguments(tiles: Tiles) -> dict[str, int]:
     }
 
 
-def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dict[str, object]:
+def table_arguments(
+    cos: Tensor | None, sin: Tensor | None, pairing: str
+) -> dict[str, KernelArgument]:
     """The tables as rows of equal stride: token t of batch row b is row b * table_rows + t."""
     if cos is None or sin is None:
         return {
@@ -95,15 +116,12 @@ def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dic
             "ADJACENT": False,
         }
     batch, tokens, pairs = cos.shape
-    batch_stride, table_stride, pair_stride = layout = cos.stride()
-    if tokens == 1:
-        table_stride = batch_stride
-    if (
-        layout != sin.stride()
-        or pair_stride != 1
-        or (batch > 1 and batch_stride != tokens * table_stride)
-    ):
-        cos, sin, table_stride = cos.contiguous(), sin.contiguous(), pairs
+    batch_stride, token_stride, pair_stride = cos.stride()
+    table_stride = batch_stride if tokens == 1 else token_stride
+    evenly_spaced = batch == 1 or batch_stride == tokens * table_stride
+    if not (evenly_spaced and pair_stride == 1 and cos.stride() == sin.stride()):
+        cos, sin = cos.contiguous(), sin.contiguous()
+        table_stride = pairs
     return {
         "cos": cos,
         "sin": sin,
@@ -114,13 +132,17 @@ def table_arguments(cos: Tensor | None, sin: Tensor | None, pairing: str) -> dic
     }
 
 
-def attention_arguments(q: Tensor, v: Tensor, options: Options) -> dict[str, object]:
-    """What every attention kernel takes, forward and backward. An argument that is None compiles away."""
+def attention_arguments(q: Tensor, v: Tensor, options: Options) -> dict[str, KernelArgument]:
+    """What every attention kernel takes, forward and backward. One that is None compiles away."""
     _, heads, q_len, head_dim = q.shape
     _, kv_heads, k_len, v_dim = v.shape
-    if (spans := options.spans) is not None:
-        spans = (spans if spans.dtype == torch.int32 else spans.clamp(0, k_len).int()).contiguous()
-    batch_stride, head_stride = (0, 0) if spans is None else strides(spans)[:2]
+    spans = options.spans
+    batch_stride = head_stride = 0
+    if spans is not None:
+        if spans.dtype != torch.int32:
+            spans = spans.clamp(0, k_len).int()
+        spans = spans.contiguous()
+        batch_stride, head_stride = strides(spans)[:2]
     return {
         "group": heads // kv_heads,
         "scale": options.scale,

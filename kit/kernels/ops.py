@@ -1,7 +1,8 @@
 """The Triton launchers as torch custom ops, for autograd and `torch.compile`.
 
-A plain call without gradients goes straight to the launcher: a decode step is short enough to feel the
-dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it as handles.
+A plain call without gradients goes straight to the launcher: a decode step is short enough to feel
+the dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it as
+handles.
 """
 
 import inspect
@@ -9,49 +10,58 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
-from typing import Any
+from typing import Protocol
 
 import torch
 import triton
 from torch import Tensor
 
 from kit.errors import KitError
-from kit.kernels.arguments import DECODE_QUERIES, Options, empty_output
+from kit.kernels.arguments import DECODE_QUERIES, Attended, Options, empty_output
 from kit.kernels.backward import launch_backward
 from kit.kernels.decode import launch_decode
-from kit.kernels.launch import HANDLES, NO_EDITS, SETTINGS, Edits, launch_settings, new_handle
+from kit.kernels.launch import (
+    HANDLES,
+    NO_EDITS,
+    SETTINGS,
+    Edits,
+    Settings,
+    launch_settings,
+    new_handle,
+)
 from kit.kernels.prefill import launch_prefill
 from kit.kernels.rotary import launch_rope
 from kit.kernels.user_functions import needs_gradient
 
-_FUNCTIONS: dict[Callable[..., object], int] = {}
+# The fields of `Options` that an op takes as they are: those up to `return_lse`.
+Plain = Tensor | str | float | None
+# The last arguments of both attention ops: `extra`, three handles, and the plain fields.
+Packed = tuple[list[Tensor], int, int, int, *tuple[Plain, ...]]
+_PACKED_SCHEMA = (
+    "Tensor[] extra, int score_mod, int score_mod_grad, int edits, "
+    "Tensor? spans, Tensor? cos, Tensor? sin, Tensor? sinks, str pairing, bool causal, "
+    "SymInt? window, SymInt prefix, float scale, float? softcap, bool return_lse"
+)
+_HANDLES_BY_SOURCE: dict[Callable[..., object], int] = {}
 
 
-def _handle_of(function: Any) -> int:
-    """The handle of a `@triton.jit` function, or of None."""
-    source = None if function is None else function.fn
-    # Where there is a GPU, the compiler cannot look into a Triton function, and breaks the graph at this test.
-    return _handle_of_source(source) if isinstance(source, FunctionType) else 0
+class _Context(Protocol):
+    """Autograd's `ctx`, with what the ops keep on it."""
 
+    saved_tensors: tuple[Tensor, ...]
+    settings: Settings  # the backward pass runs later, and on a GPU in another thread
+    rotation: tuple[str, bool, int]  # rope's pairing, direction and edits
+    handles: tuple[int, int, int]
+    scalars: list[Plain]
 
-@torch.compiler.assume_constant_result
-def _handle_of_source(function: Callable[..., object]) -> int:
-    """torch 2.11's compiler can pass a plain function to code outside its graph, but not a Triton function."""
-    if function not in _FUNCTIONS:
-        _FUNCTIONS[function] = new_handle(triton.jit(function))
-    return _FUNCTIONS[function]
-
-
-def _running(edits: Edits) -> AbstractContextManager[None]:
-    tiles = edits.tiles or SETTINGS.get().tiles
-    return nullcontext() if edits is NO_EDITS else launch_settings(edits=edits, tiles=tiles)
+    def save_for_backward(self, *tensors: Plain) -> None: ...
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Tensor:
     if needs_gradient(x) or torch.compiler.is_compiling():
         return _rope_op(x, cos, sin, pairing, False, edits.handle)
     with _running(edits):
-        return launch_rope(x, cos, sin, pairing, False)
+        return launch_rope(x, cos, sin, pairing, inverse=False)
 
 
 def attention(
@@ -60,22 +70,72 @@ def attention(
     """The output, and its log-sum-exp if `options` ask for it."""
     training = needs_gradient(q, k, v, options.sinks)
     if training or torch.compiler.is_compiling():
-        *plain, score_mod, score_mod_grad, extra = options
-        handles = _handle_of(score_mod), _handle_of(score_mod_grad), edits.handle
-        out, lse = _attention_op(q, k, v, list(extra), *plain, *handles, training)
+        out, lse = _attention_op(q, k, v, training, *_pack(options, edits))
     else:
         out, lse = _forward(q, k, v, options, edits, training)
-    return out, lse * math.log(2) if options.return_lse else None
+    if not options.return_lse:
+        return out, None
+    return out, lse * math.log(2)
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, options: Options, edits: Edits, training: bool
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     if options.score_mod is not None:
         _check_modifiers(options)
     decodes = q.shape[2] <= DECODE_QUERIES and not training and edits.decodes
+    launcher = launch_decode if decodes else launch_prefill
     with _running(edits):
-        return (launch_decode if decodes else launch_prefill)(q, k, v, options)
+        return launcher(q, k, v, options)
+
+
+def _check_modifiers(options: Options) -> None:
+    arguments = ["score", "batch", "head", "position", "key"]
+    if options.extra:
+        arguments.append("extra")
+    for function in (options.score_mod, options.score_mod_grad):
+        if function is None:
+            continue
+        try:
+            inspect.signature(function.fn).bind(*arguments)
+        except TypeError:
+            tensors = "extra tensors" if options.extra else "no extra tensors"
+            raise KitError(
+                f"{function.__name__} takes {len(function.arg_names)} arguments. In a call with "
+                f"{tensors}, it must take ({', '.join(arguments)})."
+            ) from None
+
+
+def _running(edits: Edits) -> AbstractContextManager[None]:
+    if edits is NO_EDITS:
+        return nullcontext()
+    return launch_settings(edits=edits, tiles=edits.tiles or SETTINGS.get().tiles)
+
+
+def _pack(options: Options, edits: Edits) -> Packed:
+    handles = _handle_of(options.score_mod), _handle_of(options.score_mod_grad), edits.handle
+    return list(options.extra), *handles, *options[:-3]
+
+
+def _unpack(packed: Packed) -> tuple[Options, Edits]:
+    extra, score_mod, score_mod_grad, edits, *plain = packed
+    options = Options._make([*plain, HANDLES[score_mod], HANDLES[score_mod_grad], tuple(extra)])
+    return options, HANDLES[edits]
+
+
+def _handle_of(function: triton.JITFunction | None) -> int:
+    source = None if function is None else function.fn
+    # Where there is a GPU, the compiler cannot look into a Triton function, and breaks the graph
+    # at this test.
+    return _handle_of_source(source) if isinstance(source, FunctionType) else 0
+
+
+@torch.compiler.assume_constant_result
+def _handle_of_source(function: Callable[..., object]) -> int:
+    """torch 2.11's compiler can pass a plain function out of its graph, but not a Triton one."""
+    if function not in _HANDLES_BY_SOURCE:
+        _HANDLES_BY_SOURCE[function] = new_handle(triton.jit(function))
+    return _HANDLES_BY_SOURCE[function]
 
 
 @torch.library.custom_op("kit::rope", mutates_args=())
@@ -86,52 +146,50 @@ def _rope_op(
         return launch_rope(x, cos, sin, pairing, inverse)
 
 
-def _save_rope(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
-    _, cos, sin, ctx.pairing, ctx.inverse, ctx.edits = inputs
+def _save_rope(
+    ctx: _Context, inputs: tuple[Tensor, Tensor, Tensor, str, bool, int], output: Tensor
+) -> None:
+    _, cos, sin, pairing, inverse, edits = inputs
     ctx.save_for_backward(cos, sin)
-    ctx.settings = SETTINGS.get()  # the backward pass runs later, and on a GPU in another thread
+    ctx.rotation = pairing, inverse, edits
+    ctx.settings = SETTINGS.get()
 
 
-def _rope_gradient(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+def _rope_gradient(ctx: _Context, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    cos, sin = ctx.saved_tensors
+    pairing, inverse, edits = ctx.rotation
     with launch_settings(**vars(ctx.settings)):
-        return _rope_op(d_out, *ctx.saved_tensors, ctx.pairing, not ctx.inverse, ctx.edits), *[
-            None
-        ] * 5
+        d_x = _rope_op(d_out, cos, sin, pairing, not inverse, edits)
+    return d_x, None, None, None, None, None
 
 
 _rope_op.register_fake(lambda x, *_: torch.empty_like(x))
 _rope_op.register_autograd(_rope_gradient, setup_context=_save_rope)
 
 
-# Both attention ops end in the same arguments: `extra`, then the other fields of `Options` in order, then the edits.
-_OPTIONS_SCHEMA = (
-    "Tensor[] extra, Tensor? spans, Tensor? cos, Tensor? sin, Tensor? sinks, str pairing, bool causal, SymInt? window, "
-    "SymInt prefix, float scale, float? softcap, bool return_lse, int score_mod, int score_mod_grad, int edits"
-)
-
-
-def _unpack(extra: list[Tensor], *arguments: Any) -> tuple[Options, Edits]:
-    *plain, score_mod, score_mod_grad, edits = arguments
-    options = Options._make([*plain, HANDLES[score_mod], HANDLES[score_mod_grad], tuple(extra)])
-    return options, HANDLES[edits]
-
-
 @torch.library.custom_op(
     "kit::attention",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS_SCHEMA}, bool training) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, bool training, {_PACKED_SCHEMA}) -> (Tensor, Tensor)",
 )
-def _attention_op(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _attention_op(q: Tensor, k: Tensor, v: Tensor, training: bool, *packed: *Packed) -> Attended:
     """The second result is the base-2 log-sum-exp. It is left unwritten if nothing needs it."""
-    out, lse = _forward(q, k, v, *_unpack(*arguments[:-1]), training=arguments[-1])
-    return out, q.new_empty(q.shape[:3], dtype=torch.float32) if lse is None else lse
+    options, edits = _unpack(packed)
+    out, lse = _forward(q, k, v, options, edits, training)
+    if lse is None:
+        lse = _empty_lse(q)
+    return out, lse
+
+
+def _empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @torch.library.custom_op(
     "kit::attention_backward",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_OPTIONS_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, "
+    f"{_PACKED_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def _attention_backward_op(
     q: Tensor,
@@ -141,9 +199,9 @@ def _attention_backward_op(
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
-    *arguments: Any,
+    *packed: *Packed,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    options, edits = _unpack(*arguments)
+    options, edits = _unpack(packed)
     # These are raised here because torch.compile traces the backward pass even if it never runs.
     if options.score_mod is not None and options.score_mod_grad is None:
         raise KitError(
@@ -151,68 +209,57 @@ def _attention_backward_op(
         )
     if not edits.differentiable:
         raise KitError(
-            "The forward kernel is edited, so the stock backward kernels may not give its gradient. "
-            "Pass query_grad and key_grad kernels with it."
+            "The forward kernel is edited, so the stock backward kernels may not give its "
+            "gradient. Pass query_grad and key_grad kernels with it."
         )
     with _running(edits):
         if options.cos is None or options.sin is None:
             return launch_backward(q, k, v, out, lse, d_out, d_lse, options)
         rotation = options.cos, options.sin, options.pairing
-        d_q, d_k, d_v, delta = launch_backward(
-            launch_rope(q, *rotation, False), k, v, out, lse, d_out, d_lse, options
-        )
-        return launch_rope(d_q, *rotation, True), d_k, d_v, delta
+        rotated = launch_rope(q, *rotation, inverse=False)
+        d_q, d_k, d_v, delta = launch_backward(rotated, k, v, out, lse, d_out, d_lse, options)
+        return launch_rope(d_q, *rotation, inverse=True), d_k, d_v, delta
 
 
-def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, extra, spans, cos, sin, sinks, *ctx.numbers, _ = inputs
+def _save_attention(
+    ctx: _Context, inputs: tuple[Tensor, Tensor, Tensor, bool, *Packed], output: Attended
+) -> None:
+    q, k, v, _, extra, score_mod, score_mod_grad, edits, *plain = inputs
+    spans, cos, sin, sinks, *ctx.scalars = plain
     ctx.save_for_backward(q, k, v, *output, spans, cos, sin, sinks, *extra)
+    ctx.handles = score_mod, score_mod_grad, edits
     ctx.settings = SETTINGS.get()
 
 
-def _attention_gradient(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[object, ...]:
+def _attention_gradient(
+    ctx: _Context, d_out: Tensor, d_lse: Tensor | None
+) -> tuple[Tensor | list[None] | None, ...]:
     q, k, v, out, lse, spans, cos, sin, sinks, *extra = ctx.saved_tensors
-    arguments = (extra, spans, cos, sin, sinks, *ctx.numbers)
+    plain: tuple[Plain, ...] = (spans, cos, sin, sinks, *ctx.scalars)
+    packed: Packed = (extra, *ctx.handles, *plain)
+    options, _ = _unpack(packed)
+    if not options.return_lse:
+        d_lse = None
     with launch_settings(**vars(ctx.settings)):
-        return_lse = _unpack(*arguments)[0].return_lse
-        d_q, d_k, d_v, delta = _attention_backward_op(
-            q, k, v, out, lse, d_out, d_lse if return_lse else None, *arguments
-        )
-    d_sinks = None
-    if sinks is not None:  # a sink is a key whose value is zero, so its dS is -P * delta
-        weights = (sinks.float()[:, None] - lse.nan_to_num(neginf=0) * math.log(2)).exp()
-        d_sinks = -(weights * delta).sum(dim=(0, 2)).to(sinks.dtype)
-    return (
-        d_q,
-        d_k,
-        d_v,
-        [None] * len(extra),
-        None,
-        None,
-        None,
-        d_sinks,
-        *[None] * (len(ctx.numbers) + 1),
-    )
+        d_q, d_k, d_v, delta = _attention_backward_op(q, k, v, out, lse, d_out, d_lse, *packed)
+
+    # Autograd wants an entry for each argument of the op, and for each tensor in `extra`.
+    d_sinks = None if sinks is None else _sinks_gradient(sinks, lse, delta)
+    d_extra = [None] * len(extra)
+    d_handles = [None] * len(ctx.handles)
+    d_plain = [None, None, None, d_sinks] + [None] * len(ctx.scalars)
+    return d_q, d_k, d_v, None, d_extra, *d_handles, *d_plain
 
 
-_attention_op.register_fake(
-    lambda q, k, v, *_: (empty_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32))
-)
+def _sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """A learned sink is a key whose value is zero, so its dS is -P * delta."""
+    natural_lse = lse.nan_to_num(neginf=0) * math.log(2)
+    weights = (sinks.float()[:, None] - natural_lse).exp()
+    return -(weights * delta).sum(dim=(0, 2)).to(sinks.dtype)
+
+
+_attention_op.register_fake(lambda q, k, v, *_: (empty_output(q, v), _empty_lse(q)))
 _attention_backward_op.register_fake(
     lambda q, k, v, out, lse, *_: tuple(map(torch.empty_like, (q, k, v, lse)))
 )
 _attention_op.register_autograd(_attention_gradient, setup_context=_save_attention)
-
-
-def _check_modifiers(options: Options) -> None:
-    arguments = ["score", "batch", "head", "position", "key"] + ["extra"] * bool(options.extra)
-    for function in (options.score_mod, options.score_mod_grad):
-        if function is None:
-            continue
-        try:
-            inspect.signature(function.fn).bind(*arguments)
-        except TypeError:
-            raise KitError(
-                f"{function.__name__} takes {len(function.arg_names)} arguments. In a call with "
-                f"{'' if options.extra else 'no '}extra tensors, it must take ({', '.join(arguments)})."
-            ) from None

@@ -1,16 +1,19 @@
-"""What the kernels compute, in the plainest PyTorch. `attention` here builds the whole score matrix.
+"""What the kernels compute, in the plainest PyTorch. `attention` here builds every score at once.
 
 A kernel's result counts as right by flash-attention's rule, against these in float64.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
-# On some CPUs, a process's first cos, sin or exp is now and then off by 1e-4 if several threads share it. That would
-# make a model's first pass differ from its later ones. A call too small to share comes first here.
+from kit.kernels.arguments import FAR, Attended, Keywords
+
+# On some CPUs, a process's first cos, sin or exp is now and then off by 1e-4 if several threads
+# share it. That would make a model's first pass differ from its later ones. A call too small to
+# share comes first here.
 torch.ones(1, device="cpu").cos()
 
 
@@ -22,7 +25,21 @@ def split_pairs(x: Tensor, pairs: int, pairing: str) -> tuple[Tensor, Tensor]:
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, pairing: str = "halves") -> Tensor:
-    """Rotate the first R channels of `x` [B, H, T, D] by tables [B or 1, T, R/2], in fp32 or better."""
+    """Rotate the first R channels of `x` [B, H, T, D] by tables [B or 1, T, R/2], in fp32 or
+    better.
+
+    Args:
+        x: The queries or keys.
+        cos: The cosine of each pair's angle.
+        sin: The sine of each pair's angle.
+        pairing: Pair i is channels (i, i + R/2) for "halves", and (2i, 2i + 1) for "adjacent".
+
+    Example:
+        >>> x = torch.tensor([[[[1.0, 0.0]]]])
+        >>> cos, sin = torch.zeros(1, 1, 1), torch.ones(1, 1, 1)  # a quarter of a turn
+        >>> kit.kernels.reference.rope(x, cos, sin)
+        tensor([[[[0., 1.]]]])
+    """
     pairs = cos.shape[-1]
     exact = torch.promote_types(x.dtype, torch.float32)
     cos, sin = cos[:, None].to(exact), sin[:, None].to(exact)
@@ -47,11 +64,21 @@ def visible(
     A query's position is the index of its own key, so query i of Tq is at i + Tk - Tq.
     """
     positions = positions[None, None, :, None]
-    seen = keys > positions - (2**30 if window is None else window)
+    seen = keys > positions - (FAR if window is None else window)
     if spans is not None:
         seen = seen & (keys >= spans[..., :1]) & (keys < spans[..., 1:])
     seen = seen | (keys < prefix)
     return seen & (keys <= positions) if causal else seen
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
+) -> Attended: ...
+
+
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Unpack[Keywords]) -> Tensor: ...
 
 
 def attention(
@@ -72,28 +99,63 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     extra: tuple[Tensor, ...] = (),
-) -> Any:
-    """`kit.kernels.attention`, step by step in the dtype of its inputs. Here `score_mod` is in PyTorch."""
+) -> Tensor | Attended:
+    """`kit.kernels.attention`, step by step in the dtype of its inputs. Here `score_mod` is in
+    PyTorch.
+
+    It builds all [B, H, Tq, Tk] scores, and checks no argument. Query i stands at position
+    p = i + Tk - Tq.
+
+    Args:
+        q: The queries, [B, H, Tq, D].
+        k: The keys, [B, Hkv, Tk, D], already rotated.
+        v: The values, [B, Hkv, Tk, Dv].
+        causal: Whether a query sees only the keys j <= p.
+        window: A query sees only the keys with p - j < window.
+        scale: The factor of the scores. The default is 1 / sqrt(D).
+        spans: Each query's first key and the one after its last, [B or 1, H or 1, Tq, 2].
+        prefix: So many of the first keys are exempt from `window` and `spans`.
+        cos: With `sin`, tables [B or 1, Tq, R/2] that rotate `q` first.
+        sin: The sines that go with `cos`.
+        pairing: Which channels rotate together: "halves" or "adjacent".
+        score_mod: A function `(score, batch, head, position, key) -> score`. It gets all scores
+            at once, with indices that broadcast against them.
+        softcap: With a cap c, each scaled score becomes c * tanh(score / c).
+        sinks: Learned logits [H] that join each softmax's denominator.
+        return_lse: Whether to return `(out, lse)`, with the log of that denominator.
+        extra: Tensors that `score_mod` gets as a sixth argument.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 2, 40, 16)
+        >>> exact = kit.kernels.reference.attention(q.double(), k.double(), v.double(), window=8)
+        >>> torch.allclose(kit.kernels.attention(q, k, v, window=8), exact.float(), atol=1e-5)
+        True
+    """
     if cos is not None and sin is not None:
         q = rope(q, cos, sin, pairing=pairing)
-    group, q_len, k_len = q.shape[1] // k.shape[1], q.shape[2], k.shape[2]
-    k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    positions, keys = (torch.arange(start, k_len, device=q.device) for start in (k_len - q_len, 0))
-    seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    batch, heads, q_len, head_dim = q.shape
+    _, kv_heads, k_len, _ = k.shape
+    k, v = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (k, v))
+    positions = torch.arange(k_len - q_len, k_len, device=q.device)
+    keys = torch.arange(k_len, device=q.device)
+
+    if scale is None:
+        scale = head_dim**-0.5
+    scores = q @ k.mT * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if score_mod is not None:
-        batch, head = (torch.arange(size, device=q.device)[:, None, None] for size in q.shape[:2])
-        indices = (batch[:, None], head, positions[:, None], keys)
-        scores = (score_mod(scores, *indices, extra) if extra else score_mod(scores, *indices)).to(
-            q.dtype
-        )
+        batch_index = torch.arange(batch, device=q.device)[:, None, None, None]
+        head_index = torch.arange(heads, device=q.device)[:, None, None]
+        indices = (batch_index, head_index, positions[:, None], keys)
+        edited = score_mod(scores, *indices, extra) if extra else score_mod(scores, *indices)
+        scores = edited.to(q.dtype)
+
+    seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
     logits = scores.masked_fill(~seen, -torch.inf)
     if sinks is not None:
-        logits = torch.cat(
-            [logits, sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)], dim=-1
-        )
+        sink_column = sinks.to(q.dtype)[:, None, None].expand(batch, heads, q_len, 1)
+        logits = torch.cat([logits, sink_column], dim=-1)
     empty = logits.isneginf().all(dim=-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)
     out = logits.softmax(dim=-1).masked_fill(empty, 0)[..., :k_len] @ v
@@ -106,22 +168,19 @@ def attention(
 def allowed_error(exact: Tensor, plain: Tensor) -> float:
     """Twice the error that `plain` PyTorch makes in its own dtype, plus a floor.
 
-    The floor is one rounding of the largest value, or 1e-5 if that is more. Without it, a case that PyTorch
-    happens to get exactly right, such as a single key, would allow nothing.
+    The floor is one rounding of the largest value, or 1e-5 if that is more. Without it, a case that
+    PyTorch happens to get exactly right, such as a single key, would allow nothing.
     """
-    rounding = torch.finfo(plain.dtype).eps * exact.abs().nan_to_num(posinf=0).max().item()
+    largest = exact.abs().nan_to_num(posinf=0).max().item()
+    rounding = torch.finfo(plain.dtype).eps * largest
     return 2 * largest_error(plain, exact) + max(rounding, 1e-5)
 
 
 def errors(result: Tensor, exact: Tensor) -> Tensor:
-    """Absolute differences, with NaN counted as infinite. The -inf of an empty log-sum-exp equals itself."""
+    """Absolute differences. NaN counts as infinite, and an empty log-sum-exp equals another."""
     result = result.to(exact.device)
-    return (
-        (result.double() - exact)
-        .abs()
-        .nan_to_num(torch.inf, torch.inf)
-        .masked_fill(result == exact, 0)
-    )
+    differences = (result.double() - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    return differences.masked_fill(result == exact, 0)
 
 
 def largest_error(result: Tensor, exact: Tensor) -> float:
