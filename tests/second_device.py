@@ -1,20 +1,27 @@
-"""A pretend accelerator. It computes on the CPU, mixes with no CPU tensor and, like MPS, has no float64.
+"""A pretend accelerator. It computes on the CPU, mixes with no CPU tensor, and has no float64.
 
-Registering it changes torch for the whole process, so run it as a program: python -m tests.second_device whole|split
+Each tool must give there what it gives on the CPU, with the whole model on the device and with the
+model split over both. Registering the device changes torch for the whole process, so this is a
+program: python -m tests.second_device [NAME...]. Its last line is a report in JSON.
 """
 
+import inspect
+import json
 import sys
 import tempfile
 import traceback
-from functools import partial
+from contextlib import contextmanager
+from functools import partial, wraps
+from unittest.mock import patch
 
 import accelerate
 import pandas as pd
 import torch
 import torch.utils._device
 from safetensors.torch import load_file
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
@@ -59,11 +66,10 @@ class Remote(torch.Tensor):
         return self.local.untyped_storage()
 
     def __getitem__(self, index):
-        """torch would make a tensor of a list below the dispatcher, where `Placing` cannot see it."""
+        """torch would make a tensor of a list below the dispatcher, unseen by `Placing`."""
         parts = index if isinstance(index, tuple) else (index,)
-        return super().__getitem__(
-            tuple(torch.tensor(x) if isinstance(x, list) else x for x in parts)
-        )
+        parts = tuple(torch.tensor(x) if isinstance(x, list) else x for x in parts)
+        return super().__getitem__(parts)
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
@@ -77,8 +83,28 @@ class Placing(TorchDispatchMode):
         return run(op, args, kwargs or {})
 
 
+def mapped(function, x):
+    """`tree_map` for an op's arguments and results. torch's own would take most of the time."""
+    if isinstance(x, list | tuple):
+        return type(x)([mapped(function, item) for item in x])
+    return function(x) if isinstance(x, torch.Tensor) else x
+
+
+def to_remote(x):
+    if x.dtype == torch.float64:
+        raise TypeError("This device has no float64.")
+    return Remote(x)
+
+
 def run(op, args, kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    tensors = []
+
+    def to_local(x):
+        tensors.append(x)
+        return x.local if isinstance(x, Remote) else x
+
+    local_args = mapped(to_local, args)
+    local_kwargs = {name: mapped(to_local, value) for name, value in kwargs.items()}
     has_remote = any(isinstance(x, Remote) for x in tensors)
     if has_remote and op not in MAY_MIX:
         operands = [args[0], *args[2:3]] if op in TAKE_CPU_INDICES else tensors
@@ -86,21 +112,16 @@ def run(op, args, kwargs):
             raise RuntimeError(f"{op} mixes devices")
     asked = kwargs.get("device")
     stays_remote = has_remote if asked is None else asked.type == DEVICE.type
-    local_args, local_kwargs = tree_map_only(Remote, lambda x: x.local, (args, kwargs))
-    result = op(
-        *local_args,
-        **local_kwargs | ({"device": torch.device("cpu")} if asked and stays_remote else {}),
-    )
+    if asked and stays_remote:
+        local_kwargs["device"] = torch.device("cpu")
+    result = op(*local_args, **local_kwargs)
     if op._schema.is_mutable and result is local_args[0]:
         return args[0]
     if not stays_remote:
         return result
-    if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves(result)):
-        raise TypeError("This device has no float64.")
-    with torch.inference_mode(
-        torch.is_inference_mode_enabled() and not (op.is_view and not args[0].is_inference())
-    ):
-        return tree_map_only(torch.Tensor, Remote, result)
+    views_a_normal_tensor = op.is_view and not args[0].is_inference()
+    with torch.inference_mode(torch.is_inference_mode_enabled() and not views_a_normal_tensor):
+        return mapped(to_remote, result)
 
 
 def by_way_of_the_cpu(factory):
@@ -113,27 +134,42 @@ def by_way_of_the_cpu(factory):
     return make
 
 
-def attention(device, queries, **options):
-    q, k, v, cos, sin, sinks = (
-        torch.randn(shape).to(device)
-        for shape in (
-            (2, 4, queries, 8),
-            (2, 2, 600, 8),
-            (2, 2, 600, 4),
-            (1, queries, 2),
-            (1, queries, 2),
-            (4,),
+def noting_calls(name, tool):
+    """`tool`, made to note in `CALLED` each call that returns for a model on the device."""
+
+    @wraps(tool)
+    def call(*args, **kwargs):
+        model = inspect.signature(tool).bind(*args, **kwargs).arguments["model"]
+        is_remote = isinstance(model, torch.nn.Module) and any(
+            weight.device == DEVICE for weight in model.parameters()
         )
-    )
+        result = tool(*args, **kwargs)
+        if is_remote:
+            CALLED.add(name)
+        return result
+
+    return call
+
+
+CALLED = set()
+for name in kit.__all__:
+    tool = getattr(kit, name)
+    if inspect.isfunction(tool) and "model" in inspect.signature(tool).parameters:
+        setattr(kit, name, noting_calls(name, tool))
+
+
+def attention(device, queries, **options):
+    q = torch.randn(2, 4, queries, 8).to(device)
+    k = torch.randn(2, 2, 600, 8).to(device)
+    v = torch.randn(2, 2, 600, 4).to(device)
+    cos, sin = (torch.randn(1, queries, 2).to(device) for _ in range(2))
+    sinks = torch.randn(4).to(device)
     spans = torch.tensor([7, 600]).expand(1, 1, queries, 2).to(device)
-    results = [kernels.rope(q, cos, sin), kernels.attention(q, k, v, spans=spans, **options)]
-    parts = [
-        kernels.attention(q, k, v, cos=cos, sin=sin, sinks=one, return_lse=True, **options)
-        for one in (None, sinks)
-    ]
+    with_lse = partial(kernels.attention, q, k, v, cos=cos, sin=sin, return_lse=True, **options)
     return [
-        *results,
-        *kernels.merge(*parts),
+        kernels.rope(q, cos, sin),
+        kernels.attention(q, k, v, spans=spans, **options),
+        kernels.merge(with_lse(), with_lse(sinks=sinks)),
         kernels.reference.attention(q, k, v, sinks=sinks, **options),
     ]
 
@@ -150,20 +186,15 @@ def trained(model):
     return [loss, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
 
 
-def patched(model, patch):
-    with patch(model):
-        return [
-            kit.loss_by_position(model, padded_batch()),
-            generated(model),
-            traced(model),
-            trained(model),
-        ]
+def patched(model, apply):
+    with apply(model):
+        losses = kit.loss_by_position(model, padded_batch())
+        return [losses, generated(model), traced(model), trained(model)]
 
 
 def generated(model):
-    return [
-        one.token_ids for one in kit.generate(model, TOKENIZER, ["ab", "cdef"], max_new_tokens=6)
-    ]
+    replies = kit.generate(model, TOKENIZER, ["ab", "cdef"], max_new_tokens=3)
+    return [reply.token_ids for reply in replies]
 
 
 def traced(model):
@@ -188,9 +219,7 @@ def attributed(model):
 
 
 def masked(model):
-    with kit.edit_attention(
-        model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 5 + 60 * head
-    ):
+    with kit.edit_attention(model, mask_mod=lambda b, head, i, j: i - j < 5 + 60 * head):
         return kit.loss_by_position(model, [token_ids(1, 300)[0], TEXT[0], TEXT[0]])
 
 
@@ -218,7 +247,8 @@ def prepared(model):
 
 
 def with_lora(model):
-    kit.prepare_for_training(wrapped := kit.add_lora(model, rank=2))
+    wrapped = kit.add_lora(model, rank=2)
+    kit.prepare_for_training(wrapped)
     return [trained(wrapped), kit.perplexity(kit.merge_adapter(wrapped), TEXT)]
 
 
@@ -235,13 +265,29 @@ def quantized(model):
     return [count, kit.perplexity(model, TEXT)]
 
 
+def calibrated(model):
+    """GPTQ rounds each weight after the errors before it, so devices agree only on the size."""
+    kit.quantize(model, "int4", calibration=LONG)
+    return bytes_held(model)
+
+
+def compared_quantization(model):
+    return kit.compare_quantization(model, TOKENIZER, TEXT, "int8").table["kl"]
+
+
+def compared_methods(model):
+    return kit.compare_methods(model, LONG % 3, {"edit": edited}, recent=4).table
+
+
 def resized(model):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([f"new{index}" for index in range(9)])
     return [kit.resize_vocab(model, tokenizer), kit.perplexity(model, TEXT)]
 
 
-TEXT, LONG, TOKENIZER = token_ids(1, 12), token_ids(2, 40), tiny_tokenizer(pad_token="<pad>")
+TEXT = token_ids(1, 12)
+LONG = token_ids(2, 40)
+TOKENIZER = tiny_tokenizer(pad_token="<pad>")
 PATCHES = {
     "use_kernels": kit.use_kernels,
     "scale_rope": partial(kit.scale_rope, kind="dynamic", factor=2),
@@ -252,7 +298,7 @@ PATCHES = {
     "shift_attention": partial(kit.shift_attention, group_ratio=0.5),
 }
 # Each takes a model. A test fails if a public function that takes a model is missing here.
-TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()} | {
+TOOLS = {name: partial(patched, apply=apply) for name, apply in PATCHES.items()} | {
     "perplexity": lambda model: kit.perplexity(model, padded_batch()),
     "loss_by_position": lambda model: kit.loss_by_position(model, padded_batch()),
     "skipped tiles, on uneven texts": masked,
@@ -260,22 +306,15 @@ TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()}
     "trace": lambda model: kit.trace(model, TEXT).pair_scores(1, 0, 9, 7).table,
     "load_trace": saved_trace,
     "compare scalings": lambda model: kit.compare_methods(model, LONG, ["yarn", "rerope"]).table,
-    "compare_methods": lambda model: (
-        kit.compare_methods(model, LONG % 3, {"edit": edited}, recent=4).table
-    ),
+    "compare_methods": compared_methods,
     "attribute": attributed,
     "fit_rope": lambda model: kit.fit_rope(model, LONG, length=32, steps=2).history,
     "passkey": lambda model: kit.passkey(model, TOKENIZER, lengths=240, depths=0.5, trials=1).table,
     "retrieval_heads": lambda model: kit.retrieval_heads(model, TOKENIZER, length=240, trials=1),
     "supports": lambda model: kit.supports(model)["works"].tolist(),
     "quantize": quantized,
-    # GPTQ rounds each weight after the errors before it, so two devices agree on the size and not on every level.
-    "quantize with calibration": lambda model: (
-        kit.quantize(model, "int4", calibration=LONG) and bytes_held(model)
-    ),
-    "compare_quantization": lambda model: kit.compare_quantization(
-        model, TOKENIZER, TEXT, "int8"
-    ).table["kl"],
+    "quantize with calibration": calibrated,
+    "compare_quantization": compared_quantization,
     "find_outliers": lambda model: len(repr(kit.find_outliers(model, TEXT))),
     "prepare_for_training": prepared,
     "add_lora": with_lora,
@@ -291,77 +330,99 @@ TOOLS = {name: partial(patched, patch=patch) for name, patch in PATCHES.items()}
 KERNELS = {
     "decode": partial(attention, queries=1),
     "prefill": partial(attention, queries=600),
-    "window, prefix and soft cap": partial(
-        attention, queries=600, window=50, prefix=3, softcap=2.0
-    ),
+    "other options": partial(attention, queries=600, window=50, prefix=3, softcap=2.0),
     "check_attention": partial(checked, workbench.check_attention, kernels.attention),
     "check_rope": partial(checked, workbench.check_rope, kernels.rope),
 }
+WORK = TOOLS | KERNELS
 
 
 def new_model(name):
-    return tiny_model(
-        max_position_embeddings=256
-        if name in ("passkey", "retrieval_heads", "compare_quantization")
-        else 16
-    )
+    needs_room = name in ("passkey", "retrieval_heads", "compare_quantization")
+    return tiny_model(max_position_embeddings=256 if needs_room else 16)
 
 
 def spread(model):
     """The CPU stands for the first GPU. The hooks are accelerate's own."""
-    second = ("model.layers.1", "model.norm", "model.rotary_emb", "lm_head")
-    for name in second:
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu"}
+    for name in ("model.layers.1", "model.norm", "model.rotary_emb", "lm_head"):
         model.get_submodule(name).to(DEVICE)
-    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu"} | dict.fromkeys(
-        second, str(DEVICE)
-    )
+        places[name] = str(DEVICE)
     return accelerate.dispatch_model(
         model, places, main_device="cpu", skip_keys=model._skip_keys_device_placement
     )
 
 
-def numbers(work, argument):
+def argument_for(name, placement):
+    """A new model for a tool, and a device for a kernel."""
+    if name in KERNELS:
+        return "cpu" if placement == "cpu" else DEVICE
+    model = new_model(name)
+    if placement == "split":
+        return spread(model)
+    return model.to(DEVICE) if placement == "whole" else model
+
+
+def numbers(name, placement):
     def on_cpu(x):
-        is_table = isinstance(x, pd.DataFrame | pd.Series)
-        return torch.as_tensor(
-            pd.DataFrame(x).select_dtypes("number").to_numpy(float, copy=True) if is_table else x
-        ).cpu()
+        if isinstance(x, pd.DataFrame | pd.Series):
+            x = pd.DataFrame(x).select_dtypes("number").to_numpy(float, copy=True)
+        return torch.as_tensor(x).cpu()
 
+    argument = argument_for(name, placement)
     torch.manual_seed(0)
-    return [on_cpu(x) for x in tree_leaves(work(argument))]
+    return [on_cpu(x) for x in tree_leaves(WORK[name](argument))]
 
 
-def main(placement, *only):
-    """Each piece of work must give on the device what it gives on the CPU."""
+@contextmanager
+def with_the_device():
+    # An exception inside a backward pass aborts on this device, and stopping early is one.
+    with (
+        patch.object(torch.accelerator, "current_accelerator", lambda *_, **__: DEVICE),
+        Placing(),
+        torch.autograd.set_multithreading_enabled(False),
+        set_checkpoint_early_stop(False),
+    ):
+        yield
+
+
+def refusal(work):
+    """The error with which the device refuses `work`."""
+    try:
+        with with_the_device():
+            work(torch.ones(2, device=DEVICE))
+    except (RuntimeError, TypeError) as error:
+        return str(error)
+
+
+def adapt_libraries():
     torch.__future__.set_overwrite_module_params_on_conversion(True)
-    torch.utils._device._device_constructors()  # so that `with torch.device(...)` knows the original factories
-    torch.tensor, torch.as_tensor = map(by_way_of_the_cpu, (torch.tensor, torch.as_tensor))
-    accelerate.hooks.set_module_tensor_to_device = lambda *_, **__: (
-        None
-    )  # `spread` moves the weights
-    place = spread if placement == "split" else lambda model: model.to(DEVICE)
-    for name, work in (TOOLS | (KERNELS if placement == "whole" else {})).items():
-        if only and name not in only:
-            continue
-        torch.accelerator.current_accelerator = lambda *_, **__: None
-        expected = numbers(work, new_model(name) if name in TOOLS else "cpu")
-        torch.accelerator.current_accelerator = lambda *_, **__: DEVICE
-        try:
-            # An exception inside a backward pass aborts on this device, and stopping early is one.
-            with (
-                Placing(),
-                torch.autograd.set_multithreading_enabled(False),
-                set_checkpoint_early_stop(False),
-            ):
-                got = numbers(work, place(new_model(name)) if name in TOOLS else DEVICE)
-            torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
-        except Exception:
-            print(name, traceback.format_exc(limit=-6))
-    with Placing():
-        try:
-            torch.ones(2) + torch.ones(2, device=DEVICE)
-        except RuntimeError as error:
-            print(error)
+    # `with torch.device(...)` must know the original factories.
+    torch.utils._device._device_constructors()
+    torch.tensor = by_way_of_the_cpu(torch.tensor)
+    torch.as_tensor = by_way_of_the_cpu(torch.as_tensor)
+    torch.accelerator.current_accelerator = lambda *_, **__: None
+    # `spread` moves the weights.
+    accelerate.hooks.set_module_tensor_to_device = lambda *_, **__: None
+
+
+def main(*only):
+    adapt_libraries()
+    report = {"refusals": [refusal(lambda x: torch.ones(2) + x), refusal(torch.Tensor.double)]}
+    expected = {name: numbers(name, "cpu") for name in only or WORK}
+    for placement, work in (("whole", WORK), ("split", TOOLS)):
+        CALLED.clear()
+        failures = []
+        for name in filter(work.__contains__, expected):
+            try:
+                with with_the_device():
+                    got = numbers(name, placement)
+                assert got, "There is nothing to compare."
+                assert_close(got, expected[name], atol=1e-4, rtol=1e-4, equal_nan=True)
+            except Exception:
+                failures.append(f"{name}: {traceback.format_exc(limit=-6)}")
+        report[placement] = {"failures": failures, "called": sorted(CALLED)}
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

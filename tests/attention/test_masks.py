@@ -12,13 +12,12 @@ from kit.kernels.reference import visible
 def test_spans_say_what_transformers_own_mask_says(monkeypatch, data):
     monkeypatch.setattr(masks, "ROWS_AT_ONCE", 3)
     q_length, past, empty_slots = (data.draw(st.integers(low, 7)) for low in (1, 0, 0))
-    kv_offset, length = data.draw(st.integers(0, past)), past + q_length
+    kv_offset = data.draw(st.integers(0, past))
+    length = past + q_length
     edges = st.tuples(st.integers(0, length), st.integers(0, length))
     padded = edges.map(lambda edge: [edge[0] <= i < edge[1] for i in range(length)])
-    rows = data.draw(
-        st.none()
-        | st.tuples(padded, padded | st.lists(st.booleans(), min_size=length, max_size=length))
-    )
+    with_holes = st.lists(st.booleans(), min_size=length, max_size=length)
+    rows = data.draw(st.none() | st.tuples(padded, padded | with_holes))
     functions = [
         masking_utils.causal_mask_function,
         masking_utils.sliding_window_causal_mask_function(3),
@@ -31,20 +30,20 @@ def test_spans_say_what_transformers_own_mask_says(monkeypatch, data):
         "q_offset": data.draw(st.sampled_from([past, torch.tensor(past)])),
         "kv_offset": kv_offset,
         "mask_function": data.draw(st.sampled_from(functions)),
-        "attention_mask": rows and torch.tensor(rows),
+        "attention_mask": None if rows is None else torch.tensor(rows),
     }
     expected = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
-    spans, mask, *starts, _ = masks.read_mask(
-        masks.span_mask(**arguments), q_length, arguments["kv_length"]
-    )
+    read = masks.read_mask(masks.span_mask(**arguments), q_length, arguments["kv_length"])
+    mask = read.dense
     if mask is None:
         keys = torch.arange(arguments["kv_length"])
-        mask = visible(keys[-q_length:], keys, spans=spans)
-        assert starts == [past, kv_offset]
+        mask = visible(keys[-q_length:], keys, spans=read.spans)
+        assert (read.q_start, read.k_start) == (past, kv_offset)
     assert torch.equal(mask.expand_as(expected), expected)
 
 
 def test_padding_costs_two_integers_a_query():
     mask = masks.span_mask(1, 100_000, 100_000, attention_mask=torch.arange(100_000)[None] >= 9)
-    spans = masks.read_mask(mask, 100_000, 100_000)[0]
-    assert spans.shape == (1, 1, 100_000, 2) and spans[0, 0, 500].tolist() == [9, 501]
+    spans = masks.read_mask(mask, 100_000, 100_000).spans
+    assert spans.shape == (1, 1, 100_000, 2)
+    assert spans[0, 0, 500].tolist() == [9, 501]

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -10,85 +11,69 @@ import kit
 from kit import kernels
 from kit.kernels.dispatch import resolve_backend
 from kit.kernels.launch import launch_settings
-from tests.kernels.helpers import DTYPES, assert_matches_float64, heads, randn, spans_of, tables
+from tests.kernels.helpers import (
+    DTYPES,
+    assert_matches_float64,
+    cases,
+    for_drawn_cases,
+    gradients_of,
+    heads,
+    randn,
+    spans_of,
+    tables,
+)
 from tests.tiny import DEVICE
 
-
-@st.composite
-def cases(draw, q_lens):
-    batch, kv_heads, group = draw(st.sampled_from([(1, 1, 1), (2, 1, 2), (1, 2, 2), (1, 1, 3)]))
-    q_len, k_len = draw(q_lens), draw(st.integers(1, 70))
-    head_dim = draw(st.sampled_from([8, 16, 24]))
-    options = {
-        "causal": draw(st.booleans()),
-        "window": draw(st.none() | st.integers(1, 50)),
-        "prefix": draw(st.just(0) | st.integers(1, 20)),
-        "scale": draw(st.sampled_from([None, 0.4])),
-    }
-    if draw(st.booleans()):
-        shape = (
-            draw(st.sampled_from([1, batch])),
-            draw(st.sampled_from([1, kv_heads * group])),
-            q_len,
-        )
-        generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-        first, stop = (torch.randint(-2, k_len + 3, shape, generator=generator) for _ in range(2))
-        options["spans"] = spans_of(first // 2, stop + draw(st.sampled_from([0, k_len])))
-    if draw(st.booleans()):
-        options |= tables(
-            draw(st.sampled_from([1, batch])), q_len, draw(st.integers(1, head_dim // 2))
-        )
-        options["pairing"] = draw(st.sampled_from(["halves", "adjacent"]))
-    return heads(
-        batch, kv_heads * group, kv_heads, q_len, k_len, head_dim, draw(st.sampled_from(DTYPES))
-    ), options
+ODD_HEADS = [(8, torch.float32), (80, torch.float16), (96, torch.bfloat16), (256, torch.float32)]
+USUAL_HEADS = [(128, torch.bfloat16)]
+if DEVICE != "cpu":  # a GPU's tiles and code differ with both, and the interpreter's do not
+    ODD_HEADS = list(itertools.product([8, 80, 96, 256], DTYPES))
+    USUAL_HEADS += [(64, torch.float16), (64, torch.float32)]
 
 
-@given(case=cases(st.integers(17, 50)))
-def test_prefill_and_its_gradients(backend, case):
-    launches = assert_matches_float64("attention", case[0], backend, gradients=True, **case[1])
-    assert (
-        backend == "torch"
-        or launches["prefill"] == launches["query_grad"] == launches["key_grad"] == 1
-    )
+def test_prefill_and_its_gradients(backend):
+    def check(case):
+        tensors, options = case
+        launches = assert_matches_float64("attention", tensors, backend, gradients=True, **options)
+        if backend == "triton":
+            assert launches["prefill"] == launches["query_grad"] == launches["key_grad"] == 1
+
+    for_drawn_cases(backend, check, case=cases(st.integers(17, 50)))
 
 
 @given(case=cases(st.integers(1, 16)))
 def test_decode(backend, case):
-    launches = assert_matches_float64("attention", case[0], backend, **case[1])
-    assert backend == "torch" or launches == {"decode": 1, "merge": 1}
+    tensors, options = case
+    launches = assert_matches_float64("attention", tensors, backend, **options)
+    if backend == "triton":
+        assert launches == {"decode": 1, "merge": 1}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("head_dim", [8, 80, 96, 256])
+@pytest.mark.parametrize(("head_dim", "dtype"), ODD_HEADS)
 def test_head_sizes(backend, head_dim, dtype):
     for q_len in (17, 1):
-        tensors, rotation = (
-            heads(q_len=q_len, k_len=17, head_dim=head_dim, dtype=dtype),
-            tables(1, q_len, head_dim // 2),
-        )
+        tensors = heads(q_len=q_len, k_len=17, head_dim=head_dim, dtype=dtype)
+        rotation = tables(1, q_len, head_dim // 2)
         assert_matches_float64("attention", tensors, backend, gradients=q_len > 1, **rotation)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float16, 64), (torch.float32, 64)]
-)
+@pytest.mark.parametrize(("head_dim", "dtype"), USUAL_HEADS)
 @pytest.mark.parametrize("q_len", [1, 423])
 def test_the_usual_tiles_on_a_longer_text(backend, dtype, head_dim, q_len):
-    tensors, rotation = heads(1, 2, 1, q_len, 700, head_dim, dtype), tables(1, q_len, head_dim // 2)
+    tensors = heads(1, 2, 1, q_len, 700, head_dim, dtype)
+    rotation = tables(1, q_len, head_dim // 2)
     with launch_settings(tiles=None):
         for mask in ({}, {"window": 300, "prefix": 4, "spans": spans_of([150] * q_len, 690)}):
-            assert_matches_float64(
-                "attention", tensors, backend, gradients=q_len > 1, **rotation, **mask
-            )
+            options = rotation | mask
+            assert_matches_float64("attention", tensors, backend, gradients=q_len > 1, **options)
 
 
-def test_a_large_batch_decodes_with_no_merge():
-    pytest.importorskip("triton")
-    tensors, sinks = heads(75, 4, 2, 1, 20, v_dim=8), randn(4)
-    assert assert_matches_float64("attention", tensors, "triton", sinks=sinks, return_lse=True) == {
-        "decode": 1
-    }
+def test_a_large_batch_decodes_with_no_merge(monkeypatch):
+    decode = pytest.importorskip("kit.kernels.decode")
+    monkeypatch.setattr(decode, "H100_MULTIPROCESSORS", 4)  # so that the interpreter's is small
+    tensors = heads(3 if DEVICE == "cpu" else 75, 4, 2, 1, 20, v_dim=8)
+    options = {"sinks": randn(4), "return_lse": True}
+    assert assert_matches_float64("attention", tensors, "triton", **options) == {"decode": 1}
 
 
 def test_a_group_wider_than_a_decode_tile(backend):
@@ -118,26 +103,24 @@ def test_left_padding(backend, padding):
     alone = kernels.attention(*(x[:, :, padding:] for x in (q, k, v)), backend=backend)
     assert not out[:, :, :padding].any()
     torch.testing.assert_close(out[:, :, padding:], alone)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (out, alone))
-    )
+    torch.testing.assert_close(gradients_of(out, (q, k, v)), gradients_of(alone, (q, k, v)))
 
 
 @pytest.mark.parametrize("q_len", [1, 20])
 def test_views_of_one_tensor_and_transposes(backend, q_len):
     q, k, v = randn(2, 20, 2, 48).transpose(1, 2).chunk(3, dim=-1)
     rotation = tables(2, q_len, 4)
-    assert_matches_float64(
-        "attention", [q[:, :, -q_len:], k, v], backend, gradients=q_len > 1, **rotation
-    )
-    transposed = [x.mT.contiguous().mT for x in (q[:, :, -q_len:], k, v)]
-    assert_matches_float64("attention", transposed, backend, gradients=q_len > 1, **rotation)
+    views = [q[:, :, -q_len:], k, v]
+    transposed = [x.mT.contiguous().mT for x in views]
+    for tensors in (views, transposed):
+        assert_matches_float64("attention", tensors, backend, gradients=q_len > 1, **rotation)
 
 
 @pytest.mark.parametrize("axis", range(4))
 def test_offsets_past_two_to_the_31(axis):
     pytest.importorskip("triton")
-    shape, strides = (3, 3, 20, 16), [960, 320, 16, 1]
+    shape = (3, 3, 20, 16)
+    strides = [960, 320, 16, 1]
     strides[axis] = 2**31 // (shape[axis] - 1) // 1024 * 1024 + 1024
     # Only the pages that are written take up memory.
     far = torch.empty_strided(shape, strides, dtype=torch.float16, device=DEVICE)
@@ -167,10 +150,8 @@ def test_huge_scores_do_not_overflow(backend, q_len):
 def test_gradients_repeat_exactly():
     pytest.importorskip("triton")
     tensors = [x.requires_grad_() for x in heads(1, 4, 1, 40)]
-    first, second = (
-        torch.autograd.grad(kernels.attention(*tensors, backend="triton").sum(), tensors)
-        for _ in "12"
-    )
+    outs = [kernels.attention(*tensors, backend="triton") for _ in range(2)]
+    first, second = (torch.autograd.grad(out.sum(), tensors) for out in outs)
     assert all(map(torch.equal, first, second))
 
 

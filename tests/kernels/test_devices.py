@@ -1,9 +1,9 @@
 """What must hold on an accelerator, as far as a CPU can show it."""
 
 import inspect
+import json
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,43 +18,58 @@ from kit.workbench import timing
 from tests.kernels.helpers import heads, randn, spans_of, tables
 from tests.tiny import DEVICE, tiny_model
 
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="the other tests already run on a second device")
-@pytest.mark.parametrize("placement", ["whole", "split"])
-def test_every_tool_works_on_a_device_without_float64_and_over_two_devices(placement):
-    command = [sys.executable, "-m", "tests.second_device", placement]
-    assert (
-        subprocess.check_output(command, text=True, timeout=600)
-        == "aten.add.Tensor mixes devices\n"
-    )
+PLACEMENTS = pytest.mark.parametrize("placement", ["whole", "split"])
 
 
-def test_every_tool_that_takes_a_model_is_tried_there():
-    source = Path(__file__).parents[1].joinpath("second_device.py").read_text()
-    functions = [one for one in map(kit.__getattr__, kit.__all__) if inspect.isfunction(one)]
-    tools = {one.__name__ for one in functions if "model" in inspect.signature(one).parameters}
+@pytest.fixture(scope="module")
+def second_device():
+    """The report of tests/second_device.py."""
+    if DEVICE != "cpu":
+        pytest.skip("the other tests already run on a second device")
+    command = [sys.executable, "-m", "tests.second_device"]
+    return json.loads(subprocess.check_output(command, text=True, timeout=600))
+
+
+def test_the_second_device_is_as_strict_as_a_real_one(second_device):
+    expected = ["aten.add.Tensor mixes devices", "This device has no float64."]
+    assert second_device["refusals"] == expected
+
+
+@PLACEMENTS
+def test_every_tool_works_without_float64_and_over_two_devices(second_device, placement):
+    failures = second_device[placement]["failures"]
+    assert not failures, "\n".join(failures)
+
+
+@PLACEMENTS
+def test_every_tool_that_takes_a_model_has_run_there(second_device, placement):
+    functions = {name for name in kit.__all__ if inspect.isfunction(getattr(kit, name))}
+    tools = {one for one in functions if "model" in inspect.signature(getattr(kit, one)).parameters}
     only_read_records = {"active_patches", "load_report"}
-    assert {name for name in tools - only_read_records if f"kit.{name}" not in source} == set()
+    assert {"trace", "generate", "scale_rope"} <= tools
+    assert set(second_device[placement]["called"]) >= tools - only_read_records
 
 
 class NoReadingBack(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert (
-            not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-            or op is torch.ops.aten.index.Tensor
-        ), op
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        assert not waits or op is torch.ops.aten.index.Tensor, op
         return op(*args, **kwargs or {})
+
+
+def heads_on_a_gpu(dtype):
+    device = torch.device("cuda", 1)
+    return SimpleNamespace(is_cuda=True, device=device, dtype=dtype, shape=(1, 8, 99, 64))
 
 
 @pytest.mark.parametrize("q_len", [1, 5, 16])
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"sinks": randn(2), "return_lse": True}])
 def test_a_decode_step_reads_no_value_back(backend, q_len, options):
-    tensors, spans = heads(q_len=q_len, k_len=99), spans_of([3] * q_len, 80).long()
+    tensors = heads(q_len=q_len, k_len=99)
+    spans = spans_of([3] * q_len, 80).long()
     options = options | tables(1, q_len, 4) | {"window": 50, "prefix": 2}
-    with (
-        triton_internals().recording() if backend == "triton" else torch.no_grad(),
-        NoReadingBack(),
-    ):
+    running = triton_internals().recording() if backend == "triton" else torch.no_grad()
+    with running, NoReadingBack():
         kernels.attention(*tensors, spans=spans, backend=backend, **options)
 
 
@@ -64,10 +79,9 @@ def test_a_few_queries_still_split_the_keys(q_len):
     with triton_internals().recording() as launches, launch_settings(target="sm_90", tiles=None):
         kernels.attention(*heads(1, 8, 2, q_len, 4096, dtype=torch.float16), backend="triton")
     assert [launch.kernel.__name__ for launch in launches] == ["decode_kernel", "merge_kernel"]
-    assert (
-        launches[0].kwargs["splits"] > 32
-        and launches[0].kwargs["BLOCK_Q"] // 2 < q_len * 4 <= launches[0].kwargs["BLOCK_Q"]
-    )
+    arguments = launches[0].kwargs
+    assert arguments["splits"] > 32
+    assert arguments["BLOCK_Q"] // 2 < q_len * 4 <= arguments["BLOCK_Q"]
 
 
 @pytest.mark.parametrize(
@@ -82,9 +96,7 @@ def test_a_few_queries_still_split_the_keys(q_len):
 def test_what_auto_takes_on_a_gpu(monkeypatch, capability, dtype, bound_by_memory, chosen):
     pytest.importorskip("triton")
     monkeypatch.setattr(dispatch, "capability", lambda _: capability)
-    x = SimpleNamespace(
-        is_cuda=True, device=torch.device("cuda", 1), dtype=dtype, shape=(1, 8, 99, 64)
-    )
+    x = heads_on_a_gpu(dtype)
     assert dispatch.resolve_backend("auto", x, bound_by_memory=bound_by_memory) == chosen
 
 
@@ -93,9 +105,7 @@ def test_without_a_c_compiler_auto_takes_pytorch_and_says_so_once(monkeypatch, t
     monkeypatch.setattr(dispatch, "capability", lambda _: 90)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    x = SimpleNamespace(
-        is_cuda=True, device=torch.device("cuda"), dtype=torch.float16, shape=(1, 8, 99, 64)
-    )
+    x = heads_on_a_gpu(torch.float16)
     with pytest.warns(kit.KitWarning, match="C compiler") as caught:
         assert [dispatch.resolve_backend("auto", x) for _ in range(3)] == ["torch"] * 3
     assert len(caught) == 1
@@ -115,10 +125,10 @@ def test_the_tiles_of_a_t4_fit_its_shared_memory(queries):
 
 def test_llm_int8_multiplies_by_tensors_on_the_device_that_it_was_moved_to(monkeypatch):
     layers = pytest.importorskip("bitsandbytes.nn")
-    monkeypatch.setattr(
-        layers.Int8Params, "detach", lambda self: self
-    )  # so that it may move to meta, as to CUDA
-    kit.quantize(model := tiny_model(), "llm.int8")
+    # This lets it move to meta, as it would to CUDA.
+    monkeypatch.setattr(layers.Int8Params, "detach", lambda self: self)
+    model = tiny_model()
+    kit.quantize(model, "llm.int8")
     state = torch.nn.Module.to(model, "meta").model.layers[0].mlp.up_proj.state
     assert state.CB.is_meta and state.SCB.is_meta
 
@@ -127,4 +137,5 @@ def test_a_call_is_timed_on_cuda_without_triton(monkeypatch):
     waits = []
     monkeypatch.setattr(timing, "HAS_TRITON", False)
     monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
-    assert timing.median_milliseconds(lambda: None, torch.device("cuda")) >= 0 and len(waits) == 4
+    assert timing.median_milliseconds(lambda: None, torch.device("cuda")) >= 0
+    assert len(waits) == 4

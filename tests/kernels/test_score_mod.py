@@ -5,11 +5,13 @@ import torch
 
 import kit
 from kit import kernels
-from tests.kernels.helpers import heads, randn
+from tests.kernels.helpers import gradients_of, heads, randn
 from tests.tiny import DEVICE
 
 triton = pytest.importorskip("triton")
 tl = triton.language
+LENGTH = 49 if DEVICE == "cpu" else 129  # one past a whole number of tiles
+TOKENS = tl.constexpr(LENGTH)
 
 
 @triton.jit
@@ -29,66 +31,58 @@ def test_a_score_modifier(q_len):
     out = kernels.attention(q.requires_grad_(q_len > 2), k, v, score_mod=capped_alibi)
     torch.testing.assert_close(out, expected.float())
     if q.requires_grad:
-        with pytest.raises(
-            kit.KitError, match="no backward pass unless you also pass score_mod_grad"
-        ):
+        message = "no backward pass unless you also pass score_mod_grad"
+        with pytest.raises(kit.KitError, match=message):
             out.sum().backward()
 
 
 @triton.jit
 def biased(score, batch, head, position, key, extra):
-    """A steep ALiBi, which overflows on the keys after a query, and a table that has no row or column to spare."""
+    """A steep ALiBi, which overflows after a query, and a table with no row or column to spare."""
     slopes, table = extra
-    return (
-        tl.sin(score)
-        + tl.load(slopes + head) * (key - position)
-        + tl.load(table + position * 129 + key)
-    )
+    alibi = tl.load(slopes + head) * (key - position)
+    return tl.sin(score) + alibi + tl.load(table + position * TOKENS + key)
 
 
 @triton.jit
 def biased_grad(score, batch, head, position, key, extra):
-    return tl.cos(score) + 0 * tl.load(extra[1] + position * 129 + key).to(tl.int32)
+    return tl.cos(score) + 0 * tl.load(extra[1] + position * TOKENS + key).to(tl.int32)
 
 
 def biased_in_pytorch(score, batch, head, position, key, extra):
     return score.sin() + extra[0][head] * (key - position) + extra[1][position, key]
 
 
-@pytest.mark.parametrize(("q_len", "softcap"), [(129, None), (33, 1.5), (3, None)])
+@pytest.mark.parametrize(("q_len", "softcap"), [(LENGTH, None), (33, 1.5), (3, None)])
 def test_training_through_a_modifier_that_reads_tables(q_len, softcap):
-    table = randn(129, 129)
-    table[126], table[:, 5] = (
-        -torch.inf,
-        -torch.inf,
-    )  # a query that sees nothing, and a key that nothing sees
-    tensors = [x.requires_grad_(q_len > 3) for x in heads(1, 2, 1, q_len, 129)]
+    table = randn(LENGTH, LENGTH)
+    table[-3] = -torch.inf  # a query that sees nothing
+    table[:, 5] = -torch.inf  # a key that nothing sees
+    tensors = [x.requires_grad_(q_len > 3) for x in heads(1, 2, 1, q_len, LENGTH)]
     options = {"extra": (torch.tensor([0.1, 4.0], device=DEVICE), table), "softcap": softcap}
     got = kernels.attention(*tensors, score_mod=biased, score_mod_grad=biased_grad, **options)
-    exact = kernels.reference.attention(
-        *(x.double() for x in tensors), score_mod=biased_in_pytorch, **options
-    )
+    doubles = [x.double() for x in tensors]
+    exact = kernels.reference.attention(*doubles, score_mod=biased_in_pytorch, **options)
     torch.testing.assert_close(got, exact.float())
     if q_len > 3:
-        gradients = (torch.autograd.grad(out.square().sum(), tensors) for out in (got, exact))
+        gradients = [gradients_of(out, tensors) for out in (got, exact)]
         torch.testing.assert_close(*gradients, atol=5e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("sees_triton", [True] if DEVICE == "cuda" else [True, False])
 def test_a_modifier_passes_through_torch_compile(monkeypatch, sees_triton):
-    """Where there is a GPU, the compiler lets a Triton function only be launched, so a modifier breaks the graph."""
+    """With a GPU, the compiler lets a Triton function only be launched, so the graph breaks."""
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda: sees_triton)
     torch.compiler.reset()
-    tensors, extra = [x.requires_grad_() for x in heads(1, 1, 1, 20)], (randn(1), randn(129, 129))
+    tensors = [x.requires_grad_() for x in heads(1, 1, 1, 20)]
+    extra = (randn(1), randn(LENGTH, LENGTH))
 
     def layer(q, k, v):
         return kernels.attention(q, k, v, score_mod=biased, score_mod_grad=biased_grad, extra=extra)
 
-    outs = (
-        one(*tensors)
-        for one in (layer, torch.compile(layer, fullgraph=not sees_triton, backend="aot_eager"))
-    )
-    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), tensors) for out in outs))
+    compiled = torch.compile(layer, fullgraph=not sees_triton, backend="aot_eager")
+    expected = gradients_of(layer(*tensors), tensors)
+    torch.testing.assert_close(gradients_of(compiled(*tensors), tensors), expected)
 
 
 @pytest.mark.parametrize(

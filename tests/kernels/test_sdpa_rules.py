@@ -1,7 +1,7 @@
-"""What reaches SDPA on CUDA must suit one of its fused kernels, or its math kernel holds every score.
+"""What reaches SDPA on CUDA must suit a fused kernel, or its math kernel holds every score.
 
-The rules are those of PyTorch's `can_use_flash_attention` and `can_use_mem_efficient_attention`. They are applied on a
-CPU whose tensors claim to be on a GPU.
+The rules are those of PyTorch's `can_use_flash_attention` and `can_use_mem_efficient_attention`.
+They are applied on a CPU whose tensors claim to be on a GPU.
 """
 
 import pytest
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import kit
 from kit.kernels import sdpa
+from kit.kernels.sdpa import has_fused_kernel
 from kit.model import layers
 from tests.tiny import DEVICE, padded_batch, tiny_model, tiny_tokenizer, token_ids
 
@@ -19,37 +20,32 @@ LENGTH = 1100
 
 
 def efficient_kernel_takes(q, k, v, capability):
-    dtypes = (torch.float16, torch.float32) + (torch.bfloat16,) * (capability >= 80)
+    has_dtype = q.dtype != torch.float64 and (q.dtype != torch.bfloat16 or capability >= 80)
     alignment = 16 // q.element_size() if capability >= 80 or q.element_size() == 2 else 1
     aligned = all(x.shape[3] % alignment == 0 and x.stride(3) == 1 for x in (q, k, v))
-    return q.dtype in dtypes and q.shape[1] == k.shape[1] and aligned
+    return has_dtype and q.shape[1] == k.shape[1] and aligned
 
 
 def flash_kernel_takes(q, k, v, mask, capability):
-    return (
-        capability >= 80
-        and q.element_size() == 2
-        and mask is None
-        and q.shape[3] == v.shape[3] <= 256
-    )
+    has_head_size = q.shape[3] == v.shape[3] <= 256
+    return capability >= 80 and q.element_size() == 2 and mask is None and has_head_size
 
 
 class Watching(TorchFunctionMode):
     def __init__(self, capability):
         super().__init__()
-        self.capability, self.most_scores, self.calls, self.waits = capability, 0, 0, 0
+        self.capability = capability
+        self.most_scores = 0  # of one head, in a call that no fused kernel takes
+        self.calls = 0
+        self.waits = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.waits += function in (torch.Tensor.cpu, torch.Tensor.item, torch.Tensor.__bool__)
         if function is scaled_dot_product_attention:
-            (q, k, v, mask, *_), self.calls = (
-                (*args, (kwargs or {}).get("attn_mask")),
-                self.calls + 1,
-            )
-            if not (
-                efficient_kernel_takes(q, k, v, self.capability)
-                or flash_kernel_takes(q, k, v, mask, self.capability)
-            ):
+            self.calls += 1
+            q, k, v, mask, *_ = (*args, (kwargs or {}).get("attn_mask"))
+            by_flash = flash_kernel_takes(q, k, v, mask, self.capability)
+            if not (by_flash or efficient_kernel_takes(q, k, v, self.capability)):
                 self.most_scores = max(self.most_scores, q.shape[2] * k.shape[2])
         return function(*args, **kwargs or {})
 
@@ -65,18 +61,18 @@ class Watching(TorchFunctionMode):
 
 
 def on_pretend_gpu(monkeypatch, capability):
-    watching, has_fused_kernel = Watching(capability), sdpa.has_fused_kernel
+    watching = Watching(capability)
+
+    def as_on_cuda(_, dtype):
+        return has_fused_kernel(torch.device("cuda"), dtype)
+
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(sdpa, "_cuda_efficient", watching.efficient)
     for module in (sdpa, layers):
-        monkeypatch.setattr(
-            module,
-            "has_fused_kernel",
-            lambda _, dtype: has_fused_kernel(torch.device("cuda"), dtype),
-        )
+        monkeypatch.setattr(module, "has_fused_kernel", as_on_cuda)
     return watching
 
 
@@ -85,15 +81,17 @@ def train(model, ids):
     model.train()(input_ids=ids, labels=ids).loss.backward()
 
 
+def generate(model, _):
+    return kit.generate(model, tiny_tokenizer(), "a" * LENGTH, max_new_tokens=2)
+
+
 def remapped(model, ids):
     with kit.remap_positions(model, "rerope", window=300):
         return kit.perplexity(model, ids)
 
 
 def masked(model, ids):
-    with kit.edit_attention(
-        model, mask_mod=lambda batch, head, q_idx, kv_idx: q_idx - kv_idx < 50 + head
-    ):
+    with kit.edit_attention(model, mask_mod=lambda batch, head, i, j: i - j < 50 + head):
         return kit.perplexity(model, ids)
 
 
@@ -101,9 +99,7 @@ TOOLS = {
     "perplexity": kit.perplexity,
     "padding": lambda model, _: kit.perplexity(model, padded_batch(LENGTH)),
     "trace": kit.trace,
-    "generate": lambda model, _: kit.generate(
-        model, tiny_tokenizer(), "a" * LENGTH, max_new_tokens=2
-    ),
+    "generate": generate,
     "training": train,
     "remap_positions": remapped,
     "mask_mod": masked,
@@ -125,7 +121,8 @@ def test_no_tool_sends_a_whole_text_to_the_math_kernel(monkeypatch, capability, 
 
 @pytest.mark.parametrize("patched", [remapped, masked])
 def test_it_is_fused_on_a_gpu_and_waits_no_more_for_a_longer_text(monkeypatch, patched):
-    model, waits = tiny_model(num_hidden_layers=1, max_position_embeddings=2048), []
+    model = tiny_model(num_hidden_layers=1, max_position_embeddings=2048)
+    waits = []
     expected = {length: patched(model, token_ids(1, length)) for length in (1500, 3500)}
     monkeypatch.setattr(sdpa, "_by_scores", None)
     for length, perplexity in expected.items():

@@ -1,17 +1,22 @@
-"""Soft caps, sinks, the log-sum-exp and a V head size of its own."""
+"""Soft caps, learned sinks, the log-sum-exp and a V head size of its own."""
 
 import math
 
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kit import kernels
-from tests.kernels.helpers import assert_matches_float64, heads, randn, spans_of
-from tests.kernels.test_attention import cases
+from tests.kernels.helpers import (
+    assert_matches_float64,
+    cases,
+    for_drawn_cases,
+    heads,
+    randn,
+    spans_of,
+)
 from tests.tiny import DEVICE
 
 OPTIONS = ("softcap", "sinks", "return_lse", "v_dim")
@@ -24,11 +29,8 @@ def with_options(tensors, names, v_dim=40):
     q, k, v = tensors
     if "v_dim" in names:
         v = randn(*v.shape[:3], v_dim, dtype=v.dtype, seed=2)
-    options = {
-        "softcap": 1.5,
-        "sinks": 2 * randn(q.shape[1], dtype=q.dtype, seed=5),
-        "return_lse": True,
-    }
+    sinks = 2 * randn(q.shape[1], dtype=q.dtype, seed=5)
+    options = {"softcap": 1.5, "sinks": sinks, "return_lse": True}
     return [q, k, v], {name: value for name, value in options.items() if name in names}
 
 
@@ -39,15 +41,20 @@ def test_each_option(backend, names, q_len, gradients):
     assert_matches_float64("attention", tensors, backend, gradients=gradients, **options)
 
 
-@given(
-    case=cases(st.integers(1, 40)),
-    names=st.sets(st.sampled_from(OPTIONS), min_size=1),
-    v_dim=st.sampled_from([4, 40]),
-    gradients=st.booleans(),
-)
-def test_the_options_under_any_mask(backend, case, names, v_dim, gradients):
-    tensors, options = with_options(case[0], names, v_dim)
-    assert_matches_float64("attention", tensors, backend, gradients=gradients, **options, **case[1])
+def test_the_options_under_any_mask(backend):
+    def check(case, names, v_dim, gradients):
+        tensors, options = with_options(case[0], names, v_dim)
+        options |= case[1]
+        assert_matches_float64("attention", tensors, backend, gradients=gradients, **options)
+
+    for_drawn_cases(
+        backend,
+        check,
+        case=cases(st.integers(1, 40)),
+        names=st.sets(st.sampled_from(OPTIONS), min_size=1),
+        v_dim=st.sampled_from([4, 40]),
+        gradients=st.booleans(),
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,16 +63,10 @@ def test_the_options_under_any_mask(backend, case, names, v_dim, gradients):
 @pytest.mark.parametrize("padding", [None, 21])
 @pytest.mark.parametrize("gradients", [False, True])
 def test_the_log_sum_exp_where_most_keys_need_no_mask(mask, padding, gradients):
-    spans = padding and spans_of([[[0] * 90], [[padding] * 90]], 100)
-    assert_matches_float64(
-        "attention",
-        heads(2, 2, 1, 90, 110),
-        "torch",
-        gradients=gradients,
-        return_lse=True,
-        spans=spans,
-        **mask,
-    )
+    spans = None if padding is None else spans_of([[[0] * 90], [[padding] * 90]], 100)
+    options = mask | {"spans": spans, "return_lse": True}
+    tensors = heads(2, 2, 1, 90, 110)
+    assert_matches_float64("attention", tensors, "torch", gradients=gradients, **options)
 
 
 def test_a_sink_counts_once_however_the_keys_are_split(backend):
@@ -78,10 +79,8 @@ def test_a_sink_counts_once_however_the_keys_are_split(backend):
 @pytest.mark.parametrize("q_len", [1, 20])
 def test_a_soft_cap_on_huge_scores(backend, q_len):
     q = torch.ones(1, 1, q_len, 1, device=DEVICE, requires_grad=q_len > 1)
-    k, v = (
-        torch.tensor(x, device=DEVICE).view(1, 1, 3, 1)
-        for x in ([6e3, 9e3, -9e3], [1.0, 3.0, 100.0])
-    )
+    k = torch.tensor([6e3, 9e3, -9e3], device=DEVICE).view(1, 1, 3, 1)
+    v = torch.tensor([1.0, 3.0, 100.0], device=DEVICE).view(1, 1, 3, 1)
     out = kernels.attention(q, k, v, softcap=50, causal=False, backend=backend)
     torch.testing.assert_close(out, torch.full_like(out, 2))
     assert q_len == 1 or not torch.autograd.grad(out.sum(), q)[0].any()
@@ -103,33 +102,30 @@ def test_gradients_pass_through_a_merge(backend):
 @pytest.mark.parametrize("sink", [None, -math.inf])
 def test_a_row_that_sees_no_key_in_either_part(backend, gradients, sink):
     tensors = [x.requires_grad_(gradients) for x in heads(q_len=20)]
-    options = {
-        "return_lse": True,
-        "sinks": sink and torch.full((2,), sink, device=DEVICE, requires_grad=gradients),
-    }
-    parts = (spans_of([5] * 20, 9), spans_of([9] * 20, 20))
-    out, lse = kernels.merge(
-        *(kernels.attention(*tensors, spans=one, backend=backend, **options) for one in parts)
-    )
+    leaves = list(tensors)
+    options = {"return_lse": True}
+    if sink is not None:
+        options["sinks"] = torch.full((2,), sink, device=DEVICE, requires_grad=gradients)
+        leaves.append(options["sinks"])
+    halves = (spans_of([5] * 20, 9), spans_of([9] * 20, 20))
+    parts = [kernels.attention(*tensors, spans=one, backend=backend, **options) for one in halves]
+    out, lse = kernels.merge(*parts)
     assert not out[:, :, :5].any()
     assert lse[:, :, :5].isneginf().all()
     expected = kernels.reference.attention(*tensors, spans=spans_of([5] * 20, 20), **options)
     torch.testing.assert_close((out, lse), expected)
     if gradients:
-        leaves = tensors + [options["sinks"]] * (sink is not None)
-        torch.testing.assert_close(
-            *(torch.autograd.grad(x.sum() + y.sum(), leaves) for x, y in ((out, lse), expected))
-        )
+        results = ((out, lse), expected)
+        both = [torch.autograd.grad(x.sum() + y.sum(), leaves) for x, y in results]
+        torch.testing.assert_close(*both)
 
 
 def test_with_no_keys_the_sinks_are_the_whole_denominator(backend):
     sinks = randn(2)
-    out, lse = kernels.attention(
-        *heads(q_len=3, k_len=0, v_dim=4), sinks=sinks, return_lse=True, backend=backend
-    )
-    torch.testing.assert_close(
-        (out, lse), (out.new_zeros(1, 2, 3, 4), sinks[None, :, None].expand(1, 2, 3))
-    )
+    tensors = heads(q_len=3, k_len=0, v_dim=4)
+    out, lse = kernels.attention(*tensors, sinks=sinks, return_lse=True, backend=backend)
+    torch.testing.assert_close(out, out.new_zeros(1, 2, 3, 4))
+    torch.testing.assert_close(lse, sinks[None, :, None].expand(1, 2, 3))
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
@@ -138,9 +134,8 @@ def test_autocast_is_followed_as_by_sdpa(backend, softcap):
     with torch.autocast(DEVICE, torch.bfloat16):
         out = kernels.attention(q, k, v.bfloat16(), softcap=softcap, backend=backend)
     assert out.dtype == torch.bfloat16
-    assert torch.equal(
-        out, kernels.attention(*(x.bfloat16() for x in (q, k, v)), softcap=softcap, backend=backend)
-    )
+    cast = [x.bfloat16() for x in (q, k, v)]
+    assert torch.equal(out, kernels.attention(*cast, softcap=softcap, backend=backend))
 
 
 class LargestTensor(TorchDispatchMode):
@@ -148,9 +143,9 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         out = function(*args, **kwargs or {})
-        self.size = max(
-            [self.size, *(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))]
-        )
+        for x in tree_leaves(out):
+            if isinstance(x, torch.Tensor):
+                self.size = max(self.size, x.numel())
         return out
 
 
@@ -158,18 +153,18 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("mask", [{}, {"spans": spans_of([1] * 256, 256)}, {"window": 200}])
 def test_the_torch_backend_neither_builds_nor_saves_a_square(names, mask):
     tensors, options = with_options(heads(1, 1, 1, 256, head_dim=4), names, v_dim=2)
-    saved = []
+    saved_bytes = {}
+
+    def save(x):
+        saved_bytes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
     with LargestTensor() as largest:
         kernels.attention(*tensors, backend="torch", **options, **mask)
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-            outs = kernels.attention(
-                *(x.requires_grad_() for x in tensors), backend="torch", **options, **mask
-            )
+        leaves = [x.requires_grad_() for x in tensors]
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+            outs = kernels.attention(*leaves, backend="torch", **options, **mask)
         sum(out.sum() for out in tree_leaves(outs)).backward()
-    assert (
-        largest.size <= (16 if DEVICE == "cpu" else 32) * 256
-    )  # one band, which is twice as tall on a GPU
-    assert (
-        sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values())
-        < 256 * 256
-    )
+    band = 16 if DEVICE == "cpu" else 32
+    assert largest.size <= band * 256
+    assert sum(saved_bytes.values()) < 256 * 256
