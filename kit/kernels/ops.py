@@ -236,7 +236,8 @@ def _attention_gradient(
 ) -> tuple[Tensor | list[None] | None, ...]:
     q, k, v, out, lse, spans, cos, sin, sinks, *extra = ctx.saved_tensors
     plain: tuple[Plain, ...] = (spans, cos, sin, sinks, *ctx.scalars)
-    packed: Packed = (extra, *ctx.handles, *plain)
+    score_mod, score_mod_grad, edits = ctx.handles
+    packed: Packed = (extra, score_mod, score_mod_grad, edits, *plain)
     options, _ = _unpack(packed)
     if not options.return_lse:
         d_lse = None
