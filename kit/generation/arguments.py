@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from kit.errors import KitError, as_list, check_integer, check_number
 from kit.model.parts import find_decoder, input_device
-from kit.model.tokens import encode_text
+from kit.model.tokens import Ids, as_documents, encode_text
 
 SAMPLING = (
     "temperature",
@@ -34,7 +36,7 @@ FUNCTIONS = ("logits_processor", "stopping_criteria")
 NO_TOKEN = -1
 
 Conversation = Sequence[Mapping[str, str]]
-Prompt = str | Conversation
+Prompt = str | Conversation | Ids | Mapping[str, object]  # the last is a tokenizer's output
 TemplateOptions = Mapping[str, object]  # a template's variables may be anything
 # The keywords of transformers' `generate`, whose set and types differ by release and by model.
 Options = dict[str, Any]
@@ -53,19 +55,54 @@ class Endings:
 def is_conversation(prompt: object) -> TypeGuard[Conversation]:
     if not isinstance(prompt, list | tuple) or not prompt:
         return False
-    return all(isinstance(message, Mapping) for message in prompt)
+    return all(isinstance(message, Mapping) and "input_ids" not in message for message in prompt)
+
+
+def is_token_ids(prompt: object) -> bool:
+    """Whether `prompt` is a tensor, an array, a tokenizer's output or a list of numbers."""
+    if isinstance(prompt, Mapping):
+        return "input_ids" in prompt
+    if isinstance(prompt, list | tuple) and prompt:
+        return isinstance(prompt[0], Number) or getattr(prompt[0], "ndim", None) == 0
+    return isinstance(prompt, Tensor | np.ndarray)
+
+
+def is_list_of_prompts(prompt: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(prompt, list | tuple) and not (
+        is_conversation(prompt) or is_token_ids(prompt)
+    )
+
+
+def is_batch(prompt: object) -> bool:
+    """Whether `prompt` gives a list of results. Token ids [1, T] in a tensor are one prompt."""
+    given = prompt.get("input_ids") if isinstance(prompt, Mapping) else prompt
+    if isinstance(given, Tensor | np.ndarray):
+        return given.ndim == 2 and len(given) > 1
+    return is_list_of_prompts(given)
+
+
+def given_ids(
+    model: nn.Module, prompt: object, chat: bool, template: TemplateOptions | None
+) -> list[list[int]]:
+    """Check a prompt of token ids, and give each of its rows without padding."""
+    if chat or template:
+        raise KitError(
+            "Token ids are used as they are, so chat and template cannot apply to them. Pass text, "
+            "or leave those out and take the ids from tokenizer.apply_chat_template."
+        )
+    return [row.tolist() for row in as_documents(model, prompt)]
 
 
 def encode(
     tokenizer: PreTrainedTokenizerBase, prompt: object, chat: bool, template: TemplateOptions | None
 ) -> list[int]:
-    """Check one prompt, and give its token ids."""
+    """Check one prompt of text or messages, and give its token ids."""
     if isinstance(prompt, str) and not chat:
         return _encode_plain_text(tokenizer, prompt, template)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (is_conversation(messages) and all(map(_is_whole, messages))):
         raise KitError(
-            "A prompt is a string, or a list of messages with a role and content; "
+            "A prompt is a string, token ids, or a list of messages with a role and content; "
             f"got {prompt!r:.200}."
         )
     text = render_chat(tokenizer, messages, template)

@@ -27,7 +27,10 @@ from kit.generation.arguments import (
     TemplateOptions,
     checked_options,
     encode,
-    is_conversation,
+    given_ids,
+    is_batch,
+    is_list_of_prompts,
+    is_token_ids,
     left_padded,
     padding_token,
     take_endings,
@@ -54,7 +57,10 @@ _SAMPLING = threading.RLock()
 
 @overload
 def generate(
-    model: nn.Module, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, **options: Any
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str | Conversation | Sequence[int],
+    **options: Any,
 ) -> Generation: ...
 
 
@@ -62,9 +68,18 @@ def generate(
 def generate(
     model: nn.Module,
     tokenizer: PreTrainedTokenizerBase,
-    prompt: list[str] | list[Conversation],
+    prompt: list[str] | list[Conversation] | list[list[int]] | list[Tensor],
     **options: Any,
 ) -> list[Generation]: ...
+
+
+@overload
+def generate(
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Prompt | Sequence[Prompt],
+    **options: Any,
+) -> Generation | list[Generation]: ...
 
 
 @all_or_nothing
@@ -83,8 +98,8 @@ def generate(
     template: TemplateOptions | None = None,
     **options: Any,
 ) -> Generation | list[Generation]:
-    """Continue `prompt`, a string or a list of chat messages. A list of prompts gives a list of
-    `Generation`.
+    """Continue `prompt`: a string, a list of chat messages or token ids. Several prompts give a
+    list of `Generation`.
 
     A text ends at any of `stop`, and at the end tokens and stop strings of the tokenizer and the
     generation config.
@@ -92,8 +107,9 @@ def generate(
     Args:
         model: A causal language model.
         tokenizer: The model's tokenizer.
-        prompt: A string, a list of messages with a "role" and a "content", or a list of either,
-            which runs as one batch.
+        prompt: A string, a list of messages with a "role" and a "content", or token ids [T] or
+            [1, T]. A list of these, or token ids [B, T], runs as one batch. A tokenizer's output
+            counts as its ids, less any padding.
         max_new_tokens: The most tokens to add. The default is 64, or as many as `max_length`
             leaves room for.
         do_sample: Sample each token, in place of taking the likeliest.
@@ -111,12 +127,12 @@ def generate(
         >>> outs = kit.generate(model, tokenizer, ["One, two,", "A, B,"], max_new_tokens=4)
         >>> len(outs)
         2
+        >>> kit.generate(model, tokenizer, ids, max_new_tokens=4).token_ids
     """
     check_tokenizer(tokenizer)
     settings = checked_options(model, do_sample, options)
     endings = take_endings(model, tokenizer, stop, settings)
-    is_batch = isinstance(prompt, list | tuple) and not is_conversation(prompt)
-    rows = _new_rows(tokenizer, prompt if is_batch else [prompt], chat, template)
+    rows = _new_rows(model, tokenizer, prompt, chat, template)
     if stream and len(rows) > 1:
         raise KitError("stream can show only one text. Pass one prompt, or leave stream off.")
 
@@ -149,22 +165,28 @@ def generate(
         results = watcher.results(count)
         if show is not None:
             show(results[0].text)
-    return results if is_batch else results[0]
+    return results if is_batch(prompt) else results[0]
 
 
 def _new_rows(
+    model: nn.Module,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[object],
+    given: object,
     chat: bool,
     template: TemplateOptions | None,
 ) -> list[Row]:
-    """A row for each of `prompts`, which are checked here."""
+    """A row for each of the prompts in `given`, which are checked here."""
+    prompts = given if is_list_of_prompts(given) else [given]
     if not prompts:
         raise KitError("The list of prompts is empty.")
     rows = []
     for prompt in prompts:
-        ids = encode(tokenizer, prompt, chat, template)
-        rows.append(Row(ids, continues_text=isinstance(prompt, str) and not chat))
+        if is_token_ids(prompt):
+            for ids in given_ids(model, prompt, chat, template):
+                rows.append(Row(ids, continues_text=True))
+        else:
+            ids = encode(tokenizer, prompt, chat, template)
+            rows.append(Row(ids, continues_text=isinstance(prompt, str) and not chat))
     return rows
 
 

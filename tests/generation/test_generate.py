@@ -38,6 +38,36 @@ def test_each_row_of_a_batch_is_what_transformers_gives_alone(pair):
     assert outs[0].finish == "length" and outs[0].tokens_per_second > 0
 
 
+def test_token_ids_in_any_form_are_one_prompt(pair):
+    encoding = pair[1]("some text", return_tensors="pt")
+    ids = encoding.input_ids
+    expected = stock_tokens(*pair, "some text", 5)
+    text = kit.generate(*pair, "some text", max_new_tokens=5).text
+    flat = [ids[0], ids[0].tolist(), list(ids[0]), list(ids[0].numpy()), pair[1]("some text")]
+    for prompt in [ids, ids.int(), ids.numpy(), encoding, *flat]:
+        out = kit.generate(*pair, prompt, max_new_tokens=5)
+        assert (out.token_ids, out.text, out.prompt_ids) == (expected, text, ids[0].tolist())
+
+
+def test_several_rows_of_token_ids_are_a_batch_without_their_padding(pair):
+    def tokens(prompts):
+        return [out.token_ids for out in kit.generate(*pair, prompts, max_new_tokens=5)]
+
+    tokenizer = pair[1]
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
+    texts = ["a longer prompt", "short", "other"]
+    expected = [stock_tokens(*pair, text, 5) for text in texts]
+    rows = tokenizer(texts).input_ids
+    assert tokens(rows) == tokens(tokenizer(texts)) == expected
+    assert tokens([tokenizer(text) for text in texts]) == expected
+    assert tokens([texts[0], rows[1], torch.tensor([rows[2]])]) == expected
+    assert tokens(torch.tensor(rows[1:])) == expected[1:]
+    assert tokens(rows[:1]) == tokens(tokenizer(texts[:1])) == expected[:1]
+    for side in ("left", "right"):
+        padded = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+        assert tokens(padded) == expected
+
+
 def test_a_row_ends_at_its_own_end_token(pair):
     free = stock_tokens(*pair, "one", 8)
     pair[0].generation_config.eos_token_id = [free[2]]
@@ -92,6 +122,12 @@ def test_it_warns_only_past_the_trained_length():
         ([], {}, "empty"),
         (7, {}, "A prompt is a string"),
         ([{"content": "x"}], {}, "role"),
+        ([1, 2], {"chat": True}, "used as they are"),
+        ([1, -2], {}, "outside this model's"),
+        ([1, 10**6], {}, "outside this model's"),
+        ([1.0, 2.0], {}, "integers"),
+        ([1, "x"], {}, "must be token ids"),
+        (torch.zeros(1, 0, dtype=torch.long), {}, "empty"),
         ("x", {"max_new_tokens": 0}, "max_new_tokens"),
         ("x", {"stop": ""}, "stop"),
         ("x", {"temperature": 0.5}, "do_sample=True"),
