@@ -183,8 +183,9 @@ def attend_tile(
     weights = tl.exp2(scores * to_base2 - shift[:, None])
     decay = tl.exp2(peak - shift)
     total = total * decay + tl.sum(weights, 1)
-    weighted = weighted * decay[:, None]
-    weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted, input_precision="ieee")
+    weighted = tl.dot(
+        weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision="ieee"
+    )
     return weighted, new_peak, total
 
 
