@@ -294,7 +294,8 @@ def in_general(message: str) -> str:
     message = re.sub(r"^\S*/\S*: ", "", message)
     sentence = re.split(r"[.:] |\.$", message)[0]
     sentence = re.sub(r"^(This )?\w+Attention\b", "The model's attention", sentence)
-    return re.sub(r"^(This )?\w+[A-Z]\w*", "The model", sentence) + "."
+    sentence = re.sub(r"^(This )?\w+[A-Z]\w*", "The model", sentence)
+    return re.sub(r"\b[A-Z]\w+(Model|Decoder)\b", "the model", sentence) + "."
 
 
 def in_words(row: Row | None) -> str:
