@@ -278,6 +278,25 @@ def check_length(model: nn.Module, length: int) -> None:
         )
 
 
+def check_columns_do_not_matter(model: nn.Module, batch: Mapping[str, Tensor]) -> None:
+    """Refuse a text behind padding or another text, if its columns would change its attention.
+
+    Llama 4 scales the queries of its NoPE layers by their column, whatever `position_ids` say.
+    That starts at column `floor_scale - 1`.
+    """
+    decoder = find_decoder(model)
+    if not getattr(decoder.config, "attn_temperature_tuning", False):
+        return
+    for _, columns in texts_in(batch):
+        is_moved = columns[-1] >= len(columns)
+        if is_moved and columns[-1] + 1 >= decoder.config.floor_scale:
+            raise KitError(
+                f"{type(decoder).__name__} scales its queries by their column, so left padding or "
+                "packing would change this text's attention. Give each text a row of its own, and "
+                "pad on the right."
+            )
+
+
 def token_positions(batch: Mapping[str, Tensor]) -> Tensor:
     """The positions [B or 1, T] that the model gives the tokens of `batch`."""
     ids = batch["input_ids"]

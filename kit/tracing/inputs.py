@@ -10,7 +10,13 @@ from torch.nn.functional import pad
 from kit.errors import KitError
 from kit.generation.result import Generation
 from kit.model.changes import unobserved
-from kit.model.tokens import TokenIds, as_batch, real_tokens, with_positions
+from kit.model.tokens import (
+    TokenIds,
+    as_batch,
+    check_columns_do_not_matter,
+    real_tokens,
+    with_positions,
+)
 from kit.tracing.description import Description
 
 Traceable = TokenIds | Generation | Sequence[Generation]
@@ -44,6 +50,7 @@ def checked_inputs(described: Description, input_ids: Traceable) -> Inputs:
         input_ids = [one.prompt_ids + one.token_ids for one in generations]
     batch = as_batch(described.model, input_ids)
     _check_left_padding(described, batch)
+    check_columns_do_not_matter(described.model, batch)
     if any(_changed_frequencies(described, one) for one in generations):
         raise KitError(
             "This model's RoPE frequencies changed while it generated, because they follow the "

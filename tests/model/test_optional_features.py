@@ -7,7 +7,16 @@ import torch
 
 import kit
 from kit.model.layers import attention_layers
-from tests.tiny import GQA, VOCAB, assert_same_logits, logits, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import (
+    GQA,
+    VOCAB,
+    assert_same_logits,
+    logits,
+    padded_batch,
+    tiny_model,
+    tiny_tokenizer,
+    token_ids,
+)
 from tools import census
 
 GEMMA = GQA | {
@@ -57,6 +66,13 @@ FEATURES = {
     "halves in DeepSeek": ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
     "temperature tuning": ("llama4_text", {"floor_scale": 4, "attn_scale": 0.5}),
 }
+# The census traces a batch that is padded on the left.
+REFUSED = {
+    "gemma4_text": ["scale_rope"],
+    "gpt2": ["scale_rope"],
+    "opt": ["scale_rope"],
+    "llama4_text": ["trace"],
+}
 PATCHES = {
     "rerope": lambda model: kit.remap_positions(model, "rerope", window=4),
     "sinks": lambda model: kit.remap_positions(model, "sinks", window=4),
@@ -81,10 +97,11 @@ def test_each_tool_agrees_with_eager_attention_or_refuses(feature):
     reference = tiny_model(
         family, attention="eager", vocab_size=census.VOCAB, max_position_embeddings=64, **changes
     )
-    outcomes = {check.__name__: census.outcome(check, reference.cpu()) for check in census.CHECKS}
-    assert {
-        tool: verdict for tool, (verdict, _) in outcomes.items() if verdict != "right"
-    } == dict.fromkeys(["scale_rope"] * (family in ("gemma4_text", "gpt2", "opt")), "refused")
+    outcomes = {
+        check.__name__: census.outcome_of(check, reference.cpu()) for check in census.CHECKS
+    }
+    verdicts = {tool: verdict for tool, (verdict, _) in outcomes.items() if verdict != "right"}
+    assert verdicts == dict.fromkeys(REFUSED.get(family, ()), "refused")
 
 
 @pytest.mark.parametrize("patch", PATCHES)
@@ -92,7 +109,9 @@ def test_a_patch_on_shared_keys_is_the_same_in_a_whole_pass_on_the_last_tokens_a
     patch, monkeypatch
 ):
     monkeypatch.setattr("kit.generation.cache.DROPPED_AT_ONCE", 2)
-    model, ids, scores = shared_kv(), token_ids(1, 20), []
+    model = shared_kv()
+    ids = token_ids(1, 20)
+    scores = []
     plain = logits(model, ids)
     PATCHES[patch](model)
     whole = logits(model, ids)
@@ -107,7 +126,8 @@ def test_a_patch_on_shared_keys_is_the_same_in_a_whole_pass_on_the_last_tokens_a
 
 
 def test_an_edit_of_a_sharing_layer_is_that_of_its_eager_mask():
-    model, reference = shared_kv(), shared_kv(attention="eager")
+    model = shared_kv()
+    reference = shared_kv(attention="eager")
     kit.edit_attention(model, mask_mod=lambda b, h, i, j: i - j < 3, layers=3)
     far = torch.full((12, 12), -torch.inf, device=model.device).tril(-3)
 
@@ -119,10 +139,21 @@ def test_an_edit_of_a_sharing_layer_is_that_of_its_eager_mask():
 
 
 def test_a_probe_keeps_a_config_whose_values_differ_by_layer():
-    config = (model := shared_kv(global_head_dim=32)).config
+    model = shared_kv(global_head_dim=32)
+    config = model.config
     kit.compare_quantization(model, tiny_tokenizer(), token_ids(1, 16), "int8", new_tokens=2)
     kit.workbench.trial(model, token_ids(1, 8), backend="torch")
-    assert model.config is config and kit.supports(model).loc["use_kernels", "works"]
+    assert model.config is config
+    assert kit.supports(model).loc["use_kernels", "works"]
+
+
+def test_under_temperature_tuning_a_trace_has_the_weights_of_the_text_alone_or_is_refused():
+    model = tiny_model("llama4_text", attention="eager", floor_scale=4, attn_scale=0.5)
+    batch = padded_batch(12, (0, 5), side="right")
+    alone = model(batch["input_ids"][1:, :7], output_attentions=True).attentions[1][0, 2]
+    torch.testing.assert_close(kit.trace(model, batch).weights(1, 2, batch=1)[:7, :7], alone.cpu())
+    with pytest.raises(kit.KitError, match="pad on the right"):
+        kit.trace(model, padded_batch(12, (0, 5), side="left"))
 
 
 def test_a_rotary_module_that_alibi_leaves_unused_is_not_scaled():
@@ -139,14 +170,15 @@ def test_a_sharing_layer_has_the_window_of_its_type():
 def test_a_long_prompt_on_shared_keys_gives_the_eager_token():
     out = kit.generate(shared_kv(), tiny_tokenizer(), "The tide comes in. " * 30, max_new_tokens=1)
     reference = shared_kv(attention="eager")
-    assert out.token_ids == [
-        logits(reference, torch.tensor([out.prompt_ids], device=reference.device))[0, -1].argmax()
-    ]
+    prompt = torch.tensor([out.prompt_ids], device=reference.device)
+    assert out.token_ids == [logits(reference, prompt)[0, -1].argmax()]
 
 
 def test_training_on_shared_keys_gives_the_eager_gradients():
-    reference, ids = shared_kv(attention="eager"), token_ids(2, 12)
-    kit.prepare_for_training(model := copy.deepcopy(reference))
+    reference = shared_kv(attention="eager")
+    ids = token_ids(2, 12)
+    model = copy.deepcopy(reference)
+    kit.prepare_for_training(model)
     for one in (model, reference):
         one.train()(input_ids=ids, labels=ids).loss.backward()
     gradients = (
@@ -156,7 +188,8 @@ def test_training_on_shared_keys_gives_the_eager_gradients():
 
 
 def test_layers_that_share_keys_are_not_split_and_can_be_quantized_saved_and_streamed(tmp_path):
-    kit.save(model := shared_kv(), tmp_path / "floats")
+    model = shared_kv()
+    kit.save(model, tmp_path / "floats")
     with pytest.raises(kit.KitError, match="cannot split"):
         kit.load_blocks(tmp_path / "floats", range(2, 4))
     assert_same_logits(logits(kit.load_model(tmp_path / "floats", stream=True)), logits(model))
