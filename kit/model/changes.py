@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -31,6 +31,7 @@ from kit.model.parts import decoder_path, find_decoder
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Attribute = tuple[nn.Module, str, object]
+NewArguments = tuple[tuple[object, ...], dict[str, object]]
 ABSENT = ...  # stands for no attribute, and survives copying and pickling as itself
 _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 _GUARDED: ContextVar[tuple[nn.Module, ...]] = ContextVar("kit_guarded_decoders", default=())
@@ -255,7 +256,7 @@ def unobserved(model: nn.Module) -> ExitStack:
     return entered(temporarily(attributes), evaluating(model))
 
 
-def pre_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> ExitStack:
+def pre_hooks(modules: Iterable[nn.Module], hook: Callable[..., NewArguments | None]) -> ExitStack:
     """For a `with` block, in which `hook(module, args, kwargs)` runs before each of `modules`."""
     handles = (module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules)
     return entered(*handles)

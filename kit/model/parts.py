@@ -157,7 +157,7 @@ def plain_attributes(module: nn.Module) -> dict[str, object]:
 
 
 def head_and_embedding(model: nn.Module) -> list[Any]:
-    """The two modules, under any LoRA. A model with no head has None for it."""
+    """The two modules, under any LoRA: plain, packed, or another library's. No head gives None."""
     outer = find_outer(model)
     modules = (outer.get_output_embeddings(), outer.get_input_embeddings())
     return [getattr(module, "base_layer", module) for module in modules]
