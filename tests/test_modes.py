@@ -33,7 +33,8 @@ CHANGES = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_tool_gives_the_same_in_every_mode(tool, mode):
-    expected, model = TOOLS[tool](tiny_model(), token_ids(2, 40)), tiny_model()
+    expected = TOOLS[tool](tiny_model(), token_ids(2, 40))
+    model = tiny_model()
     with mode():
         torch.testing.assert_close(TOOLS[tool](model, token_ids(2, 40)), expected, equal_nan=True)
 
@@ -54,17 +55,18 @@ def test_a_model_that_was_built_in_inference_mode_takes_every_tool_that_needs_no
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_model_that_was_loaded_and_changed_in_inference_mode_can_train(folder, change):
     with torch.inference_mode():
-        CHANGES[change](model := kit.load_model(folder))
+        model = kit.load_model(folder)
+        CHANGES[change](model)
     ids = token_ids(1, 9)
-    (model if change == "add_lora" else kit.add_lora(model))(
-        input_ids=ids, labels=ids
-    ).loss.backward()
+    tuned = model if change == "add_lora" else kit.add_lora(model)
+    tuned(input_ids=ids, labels=ids).loss.backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in model.parameters())
 
 
 @pytest.mark.parametrize("change", [*CHANGES.values(), kit.supports])
 def test_hooks_and_edits_see_no_made_up_tokens(change):
-    model, seen = tiny_model(), []
+    model = tiny_model()
+    seen = []
     for module in model.modules():
         module.register_forward_hook(lambda module, *_: seen.append(type(module)))
     kit.edit_attention(model, output_mod=lambda out, at: seen.append(at.layer) or out)
@@ -73,11 +75,12 @@ def test_hooks_and_edits_see_no_made_up_tokens(change):
 
 
 def test_a_hook_on_the_output_projection_sees_only_the_text_under_values():
-    model, seen, ids = tiny_model(), [], token_ids(1, 12)
+    model = tiny_model()
+    seen = []
+    ids = token_ids(1, 12)
     expected = kit.trace(model, ids, values=True).weights(0, 1)
     model.model.layers[0].self_attn.o_proj.register_forward_hook(
         lambda _, __, out: seen.append(out.shape) or out + 9
     )
-    assert kit.trace(model, ids, values=True).weights(0, 1).equal(expected) and seen == [
-        (1, 12, 64)
-    ]
+    assert kit.trace(model, ids, values=True).weights(0, 1).equal(expected)
+    assert seen == [(1, 12, 64)]

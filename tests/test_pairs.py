@@ -1,5 +1,6 @@
 """Every pair of changes to a model, in both orders."""
 
+import functools
 import itertools
 
 import pytest
@@ -10,19 +11,23 @@ from tests.tiny import VOCAB, assert_same_logits, padded_batch, tiny_model, tiny
 
 BATCH = padded_batch(side="right")
 REAL = BATCH["attention_mask"].bool()
+TOKENIZER = tiny_tokenizer()
 
 
 def in_place(function, *args, **options):
-    return lambda model: (function(model, *args, **options), model)[1]
+    def change(model):
+        function(model, *args, **options)
+        return model
+
+    return change
 
 
 def lora(model):
     tuned = kit.add_lora(model)
     for name, weight in tuned.named_parameters():
         if "lora_" in name:  # B starts at zero, which would hide an adapter that is not applied
-            weight.data.copy_(
-                0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name)))
-            )
+            generator = torch.Generator().manual_seed(len(name))
+            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=generator))
     return tuned
 
 
@@ -34,7 +39,8 @@ def prompt(model):
 
 
 def new_tokens(model):
-    (tokenizer := tiny_tokenizer()).add_tokens([f"<{number}>" for number in range(9)])
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([f"<{number}>" for number in range(9)])
     kit.resize_vocab(model, tokenizer)
     return model
 
@@ -53,11 +59,12 @@ CHANGES = {
     "new tokens": new_tokens,
 }
 SAME_MATHS = {"kernels", "preparing", "new tokens"}
-SCHEMES, ADAPTERS = {"int8", "int4", "nf4"}, {"lora", "prompt"}
+SCHEMES = {"int8", "int4", "nf4"}
+ADAPTERS = {"lora", "prompt"}
 
 
 def changed(*names):
-    model = tiny_model(max_position_embeddings=32)
+    model = tiny_model(max_position_embeddings=32, num_hidden_layers=1)
     for name in names:
         model = CHANGES[name](model)
     return model
@@ -67,6 +74,11 @@ def changed(*names):
 def outcome(model):
     """In train mode, which shifted attention needs."""
     return model.train()(**BATCH, use_cache=False).logits[:, -REAL.shape[1] :, :VOCAB][REAL]
+
+
+@functools.cache
+def outcome_alone(name):
+    return outcome(changed(name))
 
 
 @pytest.mark.parametrize("pair", list(itertools.combinations(CHANGES, 2)), ids=" and ".join)
@@ -79,7 +91,7 @@ def test_both_orders_agree_and_both_changes_count(pair):
     if set(pair) <= ADAPTERS:
         for order in (pair, pair[::-1]):
             with pytest.warns(kit.KitWarning, match="replaces the adapter"):
-                assert_same_logits(outcome(changed(*order)), outcome(changed(order[1])))
+                assert_same_logits(outcome(changed(*order)), outcome_alone(order[1]))
         return
 
     models = [changed(*order) for order in (pair, pair[::-1])]
@@ -87,9 +99,9 @@ def test_both_orders_agree_and_both_changes_count(pair):
     assert_same_logits(one, other)
     for added, rest in (pair, pair[::-1]):
         if added in SAME_MATHS:
-            assert_same_logits(one, outcome(changed(rest)))
+            assert_same_logits(one, outcome_alone(rest))
         else:
-            assert not torch.allclose(one, outcome(changed(rest)), atol=1e-3)
+            assert not torch.allclose(one, outcome_alone(rest), atol=1e-3)
     norms = []
     for model in models:
         model(**BATCH, labels=BATCH["input_ids"], use_cache=False).loss.backward()
@@ -97,9 +109,10 @@ def test_both_orders_agree_and_both_changes_count(pair):
         norms.append(torch.nn.utils.get_total_norm(gradients).item())
     assert 0 < norms[0] == pytest.approx(norms[1], rel=1e-3)
     first, second = (
-        kit.generate(model, tiny_tokenizer(), "ab", max_new_tokens=2).token_ids for model in models
+        kit.generate(model, TOKENIZER, "ab", max_new_tokens=2).token_ids for model in models
     )
-    assert len(first) == 2 and first == second
+    assert len(first) == 2
+    assert first == second
 
 
 def test_left_padding_behind_a_prompt_is_refused_with_the_way_out():

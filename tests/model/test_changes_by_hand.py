@@ -1,4 +1,4 @@
-"""The kit reads a model as it is now, after layers were dropped, swapped or altered between calls."""
+"""The kit reads a model as it is now, after layers were dropped, swapped or altered."""
 
 import copy
 
@@ -68,7 +68,8 @@ def test_a_failed_look_is_not_remembered():
 )
 def test_a_layer_can_be_taken_out_and_put_back(meanwhile):
     model = tiny_model(attention="eager")
-    every, model.model.layers = model.model.layers, model.model.layers[:1]
+    every = model.model.layers
+    model.model.layers = model.model.layers[:1]
     meanwhile(model)
     model.model.layers = every
     assert_traces_as_eager(model)
@@ -94,12 +95,11 @@ def test_a_layer_that_the_model_never_runs_is_named():
 @pytest.mark.parametrize("copied", [False, True])
 def test_a_layer_put_in_under_a_patch_is_refused_until_the_patch_is_applied_again(patch, copied):
     model = tiny_model()
-    plain, old = logits(model), model.model.layers[1]
+    plain = logits(model)
+    old = model.model.layers[1]
     PATCHES[patch](model)
-    patched, twin = (
-        logits(model),
-        copy.deepcopy(old) if copied else type(old)(model.config, 1).to(model.device),
-    )
+    patched = logits(model)
+    twin = copy.deepcopy(old) if copied else type(old)(model.config, 1).to(model.device)
     twin.load_state_dict(old.state_dict())
     model.model.layers[1] = twin.eval()
     with pytest.raises(kit.KitError, match=f"Layer 1 was put in after {patch}"):
@@ -113,13 +113,15 @@ def test_a_layer_put_in_under_a_patch_is_refused_until_the_patch_is_applied_agai
 def test_a_scaling_of_the_shared_rotary_module_reaches_a_new_layer():
     model = tiny_model()
     kit.scale_rope(model, "linear", factor=2)
-    expected, model.model.layers[1] = logits(model), copy.deepcopy(model.model.layers[1])
+    expected = logits(model)
+    model.model.layers[1] = copy.deepcopy(model.model.layers[1])
     assert_same_logits(logits(model), expected)
 
 
 @pytest.mark.parametrize("order", [(1, 2), (0, 2), (0, 0, 1), (2, 1, 0)])
 def test_generation_is_right_after_layers_are_dropped_repeated_or_reordered(order):
-    model, tokenizer = tiny_model(num_hidden_layers=3), tiny_tokenizer()
+    model = tiny_model(num_hidden_layers=3)
+    tokenizer = tiny_tokenizer()
     model.model.layers = torch.nn.ModuleList(
         copy.deepcopy(model.model.layers[index]) for index in order
     )

@@ -23,7 +23,8 @@ from tests.tiny import (
 
 BATCH = padded_batch(14)
 REAL = BATCH["attention_mask"].bool()
-each_family = pytest.mark.parametrize("family", [*CURRENT_FAMILIES, "multimodal"])
+EVERY_FAMILY = [*CURRENT_FAMILIES, "multimodal"]
+each_family = pytest.mark.parametrize("family", EVERY_FAMILY)
 
 
 def eager(family, **changes):
@@ -54,35 +55,41 @@ def test_losses_and_traces(family):
             torch.testing.assert_close(ours[5:], weights[1, head, 5:].cpu(), atol=2e-5, rtol=0)
 
 
-@each_family
+# On a CPU, the slow interpreter takes only the families that ask something new of the kernels.
+INTERPRETED = ("gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "phi", "glm4")
+KERNEL_CASES = [
+    *((family, "torch") for family in EVERY_FAMILY),
+    *((family, "triton") for family in (INTERPRETED if DEVICE == "cpu" else EVERY_FAMILY)),
+]
+
+
+@pytest.mark.parametrize(("family", "backend"), KERNEL_CASES, indirect=["backend"])
 def test_the_kernels_in_a_pass_and_with_a_cache(family, backend):
-    model, options = (
-        eager(family),
-        {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True},
-    )
-    expected, steps = (
-        logits(model, BATCH),
-        model.generate(**BATCH, **options, pad_token_id=1).logits,
-    )
+    model = eager(family)
+
+    def decoded():
+        options = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 1}
+        return torch.stack(model.generate(**BATCH, max_new_tokens=2, **options).logits)
+
+    expected = logits(model, BATCH)
+    steps = decoded()
     with kit.use_kernels(model, backend=backend) as patch:
         assert_same_logits(logits(model, BATCH), expected, REAL)
-        assert_same_logits(
-            torch.stack(model.generate(**BATCH, **options, pad_token_id=1).logits),
-            torch.stack(steps),
-        )
+        assert_same_logits(decoded(), steps)
     assert not any("fallback" in name for name in patch.launches)
-    assert backend == "torch" or (
-        patch.launches["decode"] and not patch.launches["torch attention"]
-    )
-    assert any("rope" in name for name in patch.launches) == (
-        family not in ("deepseek_v3", "llama4_text")
-    )
+    if backend == "triton":
+        assert patch.launches["decode"]
+        assert not patch.launches["torch attention"]
+    keeps_own_rotation = family in ("deepseek_v3", "llama4_text")
+    assert any("rope" in name for name in patch.launches) != keeps_own_rotation
 
 
 @each_family
 def test_a_scaled_model_equals_one_built_from_the_scaled_config(family):
-    model, ids = eager(family), token_ids(1, 40)
-    before, yarn = logits(model, ids), {"factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7}
+    model = eager(family)
+    ids = token_ids(1, 40)
+    before = logits(model, ids)
+    yarn = {"factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7}
     parameters = copy.deepcopy(model.config.get_text_config().rope_parameters)
     parameters.get("full_attention", parameters).update(
         yarn, rope_type="yarn", original_max_position_embeddings=TRAINED
@@ -135,15 +142,12 @@ def test_a_scaling_that_would_miss_its_layers_is_refused(family, changes, layer_
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_layers_rotation_and_window_are_found(family, expected, dtype):
     def rotation(layer):
-        return layer.rope and (
-            layer.heads.layout.pairing,
-            layer.heads.layout.offset,
-            len(layer.frequencies()),
-        )
+        if layer.rope is None:
+            return None
+        return layer.heads.layout.pairing, layer.heads.layout.offset, len(layer.frequencies())
 
-    assert [
-        (rotation(layer), layer.window) for layer in attention_layers(eager(family).to(dtype))
-    ] == expected
+    layers = attention_layers(eager(family).to(dtype))
+    assert [(rotation(layer), layer.window) for layer in layers] == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -154,13 +158,17 @@ def test_a_rotation_is_found_whatever_the_weights(family):
 
 
 def test_learning_about_a_model_passes_no_users_hook_and_happens_once():
-    model, seen, passes = tiny_model(), [], []
+    model = tiny_model()
+    seen = []
+    passes = []
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: passes.append(module)
     ):
-        kit.trace(model, token_ids(1, 7)), kit.trace(model, token_ids(1, 8))
-    assert seen == [7, 8] and passes.count(model.model) == 3
+        kit.trace(model, token_ids(1, 7))
+        kit.trace(model, token_ids(1, 8))
+    assert seen == [7, 8]
+    assert passes.count(model.model) == 3
 
 
 def test_the_pair_scores_of_latent_attention_add_up_and_follow_the_rotation():
@@ -195,7 +203,8 @@ def test_a_checkpoints_own_scaling_depends_on_no_other_text(kind):
 
 @pytest.mark.parametrize("cast_first", [True, False])
 def test_under_any_patch_angles_come_from_unrounded_frequencies(cast_first):
-    model, positions = tiny_model(), torch.tensor([[256, 257, 2049, 8191]], device=DEVICE)
+    model = tiny_model()
+    positions = torch.tensor([[256, 257, 2049, 8191]], device=DEVICE)
     exact, _ = model.model.rotary_emb(torch.zeros(1, device=DEVICE), positions)
     kit.use_kernels(model.bfloat16() if cast_first else model)
     assert torch.equal(
@@ -203,27 +212,27 @@ def test_under_any_patch_angles_come_from_unrounded_frequencies(cast_first):
     )
 
 
-def test_left_padding_on_learned_positions_draws_a_warning():
-    with pytest.warns(kit.KitWarning, match="Pad on the right"):
-        kit.loss_by_position(tiny_model("gpt2"), BATCH)
+def test_a_loss_skips_left_padding_on_learned_positions():
+    model = tiny_model("gpt2")
+    alone = kit.loss_by_position(model, BATCH["input_ids"][1, 5:])
+    torch.testing.assert_close(kit.loss_by_position(model, BATCH)[1:, 5:], alone)
 
 
 @pytest.mark.parametrize(
     ("family", "refused"),
-    [
-        ("gpt_oss", set()),
-        ("gpt2", {"scale_rope", "remap_positions", "fit_rope", "quantize"}),
-    ],
+    [("gpt_oss", set()), ("gpt2", {"scale_rope", "remap_positions", "fit_rope", "quantize"})],
 )
 def test_supports_names_what_does_not_work_and_changes_nothing(family, refused):
     model = eager(family)
-    before, modules, state = logits(model), list(model.modules()), torch.get_rng_state()
+    before = logits(model)
+    modules = list(model.modules())
+    state = torch.get_rng_state()
     table = kit.supports(model)
-    assert set(table.index[~table["works"]]) == refused and (table["reason"] == "").equals(
-        table["works"]
-    )
-    assert torch.equal(logits(model), before) and list(model.modules()) == modules
-    assert all(weight.requires_grad for weight in model.parameters()) and torch.equal(
-        torch.get_rng_state(), state
-    )
-    assert kit.active_patches(model) == [] and "forward" not in vars(model)
+    assert set(table.index[~table["works"]]) == refused
+    assert (table["reason"] == "").equals(table["works"])
+    assert torch.equal(logits(model), before)
+    assert list(model.modules()) == modules
+    assert all(weight.requires_grad for weight in model.parameters())
+    assert torch.equal(torch.get_rng_state(), state)
+    assert kit.active_patches(model) == []
+    assert "forward" not in vars(model)

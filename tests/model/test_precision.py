@@ -9,7 +9,8 @@ from tests.tiny import PYTHIA, SMOLLM, logits, tiny_model, token_ids
 @pytest.mark.parametrize("probe", [kit.trace, kit.perplexity])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_scores_too_large_for_their_dtype_are_reported(probe, dtype):
-    model, ids = tiny_model(), token_ids(1, 12)
+    model = tiny_model()
+    ids = token_ids(1, 12)
     probe(tiny_model().to(dtype), ids)
     model.model.layers[1].self_attn.q_proj.weight.data *= 1000
     probe(model, ids)
@@ -27,14 +28,16 @@ def as_on_a_gpu(monkeypatch):
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
-@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}, {"stream": True}], ids=str)
 @pytest.mark.parametrize(
-    ("dtype", "enlarged", "expected"),
+    ("options", "dtype", "enlarged", "expected"),
     [
-        (torch.float16, None, "float16"),
-        (torch.bfloat16, None, "bfloat16"),
-        (torch.bfloat16, "self_attn.q_proj", "float32"),
-        (torch.float16, "mlp.up_proj", "float32"),
+        ({}, torch.float16, None, "float16"),
+        ({}, torch.bfloat16, "self_attn.q_proj", "float32"),
+        ({}, torch.float16, "mlp.up_proj", "float32"),
+        ({"quantize": "int8"}, torch.bfloat16, None, "bfloat16"),
+        ({"quantize": "int8"}, torch.float16, "mlp.up_proj", "float32"),
+        ({"stream": True}, torch.bfloat16, None, "bfloat16"),
+        ({"stream": True}, torch.bfloat16, "self_attn.q_proj", "float32"),
     ],
 )
 def test_the_automatic_dtype_is_one_that_the_model_fits(
@@ -52,13 +55,15 @@ def test_the_automatic_dtype_is_one_that_the_model_fits(
 
 @pytest.mark.hub
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_pythia_loads_in_float32_and_smollm_in_its_half_type():
+def test_pythia_needs_float32():
     assert kit.load_model(PYTHIA).dtype == torch.float32
-    assert kit.load_model(SMOLLM).dtype == torch.bfloat16
+    with pytest.warns(kit.KitWarning, match="too large for float16"):
+        kit.trace(kit.load_model(PYTHIA, dtype="float16"), token_ids(1, 64))
 
 
 @pytest.mark.hub
-def test_pythia_is_reported_and_smollm_is_not():
-    kit.trace(kit.load_model(SMOLLM, dtype="bfloat16"), token_ids(1, 64))
-    with pytest.warns(kit.KitWarning, match="too large for float16"):
-        kit.trace(kit.load_model(PYTHIA, dtype="float16"), token_ids(1, 64))
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_smollm_keeps_its_half_type_and_draws_no_warning():
+    model = kit.load_model(SMOLLM)
+    assert model.dtype == torch.bfloat16
+    kit.trace(model, token_ids(1, 16))

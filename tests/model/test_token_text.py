@@ -7,16 +7,17 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 from kit.model.token_text import lone_token_text, token_texts, with_leading_space
 from tests.tiny import tiny_tokenizer
 
-SAMPLE = "注意力 ok 👩‍🔬\n\n    if a < b :\tתדר ברק مرحبا   end . \N{REPLACEMENT CHARACTER} </script> $x$"
+SAMPLE = (
+    "注意力 ok 👩‍🔬\n\n    if a < b :\tתדר ברק مرحبا   end . "
+    "\N{REPLACEMENT CHARACTER} </script> $x$"
+)
 
 
 def byte_level():
     """With so few merges, some tokens hold the end of one character and the start of the next."""
     core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     core.train_from_iterator(
         [SAMPLE], trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet)
@@ -25,18 +26,8 @@ def byte_level():
 
 
 def sentencepiece():
-    pieces = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        "▁",
-        "o",
-        "k",
-        "▁▁",
-        "▁o",
-        "▁ok",
-    ]
+    byte_pieces = [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = ["<unk>", "<s>", "</s>", *byte_pieces, "▁", "o", "k", "▁▁", "▁o", "▁ok"]
     merges = [("▁", "o"), ("▁o", "k"), ("▁", "▁")]
     return LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=merges)
 
@@ -51,7 +42,8 @@ def tokenizer(request):
 def test_the_tokens_join_to_the_text_as_typed(tokenizer, text):
     ids = tokenizer("ok" + text, add_special_tokens=False).input_ids
     texts = token_texts(tokenizer, ids)
-    assert len(texts) == len(ids) and "".join(texts) == "ok" + text
+    assert len(texts) == len(ids)
+    assert "".join(texts) == "ok" + text
 
 
 def test_a_character_belongs_to_its_first_token_and_half_of_one_is_escaped():

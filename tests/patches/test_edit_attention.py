@@ -1,4 +1,4 @@
-"""An edit against transformers' eager attention, which is given the same mask and bias as one dense tensor."""
+"""An edit against transformers' eager attention, given the mask and bias as one dense tensor."""
 
 import functools
 
@@ -58,11 +58,9 @@ def with_dense_mask(batch, window=16):
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mistral", "deepseek_v3"])
 @pytest.mark.parametrize(("pads", "side"), [((0, 0), "left"), ((0, 5), "left"), ((0, 5), "right")])
 def test_logits_loss_gradients_and_trace_follow_the_edit(family, pads, side):
-    model, eager, batch = (
-        tiny_model(family),
-        tiny_model(family, attention="eager"),
-        padded_batch(12, pads, side),
-    )
+    model = tiny_model(family)
+    eager = tiny_model(family, attention="eager")
+    batch = padded_batch(12, pads, side)
     real = batch["attention_mask"].bool()
     expected = eager(
         **with_dense_mask(batch, 6 if family == "mistral" else 16), output_attentions=True
@@ -86,7 +84,8 @@ def test_logits_loss_gradients_and_trace_follow_the_edit(family, pads, side):
     torch.testing.assert_close(
         kit.loss_by_position(model, batch)[scored], losses[scored], atol=1e-4, rtol=0
     )
-    traced, rows = kit.trace(model, batch), real[1].cpu()
+    traced = kit.trace(model, batch)
+    rows = real[1].cpu()
     for head in range(4):
         weights = expected.attentions[1][1, head].detach().cpu()
         torch.testing.assert_close(
@@ -100,7 +99,8 @@ def test_logits_loss_gradients_and_trace_follow_the_edit(family, pads, side):
 def test_indices_count_from_the_start_with_every_cache(family, cache, pads):
     if (family, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17"):
         pytest.skip("this transformers cannot build a chunked mask for a static cache")
-    model, batch = tiny_model(family, attn_temperature_tuning=False), padded_batch(4, pads)
+    model = tiny_model(family, attn_temperature_tuning=False)
+    batch = padded_batch(4, pads)
     kit.edit_attention(model, **EDIT)
     options = {
         "max_new_tokens": 9,
@@ -114,7 +114,8 @@ def test_indices_count_from_the_start_with_every_cache(family, cache, pads):
 
 
 def test_generate_follows_the_edit():
-    model, tokenizer = tiny_model(), tiny_tokenizer()
+    model = tiny_model()
+    tokenizer = tiny_tokenizer()
     plain = kit.generate(model, tokenizer, "edit", max_new_tokens=8).token_ids
     kit.edit_attention(model, **EDIT)
     ids = tokenizer("edit", return_tensors="pt").input_ids.to(DEVICE)
@@ -124,14 +125,16 @@ def test_generate_follows_the_edit():
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_an_edit_that_changes_nothing_keeps_soft_caps_and_sinks(family):
-    model, batch = tiny_model(family, attention="eager"), padded_batch()
+    model = tiny_model(family, attention="eager")
+    batch = padded_batch()
     expected = logits(model, batch)
     kit.edit_attention(model, score_mod=lambda score, *_: score)
     assert_same_logits(logits(model, batch), expected, batch["attention_mask"])
 
 
 def test_named_edits_stack_in_order_and_a_replacement_keeps_its_place():
-    model, once = tiny_model(), tiny_model()
+    model = tiny_model()
+    once = tiny_model()
     for _ in range(2):
         kit.edit_attention(model, score_mod=lambda score, *_: score * 2, name="sharpen", layers=1)
         kit.edit_attention(model, **EDIT, layers=[-1])
@@ -146,7 +149,8 @@ def test_named_edits_stack_in_order_and_a_replacement_keeps_its_place():
 
 
 def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients():
-    model, ids = tiny_model(), token_ids(1, 12)
+    model = tiny_model()
+    ids = token_ids(1, 12)
     kit.edit_attention(model, mask_mod=lambda batch, head, q_idx, kv_idx: kv_idx > 3)
     model(ids, labels=ids).loss.backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
@@ -156,11 +160,9 @@ def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients():
 
 
 def test_a_tensor_that_the_edit_uses_can_be_trained():
-    model, ids, slope = (
-        tiny_model().double(),
-        token_ids(1, 12),
-        torch.tensor(0.3, dtype=torch.float64, device=DEVICE),
-    )
+    model = tiny_model().double()
+    ids = token_ids(1, 12)
+    slope = torch.tensor(0.3, dtype=torch.float64, device=DEVICE)
 
     def loss(slope):
         kit.edit_attention(
@@ -172,15 +174,18 @@ def test_a_tensor_that_the_edit_uses_can_be_trained():
 
 
 def test_training_keeps_no_square_of_scores():
-    model, saved = tiny_model(num_hidden_layers=1, max_position_embeddings=512), []
+    model = tiny_model(num_hidden_layers=1, max_position_embeddings=512)
     kit.edit_attention(model, score_mod=lambda score, *_: score.tanh())
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: saved.append(x.numel()) or x, lambda x: x
-    ):
+    saved = []
+
+    def count(x):
+        saved.append(x.numel())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
         model.model(token_ids(1, 512))
-    assert (
-        sum(saved) < 4 * 512 * 512
-    )  # one layer's weights, which plain autograd would save three times over
+    # That is one layer's weights, which plain autograd would save three times over.
+    assert sum(saved) < 4 * 512 * 512
 
 
 @pytest.mark.parametrize(
@@ -195,8 +200,9 @@ def test_training_keeps_no_square_of_scores():
     ],
 )
 def test_a_bad_edit_is_named_at_once(options, named):
+    model = tiny_model()
     with pytest.raises(kit.KitError, match=named):
-        kit.edit_attention(model := tiny_model(), **options)
+        kit.edit_attention(model, **options)
     assert kit.active_patches(model) == []
 
 

@@ -53,9 +53,8 @@ def delays_through_a_buffer(out, at):
 def smooths_by_fft(out, at):
     count = out.shape[2]
     decay = torch.fft.rfft(0.5 ** torch.arange(count, device=out.device), 2 * count)
-    return torch.fft.irfft(torch.fft.rfft(out, 2 * count, dim=2) * decay[:, None], dim=2)[
-        :, :, :count
-    ]
+    spectrum = torch.fft.rfft(out, 2 * count, dim=2) * decay[:, None]
+    return torch.fft.irfft(spectrum, dim=2)[:, :, :count]
 
 
 def top_p(scores, at):
@@ -108,7 +107,8 @@ def test_a_leak_is_refused_unless_it_is_asked_for(edit, dtype):
 @pytest.mark.parametrize("edit", CAUSAL)
 @pytest.mark.parametrize("batch", [IDS, padded_batch(30, (0, 7))])
 def test_a_causal_edit_runs_as_it_would_unchecked(edit, batch):
-    model, results = tiny_model(), []
+    model = tiny_model()
+    results = []
     for reads_ahead in (False, True):
         torch.manual_seed(0)
         with kit.edit_attention(model, **edit, reads_ahead=reads_ahead):
@@ -139,7 +139,8 @@ def test_every_kind_of_pass_is_checked(use):
 
 
 def test_a_leak_that_training_opens_is_refused_from_then_on():
-    model, gate = tiny_model(), torch.zeros((), device=DEVICE)
+    model = tiny_model()
+    gate = torch.zeros((), device=DEVICE)
     kit.edit_attention(model, output_mod=lambda out, at: out + gate * out.mean(2, keepdim=True))
     assert_same_logits(logits(model, IDS), logits(tiny_model(), IDS))
     gate += 0.01
@@ -148,7 +149,9 @@ def test_a_leak_that_training_opens_is_refused_from_then_on():
 
 
 def test_the_check_neither_calls_the_function_again_nor_touches_what_it_keeps():
-    model, kept, total = tiny_model(), [], torch.zeros(16, device=DEVICE)
+    model = tiny_model()
+    kept = []
+    total = torch.zeros(16, device=DEVICE)
     generator = torch.Generator().manual_seed(0)
 
     def keep(out, at):
@@ -169,8 +172,7 @@ def test_the_check_neither_calls_the_function_again_nor_touches_what_it_keeps():
 def test_a_row_mod_that_needs_earlier_bands_says_so(monkeypatch):
     monkeypatch.setattr("kit.attention.call.SCORES_AT_ONCE", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr("kit.attention.call.FEWEST_ROWS", 20)
-    with (
-        kit.edit_attention(model := tiny_model(), **CAUSAL[2]),
-        pytest.warns(kit.KitWarning, match="each band"),
-    ):
+    model = tiny_model()
+    kit.edit_attention(model, **CAUSAL[2])
+    with pytest.warns(kit.KitWarning, match="each band"):
         logits(model, IDS)

@@ -1,4 +1,4 @@
-"""`qkv_mod`, `row_mod`, `output_mod` and skipped tiles, against dense attention that is written out here."""
+"""`qkv_mod`, `row_mod`, `output_mod` and skipped tiles, against dense attention written here."""
 
 import pytest
 import torch
@@ -50,35 +50,45 @@ MODS = {one.__name__: one for one in (qkv_mod, row_mod, output_mod, score_mod, m
 EDITS = [{name: one} for name, one in MODS.items()] + [MODS]
 
 
-def dense_attention(module, q, k, v, mask, scaling, **options):
-    mods, layer = module.config.mods, module.layer_idx
-    sizes = (*q.shape[:3], k.shape[2])
-    indices = [
-        torch.arange(n, device=q.device).view([-1 if i == axis else 1 for i in range(4)])
-        for axis, n in enumerate(sizes)
-    ]
-    padding = getattr(module.config, "padding", 0)
-    indices[2:] = [(x - padding).clamp(min=0) for x in indices[2:]]
-    at = At(layer, *indices, kv_head=indices[1] // (q.shape[1] // k.shape[1]))
-    q, k, v = mods.get("qkv_mod", lambda *x: x[:3])(q, k.clone(), v, at)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+def dense_indices(sizes, padding):
+    """The batch, head, query and key of each score."""
+    shapes = [(-1, 1, 1, 1), (1, -1, 1, 1), (1, 1, -1, 1), (1, 1, 1, -1)]
+    batch, head, query, key = (
+        torch.arange(size, device=DEVICE).view(shape)
+        for size, shape in zip(sizes, shapes, strict=True)
+    )
+    return batch, head, (query - padding).clamp(min=0), (key - padding).clamp(min=0)
+
+
+def dense_attention(module, q, k, v, mask, scaling, softcap=None, **options):
+    mods = module.config.mods
+    layer = module.layer_idx
+    group = q.shape[1] // k.shape[1]
+    indices = dense_indices((*q.shape[:3], k.shape[2]), getattr(module.config, "padding", 0))
+    at = At(layer, *indices, kv_head=indices[1] // group)
+    if "qkv_mod" in mods:
+        q, k, v = mods["qkv_mod"](q, k.clone(), v, at)
+    k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
+
     scores = q @ k.mT * scaling
-    if cap := options.get("softcap"):
-        scores = cap * (scores / cap).tanh()
-    scores = mods["score_mod"](scores, *indices, layer=layer) if "score_mod" in mods else scores
-    hidden = (mask < 0) | (
-        ~mods["mask_mod"](*indices, layer=layer) if "mask_mod" in mods else False
-    )
-    scores = mods.get("row_mod", lambda x, _: x)(
-        scores.masked_fill(hidden, -torch.inf), at
-    ).masked_fill(hidden, -torch.inf)
-    sinks = getattr(module, "sinks", q.new_full(q.shape[1:2], -1e30))[:, None, None].expand(
-        *q.shape[:3], 1
-    )
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if "score_mod" in mods:
+        scores = mods["score_mod"](scores, *indices, layer=layer)
+    hidden = mask < 0
+    if "mask_mod" in mods:
+        hidden = hidden | ~mods["mask_mod"](*indices, layer=layer)
+    if "row_mod" in mods:
+        scores = mods["row_mod"](scores.masked_fill(hidden, -torch.inf), at)
+    scores = scores.masked_fill(hidden, -torch.inf)
+
+    sinks = getattr(module, "sinks", q.new_full(q.shape[1:2], -1e30))
+    sinks = sinks[:, None, None].expand(*q.shape[:3], 1)
     weights = torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
-    return mods.get("output_mod", lambda x, _: x)(weights @ v, at).transpose(
-        1, 2
-    ).contiguous(), weights
+    out = weights @ v
+    if "output_mod" in mods:
+        out = mods["output_mod"](out, at)
+    return out.transpose(1, 2).contiguous(), weights
 
 
 AttentionInterface.register("dense_with_mods", dense_attention)
@@ -104,15 +114,15 @@ def small_tiles(monkeypatch):
     [("llama", "left"), ("gpt_neox", "right"), ("gemma2", "left"), ("gpt_oss", "right")],
 )
 def test_logits_gradients_and_traces_equal_those_of_dense_attention(family, side, mods):
-    model, dense, batch = (
-        tiny_model(family),
-        dense_model(family, mods),
-        padded_batch(38, (0, 9), side),
-    )
+    model = tiny_model(family)
+    dense = dense_model(family, mods)
+    batch = padded_batch(38, (0, 9), side)
     dense.config.padding = batch["attention_mask"].argmax(dim=1).view(-1, 1, 1, 1)
-    real, expected = batch["attention_mask"].bool(), dense(**batch, output_attentions=True)
+    real = batch["attention_mask"].bool()
+    expected = dense(**batch, output_attentions=True)
     kit.edit_attention(model, **mods)
-    assert_same_logits(got := model(**batch).logits, expected.logits, real)
+    got = model(**batch).logits
+    assert_same_logits(got, expected.logits, real)
     ours, theirs = (
         torch.autograd.grad(
             out[real].square().mean(), list(one.parameters()), materialize_grads=True
@@ -120,7 +130,8 @@ def test_logits_gradients_and_traces_equal_those_of_dense_attention(family, side
         for one, out in ((model, got), (dense, expected.logits))
     )
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-3)
-    traced, rows = kit.trace(model, batch), real[1].cpu()
+    traced = kit.trace(model, batch)
+    rows = real[1].cpu()
     for head in range(4):
         weights = expected.attentions[1][1, head].detach().cpu()
         torch.testing.assert_close(
@@ -137,12 +148,11 @@ def test_logits_gradients_and_traces_equal_those_of_dense_attention(family, side
     st.integers(0, 99),
 )
 def test_any_pattern_of_tiles_gives_what_the_dense_mask_does(length, rows, heads, share, seed):
-    table = (
-        torch.rand(rows, heads, 9, 15, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-        < share
-    )
+    generator = torch.Generator().manual_seed(seed)
+    table = torch.rand(rows, heads, 9, 15, generator=generator).to(DEVICE) < share
     mods = {"mask_mod": lambda b, h, q, k, layer: table[b % rows, h % heads, q // 5, k // 3]}
-    model, ids = tiny_model(), token_ids(2, length)
+    model = tiny_model()
+    ids = token_ids(2, length)
     with kit.edit_attention(model, **mods):
         assert_same_logits(logits(model, ids), logits(dense_model("llama", mods), ids))
 
@@ -150,7 +160,8 @@ def test_any_pattern_of_tiles_gives_what_the_dense_mask_does(length, rows, heads
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_cached_generation_follows_every_function(family, cache):
-    model, batch = tiny_model(family), padded_batch(5, (0, 2))
+    model = tiny_model(family)
+    batch = padded_batch(5, (0, 2))
     kit.edit_attention(model, **MODS)
     options = {
         "max_new_tokens": 9,
@@ -159,12 +170,8 @@ def test_cached_generation_follows_every_function(family, cache):
         "output_logits": True,
     }
     cached = model.generate(**batch, **options, cache_implementation=cache, disable_compile=True)
-    assert_same_logits(
-        *(
-            torch.stack(one.logits)
-            for one in (cached, model.generate(**batch, **options, use_cache=False))
-        )
-    )
+    uncached = model.generate(**batch, **options, use_cache=False)
+    assert_same_logits(torch.stack(cached.logits), torch.stack(uncached.logits))
 
 
 def test_the_summary_counts_the_tiles_that_were_skipped():
@@ -173,25 +180,26 @@ def test_the_summary_counts_the_tiles_that_were_skipped():
     assert patch.tiles_skipped is None
     logits(model, token_ids(1, 28))
     # The four bands reach 2, 4, 6 and 7 tiles, and see 2, 3, 3 and 2 of them.
-    assert patch.tiles_skipped == pytest.approx(9 / 19) and "47%" in repr(patch)
+    assert patch.tiles_skipped == pytest.approx(9 / 19)
+    assert "47%" in repr(patch)
 
 
 def test_qkv_and_output_mods_stay_on_the_kernels_and_their_traces_can_be_saved(backend, tmp_path):
-    model, ids, mods = (
-        tiny_model(),
-        token_ids(1, 20),
-        {"qkv_mod": qkv_mod, "output_mod": output_mod},
-    )
+    model = tiny_model()
+    ids = token_ids(1, 20)
+    mods = {"qkv_mod": qkv_mod, "output_mod": output_mod}
     kit.edit_attention(model, **mods)
     patch = kit.use_kernels(model, backend=backend)
     assert_same_logits(logits(model, ids), logits(dense_model("llama", mods), ids))
     assert patch.launches["prefill" if backend == "triton" else "torch attention"] == 2
-    (traced := kit.trace(model, ids)).save(tmp_path / "trace")
+    traced = kit.trace(model, ids)
+    traced.save(tmp_path / "trace")
     assert_identical(kit.load_trace(tmp_path / "trace").weights(1, 1), traced.weights(1, 1))
 
 
 def test_they_stack_with_a_remapping_and_an_ablation():
-    model, ids = tiny_model(), token_ids(1, 30)
+    model = tiny_model()
+    ids = token_ids(1, 30)
     kit.remap_positions(model, "rerope", window=4)
     with (
         kit.ablate_heads(model, [(0, 1), (1, 1)]),
@@ -226,16 +234,15 @@ def test_they_stack_with_a_remapping_and_an_ablation():
     ],
 )
 def test_a_wrong_signature_or_shape_shows_the_right_one(mods, named):
-    with (
-        pytest.raises(kit.KitError, match=named),
-        kit.edit_attention(model := tiny_model(), **mods),
-    ):
+    model = tiny_model()
+    with pytest.raises(kit.KitError, match=named), kit.edit_attention(model, **mods):
         logits(model)
 
 
 def test_ablate_heads_takes_no_heads_and_the_rows_of_a_table():
     model = tiny_model()
-    plain, table = logits(model), kit.trace(model, token_ids(1, 9)).head_scores().iloc[[6]]
+    plain = logits(model)
+    table = kit.trace(model, token_ids(1, 9)).head_scores().iloc[[6]]
     with kit.ablate_heads(model, []):
         assert logits(model).equal(plain)
     with kit.ablate_heads(model, [(1, 2)]):
@@ -251,7 +258,8 @@ def test_ablate_heads_takes_no_heads_and_the_rows_of_a_table():
 
 
 def test_values_follow_an_output_mod_that_scales_or_shifts_and_refuse_any_other():
-    model, ids = tiny_model(), token_ids(1, 12)
+    model = tiny_model()
+    ids = token_ids(1, 12)
     plain = kit.trace(model, ids, values=True).weights(0, 3)
     with kit.edit_attention(model, output_mod=lambda out, at: out * at.head + 1):
         torch.testing.assert_close(kit.trace(model, ids, values=True).weights(0, 3), 3 * plain)
@@ -272,7 +280,8 @@ def test_an_edit_that_replaces_one_on_other_layers_warns():
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, a bad index ends the process")
 def test_a_table_that_is_too_short_raises_when_compiling_too():
-    model, table = tiny_model(num_hidden_layers=1), torch.zeros(99)[:4]
+    model = tiny_model(num_hidden_layers=1)
+    table = torch.zeros(99)[:4]
     kit.edit_attention(
         model, score_mod=lambda score, batch, head, q_idx, kv_idx: score + table[kv_idx]
     )
@@ -283,17 +292,23 @@ def test_a_table_that_is_too_short_raises_when_compiling_too():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("patched_pass", ["forward", "backward"])
 def test_checkpointing_refuses_a_backward_pass_under_other_patches(reentrant, patched_pass):
-    model, ids = tiny_model().train(), token_ids(1, 9)
+    model = tiny_model().train()
+    ids = token_ids(1, 9)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     patch = kit.ablate_heads(model, [(1, 1)] if patched_pass == "forward" else [])
     loss = model(ids, labels=ids).loss
-    patch.undo() if patched_pass == "forward" else kit.ablate_heads(model, [(1, 1)])
+    if patched_pass == "forward":
+        patch.undo()
+    else:
+        kit.ablate_heads(model, [(1, 1)])
     with pytest.raises(kit.KitError, match="same patches"):
         loss.backward()
 
 
 def test_a_backward_pass_is_refused_once_the_edit_has_changed():
-    model, ids, window = tiny_model(), token_ids(1, 30), [4]
+    model = tiny_model()
+    ids = token_ids(1, 30)
+    window = [4]
     with kit.edit_attention(model, mask_mod=lambda b, h, q, k: q - k < window[0]):
         losses = [model(ids, labels=ids).loss for _ in range(2)]
     losses[0].backward()

@@ -1,4 +1,7 @@
-"""The reference is a stock model with one layer, run once for each query with positions that give its distances."""
+"""The reference is a stock model with one layer.
+
+It runs once for each query, with the positions that give that query's distances.
+"""
 
 import copy
 import math
@@ -41,7 +44,8 @@ ONE_LAYER = {
 
 
 def distance(i, j, kind, window, factor=None, group=None, sinks=None, damping=0):
-    if (d := i - j) < window:
+    d = i - j
+    if d < window:
         return d if d >= 0 else None
     if kind == "sinks":
         return min(d, sinks + window - 1 - j) if j < sinks else None
@@ -50,22 +54,24 @@ def distance(i, j, kind, window, factor=None, group=None, sinks=None, damping=0)
     return window if kind == "rerope" else window + (d - window) / factor
 
 
+def distances_from(i, kind, **options):
+    """The distance of each key that query `i` sees."""
+    distances = {j: distance(i, j, kind, **options) for j in range(i + 1)}
+    return {j: d for j, d in distances.items() if d is not None}
+
+
 def dense_logits(model, ids, kind, sees=lambda i, j: True, **options):
-    length, window = ids.shape[1], options["window"]
-    positions, mask = torch.zeros(length, length), torch.full((length, 1, 1, length), -1e9)
+    length = ids.shape[1]
+    window = options["window"]
+    positions = torch.zeros(length, length)
+    mask = torch.full((length, 1, 1, length), -1e9)
     for i in range(length):
-        seen = {
-            j: d
-            for j in range(length)
-            if sees(i, j) and (d := distance(i, j, kind, **options)) is not None
-        }
+        seen = {j: d for j, d in distances_from(i, kind, **options).items() if sees(i, j)}
         far = [j for j in seen if i - j >= window]
         for j, d in seen.items():
             excess = max(1, len(far) / (TRAINED - window)) if j in far else 1
-            positions[i, j], mask[i, 0, 0, j] = (
-                length - d,
-                -options.get("damping", 0) * math.log(excess),
-            )
+            positions[i, j] = length - d
+            mask[i, 0, 0, j] = -options.get("damping", 0) * math.log(excess)
     inputs = {
         "attention_mask": mask.expand(-1, -1, length, -1).to(DEVICE),
         "position_ids": positions.to(DEVICE),
@@ -78,37 +84,19 @@ def one_layer(family="llama", **changes):
 
 
 def test_the_reference_gives_the_worked_cases():
-    assert [distance(9, j, "sinks", 4, sinks=2) for j in range(10)] == [
-        5,
-        4,
-        None,
-        None,
-        None,
-        None,
-        3,
-        2,
-        1,
-        0,
-    ]
-    assert [distance(9, j, "self_extend", 4, group=2) for j in range(10)] == [
-        6,
-        6,
-        5,
-        5,
-        4,
-        4,
-        3,
-        2,
-        1,
-        0,
-    ]
+    sinks = [distance(9, j, "sinks", 4, sinks=2) for j in range(10)]
+    assert sinks == [5, 4, None, None, None, None, 3, 2, 1, 0]
+    self_extend = [distance(9, j, "self_extend", 4, group=2) for j in range(10)]
+    assert self_extend == [6, 6, 5, 5, 4, 4, 3, 2, 1, 0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_gradients_are_those_of_dense_attention(kind, backend):
-    model, ids = one_layer(), token_ids(1, 23)
+    model = one_layer()
+    ids = token_ids(1, 23)
     options = KINDS[kind] | ({"damping": 0.7} if kind == "leaky" else {})
-    weights, plain = list(model.model.layers[0].self_attn.parameters()), logits(model, ids)
+    weights = list(model.model.layers[0].self_attn.parameters())
+    plain = logits(model, ids)
     expected = dense_logits(model, ids, kind, **options)
     with (
         kit.use_kernels(model, backend=backend) as kernels,
@@ -120,13 +108,15 @@ def test_logits_and_gradients_are_those_of_dense_attention(kind, backend):
     assert_same_logits(got, expected)
     for ours, theirs in zip(*gradients, strict=True):
         assert_same_logits(ours, theirs)
-    assert torch.equal(logits(model, ids), plain) and not torch.allclose(got, plain, atol=1e-2)
+    assert torch.equal(logits(model, ids), plain)
+    assert not torch.allclose(got, plain, atol=1e-2)
 
 
 @pytest.mark.parametrize("family", ONE_LAYER)
 @torch.no_grad()
 def test_each_familys_layout_and_window(family):
-    model, ids = one_layer(family, **ONE_LAYER[family]), token_ids(1, 21)
+    model = one_layer(family, **ONE_LAYER[family])
+    ids = token_ids(1, 21)
     windows = {"mistral": lambda i, j: i - j < 9, "llama4_text": lambda i, j: i // 9 == j // 9}
     sees = (windows | {"gemma3_text": windows["mistral"]}).get(family, lambda i, j: True)
     for kind, options in KINDS.items():
@@ -137,9 +127,11 @@ def test_each_familys_layout_and_window(family):
 
 @torch.no_grad()
 def test_huge_values_in_the_channels_that_do_not_rotate():
-    model, ids = one_layer("gpt_neox"), token_ids(1, 21)
+    model = one_layer("gpt_neox")
+    ids = token_ids(1, 21)
     fused = model.gpt_neox.layers[0].attention.query_key_value
-    fused.bias.view(4, 3, 16)[:, 0, -1], fused.weight.view(4, 3, 16, -1)[:, 1, -1] = 1e4, 0
+    fused.bias.view(4, 3, 16)[:, 0, -1] = 1e4
+    fused.weight.view(4, 3, 16, -1)[:, 1, -1] = 0
     expected = dense_logits(model, ids, "rerope", window=4)
     kit.remap_positions(model, "rerope", window=4)
     assert_same_logits(logits(model, ids), expected)
@@ -147,12 +139,12 @@ def test_huge_values_in_the_channels_that_do_not_rotate():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_text_of_several_bands(kind):
-    model, ids, options = one_layer(), token_ids(1, 1500), KINDS[kind] | {"window": 600}
-    distances = {j: d for j in range(1500) if (d := distance(1499, j, kind, **options)) is not None}
-    seen, positions = (
-        ids[:, list(distances)],
-        1500.0 - torch.tensor([list(distances.values())], device=DEVICE),
-    )
+    model = one_layer()
+    ids = token_ids(1, 1500)
+    options = KINDS[kind] | {"window": 600}
+    distances = distances_from(1499, kind, **options)
+    seen = ids[:, list(distances)]
+    positions = 1500.0 - torch.tensor([list(distances.values())], device=DEVICE)
     expected = logits(model, seen, position_ids=positions, attention_mask=torch.ones_like(seen))
     kit.remap_positions(model, kind, **options)
     assert_same_logits(logits(model, ids)[:, -1], expected[:, -1])
@@ -168,7 +160,8 @@ def test_a_text_of_several_bands(kind):
 )
 @torch.no_grad()
 def test_any_window_and_length(kind, window, number, length, damping):
-    model, ids = one_layer(), token_ids(1, length)
+    model = one_layer()
+    ids = token_ids(1, length)
     options = {"window": window} | {name: number for name in KINDS[kind] if name != "window"}
     options |= {"sinks": number - 1} if kind == "sinks" else {"damping": damping}
     expected = dense_logits(model, ids, kind, **options)
@@ -181,7 +174,8 @@ def test_any_window_and_length(kind, window, number, length, damping):
 )
 @torch.no_grad()
 def test_it_follows_a_scaling_that_comes_before_or_after(scaling):
-    model, ids = one_layer(), token_ids(1, 23)
+    model = one_layer()
+    ids = token_ids(1, 23)
     with kit.scale_rope(model, factor=4, **scaling):
         expected = dense_logits(model, ids, "leaky", **KINDS["leaky"])
     kit.remap_positions(model, "leaky", **KINDS["leaky"])
@@ -199,16 +193,15 @@ def test_padding_and_packing_change_no_text(kind):
     kit.remap_positions(model, kind, **KINDS[kind] | ({} if kind == "sinks" else {"damping": 1}))
     for side in ("left", "right"):
         batch = padded_batch(26, (0, 7, 26), side)
-        out, real = model(**batch).logits, batch["attention_mask"][1].bool()
+        out = model(**batch).logits
+        real = batch["attention_mask"][1].bool()
         assert_same_logits(out[1:2, real], logits(model, batch["input_ids"][1:2, real]))
         assert all(
             gradient.isfinite().all()
             for gradient in torch.autograd.grad(out.sum(), list(model.parameters()))
         )
-    ids, positions = (
-        token_ids(1, 31),
-        torch.cat([torch.arange(11), torch.arange(20)]).to(DEVICE)[None],
-    )
+    ids = token_ids(1, 31)
+    positions = torch.cat([torch.arange(11), torch.arange(20)]).to(DEVICE)[None]
     assert_same_logits(
         logits(model, ids, position_ids=positions, use_cache=False)[:, 11:],
         logits(model, ids[:, 11:]),
@@ -221,7 +214,8 @@ def test_padding_and_packing_change_no_text(kind):
     [("llama", None), ("llama", "static"), ("mistral", None), ("qwen3_next", None)],
 )
 def test_cached_decoding_of_a_padded_batch_equals_each_whole_pass(kind, family, cache):
-    model, batch = tiny_model(family), padded_batch(8, (0, 5))
+    model = tiny_model(family)
+    batch = padded_batch(8, (0, 5))
     kit.remap_positions(model, kind, **KINDS[kind])
     options = {
         "cache_implementation": cache,
@@ -239,7 +233,8 @@ def test_cached_decoding_of_a_padded_batch_equals_each_whole_pass(kind, family, 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_trace_shows_the_weights_that_were_used(kind):
-    model, ids = one_layer(), token_ids(1, 20)
+    model = one_layer()
+    ids = token_ids(1, 20)
     distances = {j: distance(19, j, kind, **KINDS[kind]) for j in range(20)}
     keys = [j for j, d in distances.items() if d is not None]
     inputs = {"position_ids": torch.tensor([[20.0 - distances[j] for j in keys]], device=DEVICE)}
@@ -252,7 +247,8 @@ def test_a_trace_shows_the_weights_that_were_used(kind):
 
 
 def test_it_composes_with_other_patches_and_survives_copying():
-    model, ids = one_layer(), token_ids(1, 20)
+    model = one_layer()
+    ids = token_ids(1, 20)
     expected = dense_logits(
         model, ids, "self_extend", lambda i, j: j != 3 or i == 3, **KINDS["self_extend"]
     )
@@ -269,15 +265,15 @@ def hide_key_3(batch, head, q_idx, kv_idx):
 
 
 def test_the_probes_take_it():
-    model, ids = tiny_model(), token_ids(1, 40)
+    model = tiny_model()
+    ids = token_ids(1, 40)
+    methods = [("rerope", 4), "self_extend", {"kind": "sinks", "sinks": 1}]
+    result = kit.compare_methods(model, ids, methods)
+    assert list(result.table.index)[1:-1] == ["rerope, window 4", "self_extend", "sinks, sinks 1"]
     patch = kit.remap_positions(model, "rerope", window=4)
-    result = kit.compare_methods(
-        model, ids, [("rerope", 4), "self_extend", {"kind": "sinks", "sinks": 1}]
-    )
-    assert (
-        list(result.table.index)[1:-1] == ["rerope, window 4", "self_extend", "sinks, sinks 1"]
-        and patch.active
-    )
+    with pytest.raises(kit.KitError, match="pass it as one of the methods"):
+        kit.compare_methods(model, ids, methods)
+    assert patch.active
     assert torch.equal(result.losses["rerope, window 4"], kit.loss_by_position(model, ids).cpu())
     assert torch.equal(result.losses["unscaled"], kit.loss_by_position(tiny_model(), ids).cpu())
 
@@ -301,7 +297,8 @@ def test_bad_requests_are_named(family, kind, options, named):
 
 
 def test_inputs_that_it_cannot_follow_are_named():
-    model, ids = tiny_model(), token_ids(1, 10)
+    model = tiny_model()
+    ids = token_ids(1, 10)
     kit.remap_positions(model, "rerope", window=4)
     ones = torch.ones_like(ids)
     with pytest.raises(kit.KitError, match="holes"):

@@ -95,7 +95,8 @@ def test_a_reduction_over_the_score_is_refused(reduced):
     "scaled", [lambda s, x: s * x, lambda s, x: s / x, lambda s, x: (s * x).tanh() * x]
 )
 def test_a_learned_factor_gets_one_gradient_wherever_it_meets_hidden_keys(length, scaled):
-    model, ids = tiny_model(), token_ids(1, length)
+    model = tiny_model()
+    ids = token_ids(1, length)
     factor = torch.tensor(1.3, device=DEVICE, requires_grad=True)
 
     def gradient(role):
@@ -106,11 +107,15 @@ def test_a_learned_factor_gets_one_gradient_wherever_it_meets_hidden_keys(length
 
 
 def test_training_a_row_mod_keeps_no_square_of_scores():
-    model, saved = tiny_model(num_hidden_layers=1, max_position_embeddings=512), []
+    model = tiny_model(num_hidden_layers=1, max_position_embeddings=512)
     kit.edit_attention(model, row_mod=lambda scores, at: scores.tanh())
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: saved.append(x.numel()) or x, lambda x: x
-    ):
+    saved = []
+
+    def count(x):
+        saved.append(x.numel())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
         model.model(token_ids(1, 512))
     assert sum(saved) < 4 * 512 * 512
 
@@ -119,7 +124,9 @@ def test_training_a_row_mod_keeps_no_square_of_scores():
     ("length", "checkpointing"), [(200, None), (9, False), (9, True), (200, False), (200, True)]
 )
 def test_a_mask_that_changes_before_the_backward_pass_is_refused(length, checkpointing):
-    model, ids, parity = tiny_model().train(), token_ids(1, length), [0]
+    model = tiny_model().train()
+    ids = token_ids(1, length)
+    parity = [0]
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
     kit.edit_attention(

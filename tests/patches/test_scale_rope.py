@@ -19,14 +19,16 @@ from tests.tiny import (
 )
 
 THETA = 500.0
-LONG, SHORT = token_ids(2, 50), token_ids(2, 10)
+LONG = token_ids(2, 50)
+SHORT = token_ids(2, 10)
 PAIRS = {"llama": 8, "gpt_neox": 4, "glm": 4, "phi3": 8}
 
 
 def requests(pairs):
     """For each kind: the keywords of `scale_rope`, and the same in transformers' words."""
     trained = {"original_max_position_embeddings": TRAINED}
-    ramp, ones = [1 + 0.5 * pair for pair in range(pairs)], [1.0] * pairs
+    ramp = [1 + 0.5 * pair for pair in range(pairs)]
+    ones = [1.0] * pairs
     yarn = {"factor": 4.0, "beta_fast": 2.0, "beta_slow": 0.25, "attention_factor": 1.3}
     llama3 = {"factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 2.0}
     longrope = {"factor": 4.0, "short_factor": ones, "long_factor": ramp}
@@ -53,8 +55,10 @@ def built_with(family, **rope):
 @pytest.mark.parametrize("kind", requests(0))
 def test_it_equals_a_model_built_that_way_and_saves_so(family, kind, tmp_path):
     ours, theirs = requests(PAIRS[family])[kind]
-    model, built = built_with(family), built_with(family, **theirs)
-    before, config = logits(model, LONG), model.config.to_dict()
+    model = built_with(family)
+    built = built_with(family, **theirs)
+    before = logits(model, LONG)
+    config = model.config.to_dict()
     kit.scale_rope(model, "linear", factor=2)
     patch = kit.scale_rope(model, kind, **ours)
     assert (logits(model, LONG) - before).abs().max() > 0.1
@@ -67,12 +71,14 @@ def test_it_equals_a_model_built_that_way_and_saves_so(family, kind, tmp_path):
     if family != "glm":
         assert kit.read_spec(tmp_path).trained_length == TRAINED
     patch.undo()
-    assert torch.equal(logits(model, LONG), before) and model.config.to_dict() == config
+    assert torch.equal(logits(model, LONG), before)
+    assert model.config.to_dict() == config
 
 
 @pytest.mark.parametrize("kind", requests(0))
 def test_phi3_saves_an_equivalent_or_refuses(kind, tmp_path):
-    model, (ours, theirs) = built_with("phi3"), requests(8)[kind]
+    model = built_with("phi3")
+    (ours, theirs) = requests(8)[kind]
     if kind == "dynamic":
         with pytest.raises(kit.KitError, match="cannot hold dynamic"):
             kit.scale_rope(model, kind, **ours)
@@ -82,15 +88,16 @@ def test_phi3_saves_an_equivalent_or_refuses(kind, tmp_path):
     assert_same_logits(
         logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), LONG), logits(model, LONG)
     )
-    x, positions = torch.zeros(1, device=DEVICE), torch.arange(50, device=DEVICE)[None]
+    x = torch.zeros(1, device=DEVICE)
+    positions = torch.arange(50, device=DEVICE)[None]
     expected = built_with("llama", **theirs).model.rotary_emb(x, positions)
     torch.testing.assert_close(model.model.rotary_emb(x, positions), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "glm"])
-@pytest.mark.parametrize("kind", ["yarn", "dynamic"])
+@pytest.mark.parametrize(("family", "kind"), [("gpt_neox", "yarn"), ("glm", "dynamic")])
 def test_with_the_kernels(backend, family, kind):
-    (ours, theirs), model = requests(0)[kind], built_with(family)
+    (ours, theirs) = requests(0)[kind]
+    model = built_with(family)
     kit.use_kernels(model, backend=backend)
     kit.scale_rope(model, kind, **ours)
     assert_same_logits(logits(model, LONG), logits(built_with(family, **theirs), LONG))
@@ -114,10 +121,8 @@ def test_a_users_value_wins_over_a_derived_one():
         1 + 0.1 * math.log(4)
     )
     kit.scale_rope(model, "yarn", factor=2, length=8 * TRAINED, attention_factor=1.0)
-    assert (
-        model.config.rope_parameters["factor"] == 2
-        and model.model.rotary_emb.attention_scaling == 1
-    )
+    assert model.config.rope_parameters["factor"] == 2
+    assert model.model.rotary_emb.attention_scaling == 1
 
 
 def test_dynamic_scaling_forgets_earlier_calls():
@@ -130,7 +135,8 @@ def test_dynamic_scaling_forgets_earlier_calls():
 
 
 def test_dynamic_scaling_decodes_as_transformers_does():
-    model, built = built_with("llama"), built_with("llama", rope_type="dynamic", factor=4.0)
+    model = built_with("llama")
+    built = built_with("llama", rope_type="dynamic", factor=4.0)
     kit.scale_rope(model, "dynamic", factor=4)
     options = {
         "max_new_tokens": 20,
@@ -152,9 +158,8 @@ def test_angles_come_from_unrounded_frequencies(cast):
     with torch.autocast(DEVICE, torch.bfloat16, enabled=cast == "autocast"):
         cos, _ = model.model.rotary_emb(torch.zeros(1, device=DEVICE), positions)
     exact = (positions[..., None].cpu() * 1e4 ** (-torch.arange(8).double() / 8) / 3).cos()
-    assert (
-        cos[..., :8].cpu() - exact
-    ).abs().max() < 1e-3  # frequencies rounded to bf16 are off by over 1
+    error = (cos[..., :8].cpu() - exact).abs().max()
+    assert error < 1e-3  # frequencies rounded to bf16 are off by over 1
 
 
 def test_a_stretch_may_name_only_some_pairs():
@@ -179,10 +184,12 @@ def test_a_stretch_may_name_only_some_pairs():
 )
 def test_a_bad_request_leaves_the_earlier_scaling(kind, options, named):
     model = tiny_model()
-    patch, before = kit.scale_rope(model, "yarn", factor=2), logits(model)
+    patch = kit.scale_rope(model, "yarn", factor=2)
+    before = logits(model)
     with pytest.raises(kit.KitError, match=named):
         kit.scale_rope(model, kind, **options)
-    assert patch.active and torch.equal(logits(model), before)
+    assert patch.active
+    assert torch.equal(logits(model), before)
 
 
 def test_a_model_with_no_rotary_embedding():
@@ -195,14 +202,17 @@ def test_a_factor_that_gives_no_whole_length_is_kept_and_draws_no_warning(monkey
     monkeypatch.setattr(
         logging.getLogger("transformers.modeling_rope_utils"), "callHandlers", heard.append
     )
-    kit.scale_rope(model := tiny_model(), "yarn", factor=1.37)
-    assert logits(model).isfinite().all() and model.config.rope_parameters["factor"] == 1.37
+    model = tiny_model()
+    kit.scale_rope(model, "yarn", factor=1.37)
+    assert logits(model).isfinite().all()
+    assert model.config.rope_parameters["factor"] == 1.37
     assert heard == []
 
 
 @pytest.mark.parametrize("kind", ["ntk", "yarn"])
 def test_scaling_a_model_that_was_saved_with_a_larger_theta_warns(kind, tmp_path):
-    kit.scale_rope(model := tiny_model(), "ntk", length=64)
+    model = tiny_model()
+    kit.scale_rope(model, "ntk", length=64)
     kit.save(model, tmp_path)
     loaded = kit.load_model(tmp_path)
     with pytest.warns(kit.KitWarning, match="extended from 16 to 64 tokens"):

@@ -20,7 +20,7 @@ from tests.tiny import (
 
 
 def rolled_mask(length, heads, ratio=0.25):
-    """LongLoRA's groups, by rolling, with the tokens that wrap around kept apart. [1, heads, T, T]."""
+    """[1, heads, T, T]: LongLoRA's groups, by rolling, with the wrapped tokens kept apart."""
     size = max(1, int(length * ratio))
     groups = torch.arange(length) // size
     rolled = groups.roll(size // 2).index_fill(0, torch.arange(size // 2), -1)
@@ -32,13 +32,12 @@ def rolled_mask(length, heads, ratio=0.25):
     ("family", "length"),
     [*((name, 21) for name in FAMILIES | FURTHER_FAMILIES), ("llama", 3), ("llama", 9)],
 )
-def test_train_mode_has_the_mask_and_eval_mode_has_none(family, length, backend):
-    model, ids = tiny_model(family), token_ids(2, length)  # groups of 5 lie within any window here
-    expected, full = (
-        logits(tiny_model(family), ids, attention_mask=rolled_mask(length, 4)),
-        logits(model, ids),
-    )
-    with kit.shift_attention(model), kit.use_kernels(model, backend=backend):
+def test_train_mode_has_the_mask_and_eval_mode_has_none(family, length):
+    model = tiny_model(family)
+    ids = token_ids(2, length)  # groups of 5 lie within any window here
+    expected = logits(tiny_model(family), ids, attention_mask=rolled_mask(length, 4))
+    full = logits(model, ids)
+    with kit.shift_attention(model), kit.use_kernels(model):
         assert_same_logits(logits(model.train(), ids), expected)
         assert_same_logits(logits(model.eval(), ids), full)
     assert torch.equal(logits(model.train(), ids), full)
@@ -51,8 +50,11 @@ def test_gradients_at_an_awkward_length(backend):
         "hidden_size": 48,
         "num_hidden_layers": 1,
     }
-    model, stock, ids = tiny_model(**sizes).train(), tiny_model(**sizes), token_ids(1, 583)
-    kit.shift_attention(model), kit.use_kernels(model, backend=backend)
+    model = tiny_model(**sizes).train()
+    stock = tiny_model(**sizes)
+    ids = token_ids(1, 583)
+    kit.shift_attention(model)
+    kit.use_kernels(model, backend=backend)
     model(ids, labels=ids).loss.backward()
     stock(ids, labels=ids, attention_mask=rolled_mask(583, 3)).loss.backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
@@ -62,7 +64,8 @@ def test_gradients_at_an_awkward_length(backend):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(("family", "length"), [("llama", 40), ("mistral", 40), ("llama", 600)])
 def test_a_padded_row_is_as_when_alone(family, length, side):
-    model, batch = tiny_model(family).train(), padded_batch(length, (0, 13), side)
+    model = tiny_model(family).train()
+    batch = padded_batch(length, (0, 13), side)
     kit.shift_attention(model)
     real = batch["attention_mask"][1].bool()
     assert_same_logits(
@@ -71,7 +74,8 @@ def test_a_padded_row_is_as_when_alone(family, length, side):
 
 
 def test_no_token_sees_a_later_one():
-    model, ids = tiny_model().train(), token_ids(1, 16)
+    model = tiny_model().train()
+    ids = token_ids(1, 16)
     kit.shift_attention(model)
     for changed in range(1, 16):
         other = torch.cat([ids[:, :changed], token_ids(1, 16 - changed, seed=1)], dim=1)
@@ -81,10 +85,10 @@ def test_no_token_sees_a_later_one():
 @given(st.integers(5, 60), st.integers(0, 4), st.floats(0.1, 1), st.booleans())
 def test_blocks_give_what_the_reference_does(length, pads, ratio, shifted):
     q, k, v = (torch.randn(2, heads, length, 8, dtype=torch.float64) for heads in (6, 2, 2))
-    positions, first = torch.arange(length), torch.tensor([[0], [pads]])
-    spans = torch.stack([first.expand(2, length), positions.expand(2, length) + 1], dim=-1).int()[
-        :, None
-    ]
+    positions = torch.arange(length)
+    first = torch.tensor([[0], [pads]])
+    edges = [first.expand(2, length), positions.expand(2, length) + 1]
+    spans = torch.stack(edges, dim=-1).int()[:, None]
     spans = shifted_spans(spans, positions, 6, ratio) if shifted else spans
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sdpa, "SHORTEST_BLOCKS", 1)
@@ -93,22 +97,26 @@ def test_blocks_give_what_the_reference_does(length, pads, ratio, shifted):
 
 
 def test_the_masked_work_is_skipped(monkeypatch):
-    pairs, real, model = [], sdpa._sdpa, tiny_model(num_hidden_layers=1).train()
-    monkeypatch.setattr(
-        sdpa,
-        "_sdpa",
-        lambda q, k, *a, **o: pairs.append(q[..., 0].numel() * k.shape[2]) or real(q, k, *a, **o),
-    )
-    kit.shift_attention(model), kit.use_kernels(model, backend="torch")
+    model = tiny_model(num_hidden_layers=1).train()
+    attend = sdpa._sdpa
+    pairs = []
+
+    def counting(q, k, *args, **options):
+        pairs.append(q[..., 0].numel() * k.shape[2])
+        return attend(q, k, *args, **options)
+
+    monkeypatch.setattr(sdpa, "_sdpa", counting)
+    kit.shift_attention(model)
+    kit.use_kernels(model, backend="torch")
     logits(model, token_ids(1, 1024))
     assert 0 < sum(pairs) <= 4 * 1024**2 / 4
 
 
 def test_its_figure_and_its_refusals():
-    patch = kit.shift_attention(model := tiny_model(), group_ratio=0.5)
-    assert (
-        torch.equal(patch.mask(13), rolled_mask(13, 2, 0.5)[0].cpu()) and patch.plot()._repr_png_()
-    )
+    model = tiny_model()
+    patch = kit.shift_attention(model, group_ratio=0.5)
+    assert torch.equal(patch.mask(13), rolled_mask(13, 2, 0.5)[0].cpu())
+    assert patch.plot()._repr_png_()
     with pytest.raises(kit.KitError, match=r"model\.eval"):
         model.train().generate(token_ids(1, 4), max_new_tokens=2)
     with pytest.raises(kit.KitError, match="group_ratio"):
@@ -116,10 +124,8 @@ def test_its_figure_and_its_refusals():
 
 
 def test_a_packed_text_gets_the_groups_that_it_has_alone():
-    model, texts = (
-        tiny_model(max_position_embeddings=64).train(),
-        [token_ids(1, n, seed=n) for n in (24, 9, 13)],
-    )
+    model = tiny_model(max_position_embeddings=64).train()
+    texts = [token_ids(1, n, seed=n) for n in (24, 9, 13)]
     kit.shift_attention(model)
     positions = torch.cat([torch.arange(text.shape[1], device=text.device) for text in texts])[None]
     packed = logits(model, torch.cat(texts, dim=1), position_ids=positions, use_cache=False)

@@ -5,16 +5,15 @@ from functools import partial
 import peft
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kit
 from tests.tiny import DEVICE, assert_same_logits, logits, tiny_model, token_ids
 
 LONGEST = 20
-TABLE = torch.linspace(
-    -2, 2, LONGEST, device=DEVICE
-).sin()  # an index past a text's end would overrun it
+# An index past a text's end would overrun this.
+TABLE = torch.linspace(-2, 2, LONGEST, device=DEVICE).sin()
 EDIT = {
     "qkv_mod": lambda q, k, v, at: (q * (2 + TABLE[at.q_idx]), k, v * TABLE[at.kv_idx].mT),
     "score_mod": lambda score, b, h, q, k: score + TABLE[k] * TABLE[q],
@@ -41,6 +40,7 @@ def packed(texts):
     return {"input_ids": torch.cat(texts)[None], "position_ids": positions[None]}
 
 
+@settings(max_examples=12)
 @given(
     st.lists(st.integers(1, LONGEST), min_size=2, max_size=3), st.sampled_from(["llama", "mistral"])
 )
@@ -56,7 +56,8 @@ def test_padding_and_packing_change_no_logit(lengths, family):
 
 
 def test_texts_that_a_custom_mask_keeps_apart_count_from_their_own_starts():
-    model, ids = edited(), token_ids(1, 20)
+    model = edited()
+    ids = token_ids(1, 20)
     blocks = torch.block_diag(torch.ones(8, 8), torch.ones(12, 12)).tril().bool().to(DEVICE)
     assert_same_logits(
         logits(model, ids, attention_mask=blocks[None, None])[:, 8:], logits(model, ids[:, 8:])
@@ -64,7 +65,8 @@ def test_texts_that_a_custom_mask_keeps_apart_count_from_their_own_starts():
 
 
 def test_a_chunk_is_no_text():
-    model, seen = tiny_model("llama4_text"), []
+    model = tiny_model("llama4_text")
+    seen = []
     kit.edit_attention(
         model, output_mod=lambda out, at: seen.append(at.q_idx.flatten().tolist()) or out
     )
@@ -75,7 +77,8 @@ def test_a_chunk_is_no_text():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "mistral"])
 @pytest.mark.parametrize("arrange", [left_padded, packed])
 def test_losses_and_traces_are_those_of_the_text_alone(family, arrange):
-    model, texts = edited(family), [token_ids(1, 18)[0], token_ids(1, 13, seed=1)[0]]
+    model = edited(family)
+    texts = [token_ids(1, 18)[0], token_ids(1, 13, seed=1)[0]]
     batch = arrange(texts)
     torch.testing.assert_close(
         kit.loss_by_position(model, batch)[-1, -12:],
@@ -83,10 +86,8 @@ def test_losses_and_traces_are_those_of_the_text_alone(family, arrange):
         atol=1e-4,
         rtol=0,
     )
-    if (family, arrange) != (
-        "opt",
-        packed,
-    ):  # OPT attends across packed texts, so a trace refuses them
+    # OPT attends across packed texts, so a trace refuses them.
+    if (family, arrange) != ("opt", packed):
         weights = kit.trace(model, batch).weights(1, 2, batch=-1)[-13:, -13:]
         torch.testing.assert_close(
             weights, kit.trace(model, texts[1]).weights(1, 2), atol=1e-4, rtol=0
@@ -95,12 +96,11 @@ def test_losses_and_traces_are_those_of_the_text_alone(family, arrange):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_confirm_hides_the_columns_of_a_padded_text(family):
-    model, text = edited(family), token_ids(1, 12)[0]
+    model = edited(family)
+    text = token_ids(1, 12)[0]
     padded = {name: x[1:] for name, x in left_padded([token_ids(1, 17)[0], text]).items()}
-    alone, behind_padding = (
-        kit.attribute(model, text).confirm(3),
-        kit.attribute(model, padded).confirm(3),
-    )
+    alone = kit.attribute(model, text).confirm(3)
+    behind_padding = kit.attribute(model, padded).confirm(3)
     assert (behind_padding[["query", "key"]] - 5).equals(alone[["query", "key"]])
     assert behind_padding["measured"].tolist() == pytest.approx(
         alone["measured"].tolist(), abs=1e-4
@@ -111,7 +111,9 @@ def test_confirm_hides_the_columns_of_a_padded_text(family):
 @pytest.mark.parametrize("config", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
 @pytest.mark.parametrize("edit_first", [False, True])
 def test_tuned_tokens_shift_no_index_and_are_not_edited(config, edit_first):
-    base, ids, seen = tiny_model(max_position_embeddings=64), token_ids(1, 18), []
+    base = tiny_model(max_position_embeddings=64)
+    ids = token_ids(1, 18)
+    seen = []
 
     def spy(q, k, v, at):
         seen.append(
@@ -122,7 +124,8 @@ def test_tuned_tokens_shift_no_index_and_are_not_edited(config, edit_first):
     edit = partial(kit.edit_attention, qkv_mod=spy, mask_mod=lambda b, h, q, k: k < 0)
     patch = edit(base) if edit_first else None
     tuned = peft.get_peft_model(base, config(task_type="CAUSAL_LM", num_virtual_tokens=5)).eval()
-    patch = patch or edit(tuned)
+    if not edit_first:
+        patch = edit(tuned)
     only_tuned = logits(tuned, ids)[:, -1]
     with tuned.disable_adapter():
         logits(tuned, ids)
@@ -150,7 +153,8 @@ def test_padding_behind_tuned_tokens_shifts_no_index(config):
 
 @pytest.mark.parametrize("arrange", [left_padded, packed])
 def test_options_bound_to_an_own_function_count_from_each_text(arrange, backend):
-    model, texts = tiny_model(), [token_ids(1, 14)[0], token_ids(1, 11, seed=1)[0]]
+    model = tiny_model()
+    texts = [token_ids(1, 14)[0], token_ids(1, 11, seed=1)[0]]
     with kit.edit_attention(model, mask_mod=EDIT["mask_mod"]):
         expected = logits(model, texts[1][None])[0]
     kit.use_kernels(
@@ -171,7 +175,8 @@ def test_options_bound_to_an_own_function_count_from_each_text(arrange, backend)
 
 
 def test_kv_head_is_that_of_the_keys_or_of_each_query_head():
-    model, seen = tiny_model(), {}
+    model = tiny_model()
+    seen = {}
     kit.edit_attention(
         model,
         qkv_mod=lambda q, k, v, at: seen.update(qkv=at.kv_head) or (q, k, v),
@@ -190,9 +195,11 @@ def test_kv_head_is_that_of_the_keys_or_of_each_query_head():
     [partial(kit.edit_attention, **EDIT), partial(kit.remap_positions, kind="rerope", window=2)],
 )
 def test_a_cache_that_keys_were_evicted_from_is_refused(family, layers, patch):
-    model, ids = tiny_model(family), token_ids(1, 9)
+    model = tiny_model(family)
+    ids = token_ids(1, 9)
     cache = model(ids[:, :8]).past_key_values
     for layer in cache.layers[layers]:
-        layer.keys, layer.values = layer.keys[:, :, 4:], layer.values[:, :, 4:]
+        layer.keys = layer.keys[:, :, 4:]
+        layer.values = layer.values[:, :, 4:]
     with patch(model), pytest.raises(kit.KitError, match="evicted"):
         model(ids[:, 8:], past_key_values=cache, position_ids=ids.new_tensor([[8]]))

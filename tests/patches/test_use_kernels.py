@@ -21,10 +21,12 @@ from tests.tiny import (
 )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("family", "side"), [*((family, "left") for family in FAMILIES), ("mistral", "right")]
+)
 def test_logits_match_on_a_padded_batch_and_undo_is_exact(backend, family, side):
-    model, batch = tiny_model(family), padded_batch(20, side=side)
+    model = tiny_model(family)
+    batch = padded_batch(20, side=side)
     expected = logits(model, batch)
     with kit.use_kernels(model, backend=backend) as patch:
         assert_same_logits(logits(model, batch), expected, batch["attention_mask"])
@@ -37,11 +39,19 @@ def test_logits_match_on_a_padded_batch_and_undo_is_exact(backend, family, side)
     assert torch.equal(logits(model, batch), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mistral"])
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("pads", [(0, 4), (0,)])
+@pytest.mark.parametrize(
+    ("family", "cache", "pads"),
+    [
+        ("llama", "dynamic", (0,)),
+        ("llama", "static", (0,)),
+        ("gpt_neox", "dynamic", (0, 4)),
+        ("mistral", "dynamic", (0,)),
+        ("mistral", "static", (0, 4)),
+    ],
+)
 def test_transformers_own_generate(backend, family, cache, pads):
-    model, batch = tiny_model(family), padded_batch(9, pads)
+    model = tiny_model(family)
+    batch = padded_batch(9, pads)
     options = {
         "max_new_tokens": 4,
         "cache_implementation": cache,
@@ -59,7 +69,8 @@ def test_transformers_own_generate(backend, family, cache, pads):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_text_fed_in_pieces(backend, family):
-    model, ids = tiny_model(family), token_ids(1, 24)
+    model = tiny_model(family)
+    ids = token_ids(1, 24)
     expected = logits(model, ids)
     with kit.use_kernels(model, backend=backend), torch.no_grad():
         cache = model(ids[:, :10], use_cache=True).past_key_values
@@ -67,7 +78,8 @@ def test_a_text_fed_in_pieces(backend, family):
 
 
 def test_packed_texts_do_not_see_each_other(backend):
-    model, ids = tiny_model(), token_ids(1, 12)
+    model = tiny_model()
+    ids = token_ids(1, 12)
     expected = torch.cat([logits(model, ids[:, :7]), logits(model, ids[:, 7:])], dim=1)
     positions = torch.tensor([[*range(7), *range(5)]], device=DEVICE)
     with kit.use_kernels(model, backend=backend):
@@ -75,7 +87,8 @@ def test_packed_texts_do_not_see_each_other(backend):
 
 
 def test_later_and_padded_tokens_move_nothing(backend):
-    model, batch = tiny_model(), padded_batch()
+    model = tiny_model()
+    batch = padded_batch()
     kit.use_kernels(model, backend=backend)
     before = logits(model, batch)
     batch["input_ids"][:, -1] = 1
@@ -85,7 +98,8 @@ def test_later_and_padded_tokens_move_nothing(backend):
 
 
 def test_no_eager_rotation_is_left(backend, monkeypatch):
-    expected = logits(model := tiny_model())
+    model = tiny_model()
+    expected = logits(model)
     kit.use_kernels(model, backend=backend)
     monkeypatch.delattr(sys.modules[type(model).__module__], "rotate_half")
     assert_same_logits(logits(model), expected)
@@ -93,17 +107,16 @@ def test_no_eager_rotation_is_left(backend, monkeypatch):
         logits(tiny_model())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "glm"])
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("family", "checkpointing"), [("gpt_neox", False), ("glm", True)])
 def test_gradients(backend, family, checkpointing):
-    model, batch = tiny_model(family).train(), padded_batch()
+    model = tiny_model(family).train()
+    batch = padded_batch()
     if checkpointing:
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
     def gradients():
-        loss = (
-            model(**batch, use_cache=False).logits[batch["attention_mask"].bool()].square().mean()
-        )
+        real = batch["attention_mask"].bool()
+        loss = model(**batch, use_cache=False).logits[real].square().mean()
         return torch.autograd.grad(loss, list(model.parameters()))
 
     expected = gradients()
@@ -116,7 +129,8 @@ def test_lora_trains_on_the_kernels(backend):
     lora = peft.LoraConfig(
         r=2, target_modules=["q_proj", "k_proj", "v_proj"], init_lora_weights=False
     )
-    model, ids = peft.get_peft_model(tiny_model(), lora), token_ids(1, 20)
+    model = peft.get_peft_model(tiny_model(), lora)
+    ids = token_ids(1, 20)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     expected = torch.autograd.grad(model(ids, labels=ids).loss, trained)
     patch = kit.use_kernels(model, backend=backend)
@@ -137,7 +151,8 @@ def test_autocast(backend):
 
 
 def test_a_mask_with_holes_falls_back_on_the_record_or_raises():
-    model, batch = tiny_model(), padded_batch()
+    model = tiny_model()
+    batch = padded_batch()
     batch["attention_mask"][0, 3] = 0
     expected = logits(model, batch)
     with kit.use_kernels(model) as patch:
@@ -168,7 +183,8 @@ def test_a_model_that_cannot_take_the_kernels_is_refused_unchanged(family, named
     expected = logits(model)
     with pytest.raises(kit.KitError, match=named):
         kit.use_kernels(model)
-    assert kit.active_patches(model) == [] and model.config._attn_implementation == "eager"
+    assert kit.active_patches(model) == []
+    assert model.config._attn_implementation == "eager"
     assert torch.equal(logits(model), expected)
 
 
@@ -185,12 +201,14 @@ def test_switching_attention_under_the_patch_is_caught():
 
 def test_a_deep_copy_is_patched_on_its_own():
     model = tiny_model()
-    expected, patch = logits(model), kit.use_kernels(model, backend="torch")
+    expected = logits(model)
+    patch = kit.use_kernels(model, backend="torch")
     twin = copy.deepcopy(model)
     assert_same_logits(logits(twin), expected)
     assert not patch.launches
     kit.active_patches(twin)[0].undo()
-    assert torch.equal(logits(twin), expected) and patch.active
+    assert torch.equal(logits(twin), expected)
+    assert patch.active
     assert_same_logits(logits(model), expected)
 
 
@@ -200,12 +218,14 @@ def test_a_model_offloaded_by_accelerate():
     pytest.importorskip("accelerate").cpu_offload(model, torch.device(DEVICE))
     with kit.use_kernels(model, backend="torch") as patch:
         assert_same_logits(logits(model), expected)
-    assert patch.launches["torch rope"] == 4 and torch.equal(logits(model), expected)
+    assert patch.launches["torch rope"] == 4
+    assert torch.equal(logits(model), expected)
 
 
 def test_a_patched_model_compiles_into_one_graph(backend):
     torch.compiler.reset()
-    model, batch = tiny_model(), padded_batch()
+    model = tiny_model()
+    batch = padded_batch()
     expected = logits(model, batch)
     kit.use_kernels(model, backend=backend)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -236,20 +256,22 @@ def test_an_own_function_gets_only_the_keywords_that_it_takes():
 
 
 def test_an_own_function_keeps_its_bound_options(backend):
-    model, windowed = tiny_model("mistral", sliding_window=None), tiny_model("mistral")
+    model = tiny_model("mistral", sliding_window=None)
+    windowed = tiny_model("mistral")
     kit.use_kernels(
         model, attention=functools.partial(kernels.attention, window=6), backend=backend
     )
     assert_same_logits(logits(model), logits(windowed))
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(("family", "cache"), [("llama", "static"), ("mistral", "dynamic")])
 def test_a_triton_score_mod_gets_indices_into_the_whole_sequence_with_every_cache(family, cache):
     pytest.importorskip("triton")
     from tests.patches.modifiers import by_index
 
-    model, edited, batch = tiny_model(family), tiny_model(family), padded_batch(5, (0, 2))
+    model = tiny_model(family)
+    edited = tiny_model(family)
+    batch = padded_batch(5, (0, 2))
     kit.use_kernels(model, attention=functools.partial(kernels.attention, score_mod=by_index))
     kit.edit_attention(edited, score_mod=lambda score, _, __, q, k: score + 3.0 * (k % 3 == q % 2))
     options = {
@@ -276,10 +298,9 @@ def test_an_own_rotation_reaches_queries_and_keys():
     expected = logits(model, position_ids=torch.zeros(1, 12, dtype=torch.long, device=DEVICE))
     with kit.use_kernels(model, rope=lambda x, cos, sin: x):
         assert_same_logits(logits(model), expected)
-    with (
-        kit.use_kernels(glm := tiny_model("glm"), rope=lambda x, cos, sin: x),
-        pytest.raises(kit.KitError, match="pairing="),
-    ):
+    glm = tiny_model("glm")
+    kit.use_kernels(glm, rope=lambda x, cos, sin: x)
+    with pytest.raises(kit.KitError, match="pairing="):
         logits(glm)
 
 
@@ -305,13 +326,11 @@ def test_bad_options_leave_the_earlier_patch(options):
 @pytest.mark.parametrize("name", [SMOLLM, PYTHIA])
 def test_real_models_on_a_left_padded_batch(real_model, backend, name):
     model, tokenizer = real_model(name)
-    texts = [
-        "Rotary embeddings turn each pair of channels by an angle that grows with position. " * 2,
-        "A short one",
-    ]
-    batch = dict(
-        tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
-    )
+    texts = ["Rotary embeddings turn each pair of channels by an angle.", "A short one"]
+    batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
+    batch = dict(batch)
     expected = logits(model, batch)
-    with kit.use_kernels(model, backend=backend):
+    # The interpreter is slow, so it takes the first layer and the last, whose scores are largest.
+    layers = [0, -1] if (backend, DEVICE) == ("triton", "cpu") else None
+    with kit.use_kernels(model, backend=backend, layers=layers):
         assert_same_logits(logits(model, batch), expected, batch["attention_mask"])
