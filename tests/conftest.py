@@ -22,7 +22,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 SHARED = Path(__file__).parents[2] / "shared"
-# `make test` installs all of these. A rented GPU often has PyTorch, Triton and transformers, and little more.
+# `make test` installs all of these. A rented GPU often has little more than PyTorch, Triton and
+# transformers.
 EXTRAS = (
     "IPython",
     "anywidget",

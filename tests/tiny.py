@@ -182,7 +182,7 @@ def assert_same_logits(got, expected, mask=None):
 
 
 def assert_identical(got, expected):
-    """Bit for bit on a CPU. With a GPU, the two come from different kernels or devices, and differ by rounding."""
+    """Bit for bit on a CPU. With a GPU, two kernels or devices may round differently."""
     if DEVICE == "cpu":
         assert torch.equal(got, expected)
     else:
