@@ -181,8 +181,10 @@ def key_grad_kernel(
 
     Scores are [keys, queries] here, so that no result needs a transpose.
     """
-    key = tl.program_id(0) * BLOCK_K
-    kv_head = tl.program_id(1)
+    # The first keys are seen by the most queries, so their tiles start first, for every head.
+    rank = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    key = rank // tl.num_programs(1) * BLOCK_K
+    kv_head = rank % tl.num_programs(1)
     batch = tl.program_id(2)
     keys = key + tl.arange(0, BLOCK_K)
     exists = keys < k_len

@@ -13,6 +13,7 @@ from kit.kernels.launch import (
     HAS_TRITON,
     NO_C_COMPILER,
     NO_EDITS,
+    SETTINGS,
     Edits,
     capability,
     lacks_c_compiler,
@@ -33,6 +34,11 @@ BACKENDS = ("auto", "triton", "torch")
 MAX_HEAD_DIM = 256
 MAX_BATCH = 65_535  # CUDA's limit on the last axis of a grid
 PAIRINGS = ("halves", "adjacent")
+# cuDNN builds a plan for each new shape, which takes far longer than one pass gains from it. So
+# "auto" gives it only the round lengths at which people train and evaluate, since those come again.
+CUDNN_SHORTEST = 1024
+CUDNN_LENGTH_STEP = 512
+CUDNN_HEAD_DIMS = (64, 128)
 
 
 def resolve_backend(backend: str, x: Tensor, *, bound_by_memory: bool = False) -> str:
@@ -261,13 +267,36 @@ def _attend(
     on_triton = _runs_on_triton(backend, widest, cos, sin, bound_by_memory=decoding)
     if q.numel() == 0 or k.numel() == 0:
         return reference.attention(q, k, v, sinks=options.sinks, return_lse=True)
-    if on_triton:
+    may_choose = on_triton and backend == "auto" and edits is NO_EDITS
+    left_to_cudnn = may_choose and _sdpa_calls_cudnn(q.device) and _suits_cudnn(q, v, options)
+    if on_triton and not left_to_cudnn:
         return ops.attention(q, k, v, options, edits)
     if cos is not None and sin is not None:
-        q = rope(q, cos, sin, pairing=options.pairing, backend="torch")
+        q = rope(q, cos, sin, pairing=options.pairing, backend="triton" if on_triton else "torch")
     tally("torch attention")
     with without_autocast(q):
         return sdpa_attention(q, k, v, options)
+
+
+def _suits_cudnn(q: Tensor, v: Tensor, options: Options) -> bool:
+    """Whether this is plain causal prefill, of a shape at which cuDNN beats the Triton kernel."""
+    changes = (options.spans, options.window, options.softcap, options.sinks, options.score_mod)
+    if any(change is not None for change in changes) or options.return_lse or not options.causal:
+        return False
+    _, _, length, head_dim = q.shape
+    _, _, k_len, v_dim = v.shape
+    if k_len != length or v_dim != head_dim or head_dim not in CUDNN_HEAD_DIMS:
+        return False
+    return length >= CUDNN_SHORTEST and length % CUDNN_LENGTH_STEP == 0
+
+
+@torch.compiler.assume_constant_result
+def _sdpa_calls_cudnn(device: torch.device) -> bool:
+    """As it does on sm_90. The workbench, when it sets tiles or a target, is asking for Triton."""
+    settings = SETTINGS.get()
+    if settings.tiles is not None or settings.target is not None:
+        return False
+    return capability(device) == 90 and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _autocast(x: Tensor, device: torch.device) -> Tensor:

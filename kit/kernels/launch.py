@@ -5,11 +5,11 @@ import os
 import shutil
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -32,6 +32,8 @@ NO_C_COMPILER = (
 # A custom op takes only tensors and numbers, so any other value reaches it as an index into this
 # list. Entries stay, since a compiled graph may hold an index for as long as it likes.
 HANDLES: list[Any] = [None]
+# The variants of kernels that did not fit their GPU with the table's stages, and how many do fit.
+_STAGES_THAT_FIT: dict[tuple[Hashable, ...], int] = {}
 
 
 def new_handle(value: "Edits | JITFunction") -> int:
@@ -141,6 +143,11 @@ def tally(name: str) -> None:
 @torch.compiler.assume_constant_result
 def capability(device: torch.device) -> int:
     """90 for sm_90."""
+    return _capability(device)
+
+
+@cache
+def _capability(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
@@ -185,8 +192,43 @@ def launch(
         if settings.edited is not None:
             settings.edited.update(settings.edits.functions)
     with torch.cuda.device(first.device) if first.is_cuda else triton_internals().interpreting():
-        kernel[grid](first, *args, **kwargs, enable_fp_fusion=True)
+        run = partial(kernel[grid], first, *args, **kwargs, enable_fp_fusion=True)
+        stages = kwargs.get("num_stages")
+        # Tiles that were asked for run as they are, or a sweep would time others in their name.
+        if isinstance(stages, int) and settings.tiles is None:
+            _run_with_stages_that_fit(run, stages, _variant(kernel, first, kwargs), name)
+        else:
+            run()
     tally(name)
+
+
+def _variant(
+    kernel: "JITFunction", first: Tensor, kwargs: Mapping[str, object]
+) -> tuple[Hashable, ...]:
+    """What decides how much shared memory a launch needs, apart from its stages."""
+    score_mod = getattr(kwargs.get("SCORE_MOD"), "fn", None)
+    sizes = map(kwargs.get, ("BLOCK_Q", "BLOCK_K", "BLOCK_D", "BLOCK_V"))
+    return kernel.fn, score_mod, first.device, first.dtype, *sizes
+
+
+def _run_with_stages_that_fit(
+    run: partial[object], stages: int, variant: tuple[Hashable, ...], name: str
+) -> None:
+    """Each stage buffers all that the loop loads, and a score_mod's table adds a tile to that."""
+    stages = _STAGES_THAT_FIT.get(variant, stages)
+    while True:
+        try:
+            run(num_stages=stages)
+            return
+        except triton_internals().OutOfResources as error:  # it is raised before anything runs
+            if stages == 1:
+                raise KitError(
+                    f"The {name} kernel does not fit this GPU even with one stage: it needs "
+                    f"{error.required:,} of {error.name}, and the limit is {error.limit:,}. Read "
+                    "fewer tables in the score_mod, or pass smaller tiles to attention_with."
+                ) from error
+        stages -= 1
+        _STAGES_THAT_FIT[variant] = stages
 
 
 @torch.compiler.assume_constant_result

@@ -1,14 +1,15 @@
-"""The Triton launchers as torch custom ops, for autograd and `torch.compile`.
+"""The Triton launchers, made known to autograd and to `torch.compile`.
 
-A plain call without gradients goes straight to the launcher: a decode step is short enough to feel
-the dispatcher. An op takes only tensors and numbers, so edits and score modifiers reach it as
-handles.
+Only `torch.compile` goes through the ops, whose wrapper takes longer than a short kernel. Any other
+call goes straight to the launcher, inside an `autograd.Function` if it needs gradients. An op takes
+only tensors and numbers, so edits and score modifiers reach it as handles.
 """
 
 import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import FunctionType
 from typing import Protocol
 
@@ -42,6 +43,7 @@ _PACKED_SCHEMA = (
     "Tensor? spans, Tensor? cos, Tensor? sin, Tensor? sinks, str pairing, bool causal, "
     "SymInt? window, SymInt prefix, float scale, float? softcap, bool return_lse"
 )
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor]  # of q, k and v, and delta
 _HANDLES_BY_SOURCE: dict[Callable[..., object], int] = {}
 
 
@@ -58,10 +60,10 @@ class _Context(Protocol):
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, edits: Edits) -> Tensor:
-    if needs_gradient(x) or torch.compiler.is_compiling():
-        return _rope_op(x, cos, sin, pairing, False, edits.handle)
-    with _running(edits):
-        return launch_rope(x, cos, sin, pairing, inverse=False)
+    arguments = x, cos, sin, pairing, False, edits.handle
+    if torch.compiler.is_compiling():
+        return _rope_op(*arguments)
+    return _Rope.apply(*arguments) if needs_gradient(x) else _rotate(*arguments)
 
 
 def attention(
@@ -69,8 +71,10 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and its log-sum-exp if `options` ask for it."""
     training = needs_gradient(q, k, v, options.sinks)
-    if training or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         out, lse = _attention_op(q, k, v, training, *_pack(options, edits))
+    elif training:
+        out, lse = _Attention.apply(q, k, v, training, *_pack(options, edits))
     else:
         out, lse = _forward(q, k, v, options, edits, training)
     if not options.return_lse:
@@ -138,10 +142,7 @@ def _handle_of_source(function: Callable[..., object]) -> int:
     return _HANDLES_BY_SOURCE[function]
 
 
-@torch.library.custom_op("kit::rope", mutates_args=())
-def _rope_op(
-    x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, edits: int
-) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, inverse: bool, edits: int) -> Tensor:
     with _running(HANDLES[edits]):
         return launch_rope(x, cos, sin, pairing, inverse)
 
@@ -155,24 +156,34 @@ def _save_rope(
     ctx.settings = SETTINGS.get()
 
 
-def _rope_gradient(ctx: _Context, d_out: Tensor) -> tuple[Tensor | None, ...]:
+def _rope_gradient(
+    rotate: Callable[..., Tensor], ctx: _Context, d_out: Tensor
+) -> tuple[Tensor | None, ...]:
     cos, sin = ctx.saved_tensors
     pairing, inverse, edits = ctx.rotation
     with launch_settings(**vars(ctx.settings)):
-        d_x = _rope_op(d_out, cos, sin, pairing, not inverse, edits)
+        d_x = rotate(d_out, cos, sin, pairing, not inverse, edits)
     return d_x, None, None, None, None, None
 
 
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, *inputs: *tuple[Tensor, Tensor, Tensor, str, bool, int]) -> Tensor:
+        out = _rotate(*inputs)
+        _save_rope(ctx, inputs, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: _Context, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return _rope_gradient(_Rope.apply, ctx, d_out)
+
+
+_rope_op = torch.library.custom_op("kit::rope", _rotate, mutates_args=())
 _rope_op.register_fake(lambda x, *_: torch.empty_like(x))
-_rope_op.register_autograd(_rope_gradient, setup_context=_save_rope)
+_rope_op.register_autograd(partial(_rope_gradient, _rope_op), setup_context=_save_rope)
 
 
-@torch.library.custom_op(
-    "kit::attention",
-    mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, bool training, {_PACKED_SCHEMA}) -> (Tensor, Tensor)",
-)
-def _attention_op(q: Tensor, k: Tensor, v: Tensor, training: bool, *packed: *Packed) -> Attended:
+def _attend(q: Tensor, k: Tensor, v: Tensor, training: bool, *packed: *Packed) -> Attended:
     """The second result is the base-2 log-sum-exp. It is left unwritten if nothing needs it."""
     options, edits = _unpack(packed)
     out, lse = _forward(q, k, v, options, edits, training)
@@ -185,13 +196,7 @@ def _empty_lse(q: Tensor) -> Tensor:
     return q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "kit::attention_backward",
-    mutates_args=(),
-    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, "
-    f"{_PACKED_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-)
-def _attention_backward_op(
+def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -200,7 +205,7 @@ def _attention_backward_op(
     d_out: Tensor,
     d_lse: Tensor | None,
     *packed: *Packed,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Gradients:
     options, edits = _unpack(packed)
     # These are raised here because torch.compile traces the backward pass even if it never runs.
     if options.score_mod is not None and options.score_mod_grad is None:
@@ -232,7 +237,7 @@ def _save_attention(
 
 
 def _attention_gradient(
-    ctx: _Context, d_out: Tensor, d_lse: Tensor | None
+    backward: Callable[..., Gradients], ctx: _Context, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Tensor | list[None] | None, ...]:
     q, k, v, out, lse, spans, cos, sin, sinks, *extra = ctx.saved_tensors
     plain: tuple[Plain, ...] = (spans, cos, sin, sinks, *ctx.scalars)
@@ -242,7 +247,7 @@ def _attention_gradient(
     if not options.return_lse:
         d_lse = None
     with launch_settings(**vars(ctx.settings)):
-        d_q, d_k, d_v, delta = _attention_backward_op(q, k, v, out, lse, d_out, d_lse, *packed)
+        d_q, d_k, d_v, delta = backward(q, k, v, out, lse, d_out, d_lse, *packed)
 
     # Autograd wants an entry for each argument of the op, and for each tensor in `extra`.
     d_sinks = None if sinks is None else _sinks_gradient(sinks, lse, delta)
@@ -259,8 +264,38 @@ def _sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return -(weights * delta).sum(dim=(0, 2)).to(sinks.dtype)
 
 
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, *inputs: *tuple[Tensor, Tensor, Tensor, bool, *Packed]) -> Attended:
+        output = _attend(*inputs)
+        _save_attention(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: _Context, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+        # Under `create_graph`, the op raises for a second derivative. The launcher would give zero.
+        backward = _attention_backward_op if torch.is_grad_enabled() else _backward
+        gradients = _attention_gradient(backward, ctx, d_out, d_lse)
+        return tuple(None if isinstance(one, list) else one for one in gradients)
+
+
+_attention_op = torch.library.custom_op(
+    "kit::attention",
+    _attend,
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, bool training, {_PACKED_SCHEMA}) -> (Tensor, Tensor)",
+)
+_attention_backward_op = torch.library.custom_op(
+    "kit::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, "
+    f"{_PACKED_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
 _attention_op.register_fake(lambda q, k, v, *_: (empty_output(q, v), _empty_lse(q)))
 _attention_backward_op.register_fake(
     lambda q, k, v, out, lse, *_: tuple(map(torch.empty_like, (q, k, v, lse)))
 )
-_attention_op.register_autograd(_attention_gradient, setup_context=_save_attention)
+_attention_op.register_autograd(
+    partial(_attention_gradient, _attention_backward_op), setup_context=_save_attention
+)

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 import kit
-from kit.kernels import sdpa
+from kit.kernels import launch, sdpa
 from kit.kernels.sdpa import has_fused_kernel
 from kit.model import layers
 from tests.tiny import DEVICE, padded_batch, tiny_model, tiny_tokenizer, token_ids
@@ -68,7 +68,7 @@ def on_pretend_gpu(monkeypatch, capability):
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
+    monkeypatch.setattr(launch, "_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(sdpa, "_cuda_efficient", watching.efficient)
     for module in (sdpa, layers):
