@@ -1,7 +1,7 @@
 """Everything in the kit that relies on what transformers, torch or accelerate do not document.
 
 `tests/test_internals.py` has a test for each name here, so an upgrade that breaks one says which.
-The same for Triton is in `kernels/triton_internals.py`.
+The same for Triton is in `kernels/triton_internals`.
 """
 
 import copy

@@ -48,10 +48,12 @@ class KernelChoice:
     own_attention: Callable[..., Tensor] | None = None
     own_rope: Callable[..., Tensor] | None = None
     launches: Counter[str] = field(default_factory=Counter)
+    layer: int = 0
 
     def __post_init__(self) -> None:
         attention = self.own_attention or kernels.attention
         self._attention_takes = accepted(attention, KEYWORDS)
+        self._attention_takes |= {"layer"} & parameters_of(attention).keys()  # only by name
         self._rope_takes = accepted(self.own_rope or kernels.rope, KEYWORDS)
         self._rope_needs = set() if self.pairing == "halves" else {"pairing"}
 
@@ -137,8 +139,9 @@ class KernelChoice:
         keywords: Mapping[str, object],
     ) -> Tensor:
         """Call a user's function with those of `keywords` that it takes, and that are set."""
+        keywords = {**keywords, "layer": self.layer}
         if self.backend != "auto":
-            keywords = {**keywords, "backend": self.backend}
+            keywords["backend"] = self.backend
         given = {name: value for name, value in keywords.items() if value is not None}
         taken = {name: value for name, value in given.items() if name in takes}
         tally(f"own {name_of(function)}")

@@ -68,7 +68,7 @@ class KernelPatch(Patch):
             model,
             attributes=[] if rotation is None else rotation_attributes(layers, chosen, rotation),
             steps=steps,
-            kernels=[(layer.attention, chosen) for layer in layers],
+            kernels=[(layer.attention, replace(chosen, layer=layer.index)) for layer in layers],
             unsaved=own is not None or chosen.own_rope is not None,
             details=details,
         )
@@ -116,7 +116,7 @@ def use_kernels(
         backend: "triton", "torch", or "auto", which takes Triton where it suits the GPU and the
             dtype. On a CPU, "triton" is interpreted, which is slow.
         attention: Your own function in place of `kit.kernels.attention`, in Triton or PyTorch. It
-            is passed only the keywords that it takes.
+            is passed only the keywords that it takes, and the layer's number if it names `layer`.
         rope: The same, in place of `kit.kernels.rope`.
         layers: The index of a layer, or several. By default, all that have attention.
 

@@ -4,6 +4,7 @@ import importlib
 import inspect
 from collections.abc import Iterable, Mapping
 from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from kit.errors import KitError
@@ -69,6 +70,8 @@ def build_edits(given: Functions, tiles: Tiles | None) -> Edits:
                 kernels[launch_name] = kernel
     for name, function in functions.items():
         _check_parameters(name, function)
+    if "sees" in functions and "plan_walk" not in functions:
+        _edited_masks().check_only_hides(functions["sees"])
 
     decodes = "decode_kernel" in given or "prefill_kernel" not in given
     return Edits(functions, kernels, tiles, decodes, _is_differentiable(given, reach))
@@ -91,12 +94,16 @@ def _rebuild(
             callees[used], further = _rebuild(used, callee, given)
             reached |= further
 
-    shortcut = "queries_that_see_all"
-    if "sees" in given and shortcut in callees and shortcut not in given:
-        callees[shortcut] = importlib.import_module("kit.workbench.shims").no_query_sees_all
+    if "sees" in reached:
+        callees = _edited_masks().masking_every_tile(callees)
     if reached:
         function = triton_internals().with_globals(function, callees)
     return function, reached
+
+
+def _edited_masks() -> ModuleType:
+    """It imports Triton, so it is loaded only when it is needed."""
+    return importlib.import_module("kit.workbench.edited_masks")
 
 
 def _is_differentiable(given: Functions, reach: Mapping[str, set[str]]) -> bool:

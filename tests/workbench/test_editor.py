@@ -129,17 +129,22 @@ def test_another_edit_does_not_make_an_edited_forward_kernel_differentiable(run_
         function(*trainable_heads()).sum().backward()
 
 
-def test_an_edited_mask_reaches_every_tile_of_the_backward_pass(run_cell):
+def test_an_edited_mask_holds_on_every_tile_in_both_passes(run_cell):
     def only_even_keys(score, batch, head, position, key):
         return score.masked_fill(key % 2 == 1, -torch.inf)
 
-    run_cell(edited("plan_walk", "clear_begin, clear_end, end, tl", "begin, begin, end, tl"))
     after_first = "(keys >= first[:, None])"
     cell = run_cell(edited("sees", after_first, f"{after_first} & (keys % 2 == 0)"))
     tiles = workbench.Tiles(16, 16)
-    function = workbench.attention_with(cell["sees"], cell["plan_walk"], tiles=tiles)
+    function = workbench.attention_with(cell["sees"], tiles=tiles)
     inputs = trainable_heads(q_heads=1, q_len=50)
     assert_same_gradients(function(*inputs), reference(*inputs, score_mod=only_even_keys), inputs)
+
+
+@pytest.mark.parametrize("shown", ["keys % 64 == 0", "keys == stop[:, None]"])
+def test_an_edited_mask_that_shows_keys_in_unvisited_tiles_is_refused(run_cell, shown):
+    with pytest.raises(kit.KitError, match="visible_keys"):
+        run_cell(edited("sees", "return (", f"return ({shown}) | ("))
 
 
 def test_an_edited_kernel_reads_extra_and_passes_through_torch_compile(run_cell):

@@ -36,6 +36,24 @@ def test_right_kernels_do_not_diverge_and_an_earlier_patch_returns(backend, dtyp
     assert not patch.launches
 
 
+def test_only_a_function_that_names_layer_is_given_it():
+    seen = []
+
+    def named(q, k, v, layer):
+        seen.append(layer)
+        return kernels.attention(q, k, v)
+
+    def unnamed(q, k, v, **options):
+        seen.append(options.get("layer"))
+        return kernels.attention(q, k, v)
+
+    model = tiny_model(num_hidden_layers=3)
+    for function in (named, unnamed):
+        with kit.use_kernels(model, attention=function, layers=[0, 2]):
+            logits(model, token_ids(1, 5))
+    assert seen == [0, 2, None, None]
+
+
 def test_nan_diverges():
     result = workbench.trial(tiny_model(), token_ids(1, 8), attention=lambda q, k, v: q * torch.nan)
     assert result.first_diverging_layer == 0
