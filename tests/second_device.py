@@ -292,6 +292,9 @@ PATCHES = {
     "use_kernels": kit.use_kernels,
     "scale_rope": partial(kit.scale_rope, kind="dynamic", factor=2),
     "remap_positions": partial(kit.remap_positions, kind="rerope", window=4),
+    "remap_positions, by a function": partial(
+        kit.remap_positions, kind=lambda q, k, at: (q / (1 + at.head), k / (1 + at.head)), window=2
+    ),
     "edit_attention": partial(kit.edit_attention, mask_mod=lambda b, h, i, j: i - j < 5),
     "edit_attention, in every step": edited,
     "ablate_heads": partial(kit.ablate_heads, heads=[(0, 1), (1, 2)]),

@@ -140,8 +140,8 @@ RESULTS = {
         Result(
             "`explain_rope`, whose table ends in a `stretch, label` column for each scaling",
             "rope_tools.explain_rope:RopeExplanation",
-            "table pairs decay distances plot plot_wavelengths plot_stretch plot_decay "
-            "plot_distances",
+            "table pairs decay distances longest plot plot_wavelengths plot_stretch plot_decay "
+            "plot_distances plot_longest",
             {"table": "wavelength trained_turns full_turn"},
         ),
         Result(

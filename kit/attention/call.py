@@ -24,10 +24,11 @@ FEWEST_ROWS = 64  # in a band
 FEWEST_READ = 8  # a product with fewer rows sums in another order, and so rounds otherwise
 SCRAMBLER = 2_654_435_761  # the prime nearest to 2**32 over the golden ratio
 EDIT_CHANGED = (
-    "A function given to edit_attention no longer returns what it did in the forward pass. It "
-    "draws random numbers, or reads a variable or a tensor that has changed since. Bind the value "
-    "when you make the function, as in `lambda b, h, q, k, window=window: q - k < window`. For a "
-    "tensor, bind `table=table.detach().clone()`, and draw any noise beforehand into such a table."
+    "A function given to edit_attention or remap_positions no longer returns what it did in the "
+    "forward pass. It draws random numbers, or reads a variable or a tensor that has changed "
+    "since. Bind the value when you make the function, as in "
+    "`lambda b, h, q, k, window=window: q - k < window`. For a tensor, bind "
+    "`table=table.detach().clone()`, and draw any noise beforehand into such a table."
 )
 ALL = slice(None)
 
@@ -42,6 +43,9 @@ class Part:
     window: int | None = None  # counts back from the last key, even a static cache's empty one
     prefix: int = 0
     bias: Tensor | None = None  # [B or 1, H or 1, Tq]: added to all of a query's scores here
+    # How much further than the model a remapping has rotated q, and the text's k. Each broadcasts
+    # to [B, heads, T, pairs]. They are only a record, for `pair_scores`.
+    angles: tuple[Tensor, Tensor] | None = None
 
 
 class PartChanges(TypedDict, total=False):
@@ -112,6 +116,7 @@ class AttentionCall:
     # A mask that spans cannot hold, [B or 1, H or 1, Tq, Tk]: bool, or floats to add.
     dense_mask: Tensor | None = None
     prefix: int = 0  # how many tuned keys come ahead of the text's
+    kv_copies: int = 1  # how often K and V hold each of the model's KV heads
 
     # Indices in the whole sequence.
     q_start: int | Tensor = 0  # of the first query
@@ -157,6 +162,7 @@ class AttentionCall:
         return self.q.shape[1] // self.k.shape[1]
 
     def kv_head(self, head: int) -> int:
+        """Its place in this call's K and V. The model's own number is that over `kv_copies`."""
         return head // self.group
 
     def with_parts(self, **changes: Unpack[PartChanges]) -> "AttentionCall":
@@ -240,7 +246,8 @@ class AttentionCall:
         keys = (self._key_indices(band) - self.prefix).clamp(min=0)
         q_idx = self.text.queries[rows, None, band.queries, None]
         kv_idx = self.text.keys[rows, None, None, keys]
-        return At(self.layer, batch, head, q_idx, kv_idx, kv_head=head // self.group)
+        kv_head = head // (self.group * self.kv_copies)
+        return At(self.layer, batch, head, q_idx, kv_idx, kv_head)
 
     def seen_by_model(self, part: Part, band: Band, first: int = 0) -> Tensor:
         """Which of the band's keys, from `first` on, the model lets each query see.

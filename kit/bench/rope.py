@@ -6,10 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from kit.bench.costs import Task, baseline, costs_of, describe_method, forward_pass, memory_power
+from kit.bench.costs import (
+    Cost,
+    Task,
+    baseline,
+    costs_of,
+    describe_method,
+    forward_pass,
+    memory_power,
+)
 from kit.bench.models import PYTHIA, SMOLLM, Pythia, is_available, needs_random_weights
 from kit.bench.results import Goal, Options, Results, in_rounds
 from kit.evaluation.compare_methods import compare_methods
@@ -21,10 +29,13 @@ from kit.evaluation.passkey import passkey
 from kit.loading.load import load
 from kit.model.changes import entered
 from kit.patches.remap_positions import remap_positions
+from kit.rope.position_mod import PositionAt, Positions
 from kit.rope.remapping import REMAPPINGS
 from kit.rope_tools.fit_rope import fit_rope
 
 CONTROL_LENGTH = 512
+# Each window for a `position_mod`, and the most that a pass may then take, in plain passes.
+WINDOW_GOALS = {0: 1.15, 1024: 1.5}
 
 
 @dataclass(frozen=True)
@@ -87,22 +98,34 @@ def measure(options: Options) -> Results:
     return Results(costs.method, tables, goals)
 
 
+def measure_functions(options: Options) -> Results:
+    """Only the cost of a `position_mod`, which `measure` gives among much else."""
+    random_weights = needs_random_weights(PYTHIA, options)
+    length = options.goal_length
+    costs = costs_of([baseline(length), *_function_tasks(length)], random_weights)
+    plain, *by_function = costs
+    goals = _function_goals(plain, by_function)
+    return Results(describe_method(random_weights), {"costs": pd.DataFrame(costs)}, goals)
+
+
 def _measure_costs(length: int, random_weights: bool) -> Results:
     tasks = [
         Task("transformers loss", _transformers_loss, length),
         Task("loss by position", _loss_by_position, length),
         baseline(length),
+        *_function_tasks(length),
         *(_remapped(kind, length) for kind in REMAPPINGS),
         _remapped("rerope", 2 * length),
     ]
     costs = costs_of(tasks, random_weights)
-    stock, ours, plain, *remapped, longer = costs
+    stock, ours, plain, without_window, with_window, *remapped, longer = costs
 
     slowest = max(cost.seconds for cost in remapped)
     goals = [
         Goal(f"peak memory of loss_by_position in GB, {length:,} tokens", ours.peak_gb, 2),
         Goal("the same / transformers' loss", ours.peak_gb / stock.peak_gb, 1),
         Goal("slowest remapped pass / plain pass", slowest / plain.seconds, 1.5),
+        *_function_goals(plain, [without_window, with_window]),
     ]
     shorter = next(cost for cost in remapped if cost.task == longer.task)
     power = memory_power(shorter, longer)
@@ -127,6 +150,33 @@ def _remapped(kind: str, length: int) -> Task:
 def _remapped_pass(kind: str, pythia: Pythia) -> None:
     with remap_positions(pythia.model, kind, length=pythia.ids.shape[1]):
         forward_pass(pythia)
+
+
+def _function_tasks(length: int) -> list[Task]:
+    return [
+        Task(
+            f"forward pass, position_mod, window {window}", partial(_function_pass, window), length
+        )
+        for window in WINDOW_GOALS
+    ]
+
+
+def _function_goals(plain: Cost, costs: list[Cost]) -> list[Goal]:
+    return [
+        Goal(f"position_mod with window={window} / plain pass", cost.seconds / plain.seconds, limit)
+        for cost, (window, limit) in zip(costs, WINDOW_GOALS.items(), strict=True)
+    ]
+
+
+def _function_pass(window: int, pythia: Pythia) -> None:
+    with remap_positions(pythia.model, _by_head_and_pair, window):
+        forward_pass(pythia)
+
+
+def _by_head_and_pair(q_pos: Tensor, k_pos: Tensor, at: PositionAt) -> Positions:
+    """The costliest shape of rule: every head and pair has angles of its own."""
+    factor = 4 + (at.head + at.pair) / 8
+    return q_pos / factor, k_pos / factor
 
 
 def run_study(study: Study) -> tuple[pd.DataFrame, float]:

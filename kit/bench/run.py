@@ -34,6 +34,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "attribute": _repeated(attention.measure_attribution),
     "layer": attention.measure_one_layer,
     "rope": rope.measure,
+    "positions": _repeated(rope.measure_functions),
     "convert": _repeated(loading.measure_convert),
     "generate": generate.measure,
     "train": _repeated(train.measure),

@@ -3,17 +3,19 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from kit.errors import KitError, check_choice
-from kit.kernels.user_functions import parameters_of
+from kit.kernels.user_functions import name_of, parameters_of
 from kit.model.changes import entered
 from kit.model.parts import find_decoder
 from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, Patch, active_patches, suspended
-from kit.patches.remap_positions import remap_patch
+from kit.patches.remap_positions import remap_patch, remap_positions
 from kit.patches.scale_rope import rope_patch
+from kit.rope.position_mod import PositionMod, takes
 from kit.rope.remapping import REMAPPINGS, describe_remapping
 from kit.rope.spec import KINDS, describe_scaling
 
@@ -30,8 +32,23 @@ class Fit(Protocol):
     def options(self) -> RopeOptions: ...
 
 
+@dataclass(frozen=True)
+class Scheme:
+    """A `position_mod` as a method, with its keywords of `remap_positions`."""
+
+    position_mod: PositionMod
+    options: RopeOptions
+
+    def __post_init__(self) -> None:
+        for name in self.options:
+            check_choice("A keyword of a position_mod", name, ("window", "reads_ahead", "length"))
+
+    def __call__(self, model: nn.Module) -> Patch:
+        return remap_positions(model, self.position_mod, **self.options)
+
+
 # The ways in which a user may write one method, and several.
-Entry = str | tuple[str, float | RopeOptions] | Fit | Method | None
+Entry = str | tuple[str | PositionMod, float | RopeOptions] | PositionMod | Fit | Method | None
 Entries = Entry | Sequence[Entry] | Mapping[str, Entry]
 
 
@@ -54,11 +71,30 @@ def named_methods(methods: Entries, length: int) -> dict[str, Method]:
 
 def _labelled(methods: Entries) -> list[tuple[str | None, object]]:
     """Each entry, still unchecked, after the label that the user gave it or None."""
-    if isinstance(methods, Mapping) and not isinstance(methods.get("kind"), str):
+    if isinstance(methods, Mapping) and not _is_one_method(methods):
         return list(methods.items())
     if isinstance(methods, list | tuple):
         return [(None, entry) for entry in methods]
     return [(None, methods)]
+
+
+def _is_one_method(methods: Mapping[str, object]) -> bool:
+    return isinstance(methods.get("kind"), str) or _as_scheme(methods) is not None
+
+
+def _as_scheme(entry: object) -> Scheme | None:
+    """A `position_mod` may come alone, with its window, or among its keywords."""
+    if callable(entry):
+        return Scheme(entry, {}) if takes(entry, 3) and not takes(entry, 2) else None
+    if isinstance(entry, Mapping):
+        options = dict(entry)
+        function = options.pop("position_mod" if "position_mod" in options else "kind", None)
+    elif isinstance(entry, list | tuple) and len(entry) == 2:
+        function, given = entry
+        options = dict(given) if isinstance(given, Mapping) else {"window": given}
+    else:
+        return None
+    return Scheme(function, options) if callable(function) else None
 
 
 def _as_method(entry: object, label: str | None, length: int, number: int) -> tuple[str, Method]:
@@ -70,6 +106,10 @@ def _as_method(entry: object, label: str | None, length: int, number: int) -> tu
             )
         case object(options=Mapping() as fitted):
             return "fitted", dict(fitted)
+    scheme = _as_scheme(entry)
+    if scheme is not None:
+        name = name_of(scheme.position_mod).replace("<lambda>", f"function {number}")
+        return describe_remapping(name, **scheme.options), scheme
     if callable(entry):
         name = getattr(entry, "__name__", "<lambda>")
         return name.replace("<lambda>", f"function {number}"), entry

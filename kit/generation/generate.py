@@ -45,7 +45,7 @@ from kit.model.parts import cache_keyword, find_decoder, find_outer, hidden_dtyp
 from kit.model.rope import exact_rope_attributes, rope_kinds
 from kit.model.run_once import on_kit_attention
 from kit.model.tokens import check_length, position_limit
-from kit.patches.remap_positions import active_remapping
+from kit.patches.remap_positions import remapped_reach
 from kit.rope.from_config import lengths_of, supported_length
 
 NEW_TOKENS = 64
@@ -213,8 +213,7 @@ def _within_the_models_length(model: nn.Module, width: int, count: int) -> int:
         )
         return room
 
-    remapped = getattr(active_remapping(model), "reach", 0)
-    supported = max(supported_length(find_decoder(model).config), remapped)
+    supported = max(supported_length(find_decoder(model).config), remapped_reach(model))
     if width + count > supported:
         warn_user(
             f"{width:,} prompt tokens and up to {count:,} new ones run past the {supported:,} that "

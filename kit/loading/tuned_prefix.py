@@ -56,7 +56,9 @@ class TunedPrefix:
 
 
 def _prefixed(prefix: Tensor, x: Tensor) -> Tensor:
-    return torch.cat([prefix.to(x.dtype).expand(len(x), -1, -1, -1), x], dim=2)
+    """A remapping may have given `x` a copy of each KV head for each of its query heads."""
+    prefix = prefix.to(x.dtype).repeat_interleave(x.shape[1] // len(prefix), dim=0)
+    return torch.cat([prefix.expand(len(x), -1, -1, -1), x], dim=2)
 
 
 def read_prefix(source: PathLike, token: str | bool | None) -> dict[str, Tensor]:

@@ -1,108 +1,49 @@
-"""`remap_positions`: keep short distances, and map long ones into the trained range."""
+"""`remap_positions`: choose where queries and keys stand when RoPE rotates them."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import torch
 from torch import Tensor, nn
 
-from kit.attention.call import AttentionCall, Part, Stage
-from kit.attention.interface import attention_state
-from kit.attention.kernel_choice import NO_HOLES
-from kit.attention.texts import own_slots, position_jumps, text_starts
-from kit.errors import KitError
+from kit.attention.call import Step
+from kit.errors import KitError, check_flag, check_integer
+from kit.kernels.user_functions import name_of
 from kit.model.changes import all_or_nothing
 from kit.model.layers import Layer, attention_layers
-from kit.model.parts import find_decoder
-from kit.model.rope import follows_length, model_rope
+from kit.model.parts import find_decoder, layer_stack
+from kit.model.rope import model_rope
+from kit.patches.passes import Pass, Passes
 from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, Patch, active_patches, undo_named
-from kit.rope.remapping import Remapping, new_remapping
-
-
-@dataclass(frozen=True)
-class Remap:
-    """Splits a call into a near part, as it was, and a far part at other positions.
-
-    Rotations add, so the far part rotates the model's own q and k by the change in position. A
-    cache therefore keeps its ordinary keys. `windowed` says that the layer has a sliding window or
-    chunks of its own.
-    """
-
-    remapping: Remapping
-    layer: Layer
-    windowed: bool
-    stage = Stage.POSITIONS
-    needs_whole_cache = True
-
-    @property
-    def stays_eager(self) -> bool:
-        return follows_length(self.layer.rope)
-
-    def __call__(self, module: nn.Module, call: AttentionCall) -> AttentionCall:
-        _check_supported(module, call)
-        remapping = self.remapping
-        (part,) = call.parts
-        # Each query's own slot among the keys, and the keys that the model lets it see. All three
-        # are [B or 1, H or 1, Tq].
-        own = own_slots(call)[None, None]
-        if part.spans is None:
-            first, stop = torch.zeros_like(own), own + 1
-        else:
-            first, stop = part.spans.unbind(dim=-1)
-        _check_positions(call, own, first, stop)
-        if call.k.shape[2] <= remapping.window:
-            return call
-
-        origins = text_starts(call)
-        near_start = (own - remapping.window + 1).clamp(first, stop)
-        far_stop = near_start
-        if remapping.kind == "sinks":
-            far_stop = self._end_of_sinks(origins).clamp(first, near_start)
-        near = replace(part, spans=_spans(near_start, stop))
-        far = Part(*self._moved(call, own[0], origins), _spans(first, far_stop))
-        if remapping.damping:
-            excess = (far_stop - first) / (remapping.trained_length - remapping.window)
-            far = replace(far, bias=-remapping.damping * excess.clamp(min=1).log())
-        return replace(call, parts=(near, far))
-
-    def _end_of_sinks(self, origins: Tensor) -> Tensor:
-        """The slot after each text's first tokens, which the kind "sinks" keeps in view."""
-        if not self.windowed:  # a cache that drops keys has kept these in its first slots
-            origins = origins.clamp(min=0)
-        return origins[:, None] + self.remapping.sinks
-
-    def _moved(self, call: AttentionCall, own: Tensor, origins: Tensor) -> tuple[Tensor, Tensor]:
-        """The far part's q and k."""
-        layout = self.layer.heads.layout
-        if layout is None:  # the layer rotates nothing
-            return call.q, call.k
-        frequencies = _frequencies(self.layer, call)
-        queries = own - origins
-        query_moves = self.remapping.far_query_positions(queries) - queries
-        q = layout.rotate(call.q, query_moves[..., None] * frequencies)
-        if self.remapping.kind == "sinks":
-            return q, call.k
-
-        count = call.k.shape[2]
-        # Only a call with no cache can hold several texts in a row.
-        key_origins = origins if count == q.shape[2] else origins[:, :1]
-        keys = torch.arange(count, device=q.device) - key_origins
-        key_moves = self.remapping.far_key_positions(keys) - keys
-        return q, layout.rotate(call.k, key_moves[..., None] * frequencies)
+from kit.patches.remap_steps import Damping, OnlySinks, OwnRemap, Remap
+from kit.rope.position_mod import LARGEST, SIGNATURE, PositionMod, check_signature, layer_windows
+from kit.rope.remapping import USUAL_REACH, Remapping, given_options, new_remapping
 
 
 class RemapPatch(Patch):
-    """`remapping` has the options that were given or chosen."""
+    """`remapping` has the options of a built-in kind, and is None for a user's function."""
 
-    remapping: Remapping
+    remapping: Remapping | None
+    _reach: float  # the longest text that it is meant for
+    _passes: Passes
+
+    def _before_pass(
+        self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool
+    ) -> None:
+        self._passes.start(Pass(position_ids=positions, fingerprints=[] if checkpointed else None))
+
+    def _before_backward(self) -> Callable[[], None]:
+        return partial(self._passes.go_back_to, self._passes.latest)
 
 
 @all_or_nothing
 def remap_positions(
     model: nn.Module,
-    kind: str,
+    kind: str | PositionMod | None = None,
+    window: int | Sequence[int] | None = None,
+    reads_ahead: bool = False,
     *,
-    window: int | None = None,
+    position_mod: PositionMod | None = None,
     factor: float | None = None,
     group: int | None = None,
     sinks: int | None = None,
@@ -110,17 +51,29 @@ def remap_positions(
     length: int | None = None,
     alone: bool = False,
 ) -> RemapPatch:
-    """Read past the trained length with no training, by mapping far distances into that range.
+    """Choose where queries and keys stand when RoPE rotates them, by a built-in kind or a function.
 
-    A key is far if it is `window` or more tokens back. Nearer keys keep their true distance.
+    A key is far if it is `window` or more tokens back. Nearer keys keep their true distance. The
+    kinds map far distances into the trained range, so that a model reads further with no training.
+
+    `position_mod(q_pos, k_pos, at)` returns new (q_pos, k_pos). It gets float64 tensors
+    [B or 1, 1, Tq, 1] and [B or 1, 1, Tk, 1], which count from each text's first real token.
+    `at.layer` is an int, `at.head` and `at.kv_head` are [1, H, 1, 1], and `at.pair` is
+    [1, 1, 1, pairs], with the fastest pair first. Each result may be anything that broadcasts to
+    [B, H, T, pairs]. Gradients reach the tensors that the function uses.
 
     Args:
         model: The model to patch. It must have a rotary embedding.
-        kind: "rerope" puts all far keys at distance `window`. "leaky" divides the distance beyond
-            the window by `factor`. "self_extend" gives each `group` of far tokens one position.
-            "sinks" hides all far keys but the text's first few.
+        kind: A `position_mod`, or the name of a built-in one. "rerope" puts all far keys at
+            distance `window`. "leaky" divides the distance beyond the window by `factor`.
+            "self_extend" gives each `group` of far tokens one position. "sinks" hides all far keys
+            but the text's first few.
         window: By default half of the trained length, or for "sinks" all that the first tokens
-            leave of it.
+            leave of it. For a function it is 0 by default, and may be a list with a number for
+            each layer.
+        reads_ahead: Allow a function through which later tokens move earlier ones. Without this,
+            the pass refuses it.
+        position_mod: A function, in place of `kind`.
         factor: For "leaky". By default it is large enough for texts of `length` tokens.
         group: For "self_extend". By default it is large enough for texts of `length` tokens.
         sinks: For "sinks": how many of the text's first tokens stay in view, 4 by default.
@@ -130,101 +83,127 @@ def remap_positions(
         alone: Undo any `scale_rope`. Otherwise the two stack.
 
     Returns:
-        The active patch, whose `remapping` has the options that were given or chosen.
+        The active patch. For a kind, its `remapping` has the options that were given or chosen.
 
     Example:
         >>> with kit.remap_positions(model, "self_extend", window=16, group=4):
         ...     kit.perplexity(model, ids)
+        >>> def slower_in_later_heads(q_pos, k_pos, at):
+        ...     factor = 1 + at.head / 4
+        ...     return q_pos / factor, k_pos / factor
+        >>> with kit.remap_positions(model, slower_in_later_heads):
+        ...     kit.perplexity(model, ids)
     """
+    rule = kind if position_mod is None else position_mod
+    if rule is None or (kind is not None and position_mod is not None):
+        raise KitError(f'Pass either a kind, such as "rerope", or a function {SIGNATURE}.')
+    reads_ahead = check_flag("reads_ahead", reads_ahead)
     if alone:
         undo_named(model, SCALE_ROPE)
     options = {"factor": factor, "group": group, "sinks": sinks, "damping": damping}
-    return remap_patch(model, kind, window=window, length=length, **options)._apply()
+    if not callable(rule):
+        return remap_patch(model, rule, window=window, length=length, **options)._apply()
+    given_options("A position_mod", options, known=())
+    return _own_patch(model, rule, 0 if window is None else window, reads_ahead, length)._apply()
 
 
 def remap_patch(
-    model: nn.Module,
-    kind: str,
-    *,
-    window: int | None = None,
-    length: int | None = None,
-    **options: object,
+    model: nn.Module, kind: str, *, length: int | None = None, **options: object
 ) -> RemapPatch:
-    """The patch of `remap_positions`, checked but not applied until a `with` block enters it."""
-    layers = attention_layers(model)
-    name = type(find_decoder(model)).__name__
-    rotating = [layer for layer in layers if layer.rope is not None]
-    if not rotating:
-        raise KitError(f"{name} has no rotary embedding, so it has no positions to remap.")
-    trained_length = model_rope(model, rotating[0].heads.layer_type).trained_length
-    remapping = new_remapping(trained_length, kind, window=window, length=length, **options)
-
-    steps = []
+    """The patch of a built-in kind, checked but not applied until a `with` block enters it."""
+    remapping = new_remapping(_trained_length(model), kind, length=length, **options)
+    window = remapping.window
+    passes = Passes(compiled=Pass())
+    steps: list[tuple[nn.Module, Step]] = []
     # "sinks" also hides keys, which matters to a layer that rotates nothing.
-    for layer in layers if kind == "sinks" else rotating:
-        own_window = layer.window
-        if own_window is not None and own_window <= remapping.window:
-            continue
-        if layer.rope is not None and layer.heads.layout is None:
-            raise KitError(
-                f"{name} changes its queries after it rotates them, so their positions cannot be "
-                "remapped."
-            )
-        steps.append((layer.attention, Remap(remapping, layer, own_window is not None)))
-    if not steps:
-        raise KitError(
-            f"No layer of {name} with a rotary embedding sees further than {remapping.window:,} "
-            "tokens, because of the model's own sliding window. So there is nothing to remap, "
-            "unless you choose a smaller window."
-        )
+    layers = attention_layers(model) if kind == "sinks" else _rotating_layers(model)
+    for layer in _reaching_past(layers, [window] * len(layer_stack(model))):
+        steps.append((layer.attention, Remap(remapping, window, layer, passes)))
+        if kind == "sinks":
+            steps.append((layer.attention, OnlySinks(remapping.sinks, layer.window is not None)))
+        if remapping.damping:
+            trained_far_keys = remapping.trained_length - window
+            steps.append((layer.attention, Damping(remapping.damping, trained_far_keys)))
 
     reach = "any length" if math.isinf(remapping.reach) else f"{remapping.reach:,} tokens"
     details = {**remapping.options, "reach": reach}
     patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, details=details)
     patch.remapping = remapping
+    patch._reach = remapping.reach
+    patch._passes = passes
+    return patch
+
+
+def _own_patch(
+    model: nn.Module,
+    function: PositionMod,
+    window: int | Sequence[int],
+    reads_ahead: bool,
+    length: int | None,
+) -> RemapPatch:
+    check_signature(function)
+    windows = layer_windows(window, len(layer_stack(model)))
+    if length is None:
+        length = USUAL_REACH * _trained_length(model)
+    length = check_integer("length", length, high=LARGEST)
+    passes = Passes(compiled=Pass())
+    steps = []
+    for layer in _reaching_past(_rotating_layers(model), windows):
+        step = OwnRemap(function, windows[layer.index], layer, passes, reads_ahead)
+        steps.append((layer.attention, step))
+
+    shown_window = windows[0] if len(set(windows)) == 1 else windows
+    details = {"position_mod": name_of(function), "window": shown_window}
+    if reads_ahead:
+        details["reads ahead"] = "allowed"
+    patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, unsaved=True, details=details)
+    patch.remapping = None
+    patch._reach = length
+    patch._passes = passes
     return patch
 
 
 def active_remapping(model: nn.Module) -> Remapping | None:
-    for patch in active_patches(model):
-        if isinstance(patch, RemapPatch):
-            return patch.remapping
-    return None
+    """The built-in kind that `model` has now, if any."""
+    patch = _active(model)
+    return None if patch is None else patch.remapping
 
 
-def _check_supported(module: nn.Module, call: AttentionCall) -> None:
-    if call.dense_mask is not None:
+def remapped_reach(model: nn.Module) -> float:
+    """The longest text that the active remapping is meant for, or 0 if there is none."""
+    patch = _active(model)
+    return 0 if patch is None else patch._reach
+
+
+def _active(model: nn.Module) -> RemapPatch | None:
+    return next((patch for patch in active_patches(model) if isinstance(patch, RemapPatch)), None)
+
+
+def _rotating_layers(model: nn.Module) -> list[Layer]:
+    rotating = [layer for layer in attention_layers(model) if layer.rope is not None]
+    if not rotating:
+        name = type(find_decoder(model)).__name__
+        raise KitError(f"{name} has no rotary embedding, so it has no positions to remap.")
+    return rotating
+
+
+def _trained_length(model: nn.Module) -> int:
+    return model_rope(model, _rotating_layers(model)[0].heads.layer_type).trained_length
+
+
+def _reaching_past(layers: list[Layer], windows: list[int]) -> list[Layer]:
+    """Those of `layers` that have far keys. `windows` has a number for each layer of the model."""
+    name = type(layers[0].decoder).__name__
+    reaching = [layer for layer in layers if (layer.window or math.inf) > windows[layer.index]]
+    if not reaching:
         raise KitError(
-            f"remap_positions does not support a mask with holes or a custom 4-D mask. {NO_HOLES}."
+            f"No layer of {name} with a rotary embedding sees further than {max(windows):,} "
+            "tokens, because of the model's own sliding window. So there is nothing to remap, "
+            "unless you choose a smaller window."
         )
-    if attention_state(module).kernels.own_rope is not None:
+    if any(layer.rope is not None and layer.heads.layout is None for layer in reaching):
         raise KitError(
-            "remap_positions rotates queries and keys further in the model's own way, so it cannot "
-            "follow the rope= that was given to use_kernels. Undo one of the two patches."
+            f"{name} changes its queries after it rotates them, so their positions cannot be "
+            "remapped."
         )
-
-
-def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tensor) -> None:
-    if call.q.shape[2] == 1 or torch.compiler.is_compiling():
-        return
-    sees_earlier = ((first < own) & (own < stop)).any(dim=1)
-    if (position_jumps(call) & sees_earlier).any():
-        raise KitError(
-            "remap_positions needs position_ids that rise by 1 within each text. Leave them out."
-        )
-
-
-def _frequencies(layer: Layer, call: AttentionCall) -> Tensor:
-    """[B or 1, 1, pairs]: this call's frequencies. Some scalings follow each row's length."""
-    if not follows_length(layer.rope):
-        lengths = [1]
-    elif call.position_ids is None:
-        lengths = [int(call.q_start) + call.q.shape[2]]
-    else:
-        lengths = (call.position_ids.amax(dim=-1) + 1).tolist()
-    rows = [layer.frequencies(length).to(call.q.device) for length in lengths]
-    return torch.stack(rows)[:, None]
-
-
-def _spans(first: Tensor, stop: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(first, stop), dim=-1).int()
+    return reaching

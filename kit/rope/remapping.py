@@ -1,4 +1,4 @@
-"""`Remapping`: the distances that attention uses in place of those beyond the trained range.
+"""`Remapping`: the built-in kinds of `remap_positions`, which keep distances in the trained range.
 
 ReRoPE and Leaky ReRoPE are from Su (2023), and Self-Extend is from Jin et al. (2024). "sinks" keeps
 a text's first tokens in view, as StreamingLLM does (Xiao et al., 2023). Positions count from a
@@ -6,13 +6,15 @@ text's first real token.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict, TypeVar
+from typing import NotRequired, TypedDict
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_integer, check_number
+from kit.rope.position_mod import LARGEST, PositionAt, Positions
 
 # Each kind's options, besides its window.
 REMAPPINGS = {
@@ -23,11 +25,8 @@ REMAPPINGS = {
 }
 # The option that shrinks far distances. Left out, it is chosen to reach a length.
 DIVISORS = {"leaky": "factor", "self_extend": "group"}
-LARGEST = 2**30
 USUAL_SINKS = 4
 USUAL_REACH = 4  # times the trained length
-
-Positions = TypeVar("Positions", np.ndarray, Tensor)
 
 
 class RemappingOptions(TypedDict):
@@ -53,40 +52,17 @@ class Remapping:
     sinks: int = 0
     damping: float = 0.0
 
-    def far_query_positions(self, positions: Positions) -> Positions:
-        """Where queries stand when they read far keys."""
+    def __call__(self, q_pos: Tensor, k_pos: Tensor, at: PositionAt) -> Positions:
+        """The kind as a `position_mod`: where queries and far keys stand."""
         match self.kind:
             case "rerope":
-                return positions * 0 + self.window
+                return torch.full_like(q_pos, self.window), torch.zeros_like(k_pos)
             case "leaky":
-                return self.window + (positions - self.window) / self.factor
+                return self.window + (q_pos - self.window) / self.factor, k_pos / self.factor
             case "self_extend":
-                return positions // self.group + self.window - self.window // self.group
-        return positions.clip(max=self.sinks + self.window - 1)
-
-    def far_key_positions(self, positions: Positions) -> Positions:
-        """Where keys stand when they are read from afar."""
-        match self.kind:
-            case "rerope":
-                return positions * 0
-            case "leaky":
-                return positions / self.factor
-            case "self_extend":
-                return positions // self.group
-        return positions
-
-    def distances(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """The distance that is used from each query to each key, as they broadcast.
-
-        It is NaN for a hidden key.
-        """
-        true = queries - keys
-        is_far = true >= self.window
-        is_hidden = true < 0
-        if self.kind == "sinks":
-            is_hidden |= is_far & (keys >= self.sinks)
-        far = self.far_query_positions(queries) - self.far_key_positions(keys)
-        return np.where(is_hidden, np.nan, np.where(is_far, far, true))
+                shift = self.window - self.window // self.group
+                return q_pos // self.group + shift, k_pos // self.group
+        return q_pos.clamp(max=self.sinks + self.window - 1), k_pos
 
     @property
     def reach(self) -> float:
@@ -120,13 +96,13 @@ def new_remapping(
     trained_length: int,
     kind: str,
     *,
-    window: int | None = None,
+    window: object = None,
     length: int | None = None,
     **options: object,
 ) -> Remapping:
     """Check the arguments of `kit.remap_positions`, and choose the ones that were left out."""
     kind = check_choice("kind", kind, REMAPPINGS)
-    options = _given_options(kind, options)
+    options = given_options(kind, options, REMAPPINGS[kind])
     if length is not None:
         length = check_integer("length", length, high=LARGEST)
 
@@ -156,15 +132,17 @@ def new_remapping(
     return Remapping(kind, window, trained_length, factor, group, sinks, damping)
 
 
-def _given_options(kind: str, options: dict[str, object]) -> dict[str, object]:
-    """The options that are not at their defaults, which must all be `kind`'s own."""
-    given = {name: value for name, value in options.items() if value is not None}
+def given_options(
+    name: str, options: Mapping[str, object], known: Sequence[str]
+) -> dict[str, object]:
+    """The options that are not at their defaults, which must all be `known` to `name`."""
+    given = {option: value for option, value in options.items() if value is not None}
     if given.get("damping") == 0:
         del given["damping"]
-    unknown = given.keys() - REMAPPINGS[kind]
+    unknown = given.keys() - known
     if unknown:
-        known = ", ".join(["window", *REMAPPINGS[kind]])
-        raise KitError(f"{kind} has no {min(unknown)}=. It takes {known}.")
+        takes = ", ".join(["window", *known])
+        raise KitError(f"{name} has no {min(unknown)}=. It takes {takes}.")
     return given
 
 

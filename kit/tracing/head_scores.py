@@ -76,7 +76,8 @@ def score_heads(
 def _heads_table(layers: Mapping[int, AttentionCall]) -> pd.DataFrame:
     rows = []
     for layer, call in layers.items():
-        rows += [(layer, head, call.kv_head(head)) for head in range(call.q.shape[1])]
+        heads = range(call.q.shape[1])
+        rows += [(layer, head, call.kv_head(head) // call.kv_copies) for head in heads]
     return pd.DataFrame(rows, columns=["layer", "head", "kv_head"])
 
 

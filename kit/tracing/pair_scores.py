@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from kit.attention.call import AttentionCall
+from kit.attention.call import AttentionCall, Part
 from kit.display.figures import GREY, colour, figure_and_axes, layer_map, legend
 from kit.display.summaries import Tabulated
 from kit.errors import KitError
@@ -19,6 +19,7 @@ from kit.model.rope import RopeLayout
 from kit.rope.plots import PAIR
 
 UNROTATED = "rest"
+DAMPING = "damping"
 MOST_TICKS = 17
 
 
@@ -27,7 +28,8 @@ class PairScores(Tabulated):
     """One attention score, with a row for each RoPE pair, and "rest" for unrotated channels.
 
     `score` adds up to the scaled score. `content` is what a row would give with query and key at
-    one position, and `position` is what their distance adds to that.
+    one position, and `position` is what their distance adds to that. Under a remapping, that is
+    the distance which the pair used, and any `damping` has a row of its own.
     """
 
     table: pd.DataFrame
@@ -63,18 +65,22 @@ def split_score(
     query: int,
     key: int,
 ) -> pd.DataFrame:
-    """The table of a `PairScores`. `angles` [pairs] is the query's rotation minus the key's."""
-    if len(call.parts) > 1:
-        raise KitError(
-            "pair_scores cannot split the scores of a model whose positions are remapped."
-        )
+    """The table of a `PairScores`.
+
+    `angles` [pairs] is the model's own rotation of the query, minus that of the key.
+    """
     if call.score_mods or call.row_mods:
         raise KitError(
             "pair_scores cannot split a score that a score_mod or a row_mod has changed."
         )
     pairs = len(angles)
-    q = call.q[batch, head, query].float()
-    k = call.k[batch, call.kv_head(head), call.prefix + key].float()
+    part = _part_with(call, batch, head, query, key)
+    q = part.q[batch, head, query].float()
+    k = part.k[batch, call.kv_head(head), call.prefix + key].float()
+    if part.angles is not None:
+        q_angles, k_angles = part.angles
+        angles = angles + _entry(q_angles, batch, head, query)
+        angles = angles - _entry(k_angles, batch, call.kv_head(head), key)
     product = _as_complex(q, layout, pairs) * _as_complex(k, layout, pairs).conj() * call.scale
     content = product * torch.exp(-1j * layout.sign * angles)
     columns = {"score": product.real.numpy(), "content": content.real.numpy()}
@@ -83,8 +89,32 @@ def split_score(
         start, stop = layout.offset, layout.offset + 2 * pairs
         unrotated = q[:start] @ k[:start] + q[stop:] @ k[stop:]
         table.loc[UNROTATED] = unrotated.item() * call.scale
+    if part.bias is not None:
+        table.loc[DAMPING] = _entry(part.bias, batch, head, query).item(), 0.0
     table["position"] = table["score"] - table["content"]
     return table.rename_axis("pair")
+
+
+def _part_with(call: AttentionCall, batch: int, head: int, query: int, key: int) -> Part:
+    """The far part of a remapped call if the query reads the key there, and otherwise the first."""
+    for far in call.parts[1:]:
+        assert far.spans is not None
+        first, stop = _entry(far.spans, batch, head, query).tolist()
+        if not first <= call.prefix + key < stop:
+            continue
+        if far.angles is None:
+            raise KitError(
+                "This trace was saved without the positions of its far keys. Trace the model again."
+            )
+        return far
+    return call.parts[0]
+
+
+def _entry(x: Tensor, *indices: int) -> Tensor:
+    """`x[indices]` on the CPU, where an axis of size 1 stands for every index."""
+    for index in indices:
+        x = x[index if len(x) > 1 else 0]
+    return x.cpu()
 
 
 def pair_usage(call: AttentionCall, layout: RopeLayout, pairs: int, real: Tensor) -> pd.Series:

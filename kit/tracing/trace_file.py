@@ -28,9 +28,9 @@ VERSION = "2"
 RECORDS: dict[str, tuple[type, str]] = {
     "AttentionCall": (
         AttentionCall,
-        "parts v scale softcap sinks causal dense_mask prefix origins position_ids",
+        "parts v scale softcap sinks causal dense_mask prefix kv_copies origins position_ids",
     ),
-    "Part": (Part, "q k spans window prefix bias"),
+    "Part": (Part, "q k spans window prefix bias angles"),
     "Layout": (RopeLayout, "pairing offset sign"),
     "Rotation": (dict, "positions frequencies layout"),  # only in version 1
 }

@@ -110,6 +110,13 @@ def test_loss_and_remapping_costs(bench):
     assert all(row["peak_gb"] > 0.28 for row in rows)  # the imports alone
 
 
+def test_a_position_mod_is_measured_against_a_forward_pass(bench):
+    report = bench("positions", "--lengths", "64")
+    plain, *passes = (row["seconds"] for row in report["costs"])
+    ratios = [goal["value"] for goal in report["goals"]]
+    assert ratios == pytest.approx([seconds / plain for seconds in passes], 1e-3)
+
+
 def test_the_steps_of_looking_at_one_layer(bench):
     rows = bench("layer", "--lengths", "64")["layer 0, 64 tokens"]
     assert [row["step"].split()[0] for row in rows] == ["trace", "score", "open", "zoom"]

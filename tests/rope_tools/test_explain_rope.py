@@ -57,6 +57,33 @@ def test_the_distance_that_each_remapping_uses():
     assert len(explained.plot().axes) == 4
 
 
+def by_layer_head_and_pair(q_pos, k_pos, at):
+    factor = (1 + at.layer) * (1 + at.kv_head) * torch.where(at.pair < 6, 1, 5)
+    return q_pos / factor, k_pos / factor
+
+
+@pytest.mark.parametrize("make", [tiny_config, tiny_model])
+def test_the_distance_that_a_function_gives_each_head_and_pair(make):
+    entries = [by_layer_head_and_pair, (by_layer_head_and_pair, 9), "rerope"]
+    explained = kit.explain_rope(make(), entries, length=61)
+    plain, windowed = explained.longest.values()
+    factors = np.outer([1, 1, 2, 2, 2, 2, 4, 4], [1] * 6 + [5] * 2)
+    np.testing.assert_allclose(plain, 60 / factors)
+    np.testing.assert_allclose(windowed, np.maximum(60 / factors, 8))
+    assert plain.index[5] == (1, 1)
+    assert explained.distances["by_layer_head_and_pair, window 9"].tolist() == list(range(61))
+    assert len(explained.plot().axes) == 8  # each heat map has a colour bar
+
+
+def test_a_function_is_explained_within_each_layers_own_window():
+    halved = {"position_mod": lambda q, k, at: (q / 2, k / 2), "window": [0, 40]}
+    explained = kit.explain_rope(tiny_config("gemma2"), halved, length=61)
+    assert explained.longest["function 1"][0].tolist() == [2.5] * 4 + [39] * 4
+    assert kit.explain_rope(kit.read_spec(tiny_config()).rope, [lambda q, k, at: (0, 0)]).plot()
+    with pytest.raises(kit.KitError, match=r"position_mod\(q_pos, k_pos, at\)"):
+        kit.explain_rope(tiny_config(), [lambda q, k: (q, k)])
+
+
 @pytest.mark.parametrize("length", [4097, 10_000, 2**20])
 def test_a_remapping_with_no_options_stays_in_the_trained_range(length):
     kinds = ["rerope", "leaky", "self_extend", "sinks"]
