@@ -10,7 +10,7 @@ CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exi
 	"The kit needs Python 3.11 or later, and $(PYTHON) is %d.%d. Run, for example: make lab PYTHON=python3.12" \
 	% sys.version_info[:2])'
 
-.PHONY: lab test lint notebooks census test-oldest
+.PHONY: lab test lint notebooks census gpu test-oldest
 
 lab: .venv/installed
 	$(BIN)/kit lab notebooks $(LAB_FLAGS)
@@ -29,6 +29,10 @@ notebooks: .venv/installed
 
 census: .venv/installed
 	$(BIN)/python -m tools.census
+
+# On the machine's own Python, since a rented GPU often has no network to build an environment from.
+gpu:
+	$(PYTHON) -m tools.gpu $(GPU_FLAGS)
 
 test-oldest: .venv-oldest/installed
 	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" $(PYTEST) -m "not jupyter"

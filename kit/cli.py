@@ -47,14 +47,14 @@ def _describe_lab(lab: argparse.ArgumentParser) -> None:
 def _describe_bench(bench: argparse.ArgumentParser) -> None:
     bench.description = (
         "Run benchmarks, print their tables and goals, and write them as JSON. A missed goal is "
-        "reported; the exit status is 1 only if one of the kit's kernels is wrong or fails."
+        "reported; the exit status is 1 only if a benchmark fails or finds a kernel wrong."
     )
     bench.add_argument(
         "names",
         metavar="NAME",
         nargs="*",
-        help="kernels, attention, edits, attribute, layer, rope, positions, convert, generate, "
-        "train or stream (default: all)",
+        help="kernels, prefill, attention, edits, attribute, layer, rope, positions, convert, "
+        "generate, train or stream (default: all)",
     )
     bench.add_argument(
         "--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s"

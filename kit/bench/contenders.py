@@ -12,7 +12,12 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    flex_attention,
+)
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llama import modeling_llama
 
@@ -20,17 +25,21 @@ from kit import kernels
 
 Call = Callable[[], object]
 Maker = Callable[..., Call]
+Mod = Callable[..., Tensor]  # a score_mod or a mask_mod, in PyTorch
 
 TRITON = "kit triton"
 TORCH = "kit torch"
 EAGER = "transformers eager"
 FLASH = "SDPA flash"
+EFFICIENT = "SDPA efficient"
+CUDNN = "SDPA cuDNN"
 MATH = "SDPA math"
+FLEX = "FlexAttention"
 QUADRATIC = (EAGER, MATH)  # in memory
 SDPA_BACKENDS = {
     FLASH: SDPBackend.FLASH_ATTENTION,
-    "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
+    EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+    CUDNN: SDPBackend.CUDNN_ATTENTION,
     MATH: SDPBackend.MATH,
 }
 FLEX_BLOCK = 128
@@ -47,7 +56,7 @@ def attention_contenders(on_gpu: bool) -> dict[str, Maker]:
         if on_gpu or name in (FLASH, MATH):
             found[name] = partial(_sdpa, backend)
     if on_gpu:
-        found["FlexAttention"] = _flex
+        found[FLEX] = flex
     if on_gpu and importlib.util.find_spec("flash_attn"):
         found["flash-attn"] = _flash_attn
     return found
@@ -97,11 +106,24 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Call:
     return call
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor) -> Call:
+def flex(
+    q: Tensor, k: Tensor, v: Tensor, *, score_mod: Mod | None = None, mask_mod: Mod | None = None
+) -> Call:
+    """Compiled FlexAttention, with its block mask already built."""
     torch.compiler.reset()  # or the limit on recompiling would send later lengths to its slow path
     compiled = torch.compile(flex_attention, dynamic=False)
-    mask = _causal_block_mask(q.shape[2], q.device) if q.shape[2] > 1 else None
-    return partial(compiled, q, k, v, block_mask=mask, enable_gqa=True)
+    tokens = q.shape[2]
+    mask = None  # one query sees every key
+    if mask_mod is not None:
+        both = and_masks(_is_causal, mask_mod)
+        mask = create_block_mask(both, None, None, tokens, tokens, q.device, FLEX_BLOCK)
+    elif tokens > 1:
+        mask = _causal_block_mask(tokens, q.device)
+    return partial(compiled, q, k, v, score_mod=score_mod, block_mask=mask, enable_gqa=True)
+
+
+def _is_causal(batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return q_idx >= kv_idx
 
 
 def _causal_block_mask(tokens: int, device: torch.device) -> BlockMask:
@@ -119,7 +141,7 @@ def _causal_block_mask(tokens: int, device: torch.device) -> BlockMask:
         full_kv_num_blocks=rows[None, None],
         full_kv_indices=in_order[None, None],
         BLOCK_SIZE=FLEX_BLOCK,
-        mask_mod=lambda batch, head, q_idx, kv_idx: q_idx >= kv_idx,
+        mask_mod=_is_causal,
         seq_lengths=(tokens, tokens),
     )
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from kit.bench.contenders import Call, Maker
+from kit.bench.contenders import Call, Maker, Mod
 from kit.bench.results import Row
 from kit.kernels import reference
 from kit.kernels.reference import allowed_error, largest_error
 from kit.workbench.timing import median_milliseconds, rotary_tables
 
 CHECKED_ROWS = 64  # the last queries, which see the most keys
+LONGEST_NOTE = 200  # characters
 Prepared = tuple[Sequence[Tensor], Call]  # a contender's results for checking, and the call to time
 
 
@@ -29,6 +30,7 @@ class Work:
     device: torch.device
     flops: float | None  # of matrix products
     least_bytes: int  # each input read once, and each output written once
+    timed: bool = True  # the interpreter's time says nothing of a kernel's
 
     def error_of(self, results: Sequence[Tensor]) -> float:
         """The largest, as a share of the tolerance."""
@@ -38,6 +40,8 @@ class Work:
         )
 
     def time(self, call: Call, *, graphed: bool) -> Row:
+        if not self.timed:
+            return {}
         ms = median_milliseconds(call, self.device, graphed=graphed)
         tflops = None if self.flops is None else self.flops / ms / 1e9
         return {"ms": ms, "TFLOP/s": tflops, "GB/s": self.least_bytes / ms / 1e6}
@@ -45,6 +49,11 @@ class Work:
 
 def untimed(note: str) -> Row:
     return {"ms": torch.nan, "note": note}
+
+
+def failed(failure: Exception) -> Row:
+    note = f"failed: {type(failure).__name__}: {failure}"
+    return untimed(" ".join(note.split())[:LONGEST_NOTE])
 
 
 def check_and_time(work: Work, maker: Maker, *, graphed: bool) -> Row:
@@ -57,8 +66,7 @@ def check_and_time(work: Work, maker: Maker, *, graphed: bool) -> Row:
             timing = work.time(call, graphed=graphed) if error <= 1 else untimed("WRONG")
     except Exception as failure:
         # A backend that this machine lacks, or tiles that do not fit, must not end the run.
-        note = f"failed: {type(failure).__name__}: {failure}"
-        return untimed(note.splitlines()[0][:100])
+        return failed(failure)
     return timing | {"error": error}
 
 
@@ -74,7 +82,9 @@ def rope_work(q: Tensor, k: Tensor) -> Work:
     return Work(prepare, exact, plain, q.device, flops=None, least_bytes=2 * (q.nbytes + k.nbytes))
 
 
-def attention_work(q: Tensor, k: Tensor, v: Tensor, *, backward: bool) -> Work:
+def attention_work(
+    q: Tensor, k: Tensor, v: Tensor, *, backward: bool, score_mod: Mod | None = None
+) -> Work:
     """So that the reference fits, only the last rows are checked and get a gradient there."""
     rows = slice(-CHECKED_ROWS, None)
     d_out = torch.randn_like(q)
@@ -83,7 +93,7 @@ def attention_work(q: Tensor, k: Tensor, v: Tensor, *, backward: bool) -> Work:
 
     def expected(dtype: torch.dtype) -> Sequence[Tensor]:
         inputs = [x.detach().to(dtype).requires_grad_(backward) for x in (q[:, :, rows], k, v)]
-        (out,) = tree_leaves(reference.attention(*inputs))
+        (out,) = tree_leaves(reference.attention(*inputs, score_mod=score_mod))
         return torch.autograd.grad(out, inputs, d_out[:, :, rows].to(dtype)) if backward else [out]
 
     def prepare(maker: Maker) -> Prepared:

@@ -84,7 +84,7 @@ def measure(options: Options) -> Results:
     on_gpu = torch.cuda.is_available()
     heads = GPU_HEADS if on_gpu else CPU_HEADS
     own_lengths = GPU_LENGTHS if on_gpu else CPU_LENGTHS
-    timed = in_rounds(partial(_time_steps, options.lengths or own_lengths, heads), options.rounds)
+    timed = in_rounds(partial(time_steps, options.lengths or own_lengths, heads), options.rounds)
 
     tables = dict(timed.tables)
     if on_gpu:
@@ -98,7 +98,7 @@ def measure(options: Options) -> Results:
     return replace(timed, tables=tables)
 
 
-def _time_steps(lengths: Sequence[int], heads: Heads) -> Results:
+def time_steps(lengths: Sequence[int], heads: Heads) -> Results:
     rows: list[Row] = []
     for step, length in progress(list(itertools.product(STEPS, lengths))):
         for contender, timing in _time_step(step, length, heads):
@@ -118,8 +118,8 @@ def _time_steps(lengths: Sequence[int], heads: Heads) -> Results:
 def _time_step(step: str, length: int, heads: Heads) -> Iterator[tuple[str, Row]]:
     """Each contender's name and timing."""
     q, k, v = heads.random(length, decode=step == "decode")
-    if step != "decode":  # token-major, as a model's projections give them; a cache is contiguous
-        q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
+    if step != "decode":  # a cache is contiguous
+        q, k, v = map(token_major, (q, k, v))
 
     if step == "rope":
         work = rope_work(q, k)
@@ -134,6 +134,11 @@ def _time_step(step: str, length: int, heads: Heads) -> Iterator[tuple[str, Row]
             yield name, untimed("skipped: its scores would fill the memory")
         else:
             yield name, check_and_time(work, maker, graphed=step == "decode")
+
+
+def token_major(x: Tensor) -> Tensor:
+    """`x`, laid out as a model's projections give it."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _scores_fit(q: Tensor, keys: int) -> bool:
@@ -169,13 +174,16 @@ def gpu_goals(times: pd.DataFrame) -> list[Goal]:
     return goals
 
 
-def time_tiles(heads: Heads, head_dims: Sequence[int] = HEAD_DIMS) -> pd.DataFrame:
-    """A row for each kernel, head size and candidate.
+def time_tiles(
+    heads: Heads, head_dims: Sequence[int] = HEAD_DIMS, kernels: Sequence[str] = ()
+) -> pd.DataFrame:
+    """A row for each of `kernels` (by default all), head size and candidate.
 
     One that is wrong or does not fit has a note and no time.
     """
     rows: list[Row] = []
-    for kernel, head_dim in progress(list(itertools.product(CANDIDATES, head_dims)), desc="tiles"):
+    pairs = list(itertools.product(kernels or CANDIDATES, head_dims))
+    for kernel, head_dim in progress(pairs, desc="tiles"):
         rows += _time_candidates(kernel, head_dim, heads)
     return pd.DataFrame(rows)
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import platform
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import partial
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from kit.bench import attention, generate, kernels, loading, rope, train
+from kit.bench import attention, generate, kernels, loading, prefill, rope, train
 from kit.bench.results import Options, Results, in_rounds
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launch import HAS_TRITON
@@ -29,6 +30,7 @@ def _repeated(measure: Benchmark) -> Benchmark:
 
 BENCHMARKS: dict[str, Benchmark] = {
     "kernels": kernels.measure,
+    "prefill": prefill.measure,
     "attention": _repeated(attention.measure_trace),
     "edits": _repeated(attention.measure_edits),
     "attribute": _repeated(attention.measure_attribution),
@@ -62,7 +64,7 @@ def run_benchmarks(
     finished = {}
     correct = True
     for name in names:
-        results = BENCHMARKS[name](options)
+        results = _run_one(name, options)
         print(f"\n# {name}\n{results}", flush=True)
         correct &= results.correct
         finished[name] = results.to_json()
@@ -71,6 +73,14 @@ def run_benchmarks(
             staged.write_text(json.dumps(report, indent=1))
     print(f"\nWrote {path}")
     return 0 if correct else 1
+
+
+def _run_one(name: str, options: Options) -> Results:
+    """A benchmark that fails, as for lack of memory, must not cost the later ones."""
+    try:
+        return BENCHMARKS[name](options)
+    except Exception:
+        return Results(f"It failed.\n{traceback.format_exc()}", {}, [], correct=False)
 
 
 def _describe_machine() -> dict[str, str | int]:

@@ -68,6 +68,18 @@ def test_a_wrong_kernel_gets_no_time_and_fails_the_run(bench, monkeypatch):
     assert (row["note"], row["ms"]) == ("WRONG", None)
 
 
+def test_a_benchmark_that_fails_does_not_cost_the_later_ones(tmp_path, monkeypatch):
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError("no room")
+
+    benchmarks = {"first": out_of_memory, "second": lambda _: Results("It ran.", {}, [])}
+    monkeypatch.setattr("kit.bench.run.BENCHMARKS", benchmarks)
+    assert cli.main(["bench", f"--json={tmp_path / 'out.json'}"]) == 1
+    first, second = json.loads((tmp_path / "out.json").read_text())["benchmarks"].values()
+    assert "no room" in first["method"]
+    assert second["method"] == "It ran."
+
+
 def test_gpu_goals_from_made_up_times():
     ms = {
         "step": ("rope", "prefill", "decode"),
@@ -83,11 +95,11 @@ def test_gpu_goals_from_made_up_times():
 
 
 def test_the_flex_contenders_block_mask(monkeypatch):
-    def returning_its_mask(q, k, v, block_mask, enable_gqa):
+    def returning_its_mask(q, k, v, score_mod, block_mask, enable_gqa):
         return block_mask
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: returning_its_mask)
-    mask = contenders._flex(*workbench.random_heads(300, heads=2, kv_heads=1))()
+    mask = contenders.flex(*workbench.random_heads(300, heads=2, kv_heads=1))()
     assert mask.to_dense()[0, 0].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
     assert mask.kv_indices[0, 0, :, 0].tolist() == [0, 1, 2]
     assert mask.full_kv_num_blocks[0, 0].tolist() == [0, 1, 2]
