@@ -9,10 +9,12 @@ from .config.spec import ModelSpec as ModelSpec
 from .distributed.load_split import load_split as load_split
 from .errors import KitError as KitError
 from .errors import KitWarning as KitWarning
+from .evaluation.compare_answers import compare_answers as compare_answers
 from .evaluation.compare_methods import compare_methods as compare_methods
 from .evaluation.comparison_plots import plot_losses as plot_losses
 from .evaluation.documents import documents as documents
 from .evaluation.documents import sample_text as sample_text
+from .evaluation.load_results import load_results as load_results
 from .evaluation.loss import loss_by_position as loss_by_position
 from .evaluation.loss import perplexity as perplexity
 from .evaluation.passkey import passkey as passkey

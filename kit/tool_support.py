@@ -40,10 +40,11 @@ def _quantize_one_layer(model: nn.Module) -> None:
     quantize(model, scheme_of(model) or "int8", skip=branches)
 
 
+_generation = partial(checked_options, do_sample=False, options={})
 _loss = partial(loss_by_position, input_ids=TOKENS)
 _scaling = partial(rope_patch, kind="linear", factor=2)
 TRIALS: dict[str, list[Trial]] = {
-    "generate": [lambda model: checked_options(model, False, {})],
+    "generate": [_generation],
     "trace": [lambda model: trace(model, TOKENS)],
     "attribute": [lambda model: attribute(model, TOKENS)],
     "loss_by_position": [_loss],
@@ -56,6 +57,7 @@ TRIALS: dict[str, list[Trial]] = {
     "scale_rope": [_scaling],
     "remap_positions": [lambda model: remap_patch(model, "rerope")],
     "compare_methods": [_loss],
+    "compare_answers": [_generation],
     "fit_rope": [_scaling, _loss],
     "quantize": [_quantize_one_layer],
     "add_lora": [lambda model: add_lora(model, rank=1)],

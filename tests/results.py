@@ -67,10 +67,12 @@ def of_measuring(model, tokenizer, ids):
     generation = kit.generate(model, tokenizer, "a", max_new_tokens=2)
     lab = kit.rope_lab(model, ids)
     lab.measure()
+    questions = [{"prompt": "a", "answer": "b"}]
     return {
         "generate": generation,
         "generation.choices()": generation.choices(),
         "compare_methods": kit.compare_methods(model, ids, ["yarn"]),
+        "compare_answers": kit.compare_answers(model, tokenizer, questions, max_new_tokens=2),
         "passkey": kit.passkey(model, tokenizer, lengths=200, depths=0, trials=1),
         "fit_rope": kit.fit_rope(model, ids, length=ids.shape[1], steps=1),
         "explain_rope": kit.explain_rope(model, ["yarn"]),

@@ -279,6 +279,13 @@ def compared_methods(model):
     return kit.compare_methods(model, LONG % 3, {"edit": edited}, recent=4).table
 
 
+def compared_answers(model):
+    questions = [{"prompt": "Some text", "answer": "more"}]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"max_new_tokens": 2, "store": f"{folder}/store"}
+        return kit.compare_answers(model, TOKENIZER, questions, [edited], **options).table
+
+
 def resized(model):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([f"new{index}" for index in range(9)])
@@ -310,6 +317,7 @@ TOOLS = {name: partial(patched, apply=apply) for name, apply in PATCHES.items()}
     "load_trace": saved_trace,
     "compare scalings": lambda model: kit.compare_methods(model, LONG, ["yarn", "rerope"]).table,
     "compare_methods": compared_methods,
+    "compare_answers": compared_answers,
     "attribute": attributed,
     "fit_rope": lambda model: kit.fit_rope(model, LONG, length=32, steps=2).history,
     "passkey": lambda model: kit.passkey(model, TOKENIZER, lengths=240, depths=0.5, trials=1).table,

@@ -119,13 +119,22 @@ RESULTS = {
             "`compare_methods`, whose table has its interval only with several documents, and ends "
             "in `ppl a-b` columns",
             "evaluation.comparison:Comparison",
-            "table losses far trained_length conclusion versus plot plot_far save",
+            "table losses far trained_length conclusion about partial versus plot plot_far save",
             {"table": COMPARED},
+        ),
+        Result(
+            "`compare_answers`, whose `answers` also has the questions' own columns",
+            "evaluation.answer_comparison:AnswerComparison",
+            "answers table about partial table_by versus plot save",
+            {
+                "answers": "method question generated correct loss answer length prompt",
+                "table": "accuracy low high loss questions",
+            },
         ),
         Result(
             "`passkey`",
             "evaluation.passkey:PasskeyResult",
-            "table plot",
+            "table partial plot",
             {"table": "length depth control trials correct accuracy loss"},
         ),
         Result("`retrieval_heads`, a DataFrame", columns={"": "layer head key_weight"}),

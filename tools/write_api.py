@@ -52,8 +52,8 @@ SECTIONS = [
     Section(
         "Evaluation",
         "evaluation",
-        "documents sample_text loss_by_position perplexity plot_losses compare_methods passkey "
-        "retrieval_heads",
+        "documents sample_text loss_by_position perplexity plot_losses compare_methods "
+        "compare_answers load_results passkey retrieval_heads",
     ),
     Section("RoPE", "rope", "explain_rope fit_rope rope_lab"),
     Section("Quantization", "quantization", "quantize compare_quantization find_outliers"),

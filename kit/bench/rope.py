@@ -189,6 +189,8 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
     methods = {**study.methods, "fitted": fit}
 
     comparison = compare_methods(model, pieces[: study.texts], methods)
+    if comparison.partial:
+        raise KeyboardInterrupt
     by_position = [column for column in comparison.table if column.startswith("ppl ")]
     perplexities = comparison.table.drop(columns=by_position)
     far_tokens = comparison.versus(RECENT, tokens="far").add_prefix("far_")
@@ -203,14 +205,17 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
 def _find_passkeys(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, study: Study
 ) -> dict[str, float]:
-    table = passkey(
+    result = passkey(
         model,
         tokenizer,
         lengths=study.passkey_length,
         depths=study.depths,
         trials=study.trials,
         control_length=CONTROL_LENGTH,
-    ).table
+    )
+    if result.partial:
+        raise KeyboardInterrupt
+    table = result.table
     tested = table[~table["control"]]
     control = table[table["control"]]
     return {

@@ -1,54 +1,35 @@
 """`compare_methods`: any patches on any documents, against a model that sees only recent text."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-import kit
-from kit.display.progress import progress
 from kit.errors import KitError, check_integer
-from kit.evaluation.comparison import About, Comparison, DocumentFacts
+from kit.evaluation.about import describe, labelled
+from kit.evaluation.comparison import Comparison, DocumentFacts, comparison_of
+from kit.evaluation.loop import Item, Row, measure_all
 from kit.evaluation.measure import (
     RECENT,
     Losses,
     far_tokens,
     first_copies,
+    later_windows,
     measure,
-    measure_recent_text,
     stack_losses,
 )
-from kit.evaluation.methods import (
-    Entries,
-    Method,
-    named_methods,
-    patches_for,
-    scales_or_remaps,
-    takes_document,
-)
-from kit.evaluation.perplexities import summary
-from kit.evaluation.provenance import PatchFacts, model_facts, patch_facts
-from kit.model.changes import all_or_nothing, entered
+from kit.evaluation.methods import Entries, Method, compared_methods, takes_document
+from kit.evaluation.store import Measurement
+from kit.model.changes import all_or_nothing
 from kit.model.parts import find_decoder
 from kit.model.rope import rope_kinds
 from kit.model.tokens import TokenIds, as_documents, opening_of
-from kit.patches.edit_attention import numbering_texts
-from kit.patches.patch import active_patches, pinning
 from kit.patches.scale_rope import checkpoint_rope
 from kit.rope.from_config import lengths_of
-
-
-@dataclass(frozen=True)
-class _Row:
-    """One method's losses, and what its patches turned out to be."""
-
-    losses: Losses
-    patches: list[PatchFacts]
-    scales_or_remaps: bool
+from kit.writing import PathLike
 
 
 @all_or_nothing
@@ -59,10 +40,13 @@ def compare_methods(
     *,
     recent: int | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    store: PathLike | None = None,
+    distributed: bool = False,
 ) -> Comparison:
     """Compare methods with the unchanged model, and with reading only the last `recent` tokens.
 
-    Patches that are active apply to every row. The model is left as it was.
+    Patches that are active apply to every row. The model is left as it was. With no store, an
+    interrupt returns the documents that every method has finished, as a `partial` comparison.
 
     Args:
         model: A causal language model.
@@ -76,6 +60,9 @@ def compare_methods(
         recent: How many tokens the baseline sees. The default is the trained length.
         tokenizer: Needed only if texts open with special tokens other than the config's BOS, as
             GLM's do.
+        store: A file that gets each finished measurement. A later call measures only what it
+            lacks.
+        distributed: Share the documents between the ranks of `torchrun`, which all make this call.
 
     Returns:
         A comparison, whose `table` has a row for the model as it is, one for each method, and one
@@ -98,25 +85,30 @@ def compare_methods(
         raise KitError("One of the documents is a single token, which has no loss. Leave it out.")
     openings = [opening_of(model, ids, tokenizer) for ids in texts]
     recent = check_integer("recent", recent, low=2 * max(map(len, openings)) + 2)
-    named = named_methods(methods, max(map(len, texts)))
-    _check_labels(model, named)
+    named = compared_methods(model, methods, max(map(len, texts)), taken=[RECENT])
     counted = first_copies(texts)
 
-    with pinning(model):
-        first, others = _measure_rows(model, texts, recent, named)
-    beside_rope_methods = any(row.scales_or_remaps for row in others.values())
-    rows = {_first_label(model, beside_rope_methods): first} | others
+    rows = [
+        Row(label, method, partial(_measure, model, texts, recent, method), ("losses", recent))
+        for label, method in [("the model as it is", None), *named.items()]
+    ]
+    baseline = partial(_measure_baseline, model, texts, openings, recent)
+    rows.append(Row(RECENT, None, baseline, ("windows", recent)))
+    items = [Item(ids, number, openings[number]) for number, ids in enumerate(texts)]
+    *measured, windows = measure_all(model, rows, items, store=store, distributed=distributed)
 
-    measured = {label: row.losses for label, row in rows.items()}
-    measured[RECENT] = measure_recent_text(model, texts, openings, recent, first.losses)
-    far = far_tokens(texts, recent) & counted[:, None]
-    return Comparison(
-        table=summary(measured, recent, far, counted),
-        losses={label: losses.whole for label, losses in measured.items()},
-        trained_length=recent,
-        far=far,
-        about=_about(model, rows, texts),
-        _counted=counted,
+    finished = texts[: len(windows)]
+    by_label = labelled(model, named, measured)
+    losses = {label: _as_losses(row, finished) for label, row in by_label.items()}
+    losses[RECENT] = _baseline_losses(next(iter(losses.values())), windows, finished, recent)
+    return comparison_of(
+        losses,
+        recent,
+        far=far_tokens(finished, recent),
+        counted=counted[: len(finished)],
+        about=describe(model, named, by_label),
+        documents=[_document_facts(ids) for ids in finished],
+        partial=len(finished) < len(texts),
     )
 
 
@@ -129,84 +121,44 @@ def _trained_length(model: nn.Module) -> int:
     return trained
 
 
-def _first_label(model: nn.Module, beside_rope_methods: bool) -> str:
-    """The label of the model as it is. Beside a scaling or a remapping, that names its RoPE."""
-    if any(patch._changes_results for patch in active_patches(model)):
-        return "as patched"
-    if not (beside_rope_methods and rope_kinds(model)):
-        return "unchanged"
-    own = checkpoint_rope(model)
-    return "unscaled" if own.kind == "default" else f"own: {own.label}"
+def _measure(
+    model: nn.Module, texts: Sequence[Tensor], recent: int, method: Method | None, index: int
+) -> Measurement:
+    """The losses of the whole text, and then those of its start if that had to run alone."""
+    may_follow_length = callable(method) and not takes_document(method)
+    losses = measure(model, [texts[index]], recent, may_follow_length=may_follow_length)
+    if losses.short is losses.whole:
+        return Measurement(losses.whole[0])
+    return Measurement(torch.cat([losses.whole[0], losses.short[0]]))
 
 
-def _check_labels(model: nn.Module, methods: Mapping[str, Method]) -> None:
-    """Either first label is kept free, since what a function does is not known until it has run."""
-    for label in (_first_label(model, False), _first_label(model, True), RECENT):
-        if label in methods:
-            raise KitError(
-                f"A comparison keeps the label {label!r} for a row of its own. "
-                "Give your method another label."
-            )
+def _as_losses(row: Sequence[Measurement], texts: Sequence[Tensor]) -> Losses:
+    wholes = []
+    starts = []
+    for measurement, ids in zip(row, texts, strict=True):
+        whole, start = measurement.numbers.tensor_split([len(ids) - 1])
+        wholes.append(whole)
+        starts.append(start if len(start) else whole)
+    return Losses(stack_losses(wholes), stack_losses(starts))
 
 
-def _measure_rows(
-    model: nn.Module, documents: Sequence[Tensor], recent: int, methods: Mapping[str, Method]
-) -> tuple[_Row, dict[str, _Row]]:
-    """The row of the model as it is, and that of each method."""
-    # These are made first, so that a bad method is refused before anything is measured.
-    patches = {
-        label: patches_for(model, method)
-        for label, method in methods.items()
-        if not takes_document(method)
-    }
-
-    def measure_row(label: str) -> _Row:
-        method = methods[label]
-        if takes_document(method):
-            return _measure_each_document(model, documents, recent, method)
-        with entered(*patches[label]):
-            losses = measure(model, documents, recent, may_follow_length=callable(method))
-        return _Row(losses, patch_facts(patches[label]), scales_or_remaps(patches[label]))
-
-    others = {}
-    with progress(total=1 + len(methods), unit="method") as bar:
-        first = _Row(measure(model, documents, recent), patches=[], scales_or_remaps=False)
-        bar.update()
-        for label in methods:
-            others[label] = measure_row(label)
-            bar.update()
-    return first, others
+def _measure_baseline(
+    model: nn.Module, texts: Sequence[Tensor], openings: Sequence[Tensor], recent: int, index: int
+) -> Measurement:
+    """The losses after the first window, of which a short text has none."""
+    later = later_windows(model, texts[index], openings[index], recent)
+    return Measurement(torch.cat([torch.empty(0), *later]))
 
 
-def _measure_each_document(
-    model: nn.Module, documents: Sequence[Tensor], recent: int, method: Method
-) -> _Row:
-    """Measure a method that makes new patches for each document. The row records the last."""
-    results = []
-    changes_rope = False
-    for number, ids in enumerate(documents):
-        # The method's own edits come later than this numbering, so their `batch` is 0.
-        with numbering_texts(model, [number]):
-            patches = patches_for(model, method, input_ids=ids.clone())
-            with entered(*patches):
-                results.append(measure(model, [ids], recent))
-        changes_rope |= scales_or_remaps(patches)
-    whole = stack_losses([result.whole[0] for result in results])
-    short = stack_losses([result.short[0] for result in results])
-    return _Row(Losses(whole, short), patch_facts(patches), changes_rope)
-
-
-def _about(model: nn.Module, rows: Mapping[str, _Row], documents: Sequence[Tensor]) -> About:
-    return {
-        "model": {**model_facts(model), "patches": patch_facts(active_patches(model))},
-        "methods": {label: row.patches for label, row in rows.items()},
-        "versions": {
-            "kit": kit.__version__,
-            "torch": str(torch.__version__),
-            "transformers": transformers.__version__,
-        },
-        "documents": [_document_facts(ids) for ids in documents],
-    }
+def _baseline_losses(
+    unchanged: Losses, windows: Sequence[Measurement], texts: Sequence[Tensor], recent: int
+) -> Losses:
+    """The first window is taken from the losses of the `unchanged` model."""
+    rows = [
+        torch.cat([start[: min(recent, len(ids)) - 1], later.numbers])
+        for start, later, ids in zip(unchanged.short, windows, texts, strict=True)
+    ]
+    return Losses(stack_losses(rows), unchanged.short)
 
 
 def _document_facts(ids: Tensor) -> DocumentFacts:

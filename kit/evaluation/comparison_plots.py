@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
+import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
@@ -52,6 +53,15 @@ def plot_losses(
     return draw_losses(frames, trained_length, ax=ax)
 
 
+def plot_ranges(table: pd.DataFrame, trained_length: int, *, ax: Axes | None = None) -> Figure:
+    """Loss by position from a table's `ppl a-b` columns, with a point in the middle of each."""
+    ranges = table.filter(regex=r"^ppl \d+-\d+$")
+    edges = [name.removeprefix("ppl ").split("-") for name in ranges]
+    middles = [(int(start) + int(stop)) / 2 for start, stop in edges]
+    frames = {label: np.log(row).set_axis(middles).to_frame() for label, row in ranges.iterrows()}
+    return draw_losses(frames, trained_length, ax=ax, marker="o")
+
+
 def by_position(losses: Tensor) -> pd.DataFrame:
     """`losses` with a row for each position, and a column for each document."""
     columns = torch.atleast_2d(losses).T.cpu().numpy()
@@ -59,17 +69,21 @@ def by_position(losses: Tensor) -> pd.DataFrame:
 
 
 def draw_losses(
-    losses: Mapping[str, pd.DataFrame], trained_length: int, *, ax: Axes | None = None
+    losses: Mapping[str, pd.DataFrame],
+    trained_length: int,
+    *,
+    ax: Axes | None = None,
+    marker: str = "",
 ) -> Figure:
     """Loss by position, from the frames of `by_position`."""
     figure, ax = figure_and_axes(ax, 7.5, 4.2)
     frames = {label: binned(frame, POINTS) for label, frame in losses.items()}
     difficulty = _difficulty(frames.values()) if len(frames) > 1 else 0
-    for label, style in _styles(frames).items():
+    for label, style in styles_of(frames).items():
         mean = frames[label].mean(axis=1)
         error = (frames[label] - difficulty).sem(axis=1).reindex(mean.index)
         low, high = mean - error, mean + error
-        ax.plot(mean.index, mean, label=label, linewidth=1.2, **style)
+        ax.plot(mean.index, mean, label=label, linewidth=1.2, marker=marker, **style)
         ax.fill_between(mean.index, low, high, color=style["color"], alpha=0.15, linewidth=0)
     mark = f"{trained_length:,} tokens"
     ax.axvline(trained_length, color=GREY, linestyle="--", linewidth=1, label=mark)
@@ -95,7 +109,7 @@ def _difficulty(frames: Collection[pd.DataFrame]) -> pd.DataFrame:
 def plot_far(perplexities: pd.DataFrame, count: int, *, ax: Axes | None = None) -> Figure:
     """`perplexities` has a row for each method: its perplexity, and the ends of its interval."""
     figure, ax = figure_and_axes(ax, 4.5, 1.2 + 0.4 * len(perplexities))
-    for row, (label, style) in enumerate(_styles(perplexities.index).items()):
+    for row, (label, style) in enumerate(styles_of(perplexities.index).items()):
         value, low, high = perplexities.loc[label]
         ax.plot([low, high], [row, row], color=style["color"])
         ax.plot(value, row, "o", color=style["color"], markersize=4)
@@ -120,7 +134,7 @@ def plot_far(perplexities: pd.DataFrame, count: int, *, ax: Axes | None = None) 
     return figure
 
 
-def _styles(labels: Collection[str]) -> dict[str, _Style]:
+def styles_of(labels: Collection[str]) -> dict[str, _Style]:
     """A colour for each label, and once those run out another kind of line, baseline last."""
     styles: dict[str, _Style] = {}
     methods = [label for label in labels if label != RECENT]

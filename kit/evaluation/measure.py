@@ -1,6 +1,6 @@
 """What a comparison measures on its documents: losses, the baseline, and which tokens count."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -68,13 +68,13 @@ def measure_recent_text(
     for number, ids in enumerate(documents):
         first = unchanged.short[number, : min(window, len(ids)) - 1]
         with numbering_texts(model, [number]):
-            later = _later_windows(model, ids, openings[number], window)
+            later = later_windows(model, ids, openings[number], window)
         rows.append(torch.cat([first, *later]))
     return Losses(stack_losses(rows), unchanged.short)
 
 
 @torch.no_grad()
-def _later_windows(model: nn.Module, ids: Tensor, opening: Tensor, window: int) -> list[Tensor]:
+def later_windows(model: nn.Module, ids: Tensor, opening: Tensor, window: int) -> list[Tensor]:
     """The losses of the last quarter of each window, so each token follows three quarters."""
     stride = max(window // 4, 1)
     losses = []
@@ -114,15 +114,18 @@ def far_tokens(documents: Sequence[Tensor], recent: int) -> Tensor:
 
 def first_copies(documents: Sequence[Tensor]) -> Tensor:
     """Bool [documents]: False for a copy of an earlier document, which is no further evidence."""
-    first_with: dict[tuple[int, ...], int] = {}
-    originals = []
-    for number, ids in enumerate(documents):
-        originals.append(first_with.setdefault(tuple(ids.tolist()), number))
+    return torch.tensor(are_first([tuple(ids.tolist()) for ids in documents], "document"))
 
+
+def are_first(contents: Sequence[Hashable], noun: str) -> list[bool]:
+    """False for each of `contents` that equals an earlier one, with a warning about the first."""
+    first_with: dict[Hashable, int] = {}
+    originals = [first_with.setdefault(content, number) for number, content in enumerate(contents)]
     is_first = [original == number for number, original in enumerate(originals)]
     if not all(is_first):
         copy = is_first.index(False)
         warn_user(
-            f"Document {copy} is a copy of document {originals[copy]}. Each text is counted once."
+            f"{noun.capitalize()} {copy} is a copy of {noun} {originals[copy]}. "
+            f"Each {noun} is counted once."
         )
-    return torch.tensor(is_first)
+    return is_first

@@ -1,25 +1,32 @@
 """A method: a scaling, a remapping, a fit, or a user's function that patches a model."""
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from kit.errors import KitError, check_choice
+from kit.errors import KitError, as_list, check_choice
+from kit.evaluation.fingerprints import Fingerprints
+from kit.evaluation.sources import UserFunction, functions_of
 from kit.kernels.user_functions import name_of, parameters_of
 from kit.model.changes import entered
 from kit.model.parts import find_decoder
+from kit.model.rope import rope_kinds
 from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, Patch, active_patches, suspended
 from kit.patches.remap_positions import remap_patch, remap_positions
-from kit.patches.scale_rope import rope_patch
+from kit.patches.scale_rope import checkpoint_rope, rope_patch
 from kit.rope.position_mod import PositionMod, takes
 from kit.rope.remapping import REMAPPINGS, describe_remapping
 from kit.rope.spec import KINDS, describe_scaling
 
 EXAMPLE = 'lambda model: kit.remap_positions(model, "rerope", window=512)'
+BATCH_ARGUMENT = {"score_mod": 1, "mask_mod": 0}  # its place among each one's arguments
 
 # A "kind" and its other keywords, which `scale_rope` or `remap_positions` checks.
 RopeOptions = dict[str, Any]
@@ -52,13 +59,42 @@ Entry = str | tuple[str | PositionMod, float | RopeOptions] | PositionMod | Fit 
 Entries = Entry | Sequence[Entry] | Mapping[str, Entry]
 
 
-def named_methods(methods: Entries, length: int) -> dict[str, Method]:
-    """`methods` by label. One that does not say how far to reach reaches `length`."""
+def compared_methods(
+    model: nn.Module, methods: Entries, length: int, taken: Sequence[str] = ()
+) -> dict[str, Method]:
+    """The methods of a comparison whose longest text has `length` tokens, by label."""
+    trained = checkpoint_rope(model).trained_length if rope_kinds(model) else 0
+    named = named_methods(methods, length, trained)
+    # Either first label is kept free, since what a function does is not known until it has run.
+    for label in (first_label(model, False), first_label(model, True), *taken):
+        if label in named:
+            raise KitError(
+                f"A comparison keeps the label {label!r} for a row of its own. "
+                "Give your method another label."
+            )
+    return named
+
+
+def first_label(model: nn.Module, beside_rope_methods: bool) -> str:
+    """The label of the model as it is. Beside a scaling or a remapping, that names its RoPE."""
+    if any(patch._changes_results for patch in active_patches(model)):
+        return "as patched"
+    if not (beside_rope_methods and rope_kinds(model)):
+        return "unchanged"
+    own = checkpoint_rope(model)
+    return "unscaled" if own.kind == "default" else f"own: {own.label}"
+
+
+def named_methods(methods: Entries, length: int, trained: int = 0) -> dict[str, Method]:
+    """`methods` by label. One that does not say how far to reach reaches `length`.
+
+    A scaling cannot take its factor from a `length` below the `trained` one.
+    """
     named: dict[str, Method] = {}
     for label, entry in _labelled(methods):
         if isinstance(entry, str | None) and entry in (None, "none"):
             continue  # it stands for the model as it is, which every comparison has
-        name, method = _as_method(entry, label, length, number=len(named) + 1)
+        name, method = _as_method(entry, label, length, trained, number=len(named) + 1)
         if label is not None:
             name = str(label)
         if name in named:
@@ -97,7 +133,9 @@ def _as_scheme(entry: object) -> Scheme | None:
     return Scheme(function, options) if callable(function) else None
 
 
-def _as_method(entry: object, label: str | None, length: int, number: int) -> tuple[str, Method]:
+def _as_method(
+    entry: object, label: str | None, length: int, trained: int, number: int
+) -> tuple[str, Method]:
     """The name that `entry` has if it is given no label, and the method that it stands for."""
     match entry:
         case Patch():
@@ -120,6 +158,13 @@ def _as_method(entry: object, label: str | None, length: int, number: int) -> tu
     if kind in REMAPPINGS:
         return describe_remapping(**options), reaching
     needs_length = kind not in ("default", "stretch") and "factor" not in options
+    chooses_its_lengths = options.keys() & {"length", "original_max_position_embeddings"}
+    if needs_length and length < trained and not chooses_its_lengths:
+        raise KitError(
+            f"{kind} takes its factor from the longest text, but its {length:,} tokens are within "
+            f"the {trained:,} that the model was trained on, so there is nothing to scale. Give "
+            f'it a factor, as in [("{kind}", 4)], or use longer texts.'
+        )
     return describe_scaling(**options), reaching if needs_length else options
 
 
@@ -194,8 +239,24 @@ def _checked_patch(model: nn.Module, patch: object) -> Patch:
     return patch
 
 
-def scales_or_remaps(patches: Sequence[Patch]) -> bool:
-    return any(patch.name in (SCALE_ROPE, REMAP_POSITIONS) for patch in patches)
+def reads_batch(model: nn.Module, patches: Sequence[Patch]) -> bool:
+    """Whether an edit may read `batch`, so that a text's figures depend on its place in a list."""
+    functions = [pair for patch in patches for pair in functions_of(patch).items()]
+    for role, function in functions:
+        if role in BATCH_ARGUMENT and _may_read_argument(function, BATCH_ARGUMENT[role]):
+            return True
+    prints = Fingerprints(model)
+    prints.of(functions)
+    return "batch" in prints.names  # as in `at.batch`
+
+
+def _may_read_argument(function: UserFunction, index: int) -> bool:
+    if isinstance(function, partial):
+        return _may_read_argument(function.func, index + len(function.args))
+    if not isinstance(function, FunctionType) or index >= function.__code__.co_argcount:
+        return True
+    name = function.__code__.co_varnames[index]
+    return any(name in as_list(step.argval) for step in dis.get_instructions(function))
 
 
 def as_loaded(model: nn.Module) -> ExitStack:

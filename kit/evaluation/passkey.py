@@ -10,15 +10,16 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from kit.display.figures import figure_and_axes
-from kit.display.progress import progress
 from kit.display.summaries import Tabulated
 from kit.errors import KitError, as_list, check_integer, check_number
+from kit.evaluation.loop import Item, Row, measure_all
 from kit.evaluation.methods import as_loaded
-from kit.evaluation.passkey_prompts import NAMES, Haystack, Prompt, PromptBuilder, random_keys
+from kit.evaluation.passkey_prompts import NAMES, Haystack, PromptBuilder, random_keys
+from kit.evaluation.store import Measurement
 from kit.generation.arguments import TemplateOptions
 from kit.model.changes import all_or_nothing
 from kit.model.lm_head import token_losses
@@ -27,6 +28,7 @@ from kit.model.run_once import hidden_and_head
 from kit.model.tokens import as_batch
 from kit.patches.patch import USE_KERNELS, active_patches, only
 from kit.rope.from_config import lengths_of
+from kit.writing import PathLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,10 +36,12 @@ class PasskeyResult(Tabulated):
     """`table` has a row for each length and depth. `loss` is the nats spent on the whole key.
 
     Rows with `control` set ran within the trained length, without any patch but `use_kernels`.
-    They show what the model can do before length is a problem.
+    They show what the model can do before length is a problem. `partial` says that the run was
+    interrupted, so that some rows have fewer trials, or are missing.
     """
 
     table: pd.DataFrame
+    partial: bool = False
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
         """Accuracy by length and depth, with the control first and the counts in the cells."""
@@ -50,6 +54,8 @@ class PasskeyResult(Tabulated):
 
         image = ax.imshow(accuracy, cmap="viridis", vmin=0, vmax=1, aspect="auto")
         for (row, column), share in np.ndenumerate(accuracy):
+            if np.isnan(share):  # the run was interrupted before this cell
+                continue
             count = f"{correct[row, column]:.0f}/{trials[row, column]:.0f}"
             ink = "white" if share < 0.6 else "black"
             ax.text(column, row, count, ha="center", va="center", color=ink)
@@ -59,7 +65,7 @@ class PasskeyResult(Tabulated):
         depths = [f"{depth:.0%}" for depth in cells.index]
         ax.set_xticks(range(len(lengths)), lengths)
         ax.set_yticks(range(len(depths)), depths)
-        ax.set_title("Passkey retrieval")
+        ax.set_title("Passkey retrieval (partial)" if self.partial else "Passkey retrieval")
         ax.set(xlabel="prompt length (tokens)", ylabel="depth of the key")
         figure.colorbar(image, ax=ax, label="accuracy")
         return figure
@@ -70,7 +76,15 @@ class PasskeyResult(Tabulated):
 
         tested = self.table[~self.table["control"]]
         control = self.table[self.table["control"]]
-        return f"Found {score(tested)} keys, and {score(control)} in the control."
+        found = f"Found {score(tested)} keys, and {score(control)} in the control."
+        return f"This is partial: the run was interrupted. {found}" if self.partial else found
+
+
+@dataclass(frozen=True)
+class _Trial:
+    ids: Tensor  # ending with the right answer
+    answer_length: int
+    control: bool
 
 
 @all_or_nothing
@@ -88,12 +102,14 @@ def passkey(
     haystack: Haystack | None = None,
     keys: int = 1,
     template: TemplateOptions | None = None,
+    store: PathLike | None = None,
 ) -> PasskeyResult:
     """Test whether the model can repeat a five-digit key that is hidden in a long prompt.
 
     A trial is right if every token of the key is the model's first choice, which takes one forward
     pass. Every length and depth has the same keys. A control repeats the trials within the trained
-    length, with no patch but `use_kernels`.
+    length, with no patch but `use_kernels`. With no store, an interrupt returns the finished
+    trials, as a `partial` result.
 
     Args:
         model: A causal language model.
@@ -112,6 +128,7 @@ def passkey(
         keys: Above 1, that many named keys are hidden, and the one at the chosen depth is asked
             for.
         template: Options for the chat template, such as {"enable_thinking": False}.
+        store: A file that gets each finished trial. A later call runs only those that it lacks.
 
     Example:
         >>> result = kit.passkey(model, tokenizer, lengths=[256, 512], depths=0.5, trials=2)
@@ -130,19 +147,19 @@ def passkey(
 
     most = max(lengths[-1], control_length)
     builder = PromptBuilder(tokenizer, chat=chat, template=template, haystack=haystack, tokens=most)
-    # This refuses a length that is too short, before the control has run.
-    builder.build(lengths[0], 0, trial_keys[0])
-
-    kernels = [patch for patch in active_patches(model) if patch.name == USE_KERNELS]
     settings = [(control_length, True)] + [(length, False) for length in lengths]
-    work = list(itertools.product(settings, depths, trial_keys))
-    outcomes = []
-    for (length, control), depth, numbers in progress(work, desc="passkey", unit="trial"):
+    # One key at every length and depth, and then the next, so that a partial table is even.
+    work = list(itertools.product(trial_keys, settings, depths))
+    cells = [(length, depth, control) for _, (length, control), depth in work]
+    planned = []
+    for numbers, (length, control), depth in work:
         prompt = builder.build(length, depth, numbers)
-        with only(model, kernels) if control else nullcontext():
-            correct, loss = _score(model, prompt)
-        outcomes.append((length, depth, control, correct, loss))
-    return PasskeyResult(_table(outcomes))
+        planned.append(_Trial(torch.tensor(prompt.ids), prompt.answer_length, control))
+
+    row = Row("passkey", None, lambda index: _score(model, planned[index]), "passkey")
+    items = [Item(trial.ids, 0, (trial.answer_length, trial.control)) for trial in planned]
+    (measured,) = measure_all(model, [row], items, store=store)
+    return PasskeyResult(_table(cells, measured), partial=len(measured) < len(items))
 
 
 def _checked_lengths(lengths: int | Iterable[int] | None, trained: int | None) -> list[int]:
@@ -163,18 +180,24 @@ def _checked_depths(depths: float | Iterable[float]) -> list[float]:
     return sorted(checked)
 
 
-def _score(model: nn.Module, prompt: Prompt) -> tuple[bool, float]:
+def _score(model: nn.Module, trial: _Trial) -> Measurement:
     """Whether each token of the answer is the model's first choice, and the loss of them all."""
-    batch = as_batch(model, prompt.ids)
-    hidden, head = hidden_and_head(model, batch)
-    answer = batch["input_ids"][:, -prompt.answer_length :]
-    before_answer = hidden[:, -prompt.answer_length - 1 : -1]
-    correct = head(before_answer).argmax(dim=-1).tolist() == answer.tolist()
-    return correct, token_losses(head, before_answer, answer).sum().item()
+    batch = as_batch(model, trial.ids)
+    kernels = [patch for patch in active_patches(model) if patch.name == USE_KERNELS]
+    with only(model, kernels) if trial.control else nullcontext():
+        hidden, head = hidden_and_head(model, batch)
+        answer = batch["input_ids"][:, -trial.answer_length :]
+        before_answer = hidden[:, -trial.answer_length - 1 : -1]
+        correct = head(before_answer).argmax(dim=-1).tolist() == answer.tolist()
+        loss = token_losses(head, before_answer, answer).sum().item()
+    return Measurement(torch.tensor([correct, loss], dtype=torch.float32))
 
 
-def _table(outcomes: list[tuple[int, float, bool, bool, float]]) -> pd.DataFrame:
-    trials = pd.DataFrame(outcomes, columns=["length", "depth", "control", "correct", "loss"])
+def _table(cells: list[tuple[int, float, bool]], measured: list[Measurement]) -> pd.DataFrame:
+    """`cells` has the length and the depth of each trial, and whether it is a control."""
+    trials = pd.DataFrame(cells[: len(measured)], columns=["length", "depth", "control"])
+    trials["correct"] = [bool(one.numbers[0]) for one in measured]
+    trials["loss"] = [float(one.numbers[1]) for one in measured]
     table = trials.groupby(["length", "depth", "control"], sort=False).agg(
         trials=("correct", "size"),
         correct=("correct", "sum"),

@@ -2,16 +2,26 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from kit.evaluation.intervals import mean_interval
 from kit.evaluation.measure import RECENT, Losses
 
 INDEX = "method"
 MOST_RANGES = 8  # of positions that get a column each
+
+
+@dataclass(frozen=True)
+class ByDocument:
+    """Each document's count of some kind of token, and a column of perplexities for each method."""
+
+    tokens: pd.Series
+    perplexities: pd.DataFrame
 
 
 def summary(
@@ -28,7 +38,7 @@ def summary(
     table["long_ppl"] = _perplexities(whole, np.s_[:, recent - 1 :])
     table["vs_recent"] = table["long_ppl"] / table["long_ppl"].get(RECENT, math.nan)
     if RECENT in measured and long.any(dim=1).sum() > 1:
-        ratios = paired_ratios(whole, RECENT, long)
+        ratios = paired_ratios(by_document(whole, long), RECENT)
         table["vs_recent_low"] = ratios["low"]
         table["vs_recent_high"] = ratios["high"]
     table["far_ppl"] = _perplexities(whole, far)
@@ -53,47 +63,26 @@ def _perplexities(losses: Mapping[str, Tensor], tokens: Tensor | tuple[slice, sl
     return pd.Series({label: one[tokens].nanmean().exp().item() for label, one in losses.items()})
 
 
-def paired_ratios(losses: Mapping[str, Tensor], other: str, tokens: Tensor) -> pd.DataFrame:
+def by_document(losses: Mapping[str, Tensor], tokens: Tensor) -> ByDocument:
+    """Only the `tokens` count that are marked in that bool [documents, T - 1]."""
+    perplexities = {
+        label: own.double().where(tokens, torch.nan).nanmean(dim=1).exp().numpy()
+        for label, own in losses.items()
+    }
+    return ByDocument(pd.Series(tokens.sum(dim=1).numpy()), pd.DataFrame(perplexities))
+
+
+def paired_ratios(documents: ByDocument, other: str) -> pd.DataFrame:
     """Each perplexity as a `ratio` to that of `other`, with a 95% interval from `low` to `high`.
 
-    Only the `tokens` count that are marked in that bool [documents, T - 1].
+    Tokens of one document are not independent. So the sample is the documents, each weighted by
+    its tokens.
     """
-    has_tokens = tokens.any(dim=1)
+    has_tokens = documents.tokens > 0
+    losses = documents.perplexities[has_tokens].apply(np.log)
     rows = {}
     for label, own in losses.items():
-        differences = (own - losses[other]).double().where(tokens, torch.nan)[has_tokens]
-        margin = _margin_of_error(differences)
-        logs = differences.nanmean() + torch.tensor([0, -margin, margin])
-        rows[label] = logs.exp().tolist()
+        differences = (own - losses[other]).fillna(0)  # two infinite losses are a tie
+        rows[label] = np.exp(mean_interval(differences, documents.tokens[has_tokens]))
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["ratio", "low", "high"])
     return table.rename_axis(INDEX)
-
-
-def _margin_of_error(differences: Tensor) -> float:
-    """Half of a 95% interval for the mean of `differences` [documents, T], which skips NaN.
-
-    Tokens of one document are not independent. So the sample is the documents, each weighted by
-    its tokens, and one document gives NaN.
-    """
-    documents = len(differences)
-    if documents < 2:
-        return math.nan
-    sums = differences.nansum(dim=1)
-    if not sums.isfinite().all():
-        return 0.0
-    counts = (~differences.isnan()).sum(dim=1)
-    residuals = sums - counts * sums.sum() / counts.sum()
-    standard_error = residuals.std() * math.sqrt(documents) / counts.sum()
-    return _student_t(documents - 1) * float(standard_error)
-
-
-def _student_t(degrees: int) -> float:
-    """The 97.5% quantile of Student's t.
-
-    With t = sqrt(degrees) tan(a), the density of a is proportional to cos(a)^(degrees - 1).
-    """
-    edges = np.linspace(0, math.pi / 2, 10_001)
-    middles = (edges[1:] + edges[:-1]) / 2
-    mass = np.cumsum(np.cos(middles) ** (degrees - 1))
-    angle = np.interp(0.95 * mass[-1], mass, edges[1:])
-    return math.sqrt(degrees) * math.tan(angle)

@@ -1,5 +1,6 @@
 """What a result records of the model that made it."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from pathlib import PureWindowsPath
 from torch import nn
 
 from kit.devices import dtype_name
+from kit.evaluation.sources import functions_of, source_of
 from kit.model.parts import find_outer
 from kit.model.quantized import scheme_of
 from kit.model.state import model_state
@@ -15,7 +17,7 @@ from kit.patches.patch import Patch, active_patches
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
-# A patch's name and its options. Those may be anything, and are only shown or written as text.
+# A patch's name and its options, as JSON holds them. They are only shown or written.
 PatchFacts = dict[str, object]
 
 
@@ -45,8 +47,12 @@ def without_folders(name: str) -> str:
 
 
 def patch_facts(patches: Iterable[Patch]) -> list[PatchFacts]:
-    """Each patch's name, with the options that were given or chosen."""
-    return [{"name": patch.name, **patch._details, **patch._config} for patch in patches]
+    """Each patch's name, the options that were given or chosen, and its functions' sources."""
+    facts = []
+    for patch in patches:
+        sources = {role: source_of(function) for role, function in functions_of(patch).items()}
+        facts.append({"name": patch.name, **patch._details, **patch._config, **sources})
+    return json.loads(json.dumps(facts, default=str))
 
 
 def model_caption(model: nn.Module) -> str:

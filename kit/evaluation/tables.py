@@ -34,7 +34,8 @@ def read_table(file: DataFile) -> pd.DataFrame:
     """The table in a CSV, TSV or Parquet file.
 
     Each cell of a CSV or TSV is the string that was typed, so "007" and "NA" stay as they are.
-    Empty rows are left out, and the cells that a short row lacks are None.
+    Empty rows are left out, and the cells that a short row lacks are None. The index has the line
+    on which each row starts.
     """
     if file.suffix in PARQUET:
         try:
@@ -52,7 +53,8 @@ def read_table(file: DataFile) -> pd.DataFrame:
     width = len(header.cells)
     padding = [None] * width
     cells = [[*row.cells, *padding][:width] for row in body]
-    return pd.DataFrame(cells, columns=header.cells, dtype=object)
+    lines = pd.Index([row.number for row in body], name="line")
+    return pd.DataFrame(cells, index=lines, columns=header.cells, dtype=object)
 
 
 def find_column(columns: Iterable[str], field: str, where: str) -> str:

@@ -58,7 +58,7 @@ def _texts_in(source: object, field: str, where: str) -> Iterator[str]:
     match source:
         case str():
             _refuse_a_file_name(source, where)
-            yield _checked(source, where)
+            yield checked_text(source, where)
         case os.PathLike():
             path = Path(os.path.expanduser(source))
             read = _read_folder if path.is_dir() else _read_file
@@ -131,16 +131,26 @@ def _read_file(path: Path, field: str) -> Iterator[str]:
 
 
 def _read_json(content: str, field: str, path: Path) -> Iterator[str]:
-    """Either suffix is used for both forms: one value in the whole file, or one on each line."""
+    for line, value in json_values(content, path).items():
+        where = str(path) if isinstance(value, list) else f"{path}, line {line}"
+        yield from _texts_in_json(value, field, where)
+
+
+class TypedFloat(float):
+    """A number of a JSON file, whose `text` is as it was typed, such as "1.50"."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def json_values(content: str, path: Path) -> dict[int, Json]:
+    """By line. Either suffix is used for one value in the whole file, and for one on each line."""
     indent = len(content) - len(content.lstrip())
     first_line = 1 + content.count("\n", 0, indent)
     try:
-        values = {first_line: json.loads(content)}
+        return {first_line: json.loads(content, parse_float=TypedFloat)}
     except (ValueError, RecursionError):
-        values = _json_lines(content, path)
-    for line, value in values.items():
-        where = str(path) if isinstance(value, list) else f"{path}, line {line}"
-        yield from _texts_in_json(value, field, where)
+        return _json_lines(content, path)
 
 
 def _json_lines(content: str, path: Path) -> dict[int, Json]:
@@ -152,7 +162,7 @@ def _json_lines(content: str, path: Path) -> dict[int, Json]:
         if not line:
             continue
         try:
-            values[number] = json.loads(line)
+            values[number] = json.loads(line, parse_float=TypedFloat)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise KitError(
@@ -169,7 +179,7 @@ def _texts_in_json(value: Json, field: str, where: str) -> Iterator[str]:
     elif isinstance(value, dict):
         yield from _column_of(value, field, where)
     else:
-        yield _checked(value, where)
+        yield checked_text(value, where)
 
 
 def _column_of(record: Record | pd.DataFrame, field: str, where: str) -> Iterator[str]:
@@ -181,12 +191,12 @@ def _column_of(record: Record | pd.DataFrame, field: str, where: str) -> Iterato
         raise NoSuchField(f"{error} Name the text's column with field=. {advice}") from None
     if isinstance(value, list | pd.Series):
         for number, text in enumerate(value, start=1):
-            yield _checked(text, f"{field!r} in {where}, row {number}")
+            yield checked_text(text, f"{field!r} in {where}, row {number}")
     else:
-        yield _checked(value, f"{field!r} in {where}")
+        yield checked_text(value, f"{field!r} in {where}")
 
 
-def _checked(text: object, where: str) -> str:
+def checked_text(text: object, where: str) -> str:
     if not isinstance(text, str):
         raise KitError(f"{where} must be a string; got {text!r:.60}.")
     try:

@@ -15,10 +15,18 @@ from kit.kernels.launch import HAS_TRITON, triton_internals
 Result = TypeVar("Result")
 
 
+class FunctionName(str):
+    """The name of `function`, from which a result can reach its source."""
+
+    function: Callable[..., object]
+
+
 def name_of(function: Callable[..., object]) -> str:
     """The name of a function, of the one inside a `partial`, or of a callable's class."""
     inner = getattr(function, "func", function)
-    return getattr(inner, "__name__", type(function).__name__)
+    name = FunctionName(getattr(inner, "__name__", type(function).__name__))
+    name.function = function
+    return name
 
 
 def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:

@@ -6,9 +6,8 @@ import torch
 from matplotlib.figure import Figure
 
 import kit
-from kit.evaluation.comparison import Comparison
+from kit.evaluation import comparison
 from kit.evaluation.measure import Losses, far_tokens
-from kit.evaluation.perplexities import summary
 from tests.tiny import tiny_model, token_ids
 
 RECENT = "recent text only"
@@ -82,8 +81,9 @@ def comparison_of(shifts):
     far = torch.arange(20).expand(len(shifts), -1) > 15
     losses = {"unscaled": base + 3, "yarn": base + torch.tensor(shifts)[:, None], RECENT: base}
     counted = torch.ones(len(shifts), dtype=torch.bool)
-    table = summary({label: Losses(one, one) for label, one in losses.items()}, 8, far, counted)
-    return Comparison(table, losses, 8, far, {}, counted)
+    measured = {label: Losses(one, one) for label, one in losses.items()}
+    unread = {"about": {}, "documents": [], "partial": False}
+    return comparison.comparison_of(measured, 8, far=far, counted=counted, **unread)
 
 
 def test_versus_is_a_paired_t_interval():
@@ -112,7 +112,7 @@ def test_the_file_says_what_was_measured(tmp_path):
     result = kit.compare_methods(tiny_model(), DOCUMENTS, ["rerope", "yarn"])
     result.save(tmp_path / "result.json")
     saved = json.loads((tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
-    assert (saved["version"], saved["versions"]["kit"], saved["recent"]) == (1, kit.__version__, 16)
+    assert (saved["version"], saved["versions"]["kit"], saved["recent"]) == (2, kit.__version__, 16)
     assert saved["methods"]["rerope"][0]["window"] == 8
     assert saved["methods"]["yarn"][0]["rope_parameters"]["factor"] == 3.75
     assert saved["table"]["yarn"]["far_ppl"] == pytest.approx(result.table["far_ppl"]["yarn"])

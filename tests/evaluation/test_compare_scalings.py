@@ -155,3 +155,11 @@ def test_ways_to_name_a_scaling(scalings):
 def test_two_methods_of_one_name_are_refused():
     with pytest.raises(kit.KitError, match="both called"):
         kit.compare_methods(tiny_model(), DOCUMENTS, ["yarn", "yarn"])
+
+
+def test_a_scaling_with_no_factor_says_so_on_texts_within_the_trained_length():
+    short = DOCUMENTS[0][: TRAINED - 1]
+    with pytest.raises(kit.KitError, match=r'its 15 tokens are within the 16 .*\("yarn", 4\)'):
+        kit.compare_methods(tiny_model(), short, ["yarn"])
+    methods = [("yarn", 4), {"kind": "ntk", "length": 64}, "rerope"]
+    assert len(kit.compare_methods(tiny_model(), short, methods).table) == 5
