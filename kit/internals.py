@@ -35,6 +35,8 @@ HookTables = dict[str, OrderedDict[int, Hook]]  # by the name of the attribute t
 ATTENTION_KEY = "_attn_implementation_internal"
 # Building a model changes process-wide state while it runs, torch's default dtype among it.
 BUILDING = threading.RLock()
+# If a module has this attribute, a call of the module goes straight to it, past any hooks.
+DIRECT_CALL = "_compiled_call_impl"
 # A hook from one of these packages is not a user's.
 LIBRARIES = ("kit", "transformers", "peft", "accelerate", "deepspeed", "torch")
 # The method by which nn.DataParallel copies a module.
@@ -94,6 +96,18 @@ def has_hooks(module: nn.Module) -> bool:
     return any(_defined_in(hook) != "transformers.utils.output_capturing" for hook in hooks)
 
 
+def has_users_hooks(module: nn.Module) -> bool:
+    """Those that were registered for every module count too."""
+    everywhere = nn.modules.module
+    tables = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        everywhere._global_forward_hooks,
+        everywhere._global_forward_pre_hooks,
+    )
+    return not all(is_library_code(hook) for table in tables for hook in table.values())
+
+
 def no_hooks() -> HookTables:
     """The attributes of a module that has no forward hooks."""
     return {name: OrderedDict() for name in _HOOK_TABLES}
@@ -105,17 +119,23 @@ def own_hooks(module: nn.Module) -> HookTables:
     for name in _HOOK_TABLES:
         hooks = vars(module)[name]
         if hooks:
-            tables[name] = OrderedDict((key, hooks[key]) for key in hooks if _is_own(hooks[key]))
+            keys = [key for key in hooks if is_library_code(hooks[key])]
+            tables[name] = OrderedDict((key, hooks[key]) for key in keys)
     return tables
 
 
-def _is_own(hook: Hook) -> bool:
-    function = getattr(hook, "func", hook)  # of a partial
+def is_library_code(function: Hook) -> bool:
+    function = getattr(function, "func", function)  # of a partial
     return _defined_in(function).partition(".")[0] in LIBRARIES
 
 
 def _defined_in(function: Hook) -> str:
     return str(getattr(function, "__module__", ""))
+
+
+def skipping_autograd() -> AbstractContextManager[None]:
+    """For a `with` block that is as quick as `torch.inference_mode`, and makes ordinary tensors."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def in_backward_pass() -> bool:

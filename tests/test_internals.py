@@ -245,6 +245,36 @@ def test_the_kits_hooks_are_told_from_a_users():
     assert list(table.values()) == [internals.has_hooks]
 
 
+def test_a_users_hook_is_found_on_a_module_and_among_those_of_all_modules():
+    module = nn.Linear(1, 1)
+    module.register_forward_hook(internals.has_hooks)
+    assert not internals.has_users_hooks(module)
+    for register in (
+        module.register_forward_hook,
+        module.register_forward_pre_hook,
+        nn.modules.module.register_module_forward_hook,
+        nn.modules.module.register_module_forward_pre_hook,
+    ):
+        with register(lambda *_: None):
+            assert internals.has_users_hooks(module)
+
+
+def test_a_call_of_a_module_can_go_straight_to_a_function():
+    module = nn.Linear(1, 1)
+    setattr(module, internals.DIRECT_CALL, abs)
+    assert module(-3) == 3
+
+
+def test_skipping_autograd_tracks_no_view_and_makes_tensors_that_can_train_later():
+    x = torch.ones(2)
+    with internals.skipping_autograd():
+        view, doubled = x[:1], x * 2
+    assert view._base is None and x[:1]._base is x
+    weight = torch.ones(2, requires_grad=True)
+    (doubled.add_(1) * weight).sum().backward()
+    assert weight.grad.tolist() == [3, 3]
+
+
 def test_a_hook_can_tell_that_it_runs_in_a_backward_pass():
     seen = []
     x = torch.ones((), requires_grad=True)

@@ -37,6 +37,7 @@ from kit.generation.arguments import (
 )
 from kit.generation.cache import bound_for_sinks, new_cache, own_cache_slots
 from kit.generation.compiled import compiled_steps
+from kit.generation.quick_steps import quick_steps
 from kit.generation.result import Generation
 from kit.generation.watcher import Row, Watcher
 from kit.model.changes import all_or_nothing, evaluating, temporarily
@@ -148,6 +149,9 @@ def generate(
         "stop_strings": None,
         "pad_token_id": filler,
     }
+    # A user's function may change the model between two steps.
+    calls_back = callable(stream) or settings["logits_processor"] or endings.criteria
+    quick = ids.is_cpu and not compile and not calls_back
 
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
@@ -161,7 +165,8 @@ def generate(
 
         for start, end in itertools.pairwise([0, *_fresh_starts(model, prompts, count), count]):
             if watcher.is_running_at(start):
-                ids = _decode(model, ids, mask, range(start, end), watcher, compile, settings)
+                steps = range(start, end)
+                ids = _decode(model, ids, mask, steps, watcher, settings, compile, quick)
         results = watcher.results(count)
         if show is not None:
             show(results[0].text)
@@ -262,8 +267,9 @@ def _decode(
     prompt_mask: Tensor,
     steps: range,
     watcher: Watcher,
-    compile: bool,
     options: Options,
+    compile: bool,
+    quick: bool,
 ) -> Tensor:
     """`ids`, which has the tokens of all earlier steps, continued from an empty cache."""
     mask = pad(prompt_mask, (0, steps.start), value=1)
@@ -304,6 +310,8 @@ def _decode(
                 "compile=True needs the kit's own cache, so it cannot be combined with tuned "
                 "prompts, speculative decoding or cache options."
             )
+        if quick and len(steps) > 1:
+            stack.enter_context(quick_steps(model))
         try:
             return model.generate(input_ids=ids, attention_mask=mask, **given)
         except ValueError as error:

@@ -11,7 +11,7 @@ product wants.
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -27,6 +27,8 @@ SLAB = {"cpu": 2**20, "cuda": 2**26}  # weights expanded at once
 SLAB_ELSEWHERE = 2**24
 ROW_MULTIPLE = 64  # whole blocks in every order
 
+TensorMap = Callable[[Tensor], Tensor]
+
 
 class PackedLinear(nn.Linear):
     """`levels` times a scale for each row, plus `offset`, a row that all share.
@@ -37,6 +39,7 @@ class PackedLinear(nn.Linear):
 
     scales: Tensor
     offset: Tensor | None
+    held_step: TensorMap | None = None  # a `decode_step`, kept while the layer cannot change
 
     def __init__(
         self,
@@ -60,9 +63,11 @@ class PackedLinear(nn.Linear):
             raise KitError(
                 "the model casts a layer's input to its weight's dtype, which is now an integer"
             )
-        is_step = x.ndim == 3 and x.shape[1] == 1 and len(x) <= MOST_PACKED_ROWS
+        shape = x.shape
+        is_step = len(shape) == 3 and shape[1] == 1 and shape[0] <= MOST_PACKED_ROWS
         if is_step and self.has_product and x.is_cpu and not x.requires_grad:
-            return self._decode(x.squeeze(1).contiguous()).unsqueeze(1).to(x.dtype)
+            step = self.held_step or self.decode_step()
+            return step(x)
         needs_graph = x.requires_grad and torch.is_grad_enabled()
         out = _ExpandedProduct.apply(x, self) if needs_graph else self._expanded_product(x)
         return _shifted(out, x, self.offset, self.bias).to(x.dtype)
@@ -72,9 +77,18 @@ class PackedLinear(nn.Linear):
         weight = torch.cat([slab for _, slab in self._slabs()])
         return weight if self.offset is None else weight + self.offset
 
-    def _decode(self, x: Tensor) -> Tensor:
-        """The layer on its packed product, for a contiguous [n, in]."""
-        return _shifted(self._product(x.bfloat16()).float(), x, self.offset, self.bias)
+    def decode_step(self) -> TensorMap:
+        """The layer as it is now, on its packed product, for [n, 1, in]."""
+        product = self._product()
+        offset = self.offset
+        bias = self.bias
+
+        def step(x: Tensor) -> Tensor:
+            rows = x.bfloat16().squeeze(1).contiguous()
+            out = _shifted(product(rows).float().unsqueeze(1), x, offset, bias)
+            return out if out.dtype == x.dtype else out.to(x.dtype)  # an idle cast takes time too
+
+        return step
 
     def _expanded_product(self, x: Tensor) -> Tensor:
         parts = [x @ slab.to(x.dtype).T for _, slab in self._slabs()]
@@ -95,8 +109,8 @@ class PackedLinear(nn.Linear):
         """Those rows in fp32, before `scales`."""
         raise NotImplementedError
 
-    def _product(self, x: Tensor) -> Tensor:
-        """bf16 [n, in] times the weight, without `offset`."""
+    def _product(self) -> TensorMap:
+        """What multiplies a contiguous bf16 [n, in] by the weight, without `offset`."""
         raise NotImplementedError
 
 
@@ -128,19 +142,24 @@ class Int8Linear(PackedLinear):
         super()._load_from_state_dict(*args, **kwargs)
         self.refresh()
 
-    def _decode(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() or len(x) > 1:
-            return super()._decode(x)
+    def decode_step(self) -> TensorMap:
+        return self._compiled_step if torch.compiler.is_compiling() else super().decode_step()
+
+    def _compiled_step(self, x: Tensor) -> Tensor:
+        if len(x) > 1:
+            return super().decode_step()(x)
         # This compiles to one loop over the bytes. That is quicker than the packed product, and
         # does not round to bf16.
-        out = (self.weight[:, 0].float() * x.float()).sum(dim=1) * self.scales
-        return _shifted(out[None], x, self.offset, self.bias)
+        out = (self.weight[:, 0].float() * x[0].float()).sum(dim=1) * self.scales
+        return _shifted(out[None, None], x, self.offset, self.bias).to(x.dtype)
 
     def _levels(self, rows: slice | Tensor) -> Tensor:
         return self.weight[rows, 0].float()
 
-    def _product(self, x: Tensor) -> Tensor:
-        return torch._weight_int8pack_mm(x, self.weight.squeeze(1), self._step_scales)
+    def _product(self) -> TensorMap:
+        weight = self.weight.squeeze(1)
+        scales = self._step_scales
+        return lambda x: torch._weight_int8pack_mm(x, weight, scales)
 
 
 class Order(NamedTuple):
@@ -243,13 +262,19 @@ class Int4Linear(PackedLinear):
         step, centre = (part.float() for part in grids.unbind(dim=-1))
         return grouped.mul_(step).add_(centre - 8 * step).flatten(0, 1).T
 
-    def _product(self, x: Tensor) -> Tensor:
-        padding = -self.in_features % self.group_size
-        if padding:
-            x = pad(x, (0, padding))
+    def _product(self) -> TensorMap:
+        weight = self.weight
         groups = self.groups.view(torch.bfloat16)
-        out = torch._weight_int4pack_mm_for_cpu(x, self.weight, self.group_size, groups)
-        return out[:, : self.out_features]
+        padding = -self.in_features % self.group_size
+        has_extra_rows = self.out_features % ROW_MULTIPLE != 0
+
+        def product(x: Tensor) -> Tensor:
+            if padding:
+                x = pad(x, (0, padding))
+            out = torch._weight_int4pack_mm_for_cpu(x, weight, self.group_size, groups)
+            return out[:, : self.out_features] if has_extra_rows else out
+
+        return product
 
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
