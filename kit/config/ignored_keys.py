@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from kit.config.fields import ROPE_GROUPS, Values, flattened, grouped, nested
 from kit.config.native import keys_of
 from kit.config.overrides import KIND_KEYS, value_of
-from kit.config.own_keys import FORMAT_KEY, UNALTERED
+from kit.config.own_keys import ABLATIONS_KEY, FORMAT_KEY, REMAPPING_KEY, UNALTERED
 from kit.errors import KitError
 from kit.internals import keys_in_source
 from kit.rope.from_config import TRAINED_LENGTH, rope_parameters_by_type, supported_length
@@ -25,7 +25,9 @@ SHARED = {
     "tokenizer_class",
     "torch_dtype",
     "transformers_weights",
+    ABLATIONS_KEY,
     FORMAT_KEY,
+    REMAPPING_KEY,
     TRAINED_LENGTH,
 }
 # Parameters left over from another kind of scaling change nothing, nor does YaRN's "finetuned".

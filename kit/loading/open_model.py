@@ -54,12 +54,12 @@ def open_model(request: Request, selection: Selection | None = None) -> PreTrain
         gc.collect()  # hooks and patches refer to their model, which would stay on the device
         model = _assemble_in_float32(request, adapter)
 
-    if patches.as_json:
+    if patches:
         restore_patches(model, patches, _loaded_layers(request, selection))
         names = ", ".join(patch.name for patch in active_patches(model))
         note = f"the saved patches are applied: {names or 'none is for these layers'}"
         add_to_report(model, notes=[note])
-    update_state(model, checkpoint_has_patches=bool(request.patches.as_json))
+    update_state(model, checkpoint_has_patches=bool(request.patches))
     return model
 
 

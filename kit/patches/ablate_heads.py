@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall, Stage
+from kit.config.own_keys import ABLATIONS_KEY
 from kit.errors import KitError, check_index
 from kit.model.layers import attention_layers
-from kit.model.parts import layer_stack
+from kit.model.parts import attention_modules, layer_stack
+from kit.patches.config_record import Record
 from kit.patches.patch import Patch
 
 
@@ -25,6 +27,18 @@ class Ablation:
 
     def zero_heads(self, out: Tensor) -> Tensor:
         return out.index_fill(1, torch.tensor(self.heads, device=out.device), 0)
+
+
+class AblationPatch(Patch):
+    @property
+    def _record(self) -> Record:
+        """The layers have the numbers that they have now, also after some were dropped by hand."""
+        layers = {module: index for index, module in attention_modules(self._decoder).items()}
+        pairs = []
+        for module, step in self._steps:
+            if isinstance(step, Ablation) and module in layers:
+                pairs += [[layers[module], head] for head in step.heads]
+        return {ABLATIONS_KEY: {self.name: pairs}} if pairs else {}
 
 
 def ablate_heads(
@@ -58,7 +72,7 @@ def ablate_heads(
         steps.append((layer.attention, Ablation(tuple(chosen))))
         pairs += [f"({layer.index}, {head})" for head in chosen]
     details = {"(layer, head)": ", ".join(pairs) if pairs else "none"}
-    return Patch(name, model, steps=steps, unsaved=True, details=details)._apply()
+    return AblationPatch(name, model, steps=steps, details=details)._apply()
 
 
 def _heads_by_layer(

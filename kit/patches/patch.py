@@ -36,6 +36,7 @@ from kit.model.changes import (
 from kit.model.parts import attention_modules, find_decoder, layer_stack, on_every_token
 from kit.model.rope import exact_rope_attributes
 from kit.patches.attention_setup import attention_states, switch_attention, unpatch_copies
+from kit.patches.config_record import OwnKeys, Record, keep_record
 from kit.patches.guards import (
     check_cache_is_whole,
     check_no_new_layers,
@@ -161,6 +162,11 @@ class Patch(Summarized):
         return lambda: None
 
     @property
+    def _record(self) -> Record:
+        """The config keys from which a load applies it again. Patches may share a key."""
+        return {}
+
+    @property
     def _needs_kit_attention(self) -> bool:
         return bool(self._steps or self._kernels)
 
@@ -214,6 +220,7 @@ class Applied:
     hooks: Sequence[RemovableHandle] = ()
     # While the model is on the kit's attention, the implementation that it had before.
     own_implementation: str | None = None
+    own_keys: OwnKeys | None = None
 
 
 def _applied(model: nn.Module) -> Applied:
@@ -236,6 +243,15 @@ def active_patches(model: nn.Module) -> list[Patch]:
         ...     patch.undo()
     """
     return [patch for patch, _ in _applied(model).patches.values()]
+
+
+def record_of(patches: Sequence[Patch]) -> Record:
+    """The `_record` of all `patches` together. It has no key that would be empty."""
+    record: dict[str, dict[str, object]] = {}
+    for patch in patches:
+        for key, values in patch._record.items():
+            record.setdefault(key, {}).update(values)
+    return record
 
 
 def undo_named(model: nn.Module, name: str) -> None:
@@ -299,6 +315,7 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     active = [patch for patch, _ in patches.values()]
     needed = any(patch._needs_kit_attention for patch in active)
     own_implementation = switch_attention(model, before.own_implementation, needed=needed)
+    own_keys = keep_record(model, record_of(active), before.own_keys)
     if not active:
         assign(decoder, APPLIED, ABSENT)
         return
@@ -307,7 +324,7 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
         decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True),
         decoder.register_forward_hook(_after_a_patched_pass),
     ]
-    assign(decoder, APPLIED, Applied(patches, undo_shared, hooks, own_implementation))
+    assign(decoder, APPLIED, Applied(patches, undo_shared, hooks, own_implementation, own_keys))
 
 
 def _undo_shared(decoder: PreTrainedModel, applied: Applied) -> None:

@@ -7,12 +7,14 @@ from functools import partial
 from torch import Tensor, nn
 
 from kit.attention.call import Step
+from kit.config.own_keys import REMAPPING_KEY
 from kit.errors import KitError, check_flag, check_integer
 from kit.kernels.user_functions import name_of
 from kit.model.changes import all_or_nothing
 from kit.model.layers import Layer, attention_layers
 from kit.model.parts import find_decoder, layer_stack
 from kit.model.rope import model_rope
+from kit.patches.config_record import Record
 from kit.patches.passes import Pass, Passes
 from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, Patch, active_patches, undo_named
 from kit.patches.remap_steps import Damping, OnlySinks, OwnRemap, Remap
@@ -26,6 +28,10 @@ class RemapPatch(Patch):
     remapping: Remapping | None
     _reach: float  # the longest text that it is meant for
     _passes: Passes
+
+    @property
+    def _record(self) -> Record:
+        return {} if self.remapping is None else {REMAPPING_KEY: self.remapping.options}
 
     def _before_pass(
         self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool

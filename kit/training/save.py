@@ -22,6 +22,7 @@ from kit.internals import quietly
 from kit.model.parts import find_decoder, find_outer, layer_stack
 from kit.model.quantized import scheme_of
 from kit.model.state import model_state
+from kit.patches.patch import active_patches, record_of
 from kit.patches.remap_positions import active_remapping
 from kit.patches.scale_rope import active_changes
 from kit.quantization.bnb import forget_unpacking
@@ -41,7 +42,7 @@ from kit.training.save_folder import (
     settings_in,
     tokenizer_is_outdated,
 )
-from kit.training.saved_patches import extended_length, patches_to_save, unsaved_patches
+from kit.training.saved_patches import extended_length
 from kit.writing import PathLike, as_folder, replacing_files
 
 # An adapter has the lowest version that can read it. Version 2 has `quantization` or `patches`.
@@ -145,7 +146,8 @@ def _write(
     if tokenizer is not None:
         check_tokenizer(tokenizer)
     check_folder(folder, model, kinds)
-    for name in unsaved_patches(model):
+    unsaved = [patch.name for patch in active_patches(model) if patch._unsaved]
+    for name in unsaved:
         warn_user(
             f"The patch {name!r} is made of your own functions, so it was not saved. "
             "Apply it again after loading."
@@ -209,7 +211,7 @@ def _differs_from_its_checkpoint(outer: PreTrainedModel) -> bool:
     state = model_state(outer)
     trained = any(weight.requires_grad for weight in outer.parameters())
     has_other_weights = trained or state.changed_weights or scheme_of(outer) or added_rows(outer)
-    is_patched = active_changes(outer) or patches_to_save(outer).as_json
+    is_patched = active_changes(outer) or record_of(active_patches(outer))
     return bool(has_other_weights or is_patched or state.checkpoint_has_patches)
 
 
@@ -220,7 +222,8 @@ def _write_model(outer: PreTrainedModel, staging: Path, weights: Weights) -> Non
     # The config is saved as before `prepare_for_training`, whose settings would break generation.
     config = copy.deepcopy(outer.config)
     config.get_text_config().update(model_state(outer).inference_settings or {})
-    set_patch_keys(config, patches_to_save(outer).as_json)
+    # The live config's record is out of date if layers have been dropped since it was written.
+    set_patch_keys(config, record_of(active_patches(outer)))
     config.save_pretrained(staging)
 
 
@@ -279,7 +282,7 @@ def _write_adapter(
 def _adapter_settings(tuned: peft.PeftModel, staging: Path, folder: Path) -> dict[str, object]:
     state = model_state(tuned)
     quantization = quantization_record(tuned)
-    patches = patches_to_save(tuned).as_json
+    patches = record_of(active_patches(tuned))
     # An empty record is kept if it says that the checkpoint's own patches were undone.
     has_patches = bool(patches) or state.checkpoint_has_patches
     return {

@@ -1,4 +1,4 @@
-"""Remappings and ablations as JSON, for a model's config and for an adapter's settings."""
+"""Reading the remapping and the ablations in a model's config or an adapter's settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,9 +10,8 @@ from kit.config.own_keys import ABLATIONS_KEY, REMAPPING_KEY
 from kit.errors import KitError
 from kit.model.layers import attention_layers
 from kit.model.parts import attention_modules
-from kit.patches.ablate_heads import Ablation, ablate_heads
-from kit.patches.patch import active_patches
-from kit.patches.remap_positions import active_remapping, remap_patch
+from kit.patches.ablate_heads import ablate_heads
+from kit.patches.remap_positions import remap_patch
 from kit.rope.from_config import lengths_of, supported_length
 from kit.rope.remapping import Remapping, new_remapping
 
@@ -24,34 +23,12 @@ class SavedPatches:
     remapping: Remapping | None = None
     ablations: Mapping[str, list[tuple[int, int]]] = field(default_factory=dict)
 
-    @property
-    def as_json(self) -> dict[str, object]:
-        """It has no key for a kind of patch that is absent."""
-        options = self.remapping.options if self.remapping else None
-        values = {REMAPPING_KEY: options, ABLATIONS_KEY: self.ablations}
-        return {key: value for key, value in values.items() if value}
-
-
-def patches_to_save(model: nn.Module) -> SavedPatches:
-    layers = {module: index for index, module in attention_modules(model).items()}
-    ablations: dict[str, list[tuple[int, int]]] = {}
-    for patch in active_patches(model):
-        for module, step in patch._steps:
-            if isinstance(step, Ablation) and module in layers:
-                pairs = [(layers[module], head) for head in step.heads]
-                ablations.setdefault(patch.name, []).extend(pairs)
-    return SavedPatches(active_remapping(model), ablations)
-
-
-def unsaved_patches(model: nn.Module) -> list[str]:
-    """The names of the active patches that are made of a user's own functions."""
-    ablations = patches_to_save(model).ablations
-    unsaved = [patch.name for patch in active_patches(model) if patch._unsaved]
-    return [name for name in unsaved if name not in ablations]
+    def __bool__(self) -> bool:
+        return bool(self.remapping or self.ablations)
 
 
 def read_patches(values: object, config: PreTrainedConfig, origin: str) -> SavedPatches:
-    """The patches in `values`, which hold an `as_json`. `config` is the model's text config."""
+    """The patches whose keys `values` has. `config` is the model's text config."""
     if not isinstance(values, Mapping):
         raise KitError(f"{origin}: the record of its patches is damaged.")
     options = values.get(REMAPPING_KEY) or {}
