@@ -14,6 +14,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import TypeVar
@@ -37,6 +38,8 @@ ATTENTION_KEY = "_attn_implementation_internal"
 BUILDING = threading.RLock()
 # If a module has this attribute, a call of the module goes straight to it, past any hooks.
 DIRECT_CALL = "_compiled_call_impl"
+# The config key that lm-evaluation-harness takes for a model's length, ahead of any other.
+STATED_LENGTH = "n_positions"
 # A hook from one of these packages is not a user's.
 LIBRARIES = ("kit", "transformers", "peft", "accelerate", "deepspeed", "torch")
 # The method by which nn.DataParallel copies a module.
@@ -48,6 +51,8 @@ ALWAYS_ON = {
     "attention_bias": "head_dim, bias=True",
 }
 
+# A config calls this method on the values that it is about to give out or save.
+_BEFORE_SAVING = "_remove_keys_not_serialized"
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]
 # From a module's attributes, this picks the dicts of its children, parameters, buffers and hooks.
@@ -257,6 +262,26 @@ def keys_in_source(config_class: type[PreTrainedConfig]) -> frozenset[str]:
     mentioned = {attribute or string for attribute, string in mentions}
     switches = {key for key, sign in ALWAYS_ON.items() if sign in code}
     return frozenset(mentioned | switches)
+
+
+def unsaved_setting(config: PreTrainedConfig, key: str, value: object) -> dict[str, object]:
+    """The attributes that give `config` one setting that its `to_dict` and its file do not show."""
+    own = {key: vars(config)[key]} if key in vars(config) else {}
+    return {key: value, _BEFORE_SAVING: vars(config).get(_BEFORE_SAVING, _Withheld(key, own))}
+
+
+@dataclass(frozen=True)
+class _Withheld:
+    """Takes the place of a config's `_BEFORE_SAVING`. `own` has any value that `key` had before."""
+
+    key: str
+    own: dict[str, object]
+
+    def __call__(self, values: dict[str, object]) -> None:
+        if values.pop(_BEFORE_SAVING, None) is not None:
+            values.pop(self.key, None)
+            values.update(self.own)
+        getattr(PreTrainedConfig(), _BEFORE_SAVING)(values)
 
 
 def renamer(model: PreTrainedModel) -> Callable[[str], tuple[str, bool]]:

@@ -1,5 +1,6 @@
 """Each assumption that the kit makes about the inside of transformers, torch and accelerate."""
 
+import copy
 from unittest.mock import Mock
 
 import peft
@@ -273,6 +274,17 @@ def test_skipping_autograd_tracks_no_view_and_makes_tensors_that_can_train_later
     weight = torch.ones(2, requires_grad=True)
     (doubled.add_(1) * weight).sum().backward()
     assert weight.grad.tolist() == [3, 3]
+
+
+def test_a_config_can_have_a_setting_that_it_does_not_give_out():
+    config = tiny_config(attn_implementation="sdpa", own=1)
+    expected = config.to_dict(), config.to_json_string()
+    for key in ("own", "new"):
+        edited = copy.deepcopy(config)
+        for value in (2, 3):
+            edited.update(internals.unsaved_setting(edited, key, value))
+        assert getattr(edited, key) == 3
+        assert (edited.to_dict(), edited.to_json_string()) == expected
 
 
 def test_a_hook_can_tell_that_it_runs_in_a_backward_pass():

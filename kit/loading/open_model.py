@@ -27,6 +27,7 @@ from kit.model.quantized import keep_nf4_layout, packed_settings, scheme_in
 from kit.model.rope import exact_rope_attributes
 from kit.model.state import update_state
 from kit.patches.patch import active_patches
+from kit.patches.stated_length import state_own_length
 from kit.quantization.bnb import BNB_SCHEMES, forget_unpacking
 from kit.quantization.quantize import describe, quantize, record_loaded
 from kit.training.load_adapter import (
@@ -128,6 +129,7 @@ def _assemble(
     if request.attn_implementation is None:
         notes += avoid_sdpa_where_it_differs(model)
     set_attributes(exact_rope_attributes(model))
+    state_own_length(model)
 
     if adapter is not None:
         adapter = with_native_names(adapter, model, request.opened.translation)

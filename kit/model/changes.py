@@ -22,6 +22,7 @@ from kit.attention.interface import STATE, AttentionState
 from kit.internals import (
     ATTENTION_KEY,
     REPLICATE,
+    STATED_LENGTH,
     forward_slot,
     module_tables,
     own_attribute,
@@ -186,7 +187,10 @@ def _put_back_if_equal(configs: Mapping[nn.Module, PreTrainedConfig]) -> None:
 
 
 def _are_equal(old: PreTrainedConfig, new: PreTrainedConfig) -> bool:
-    return old._attn_implementation == new._attn_implementation and old.to_dict() == new.to_dict()
+    unsaved_keys = ("_attn_implementation", STATED_LENGTH)
+    if any(getattr(old, key, None) != getattr(new, key, None) for key in unsaved_keys):
+        return False
+    return old.to_dict() == new.to_dict()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,7 +21,8 @@ from kit.rope.from_config import head_size
 
 # The config keys that the kit's own patches and training change. No finding depends on them.
 IGNORED_KEYS = re.compile(
-    "^_|^kit_|training|rope_parameters|position_embeddings|use_cache|gradient_checkpointing"
+    "^_|^kit_|training|rope_parameters|position_embeddings|n_positions|use_cache"
+    "|gradient_checkpointing"
 )
 # Each decoder's findings, with the structure that it had then.
 _KNOWN: WeakKeyDictionary[nn.Module, tuple[list[object], Findings]] = WeakKeyDictionary()

@@ -43,6 +43,7 @@ from kit.patches.guards import (
     check_on_kit_attention,
     is_checkpointed,
 )
+from kit.patches.stated_length import stating
 
 APPLIED = "_kit_patches"  # the decoder's attribute, while it has any
 SCALE_ROPE = "scale_rope"
@@ -62,6 +63,8 @@ class Patch(Summarized):
     `steps` and `kernels` pair attention modules with what each runs. `unsaved` marks a patch that
     no file can hold.
     """
+
+    _length = 0  # of a patch that lets the model read further: the length that it then states
 
     def __init__(
         self,
@@ -221,6 +224,7 @@ class Applied:
     # While the model is on the kit's attention, the implementation that it had before.
     own_implementation: str | None = None
     own_keys: OwnKeys | None = None
+    undo_length: Mapping[str, object] = field(default_factory=dict)  # config values
 
 
 def _applied(model: nn.Module) -> Applied:
@@ -299,6 +303,7 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     before = _applied(decoder)
     if before.patches:
         _undo_shared(decoder, before)
+        edit_config(model, before.undo_length)
 
     patches = dict(before.patches)
     if name in patches:
@@ -319,12 +324,23 @@ def _swap(model: nn.Module, name: str, new: Patch | None) -> None:
     if not active:
         assign(decoder, APPLIED, ABSENT)
         return
+    undo_length = _state_length(model, active)
     undo_shared = set_attributes([*attention_states(active), *exact_rope_attributes(decoder)])
     hooks = [
         decoder.register_forward_pre_hook(_before_a_patched_pass, with_kwargs=True),
         decoder.register_forward_hook(_after_a_patched_pass),
     ]
-    assign(decoder, APPLIED, Applied(patches, undo_shared, hooks, own_implementation, own_keys))
+    applied = Applied(patches, undo_shared, hooks, own_implementation, own_keys, undo_length)
+    assign(decoder, APPLIED, applied)
+
+
+def _state_length(model: nn.Module, patches: Sequence[Patch]) -> dict[str, object]:
+    """State the longest length of `patches`, and return the config values that take that back."""
+    config = find_decoder(model).config
+    length = max(patch._length for patch in patches)
+    changes = stating(config, length) if length else {}
+    edit_config(model, changes)
+    return {key: vars(config).get(key, ABSENT) for key in changes}
 
 
 def _undo_shared(decoder: PreTrainedModel, applied: Applied) -> None:

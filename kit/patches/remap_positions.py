@@ -85,7 +85,8 @@ def remap_positions(
         sinks: For "sinks": how many of the text's first tokens stay in view, 4 by default.
         damping: At 1, far scores are lowered so that far keys together weigh no more than in
             training.
-        length: The longest text to allow for, by default four times the trained length.
+        length: The longest text to allow for, by default four times the trained length. The model
+            states it to lm-evaluation-harness.
         alone: Undo any `scale_rope`. Otherwise the two stack.
 
     Returns:
@@ -136,6 +137,7 @@ def remap_patch(
     patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, details=details)
     patch.remapping = remapping
     patch._reach = remapping.reach
+    patch._length = USUAL_REACH * remapping.trained_length if length is None else int(length)
     patch._passes = passes
     return patch
 
@@ -164,7 +166,7 @@ def _own_patch(
         details["reads ahead"] = "allowed"
     patch = RemapPatch(REMAP_POSITIONS, model, steps=steps, unsaved=True, details=details)
     patch.remapping = None
-    patch._reach = length
+    patch._reach = patch._length = length
     patch._passes = passes
     return patch
 

@@ -23,6 +23,7 @@ from kit.patches.patch import (
     undo_named,
 )
 from kit.patches.rope_config import CONFIG_KEYS, config_changes
+from kit.patches.stated_length import dynamic_length
 from kit.rope.from_config import (
     FULL_ATTENTION,
     rope_of,
@@ -59,7 +60,9 @@ def scale_rope(
         kind: "linear", "ntk", "dynamic", "yarn", "llama3" or "longrope"; "default", with
             `rope_theta=`; or "stretch", with `stretch=`, a number for each pair or a dict for some.
         factor: How many times its trained length the model is to read.
-        length: That length in tokens, which may stand in for `factor`.
+        length: That length in tokens, which may stand in for `factor`. It is also what the model
+            states to lm-evaluation-harness, under "dynamic" by default at least four times the
+            trained length.
         layers: Where each layer type has its own rotary embedding, the type to scale. By default
             it is "full_attention".
         alone: Undo any `remap_positions`. Otherwise the two stack.
@@ -96,16 +99,18 @@ def rope_patch(
         layer_type = _layer_type_to_scale(model, layers)
         own = model_rope(model, layers)
         rope = scaled_rope(own, kind, factor=factor, length=length, **params)
-        length = round(rope.trained_length * rope.factor) if length is None else int(length)
-        changes = config_changes(find_decoder(model).config, layer_type, rope, length)
+        scaled = round(rope.trained_length * rope.factor) if length is None else int(length)
+        changes = config_changes(find_decoder(model).config, layer_type, rope, scaled)
         details = {
             "scaling": f"{kind} x{rope.factor:g}",
             "theta": f"{rope.theta:,.10g}",
-            "length": f"{rope.trained_length:,} to {length:,}",
+            "length": f"{rope.trained_length:,} to {scaled:,}",
         }
         if layer_type:
             details["layers"] = layer_type
         patch = _as_patch(model, rope, changes, details)
+    if length is not None:
+        patch._length = scaled
     with patch:
         _check_frequencies(model, layer_type, rope, new_theta=rope.theta != own.theta)
     return patch
@@ -207,11 +212,14 @@ def _rotating_layer_types(model: nn.Module) -> set[str] | None:
 def _as_patch(
     model: nn.Module, rope: RopeSpec, changes: Mapping[str, object], details: Mapping[str, str]
 ) -> RopePatch:
+    decoder = find_decoder(model)
     # A length is whole, so with a factor such as 1.3 transformers would warn that the two disagree.
     with quietly():
-        attributes = list(_differences(find_decoder(model), changes))
+        attributes = list(_differences(decoder, changes))
     patch = RopePatch(SCALE_ROPE, model, attributes=attributes, config=changes, details=details)
     patch.rope = rope
+    config = edited_config(decoder.config, changes)
+    patch._length = dynamic_length(config) or config.max_position_embeddings
     return patch
 
 

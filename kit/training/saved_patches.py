@@ -12,6 +12,7 @@ from kit.model.layers import attention_layers
 from kit.model.parts import attention_modules
 from kit.patches.ablate_heads import ablate_heads
 from kit.patches.remap_positions import remap_patch
+from kit.patches.stated_length import saved_length
 from kit.rope.from_config import lengths_of, supported_length
 from kit.rope.remapping import Remapping, new_remapping
 
@@ -51,7 +52,7 @@ def restore_patches(model: nn.Module, saved: SavedPatches, layers: range | None 
     if layers is not None and not (layers and attention_modules(model)):
         return
     if saved.remapping and (layers is None or _sees_past(model, saved.remapping.window)):
-        remap_patch(model, **saved.remapping.options)._apply()
+        remap_patch(model, length=saved_length(saved.remapping), **saved.remapping.options)._apply()
     for name, pairs in saved.ablations.items():
         if layers is not None:
             pairs = [(layer - layers.start, head) for layer, head in pairs if layer in layers]
