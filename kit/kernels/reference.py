@@ -16,6 +16,10 @@ from kit.kernels.arguments import FAR, Attended, Keywords
 # share comes first here.
 torch.ones(1, device="cpu").cos()
 
+MINOR_WEIGHT = (
+    2 / 3
+)  # well above a half, so that rounding never puts two of a row's weights above it
+
 
 def split_pairs(x: Tensor, pairs: int, pairing: str) -> tuple[Tensor, Tensor]:
     """The two channels of each RoPE pair, as views of shape [..., pairs]."""
@@ -163,6 +167,38 @@ def attention(
         return out
     lse = logits.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(dim=-1)
     return out, lse.masked_fill(empty[..., 0], -torch.inf)
+
+
+def sums_for_heads(weights: Tensor, tokens: Tensor, starts: Tensor) -> Tensor:
+    """[7, B, H, Tq]: sums over each row of causal `weights` [B, H, Tq, Tk].
+
+    `tokens` [B, Tk] has each key's id, and `starts` the key at which its text starts. The sums are
+    of A, of A log A and of A times the distance, and then of the weights on the text's first token,
+    the previous token, earlier copies of the query's token, and the tokens after those copies.
+    """
+    keys = torch.arange(weights.shape[3], device=weights.device)
+    positions = keys[-weights.shape[2] :]
+    back = positions[:, None] - keys
+    own_starts = starts[:, None, positions, None]
+    in_text = keys >= own_starts
+    same_token = tokens[:, None, positions, None] == tokens[:, None, None, :]
+    copies = same_token & in_text & (back > 0)
+    factors = (back, keys == own_starts, back == 1, copies, copies.roll(1, dims=3))
+    terms = [weights, weights.xlogy(weights), *(weights * in_text * factor for factor in factors)]
+    return torch.stack(terms).sum(dim=4)
+
+
+def sums_for_edges(weights: Tensor, gains: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """Sums of the gradients at the scores, E = A (gain - the row's entry in `means` [B, H, Tq]).
+
+    Returns those by row [3, B, H, Tq], and the sum of E for each key [B, H, Tk]. The first take
+    only the weights up to `MINOR_WEIGHT`: a bound on |E| / (1 - A), the sum of A, and that of E.
+    """
+    gradients = weights * (gains - means[..., None])
+    minor = weights <= MINOR_WEIGHT
+    bounds = gradients.abs() * (1 + weights / (1 - MINOR_WEIGHT))
+    by_row = [(bounds * minor).amax(3), (weights * minor).sum(3), (gradients * minor).sum(3)]
+    return torch.stack(by_row), gradients.sum(dim=2)
 
 
 def allowed_error(exact: Tensor, plain: Tensor) -> float:
