@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from kit.attention.call import ALL, EDIT_CHANGED, AttentionCall, Band, digest
 from kit.attention.kernel_choice import KernelChoice, PendingQuery
 from kit.errors import KitError
-from kit.kernels.arguments import DECODE_QUERIES
+from kit.kernels.arguments import DECODE_QUERIES, Attended
 from kit.kernels.bands import add_sinks, attend_to_scores, in_bands, merge
 from kit.kernels.sdpa import is_capturing, masked_sdpa
 
@@ -46,6 +46,11 @@ def run(call: AttentionCall, kernels: KernelChoice, pending: PendingQuery | None
         return _without_kernels(call)
     if len(call.parts) == 1:
         return kernels.attention(call, pending)
+    return run_with_lse(call, kernels)[0]
+
+
+def run_with_lse(call: AttentionCall, kernels: KernelChoice) -> Attended:
+    """The output and the log-sum-exp of a call that the kernels can take."""
     results = []
     for part in call.parts:
         out, lse = kernels.attention_with_lse(call, part)
@@ -55,7 +60,7 @@ def run(call: AttentionCall, kernels: KernelChoice, pending: PendingQuery | None
     merged = functools.reduce(merge, results)
     if call.sinks is not None:
         merged = add_sinks(merged, call.sinks)
-    return merged[0]
+    return merged
 
 
 def _without_kernels(call: AttentionCall) -> Tensor:

@@ -6,7 +6,7 @@ output and g the metric's gradient at o, the gradient at a score is A g . (v - o
 key lowers the metric by about that over 1 - A.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kit.display.progress import progress
+from kit.tracing.fused_call import LEAST_REST, FusedCall
 from kit.tracing.result import Trace
 
-LEAST_REST = 1e-30  # below this, an edge counts as holding all of its row's weight
+BOUND_MARGIN = 1.01  # the kernel and the bands round differently
 EDGE = ["layer", "head", "query", "key"]
 EDGE_COLUMNS = [*EDGE, "weight", "effect"]
 
@@ -41,30 +42,44 @@ class Effects(Trace):
     _gradients: Mapping[int, Tensor] = field(default_factory=dict)  # g for each layer, [H, T, Dv]
 
     def scan(self, count: int) -> Scan:
-        """Go through every edge, a band of queries at a time, and keep the `count` strongest."""
-        best = torch.zeros(0, len(EDGE_COLUMNS), dtype=torch.float64)
+        """Keep the `count` strongest edges, a band of queries at a time.
+
+        In a fused layer, the kernel gives the sums by key and a bound on each query's effects.
+        Only the queries that may have one of the strongest edges are then read.
+        """
         by_key = torch.zeros(self._length)
-        for layer, head in progress(self._every_head, desc="edges", unit="head"):
-            # Late queries tend to have the largest effects, which rule out most earlier rows.
-            for queries in reversed(self._reached_queries(layer, head)):
-                scores = self._layers[layer].scores(0, slice(head, head + 1), queries)[0]
-                keys = int(queries[-1]) + 1
+        bounds = {}
+        for layer, call in progress(self._layers.items(), desc="edges", unit="layer"):
+            d_out = self._gradients[layer][None]
+            # No gradient reaches most of the last layer, or anything after the answer.
+            reached = d_out.any(dim=3)
+            if isinstance(call, FusedCall):
+                of_queries, of_keys = call.edge_sums(reached, d_out)
+                by_key += of_keys.sum(dim=(0, 1)).cpu()
+            else:
+                of_queries = torch.where(reached, torch.inf, 0)
+            for head, of_head in enumerate(of_queries[0].cpu()):
+                bounds[layer, head] = of_head * BOUND_MARGIN
+
+        best = _Strongest(count)
+        heads = sorted(bounds, key=lambda head: -bounds[head].max().item())
+        for layer, head in progress(heads, desc="edges", unit="head"):
+            call = self._layers[layer]
+            for band in best.candidates(bounds[layer, head], call.rows_to_read):
+                queries = band.to(call.q.device)
+                scores = call.scores(0, slice(head, head + 1), queries)[0]
+                keys = int(band[-1]) + 1
                 terms = self._terms(layer, head, queries, scores)
                 weights, gradients, effects = (term[:, -keys:] for term in terms)
-                by_key[:keys] += gradients.sum(dim=0).cpu()
-
-                least = best[-1, -1].abs().item() if len(best) == count else 0.0
-                rows, cols = _largest(effects.abs(), count, least)
-                layers, heads = torch.full_like(rows, layer), torch.full_like(rows, head)
-                found = layers, heads, queries[rows], cols, weights[rows, cols], effects[rows, cols]
-                best = _merged(best, found, count)
-        edges = pd.DataFrame(best.numpy(), columns=EDGE_COLUMNS)
+                if not isinstance(call, FusedCall):
+                    by_key[:keys] += gradients.sum(dim=0).cpu()
+                best.add(layer, head, queries, weights, effects)
+        edges = pd.DataFrame(best.edges.numpy(), columns=EDGE_COLUMNS)
         return Scan(edges.astype(dict.fromkeys(EDGE, int)), by_key)
 
-    def _reached_queries(self, layer: int, head: int) -> tuple[Tensor, ...]:
-        """In bands. No gradient reaches most of the last layer, or anything after the answer."""
-        reached = self._gradients[layer][head].any(dim=1).nonzero()[:, 0]
-        return reached.split(self._layers[layer].rows_to_read) if len(reached) else ()
+    def _received_by_head(self, layer: int, batch: int, chosen: Tensor) -> Iterator[Tensor]:
+        """The kernel would sum weights, and these are sums of effects."""
+        return self._received_in_bands(layer, batch, chosen)
 
     def _from_scores(self, layer: int, head: int, queries: Tensor, scores: Tensor) -> Tensor:
         return self._terms(layer, head, queries, scores).effects
@@ -92,18 +107,42 @@ class Effects(Trace):
         return Terms(weights, gradients, torch.div(gradients, rest, out=rest))
 
 
-def _largest(sizes: Tensor, count: int, least: float) -> tuple[Tensor, Tensor]:
-    """The rows and columns of up to `count` nonzero `sizes`, from the rows that exceed `least`."""
-    width = sizes.shape[1]
-    rows = (sizes.amax(dim=1) > least).nonzero()[:, 0]
-    top = sizes[rows].flatten().topk(min(count, len(rows) * width))
-    places = top.indices[top.values > 0]
-    return rows[places // width], places % width
+class _Strongest:
+    """The `count` strongest `edges` so far, as rows of `EDGE_COLUMNS`, the strongest first."""
 
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.edges = torch.zeros(0, len(EDGE_COLUMNS), dtype=torch.float64)
 
-def _merged(best: Tensor, columns: tuple[Tensor, ...], count: int) -> Tensor:
-    """The `count` strongest edges among the rows of `best`, and those given as `columns`."""
-    found = torch.stack([column.cpu().double() for column in columns], dim=1)
-    edges = torch.cat([best, found])
-    order = edges[:, -1].abs().argsort(descending=True, stable=True)
-    return edges[order[:count]]
+    @property
+    def least(self) -> float:
+        """The size that an effect must exceed to be kept."""
+        return self.edges[-1, -1].abs().item() if len(self.edges) == self.count else 0.0
+
+    def candidates(self, bounds: Tensor, rows: int) -> Iterator[Tensor]:
+        """Ascending bands of those queries whose `bounds` [T] exceed `least` when their turn comes.
+
+        The highest bounds go first, and among equals the late queries, which tend to have the
+        largest effects.
+        """
+        for band in bounds.argsort(stable=True).flip(0).split(rows):
+            hopeful = band[bounds[band] > self.least]
+            if len(hopeful) == 0:
+                return
+            yield hopeful.sort().values
+
+    def add(self, layer: int, head: int, queries: Tensor, weights: Tensor, effects: Tensor) -> None:
+        """`weights` and `effects` are [queries, keys]."""
+        width = effects.shape[1]
+        largest = torch.maximum(effects.amax(dim=1), -effects.amin(dim=1))
+        rows = (largest > self.least).nonzero()[:, 0]
+        top = effects[rows].abs_().flatten().topk(min(self.count, len(rows) * width))
+        places = top.indices[top.values > 0]
+        rows, keys = rows[places // width], places % width
+
+        layers, heads = torch.full_like(rows, layer), torch.full_like(rows, head)
+        columns = layers, heads, queries[rows], keys, weights[rows, keys], effects[rows, keys]
+        found = torch.stack([column.cpu().double() for column in columns], dim=1)
+        edges = torch.cat([self.edges, found])
+        order = edges[:, -1].abs().argsort(descending=True, stable=True)
+        self.edges = edges[order[: self.count]]

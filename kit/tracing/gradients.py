@@ -1,8 +1,7 @@
 """The forward and backward pass of an attribution."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +11,20 @@ from torch import Tensor
 
 from kit.attention.call import AttentionCall
 from kit.errors import KitError
-from kit.model.changes import evaluating, snapshot
+from kit.internals import in_backward_pass
+from kit.model.changes import evaluating, snapshot, temporarily
 from kit.model.layers import Layer
 from kit.model.lm_head import check_plain_head, logits_head
 from kit.model.parts import find_outer
 from kit.model.quantized import keep_nf4_layout
-from kit.model.run_once import run_once
+from kit.model.rope import exact_rope_attributes
+from kit.model.run_once import on_kit_attention, run_once
 from kit.tracing.answer import Answer
 from kit.tracing.description import Description
 from kit.tracing.kept_call import kept
+from kit.tracing.recomputing import recomputing
 from kit.tracing.recording import (
+    attended,
     causal_call,
     explains,
     has_own_attention,
@@ -38,12 +41,45 @@ class Gradients:
     heads: pd.DataFrame  # the effect of each
 
 
-class _Output(NamedTuple):
-    """What one attention call gave [1, H, T, Dv], before and after the steps on the output."""
+class _Probe(NamedTuple):
+    """Two leaves of the graph at one attention call. They change nothing, and hold no output.
+
+    To first order, the gradient at a head's factor is how far the metric falls without that head.
+    """
 
     layer: int
-    plain: Tensor
-    edited: Tensor
+    zeros: Tensor  # added to the output [1, H, T, Dv], before the steps on it
+    factors: Tensor  # [H, 1, 1]: ones, by which the output is multiplied after those steps
+
+
+@dataclass
+class _Recorder:
+    batch: Mapping[str, Tensor]
+    calls: dict[int, AttentionCall] = field(default_factory=dict)
+    probes: list[_Probe] = field(default_factory=list)
+
+    def observe(self, layer: Layer, call: AttentionCall, run: Callable[[], Tensor]) -> Tensor:
+        call = causal_call(layer, call, self.batch)
+        out, lse = attended(layer, call, run)
+        zeros = out.new_zeros(()).expand_as(out).requires_grad_()
+        factors = torch.ones(out.shape[1], 1, 1, device=out.device, requires_grad=True)
+        if not in_backward_pass():  # or else the layer is running again
+            self._keep(layer, call, out, lse)
+            self.probes.append(_Probe(layer.index, zeros, factors))
+        edited = call.edit_output(out + zeros)
+        return (edited * factors).to(edited.dtype)
+
+    @torch.no_grad()
+    def _keep(self, layer: Layer, call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+        if has_own_attention(layer) and not explains(call, out):
+            raise KitError(
+                "attribute cannot follow what your attention function does to the scores. "
+                "Use edit_attention."
+            )
+        # Differential attention calls twice, with the same weights on two halves of the values.
+        if layer.index in self.calls:
+            call = replace(call, v=torch.cat([self.calls[layer.index].v, call.v], dim=3))
+        self.calls[layer.index] = kept(call, lse=lse, with_values=True)
 
 
 def differentiate(described: Description, batch: Mapping[str, Tensor], answer: Answer) -> Gradients:
@@ -53,76 +89,50 @@ def differentiate(described: Description, batch: Mapping[str, Tensor], answer: A
     restore = snapshot(model)
     # Or each layer would save its input, for gradients that nobody wants.
     model.requires_grad_(False)
-    metric, calls, outputs = _forward(described, batch, answer)
-    at_plain, at_edited = _backward(metric, outputs)
-    restore()
-
-    heads = _head_effects(outputs, at_edited)
-    warn_of_coarse_scores(calls)
-    pieces = defaultdict(list)
-    for output, gradient in zip(outputs, at_plain, strict=True):
-        pieces[output.layer].append(gradient[0])
-    at_outputs = {layer: torch.cat(of_layer, dim=2) for layer, of_layer in pieces.items()}
-    return Gradients(metric.item(), calls, at_outputs, heads)
-
-
-def _forward(
-    described: Description, batch: Mapping[str, Tensor], answer: Answer
-) -> tuple[Tensor, dict[int, AttentionCall], list[_Output]]:
-    calls: dict[int, AttentionCall] = {}
-    outputs = []
-
-    def observe(layer: Layer, call: AttentionCall, run: Callable[[], Tensor]) -> Tensor:
-        call = causal_call(layer, call, batch)
-        out = _tracked(run())
-        if has_own_attention(layer) and not explains(call, out):
-            raise KitError(
-                "attribute cannot follow what your attention function does to the scores. "
-                "Use edit_attention."
-            )
-        # Differential attention calls twice, with the same weights on two halves of the values.
-        v = torch.cat([calls[layer.index].v, call.v], dim=3) if layer.index in calls else call.v
-        calls[layer.index] = kept(replace(call, v=v), with_values=True)
-        edited = _tracked(call.edit_output(out))
-        outputs.append(_Output(layer.index, out, edited))
-        return edited
-
-    model = described.model
-    observers = observing(described.layers, observe)
-    hidden, own_logits = run_once(model, batch, observers, gradients=True)
+    recorder = _Recorder(batch)
+    observers = observing(described.layers, recorder.observe)
+    attributes = [*observers, *recomputing(described, batch["input_ids"].shape[1])]
+    hidden, own_logits = run_once(model, batch, attributes, gradients=True)
     with evaluating(model):
         check_plain_head(find_outer(model), logits_head(model), hidden, own_logits)
         with torch.enable_grad():
-            return answer.metric(model, hidden), calls, outputs
+            metric = answer.metric(model, hidden)
+        # A layer that runs again must find the model as `run_once` had it.
+        with temporarily([*exact_rope_attributes(model), *observers]), on_kit_attention(model):
+            at_zeros, at_factors = _backward(metric, recorder.probes)
+    restore()
 
-
-def _tracked(x: Tensor) -> Tensor:
-    return x if x.requires_grad else x.detach().requires_grad_().clone()
+    heads = _head_effects(recorder.probes, at_factors)
+    warn_of_coarse_scores(recorder.calls)
+    at_outputs: dict[int, Tensor] = {}
+    for probe, (gradient,) in zip(recorder.probes, at_zeros, strict=True):
+        if probe.layer in at_outputs:
+            gradient = torch.cat([at_outputs[probe.layer], gradient], dim=2)
+        at_outputs[probe.layer] = gradient
+    return Gradients(metric.item(), recorder.calls, at_outputs, heads)
 
 
 def _backward(
-    metric: Tensor, outputs: list[_Output]
+    metric: Tensor, probes: list[_Probe]
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """The gradients at each plain output, and those at each edited one."""
-    plain = [output.plain for output in outputs]
-    edited = [output.edited for output in outputs]
+    """The gradients at each probe's zeros, and those at each one's factors."""
+    zeros = [probe.zeros for probe in probes]
+    factors = [probe.factors for probe in probes]
     try:
-        gradients = torch.autograd.grad(metric, plain + edited, materialize_grads=True)
+        gradients = torch.autograd.grad(metric, zeros + factors, materialize_grads=True)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise KitError(
             f"attribute needs a backward pass, which this model does not allow: {error!s:.200}"
         ) from error
-    return gradients[: len(plain)], gradients[len(plain) :]
+    return gradients[: len(zeros)], gradients[len(zeros) :]
 
 
-def _head_effects(outputs: list[_Output], at_edited: tuple[Tensor, ...]) -> pd.DataFrame:
-    """To first order, how far the metric falls when a head's output is set to zero."""
+def _head_effects(probes: list[_Probe], at_factors: tuple[Tensor, ...]) -> pd.DataFrame:
     by_layer: dict[int, Tensor] = {}
-    for output, gradient in zip(outputs, at_edited, strict=True):
-        effects = (gradient.float() * output.edited.detach()).sum(dim=(0, 2, 3))
-        by_layer[output.layer] = effects + by_layer.get(output.layer, 0)
+    for probe, gradient in zip(probes, at_factors, strict=True):
+        by_layer[probe.layer] = gradient.flatten() + by_layer.get(probe.layer, 0)
     rows = []
     for layer, effects in by_layer.items():
         rows += [(layer, head, effect) for head, effect in enumerate(effects.tolist())]

@@ -1,12 +1,12 @@
 """Scores for every head, in memory linear in length.
 
 The previous-token, duplicate and induction scores follow Olsson et al. (2022). The sink score, the
-weight on a text's first token, follows Xiao et al. (2023). Plain causal attention is scored through
-one call of the attention kernel. Any other call has its weights computed a band of rows at a time.
-Both ways give [H, len(SCORES), queries], with 0 where a score does not apply.
+weight on a text's first token, follows Xiao et al. (2023). A call that ran on Triton is scored by
+the statistics kernel. Otherwise, plain causal attention is scored through one call of the attention
+kernel, and any other call has its weights computed a band of rows at a time. All three ways give
+[H, len(SCORES), queries], with 0 where a score does not apply.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -26,11 +26,11 @@ from kit.attention.call import AttentionCall
 from kit.display.figures import GREY, binned, figure_and_axes, legend
 from kit.display.progress import progress
 from kit.kernels.dispatch import attention
+from kit.tracing.fused_call import LEAST_NORM, FusedCall
 
 SCORES = ("entropy", "distance", "sink", "previous", "duplicate", "induction")
 # The floor turns 0 * -inf into a negligible product, and keeps exp clear of slow subnormal numbers.
 LOWEST_LOG = -70
-LEAST_NORM = 1e-30  # for an ablated head, whose norms are all zero
 COPIES_AT_ONCE = 128
 
 
@@ -58,11 +58,12 @@ def score_heads(
         sums[layer] = torch.zeros(call.q.shape[1], len(SCORES), dtype=torch.float64)
         entropy[layer] = torch.zeros(len(positions))
 
-    work = list(itertools.product(texts, layers))
-    for (row, indices), layer in progress(work, desc="scoring heads", unit="layer"):
-        values = _score_text(layers[layer], row, ids[row], indices, norms.get(layer))
-        sums[layer] += values.sum(dim=-1, dtype=torch.float64)
-        entropy[layer][: len(indices)] += values[:, 0].mean(dim=0)
+    with progress(total=len(layers) * len(texts), desc="scoring heads", unit="layer") as bar:
+        for layer, call in layers.items():
+            for values in _score_texts(call, ids.to(call.q.device), texts, norms.get(layer)):
+                sums[layer] += values.sum(dim=-1, dtype=torch.float64)
+                entropy[layer][: values.shape[2]] += values[:, 0].mean(dim=0)
+                bar.update()
 
     by_head = _heads_table(layers)
     means = torch.cat(list(sums.values())) / _queries_scored(ids, texts)
@@ -89,15 +90,34 @@ def _queries_scored(ids: Tensor, texts: list[tuple[int, Tensor]]) -> Tensor:
     return torch.tensor([total, total, total, with_previous, with_copies, with_copies])
 
 
-def _score_text(
-    call: AttentionCall, row: int, ids: Tensor, real: Tensor, norms: Tensor | None
-) -> Tensor:
-    """On the CPU. `ids` is the whole row, and `real` holds the indices of the text's tokens."""
-    ids = ids.to(call.q.device)
-    if norms is None and _is_plain(call):
-        return _score_by_kernel(call, row, ids).cpu()
-    bands = _score_in_bands(call, row, ids, real.to(call.q.device), norms)
-    return torch.cat(list(bands), dim=2).cpu()
+def _score_texts(
+    call: AttentionCall, ids: Tensor, texts: list[tuple[int, Tensor]], norms: Tensor | None
+) -> Iterator[Tensor]:
+    """The scores of each text, on the CPU."""
+    if isinstance(call, FusedCall):
+        yield from _score_fused(call, ids, texts, norms)
+        return
+    for row, real in texts:
+        if norms is None and _is_plain(call):
+            yield _score_by_attention(call, row, ids[row]).cpu()
+        else:
+            bands = _score_in_bands(call, row, ids[row], real.to(ids.device), norms)
+            yield torch.cat(list(bands), dim=2).cpu()
+
+
+def _score_fused(
+    call: FusedCall, ids: Tensor, texts: list[tuple[int, Tensor]], norms: Tensor | None
+) -> Iterator[Tensor]:
+    """All texts at once. The tokens of a text are next to each other."""
+    columns = [slice(int(real[0]), int(real[-1]) + 1) for _, real in texts]
+    rows = [row for row, _ in texts]
+    starts = torch.full(ids.shape, -1)  # which padding keeps
+    for row, text in zip(rows, columns, strict=True):
+        starts[row, text] = text.start
+    starts = starts.to(ids.device)
+    scores = call.head_scores(starts[:, None] >= 0, ids, starts, norms).cpu()
+    for row, text in zip(rows, columns, strict=True):
+        yield scores[row, :, :, text]
 
 
 def _is_plain(call: AttentionCall) -> bool:
@@ -106,7 +126,7 @@ def _is_plain(call: AttentionCall) -> bool:
     return not others and not call.prefix and all(extra is None for extra in extras)
 
 
-def _score_by_kernel(call: AttentionCall, row: int, ids: Tensor) -> Tensor:
+def _score_by_attention(call: AttentionCall, row: int, ids: Tensor) -> Tensor:
     """Attend with each key and its position as the value. The output and its lse give every score.
 
     Entropy is lse - q . (the weighted mean of the keys), and a key's weight is exp(score - lse).
@@ -171,7 +191,7 @@ def _score_in_bands(
         by_head = []
         for head, scores in enumerate(_scores_by_head(call, row, queries)):
             if norms is not None:
-                log_norms = norms[row, head, : len(keys)].clamp(min=LEAST_NORM).log()
+                log_norms = norms[row, head, : len(keys)].clamp(min=LEAST_NORM).log().float()
                 scores = scores[:, -len(keys) :] + log_norms
             by_head.append(_score_band(scores, queries, keys, first, copies))
         yield torch.stack(by_head)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kit.attention.call import EDIT_CHANGED, AttentionCall, digest
 from kit.errors import KitError
+from kit.tracing.fused_call import FusedCall, can_fuse
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ class KeptCall(AttentionCall):
 
 
 @torch.no_grad()
-def kept(call: AttentionCall, *, with_values: bool = False) -> AttentionCall:
-    """`call` with tensors of its own.
+def kept(
+    call: AttentionCall, *, lse: Tensor | None = None, with_values: bool = False
+) -> AttentionCall:
+    """`call` with tensors of its own. `lse` is its log-sum-exp, if it ran on the Triton kernels.
 
     Views would keep whole projections alive, and training changes the learned sinks in place.
     """
@@ -70,6 +73,8 @@ def kept(call: AttentionCall, *, with_values: bool = False) -> AttentionCall:
         tile_counters=(),
         witnesses=(),
     )
+    if lse is not None and can_fuse(call, lse):
+        return FusedCall(**vars(call), lse=_copy(lse))
     if not call.has_edited_weights:
         return call
     return KeptCall(**vars(call), band_rows=call.rows_to_read).with_digests()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kit.attention.call import AttentionCall
 from kit.attention.interface import STATE, attention_state
+from kit.attention.run import run_with_lse
 from kit.errors import KitError
 from kit.model.changes import Attribute, entered, post_hooks
 from kit.model.layers import Layer
@@ -49,11 +50,11 @@ def record(
         # The weights of a gated family's eager attention ignore its learned sinks.
         shown = replace(call, sinks=None) if layer.heads.gated else call
         must_run = values or has_own_attention(layer) or call.row_mods or call.output_mods
-        if stops_early and layer is last and not must_run:
+        if stops_early and layer is last and not (must_run or _is_on_triton(layer)):
             calls[layer.index] = kept(shown)
             raise _Recorded
-        out = run()
-        calls[layer.index] = kept(shown)
+        out, lse = attended(layer, call, run)
+        calls[layer.index] = kept(shown, lse=lse)
         _check_explained(layer, call, out)
         edited = call.edit_output(out)
         if values and not layer.heads.gated:
@@ -66,6 +67,21 @@ def record(
         run_once(described.model, batch, observing(layers, observe))
     warn_of_coarse_scores(calls)
     return calls, {index: watcher.result() for index, watcher in watchers.items()}
+
+
+def attended(
+    layer: Layer, call: AttentionCall, run: Callable[[], Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """The output of `run`, with the log-sum-exp if the layer's statistics are to be fused."""
+    if not _is_on_triton(layer) or call.fallback_reason is not None:
+        return run(), None
+    return run_with_lse(call, attention_state(layer.attention).kernels)
+
+
+def _is_on_triton(layer: Layer) -> bool:
+    """Whether the kit's Triton kernels were asked for by name."""
+    backend = attention_state(layer.attention).kernels.backend
+    return backend == "triton" and not has_own_attention(layer)
 
 
 def _stop(module: nn.Module, args: tuple[Tensor, ...], out: Tensor) -> None:

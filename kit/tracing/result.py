@@ -19,6 +19,7 @@ from kit.errors import KitError, check_choice, check_index, check_integer
 from kit.model.rope import RopeLayout
 from kit.model.token_text import token_texts
 from kit.model.tokens import texts_in
+from kit.tracing.fused_call import FusedCall
 from kit.tracing.head_scores import HeadScores, plot_entropy, score_heads
 from kit.tracing.pair_scores import PairScores, pair_usage, plot_pair_usage, split_score
 from kit.tracing.pooling import pool_bands
@@ -247,14 +248,35 @@ class Trace(Summarized):
         return {}
 
     def _received_from(self, batch: int, picked: Tensor) -> pd.DataFrame:
-        queries = (picked & self._real[batch]).nonzero()[:, 0]
-        totals = {}
-        for layer, head in progress(self._every_head, unit="head"):
-            total = np.zeros(self._length, np.float32)
+        chosen = torch.zeros_like(self._real)
+        chosen[batch] = picked & self._real[batch]
+        totals = []
+        with progress(total=len(self._every_head), unit="head") as bar:
+            for layer in self._layers:
+                for total in self._received_by_head(layer, batch, chosen):
+                    totals.append(total)
+                    bar.update()
+        heads = pd.MultiIndex.from_tuples(self._every_head, names=["layer", "head"])
+        return pd.DataFrame(torch.stack(totals).numpy(), heads).rename_axis(columns="key")
+
+    def _received_by_head(self, layer: int, batch: int, chosen: Tensor) -> Iterator[Tensor]:
+        """[T] for each head, on the CPU, from the queries that are `chosen` [B, T]."""
+        call = self._layers[layer]
+        if not isinstance(call, FusedCall):
+            yield from self._received_in_bands(layer, batch, chosen)
+            return
+        totals = call.received(chosen[:, None].to(call.q.device))[batch]
+        if self._norms:
+            totals *= self._norms[layer][batch]
+        yield from totals.cpu()
+
+    def _received_in_bands(self, layer: int, batch: int, chosen: Tensor) -> Iterator[Tensor]:
+        queries = chosen[batch].nonzero()[:, 0]
+        for head in range(self._heads_in(layer)):
+            total = torch.zeros(self._length, dtype=torch.float32)
             for _, band in self._bands(layer, head, batch, queries):
-                total[: band.shape[1]] += band.sum(dim=0).cpu().numpy()
-            totals[layer, head] = total
-        return pd.DataFrame(totals).T.rename_axis(index=["layer", "head"], columns="key")
+                total[: band.shape[1]] += band.sum(dim=0).cpu()
+            yield total
 
     def _heads_in(self, layer: int) -> int:
         return self._layers[layer].q.shape[1]

@@ -121,7 +121,7 @@ def _encode(value: Stored, name: str, tensors: dict[str, Tensor]) -> Encoded:
     if isinstance(value, Mapping):
         return {"mapping": [[key, child(key, item)] for key, item in value.items()]}
     if isinstance(value, AttentionCall | Part | RopeLayout):
-        kind = next(kind for kind, (holder, _) in RECORDS.items() if holder is type(value))
+        kind = next(kind for kind, (holder, _) in RECORDS.items() if isinstance(value, holder))
         _, stored = RECORDS[kind]
         inner = {field: child(field, getattr(value, field)) for field in stored.split()}
         return {"type": kind, "fields": inner}
