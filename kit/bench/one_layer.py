@@ -23,6 +23,7 @@ LENGTHS = (4096, 16_384, 32_768)
 TINY_HEADS = Heads(4, 2, "float32", "cpu")
 TINY_LENGTH = 150  # more than one of the interpreter's tiles
 PLAIN = "kit triton, plain"
+BANDS = "kit bands"
 COLUMNS = ["step", "tokens", "contender", "ms", "error", "note"]
 
 

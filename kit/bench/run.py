@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from kit.bench import attention, generate, kernels, loading, prefill, rope, train
+from kit.bench import attention, generate, head_scores, kernels, loading, prefill, rope, train
 from kit.bench.results import Options, Results, in_rounds
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launch import HAS_TRITON
@@ -30,6 +30,7 @@ def _repeated(measure: Benchmark) -> Benchmark:
 
 BENCHMARKS: dict[str, Benchmark] = {
     "kernels": kernels.measure,
+    "head_scores": head_scores.measure,
     "prefill": prefill.measure,
     "attention": _repeated(attention.measure_trace),
     "edits": _repeated(attention.measure_edits),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kit import kernels
-from kit.bench import kernel_work, one_layer, prefill
+from kit.bench import head_scores, kernel_work, one_layer, prefill
 from kit.bench.kernels import Heads
 from kit.bench.results import Options
 from kit.bench.run import BENCHMARKS
@@ -35,6 +35,29 @@ def bench(monkeypatch):
 
 def times_of(results):
     return results.tables["times"].set_index(["step", "contender"])["ms"]
+
+
+def test_head_scores(bench):
+    results = bench("head_scores", 80)
+    assert results.correct
+    expected = {"kit triton, plain": 2, "kit bands": 1, "kit torch": 1, "kit triton": 2}
+    assert times_of(results)["head_scores"].to_dict() == expected
+    assert [(goal.value, goal.limit) for goal in results.goals] == [(1, 2)]
+
+
+@pytest.mark.parametrize("score", ["entropy", "induction"])
+def test_one_wrong_head_score_is_noticed(bench, monkeypatch, score):
+    score_heads = head_scores.score_heads
+
+    def a_little_off(*arguments):
+        scores = score_heads(*arguments)
+        scores.by_head[score] *= 1.05
+        return scores
+
+    monkeypatch.setattr(head_scores, "score_heads", a_little_off)
+    results = bench("head_scores", 80)
+    assert results.tables["times"]["note"].tolist()[1:] == ["WRONG"] * 3
+    assert not results.correct
 
 
 def test_prefill(bench):

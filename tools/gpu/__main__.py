@@ -20,6 +20,7 @@ FAILED, UNFINISHED = 1, 3  # exit statuses
 KERNEL_TESTS = (
     "tests/kernels",
     "tests/patches/test_use_kernels.py",
+    "tests/tracing/test_fused.py",
     "tests/generation/test_compiled.py",
     "tests/workbench/test_checks.py",
     "tests/workbench/test_editor.py",
@@ -57,7 +58,10 @@ def main() -> int:
     plan = REHEARSAL if options.rehearse else STAGES
     stages = [stage for stage in plan if stage.name in options.stages]
     limits = Limits(started + options.seconds, options.step_seconds, options.workers)
-    finished = run_stages(stages, journal, limits)
+    try:
+        finished = run_stages(stages, journal, limits)
+    except KeyboardInterrupt:
+        finished = False
 
     print(f"\n{journal.summary()}\nThe details are in {out or options.folder}/report.txt.")
     print("Every step has run." if finished else "Some steps are left. Run this again to go on.")
@@ -94,8 +98,6 @@ def _prepare_environment(rehearse: bool) -> None:
     python_path = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(python_path)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
-        os.environ[name] = "1"  # there is a worker for each core
     if rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

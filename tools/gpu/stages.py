@@ -25,7 +25,7 @@ LOG_TAIL = 6000  # characters
 class Stage(NamedTuple):
     name: str
     paths: tuple[str, ...]  # for pytest, in the order in which they run
-    alone: bool = False  # whether its steps need the GPU to themselves
+    alone: bool = False  # whether its steps need the machine to themselves
 
 
 class Limits(NamedTuple):
@@ -46,7 +46,8 @@ class Worker:
 
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=work, args=(theirs, stage.paths, self._log))
+        arguments = theirs, stage.paths, stage.alone, self._log
+        self._process = context.Process(target=work, args=arguments)
         self._process.start()
         theirs.close()
 

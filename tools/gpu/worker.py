@@ -18,11 +18,14 @@ LONGEST_FAILURE = 6000  # characters
 Report = pytest.TestReport | pytest.CollectReport
 
 
-def work(runner: Connection, paths: Sequence[str], log: str) -> None:
+def work(runner: Connection, paths: Sequence[str], alone: bool, log: str) -> None:
     os.setpgid(0, 0)  # so that the runner can kill what a test has started, too
     with open(log, "w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    if not alone:  # there is a worker for each core
+        for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+            os.environ[name] = "1"
     if importlib.util.find_spec("hypothesis") is None:
         _skip_property_tests()
     pytest.main([*FLAGS, *paths], plugins=[GrantedSteps(runner, paths)])
