@@ -22,14 +22,6 @@ from kit.kernels.reference import visible
 SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
 FEWEST_ROWS = 64  # in a band
 FEWEST_READ = 8  # a product with fewer rows sums in another order, and so rounds otherwise
-SCRAMBLER = 2_654_435_761  # the prime nearest to 2**32 over the golden ratio
-EDIT_CHANGED = (
-    "A function given to edit_attention or remap_positions no longer returns what it did in the "
-    "forward pass. It draws random numbers, or reads a variable or a tensor that has changed "
-    "since. Bind the value when you make the function, as in "
-    "`lambda b, h, q, k, window=window: q - k < window`. For a tensor, bind "
-    "`table=table.detach().clone()`, and draw any noise beforehand into such a table."
-)
 ALL = slice(None)
 
 
@@ -174,13 +166,18 @@ class AttentionCall:
         return bool(self.score_mods or self.mask_mods or self.row_mods)
 
     @property
-    def fallback_reason(self) -> str | None:
-        """What keeps this call from the kernels, if anything does."""
+    def kernel_obstacle(self) -> str | None:
+        """What keeps this call from the Triton kernels, even with its edits translated."""
         if self.dense_mask is not None:
             return "a mask with holes or a custom 4-D mask"
         if self.dropout:
             return "attention dropout"
-        return "edit_attention" if self.has_edited_weights else None
+        return "edit_attention with a row_mod" if self.row_mods else None
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """What keeps this call from kernels that take no edits, if anything does."""
+        return self.kernel_obstacle or ("edit_attention" if self.has_edited_weights else None)
 
     @property
     def head_groups(self) -> list[slice]:
@@ -342,24 +339,6 @@ class AttentionCall:
         if not self.text.tuned_keys:
             return self.prefix  # every query sees these, so no band leaves them out
         return int((self._key_indices(band) < self.tuned_keys).sum())
-
-
-def digest(scores: Tensor) -> Tensor:
-    """A checksum of each [rows, keys] in a mask or in scores, to tell whether an edit has changed.
-
-    Each row and column has a scrambled weight, so that entries which trade places change it too.
-    """
-    bits = scores if scores.dtype == torch.bool else scores.detach().view(torch.int32)
-    by_row = (bits * _scrambled(bits.shape[-1], bits.device)).sum(dim=-1)
-    return (by_row * _scrambled(bits.shape[-2], bits.device)).sum(dim=-1)
-
-
-def _scrambled(count: int, device: torch.device) -> Tensor:
-    """`count` odd numbers below 2**31, with no linear relation among them."""
-    numbers = torch.arange(1, count + 1, device=device)
-    for _ in range(3):
-        numbers = (numbers ^ (numbers >> 13)) * SCRAMBLER % 2**31
-    return numbers | 1
 
 
 class Stage(IntEnum):

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from kit import kernels
 from kit.attention.call import AttentionCall, Part
+from kit.attention.kernel_parts import KernelPart, kernel_parts
 from kit.attention.texts import text_starts
 from kit.errors import KitError
 from kit.kernels.arguments import Attended, Keywords
@@ -22,6 +23,7 @@ NO_HOLES = "Pad on the left to generate, and on the right to train behind a tune
 WAYS_OUT = {
     "attention dropout": "Switch dropout off",
     "edit_attention": "Undo one of the two patches",
+    "edit_attention with a row_mod": "Write it as a score_mod or a mask_mod",
 }
 # A function that lacks one of these gives a wrong result when the call has it.
 ESSENTIAL = frozenset({"spans", "window", "prefix", "softcap", "sinks"})
@@ -62,6 +64,11 @@ class KernelChoice:
         # A user's rotation must reach Q as well as K, so it is never fused away.
         self.fuses = self.own_rope is None and takes_tables and names_cos
 
+    @property
+    def translates(self) -> bool:
+        """Whether edits run inside the kernels. "auto" waits until that has passed on a GPU."""
+        return self.backend == "triton" and self.own_attention is None
+
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if self.own_rope is None:
             return kernels.rope(x, cos, sin, pairing=self.pairing, backend=self.backend)
@@ -70,6 +77,10 @@ class KernelChoice:
 
     def attention(self, call: AttentionCall, pending: PendingQuery | None) -> Tensor:
         """The output of a call that has one part."""
+        if call.has_edited_weights:
+            (part,) = kernel_parts(call)
+            options = part.options._replace(sinks=call.sinks, return_lse=True)._asdict()
+            return kernels.attention(part.q, part.k, call.v, backend="triton", **options)[0]
         keywords = _keywords(call, call.parts[0])
         keywords["sinks"] = call.sinks
         if pending is not None:
@@ -80,16 +91,15 @@ class KernelChoice:
             return kernels.attention(call.q, call.k, call.v, backend=self.backend, **keywords)
         return self._own_attention(self.own_attention, call, keywords)
 
-    def attention_with_lse(self, call: AttentionCall, part: Part) -> Attended:
+    def attention_with_lse(self, part: KernelPart, v: Tensor) -> Attended:
         """The result for one of several parts, without the call's learned sinks."""
         if self.own_attention is not None:
             raise KitError(
                 f"remap_positions cannot run on {name_of(self.own_attention)}. "
                 "Undo one of the two patches."
             )
-        return kernels.attention(
-            part.q, part.k, call.v, backend=self.backend, return_lse=True, **_keywords(call, part)
-        )
+        options = part.options._replace(return_lse=True)
+        return kernels.attention(part.q, part.k, v, backend=self.backend, **options._asdict())
 
     def fall_back(self, reason: str) -> None:
         """Note that plain PyTorch takes a call, or refuse if a kernel was asked for by name."""
@@ -117,7 +127,7 @@ class KernelChoice:
             else:
                 k, v, keywords["spans"] = _as_whole_sequence(call)
 
-        counts_from_text_start = bound.get("score_mod") or bound.get("prefix")
+        counts_from_text_start = any(map(bound.get, ("score_mod", "mask_mod", "prefix")))
         origins = _text_origins(call) if counts_from_text_start else None
         has_usual_scale = abs(call.scale * q.shape[-1] ** 0.5 - 1) < 1e-9
         essential = ESSENTIAL if has_usual_scale else ESSENTIAL | {"scale"}
@@ -174,7 +184,7 @@ def _check_takes(function: Callable[..., Tensor], takes: Set[str], needed: Set[s
 
 
 def _refuse_indexed_options(bound: Set[str]) -> None:
-    for name in ("score_mod", "window", "prefix"):
+    for name in ("score_mod", "mask_mod", "window", "prefix"):
         if name in bound:
             raise KitError(
                 f"{name}= would get wrong indices from a compiled step. Leave compile off."

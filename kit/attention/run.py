@@ -5,44 +5,29 @@ Under a `mask_mod`, a band attends only to the tiles of keys that one of its que
 
 import functools
 import itertools
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kit.attention.call import ALL, EDIT_CHANGED, AttentionCall, Band, digest
+from kit.attention.call import ALL, AttentionCall, Band
 from kit.attention.kernel_choice import KernelChoice, PendingQuery
-from kit.errors import KitError
+from kit.attention.kernel_parts import kernel_parts
 from kit.kernels.arguments import DECODE_QUERIES, Attended
 from kit.kernels.bands import add_sinks, attend_to_scores, in_bands, merge
 from kit.kernels.sdpa import is_capturing, masked_sdpa
+from kit.kernels.unchanged import Unchanged
 
 TILE = 64  # keys
 # The most queries in a fused band. A taller one sees more tiles, and needs fewer launches.
 MOST_ROWS = {"cpu": 128, "cuda": 1024}
 
 
-@dataclass
-class Unchanged:
-    """Checks that a band's edits give in the backward pass what they gave in the forward pass."""
-
-    enabled: bool
-    first_digest: Tensor | None = None
-
-    def check(self, edited: Tensor) -> None:
-        if not self.enabled:
-            return
-        if self.first_digest is None:
-            self.first_digest = digest(edited)
-        elif not self.first_digest.equal(digest(edited)):
-            raise KitError(EDIT_CHANGED)
-
-
 def run(call: AttentionCall, kernels: KernelChoice, pending: PendingQuery | None = None) -> Tensor:
     """The output [B, H, Tq, Dv], before `output_mods`. With `pending`, the kernel rotates Q."""
-    if call.fallback_reason is not None:
-        kernels.fall_back(call.fallback_reason)
+    reason = call.kernel_obstacle if kernels.translates else call.fallback_reason
+    if reason is not None:
+        kernels.fall_back(reason)
         return _without_kernels(call)
     if len(call.parts) == 1:
         return kernels.attention(call, pending)
@@ -52,8 +37,8 @@ def run(call: AttentionCall, kernels: KernelChoice, pending: PendingQuery | None
 def run_with_lse(call: AttentionCall, kernels: KernelChoice) -> Attended:
     """The output and the log-sum-exp of a call that the kernels can take."""
     results = []
-    for part in call.parts:
-        out, lse = kernels.attention_with_lse(call, part)
+    for part in kernel_parts(call):
+        out, lse = kernels.attention_with_lse(part, call.v)
         if part.bias is not None:
             lse = lse + part.bias
         results.append((out, lse))

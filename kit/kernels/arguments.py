@@ -4,6 +4,7 @@ Triton compiles a variant for each integer that is or is not a multiple of 16. S
 the length goes in an argument named in `PER_LENGTH`, which the kernels tell Triton to leave alone.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict
 
 import torch
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from triton import JITFunction
 
 Attended = tuple[Tensor, Tensor]  # the output [B, H, Tq, Dv], and its log-sum-exp [B, H, Tq]
+# A score_mod or a mask_mod, in PyTorch or as a `@triton.jit` function.
+Modifier = Callable[..., Tensor]
 KernelArgument: TypeAlias = "Tensor | tuple[Tensor, ...] | float | JITFunction | None"
 
 DECODE_QUERIES = 16  # a call with at most this many queries is a decode step
@@ -41,7 +44,8 @@ class Keywords(TypedDict, total=False):
     cos: Tensor | None
     sin: Tensor | None
     pairing: str
-    score_mod: "JITFunction | None"
+    score_mod: Modifier | None
+    mask_mod: Modifier | None
     softcap: float | None
     sinks: Tensor | None
     extra: tuple[Tensor, ...]

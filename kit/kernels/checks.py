@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kit.errors import KitError
-from kit.kernels.user_functions import needs_gradient
+from kit.kernels.user_functions import is_kernel, needs_gradient
 
 
 def check_heads(name: str, x: object) -> None:
@@ -110,6 +110,26 @@ def check_extra(q: Tensor, extra: object) -> tuple[Tensor, ...]:
                 f"extra[{index}] requires a gradient, and the kernels give none for it. Detach it."
             )
     return tuple([x.contiguous() for x in extra])
+
+
+def check_modifiers(
+    score_mod: object, mask_mod: object, score_mod_grad: object, extra: tuple[Tensor, ...]
+) -> None:
+    """`extra` is what a modifier must take, since no edited kernel does."""
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if function is not None and not callable(function):
+            raise KitError(f"{name} must be a function; got {_describe(function)}.")
+    if score_mod_grad is not None and not is_kernel(score_mod):
+        raise KitError(
+            "score_mod_grad is the derivative of a @triton.jit score_mod, and none was given."
+        )
+    if score_mod_grad is not None and not is_kernel(score_mod_grad):
+        raise KitError(f"score_mod_grad must be a @triton.jit function; got {score_mod_grad!r}.")
+    if extra and not (is_kernel(score_mod) or is_kernel(mask_mod)):
+        raise KitError(
+            "extra is passed to a @triton.jit modifier or an edited kernel, and this call has "
+            "neither. A PyTorch function reads its tensors directly."
+        )
 
 
 def _describe(x: object) -> str:

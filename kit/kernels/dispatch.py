@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kit.errors import KitError, check_choice, check_integer, check_number
 from kit.kernels import checks, reference
-from kit.kernels.arguments import DECODE_QUERIES, FAR, Attended, Keywords, Options
+from kit.kernels.arguments import DECODE_QUERIES, FAR, Attended, Keywords, Modifier, Options
+from kit.kernels.edited_bands import edited_attention
 from kit.kernels.launch import (
     HAS_TRITON,
     NO_C_COMPILER,
@@ -20,15 +21,14 @@ from kit.kernels.launch import (
     tally,
 )
 from kit.kernels.sdpa import sdpa_attention
-from kit.kernels.user_functions import needs_gradient
+from kit.kernels.user_functions import is_kernel, needs_gradient
 
 if TYPE_CHECKING:
     from triton import JITFunction
 
 if HAS_TRITON:
-    from triton.runtime.jit import KernelInterface
-
     from kit.kernels import ops
+    from kit.kernels.translation.fuse import fuse
 
 BACKENDS = ("auto", "triton", "torch")
 MAX_HEAD_DIM = 256
@@ -161,7 +161,8 @@ def attention(
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     pairing: str = "halves",
-    score_mod: "JITFunction | None" = None,
+    score_mod: Modifier | None = None,
+    mask_mod: Modifier | None = None,
     backend: str = "auto",
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -172,9 +173,14 @@ def attention(
 ) -> Tensor | Attended:
     """Compute softmax(q k^T * scale) v without building the matrix of scores.
 
-    Query i stands at position p = i + Tk - Tq. It sees key j where `causal`, `window` and `spans`
-    all allow that, and gives zeros if it sees no key. A score is scaled, then capped, then passed
-    to `score_mod`, and then masked. Gradients reach q, k, v and `sinks`, also through `lse`.
+    Query i stands at position p = i + Tk - Tq. It sees key j where `causal`, `window`, `spans` and
+    `mask_mod` all allow that, and gives zeros if it sees no key. A score is scaled, then capped,
+    then passed to `score_mod`, and then masked. Gradients reach q, k, v and `sinks`, also through
+    `lse`.
+
+    `score_mod` and `mask_mod` are written for one score at a time, as in FlexAttention. In PyTorch,
+    they are translated into the kernels under `backend="triton"`, and otherwise run on bands of
+    explicit scores. A `@triton.jit` function always runs on Triton.
 
     Args:
         q: The queries, [B, H, Tq, D].
@@ -189,16 +195,16 @@ def attention(
         cos: With `sin`, tables [B or 1, Tq, R/2] that rotate `q` on the way in, as `rope` does.
         sin: The sines that go with `cos`.
         pairing: Which channels rotate together: "halves" or "adjacent".
-        score_mod: A `@triton.jit` function `(score, batch, head, position, key) -> score`. It
-            always runs on Triton.
+        score_mod: A function `(score, batch, head, p, j)` that returns a new score.
+        mask_mod: A function `(batch, head, p, j)` that returns False to hide a key.
         backend: "triton", "torch", or "auto" for Triton on the GPUs where it suits.
         softcap: With a cap c, each scaled score becomes c * tanh(score / c).
         sinks: Learned logits [H] that join each softmax's denominator.
         return_lse: Whether to return the log-sum-exp too.
-        score_mod_grad: Needed to train through a `score_mod`. It takes the same arguments, and
-            returns d(new score) / d(score).
-        extra: Tensors for those two functions, which get a tuple of pointers to them as a sixth
-            argument, and for an edited kernel. They get no gradient.
+        score_mod_grad: Needed to train through a `@triton.jit` `score_mod`. It takes the same
+            arguments, and returns d(new score) / d(score).
+        extra: Tensors for your `@triton.jit` functions, which get a tuple of pointers to them as
+            a last argument, and for an edited kernel. They get no gradient.
 
     Returns:
         The output [B, H, Tq, Dv], or with `return_lse` the pair `(out, lse)`. `lse` is fp32
@@ -231,9 +237,11 @@ def attention(
     if softcap is not None:
         softcap = check_number("softcap", softcap, above=0, high=1e30)
     extra = checks.check_extra(q, extra)
-    if score_mod is not None or score_mod_grad is not None or extra:
-        _check_users_code(backend, score_mod, score_mod_grad, edited=_edits is not NO_EDITS)
-        backend = "triton"
+    has_modifier = score_mod is not None or mask_mod is not None
+    if has_modifier or score_mod_grad is not None or extra:
+        edited = _edits is not NO_EDITS
+        checks.check_modifiers(score_mod, mask_mod, score_mod_grad, () if edited else extra)
+        backend = _backend_for_modifiers(backend, is_kernel(score_mod) or is_kernel(mask_mod))
 
     if scale <= 0:  # both backends scale after masking with -inf
         q = q * scale
@@ -250,16 +258,23 @@ def attention(
         scale=scale,
         softcap=softcap,
         return_lse=bool(return_lse),
-        score_mod=score_mod,
+        score_mod=score_mod if is_kernel(score_mod) else None,
         score_mod_grad=score_mod_grad,
         extra=extra,
     )
-    out, lse = _attend(q, k, v, options, backend, _edits)
+    out, lse = _attend(q, k, v, options, backend, _edits, score_mod, mask_mod)
     return (out, lse) if return_lse and lse is not None else out
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str, edits: Edits
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    backend: str,
+    edits: Edits,
+    score_mod: Modifier | None,
+    mask_mod: Modifier | None,
 ) -> tuple[Tensor, Tensor | None]:
     cos, sin = options.cos, options.sin
     widest = v if v.shape[3] > q.shape[3] else q
@@ -269,12 +284,18 @@ def _attend(
         return reference.attention(q, k, v, sinks=options.sinks, return_lse=True)
     may_choose = on_triton and backend == "auto" and edits is NO_EDITS
     left_to_cudnn = may_choose and _sdpa_calls_cudnn(q.device) and _suits_cudnn(q, v, options)
+    is_edited = mask_mod is not None or (score_mod is not None and not is_kernel(score_mod))
+    if on_triton and is_edited:
+        training = needs_gradient(q, k, v, options.sinks)
+        options = fuse(q, k, options, score_mod, mask_mod, derivative=training).options
     if on_triton and not left_to_cudnn:
         return ops.attention(q, k, v, options, edits)
     if cos is not None and sin is not None:
         q = rope(q, cos, sin, pairing=options.pairing, backend="triton" if on_triton else "torch")
     tally("torch attention")
     with without_autocast(q):
+        if is_edited:
+            return edited_attention(q, k, v, options, score_mod, mask_mod)
         return sdpa_attention(q, k, v, options)
 
 
@@ -312,23 +333,11 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
 
 
-def _check_users_code(
-    backend: str, score_mod: object, score_mod_grad: object, *, edited: bool
-) -> None:
-    """Check a call with a `score_mod`, its gradient or `extra`, which only Triton can serve."""
-    if score_mod is None and score_mod_grad is not None:
-        raise KitError("score_mod_grad is the derivative of a score_mod, and none was given.")
-    if score_mod is None and not edited:
+def _backend_for_modifiers(backend: str, any_in_triton: bool) -> str:
+    """PyTorch functions are translated only on request, until that has passed on a GPU."""
+    check_choice("backend", backend, BACKENDS)
+    if any_in_triton and backend == "torch":
         raise KitError(
-            "extra is passed to a score_mod or an edited kernel, and this call has neither."
+            'A @triton.jit function is compiled into the kernels, so it cannot use backend="torch".'
         )
-    if check_choice("backend", backend, BACKENDS) == "torch":
-        raise KitError(
-            'score_mod is compiled into the Triton kernels, so it cannot use backend="torch".'
-        )
-    for name, function in (("score_mod", score_mod), ("score_mod_grad", score_mod_grad)):
-        if HAS_TRITON and function is not None and not isinstance(function, KernelInterface):
-            raise KitError(
-                f"{name} must be a @triton.jit function; got {function!r}. "
-                "kit.edit_attention takes PyTorch functions."
-            )
+    return "triton" if any_in_triton or backend == "triton" else "torch"

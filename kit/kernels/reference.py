@@ -103,9 +103,10 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     extra: tuple[Tensor, ...] = (),
+    mask_mod: Callable[..., Tensor] | None = None,
 ) -> Tensor | Attended:
-    """`kit.kernels.attention`, step by step in the dtype of its inputs. Here `score_mod` is in
-    PyTorch.
+    """`kit.kernels.attention`, step by step in the dtype of its inputs. Here `score_mod` and
+    `mask_mod` are in PyTorch.
 
     It builds all [B, H, Tq, Tk] scores, and checks no argument. Query i stands at position
     p = i + Tk - Tq.
@@ -128,6 +129,7 @@ def attention(
         sinks: Learned logits [H] that join each softmax's denominator.
         return_lse: Whether to return `(out, lse)`, with the log of that denominator.
         extra: Tensors that `score_mod` gets as a sixth argument.
+        mask_mod: A function `(batch, head, position, key)` that returns False to hide a key.
 
     Example:
         >>> q, k, v = torch.randn(3, 1, 2, 40, 16)
@@ -148,14 +150,16 @@ def attention(
     scores = q @ k.mT * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    batch_index = torch.arange(batch, device=q.device)[:, None, None, None]
+    head_index = torch.arange(heads, device=q.device)[:, None, None]
+    indices = (batch_index, head_index, positions[:, None], keys)
     if score_mod is not None:
-        batch_index = torch.arange(batch, device=q.device)[:, None, None, None]
-        head_index = torch.arange(heads, device=q.device)[:, None, None]
-        indices = (batch_index, head_index, positions[:, None], keys)
         edited = score_mod(scores, *indices, extra) if extra else score_mod(scores, *indices)
-        scores = edited.to(q.dtype)
+        scores = edited.to(q.dtype).expand_as(scores)
 
     seen = visible(positions, keys, causal=causal, window=window, spans=spans, prefix=prefix)
+    if mask_mod is not None:
+        seen = seen & mask_mod(*indices)
     logits = scores.masked_fill(~seen, -torch.inf)
     if sinks is not None:
         sink_column = sinks.to(q.dtype)[:, None, None].expand(batch, heads, q_len, 1)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from kit.attention.call import Stage
 from kit.errors import KitError, check_flag, warn_user
 from kit.internals import calling_peft_model, tuned_tokens
 from kit.kernels.user_functions import name_of
@@ -36,6 +37,19 @@ class EditPatch(Patch):
     def _layers(self) -> set[int]:
         return {step.layer for _, step in self._steps if isinstance(step, Edit)}
 
+    @property
+    def _edits_weights(self) -> bool:
+        return any(step.stage == Stage.SCORES for _, step in self._steps)
+
+    @property
+    def _why_on_bands(self) -> str | None:
+        """What keeps this edit from the Triton kernels, if anything does."""
+        mods = {id(step.mod): step.mod for _, step in self._steps if isinstance(step, Edit)}
+        if any(mod.role == "row_mod" for mod in mods.values()):
+            return "a row_mod needs whole rows"
+        reasons = (mod.why_untranslatable for mod in mods.values() if isinstance(mod, ScalarMod))
+        return next(filter(None, reasons), None)
+
     def _before_pass(
         self, mask: Tensor | None, positions: Tensor | None, *, checkpointed: bool
     ) -> None:
@@ -53,9 +67,13 @@ class EditPatch(Patch):
 
     def _summary(self) -> tuple[str, Mapping[str, object]]:
         title, details = super()._summary()
-        if self.tiles_skipped is None:
-            return title, details
-        return title, {**details, "tiles skipped": f"{self.tiles_skipped:.0%}"}
+        rows = dict(details)
+        reason = self._why_on_bands
+        if reason is not None:
+            rows["only in PyTorch"] = reason
+        if self.tiles_skipped is not None:
+            rows["tiles skipped"] = f"{self.tiles_skipped:.0%}"
+        return title, rows
 
 
 def edit_attention(
@@ -73,7 +91,8 @@ def edit_attention(
     """Change any step of attention with your own PyTorch functions, in all layers or in `layers`.
 
     They apply in this order: `qkv_mod`, `score_mod`, `mask_mod`, `row_mod`, `output_mod`. No
-    function can reveal a key that the model hides.
+    function can reveal a key that the model hides. Under `use_kernels(backend="triton")`, a
+    `score_mod` and a `mask_mod` are translated into the kernels.
 
     `at.layer` is the layer's number, which a `score_mod` or `mask_mod` gets if it has a parameter
     named `layer`. `at.batch`, `at.head`, `at.kv_head`, `at.q_idx` and `at.kv_idx` are index

@@ -9,9 +9,9 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from kit.attention.call import EDIT_CHANGED
 from kit.errors import KitError
 from kit.internals import in_backward_pass
+from kit.kernels.unchanged import EDIT_CHANGED
 
 _NUMBERS: ContextVar[Mapping["Passes", Tensor]] = ContextVar(
     "kit_text_numbers", default=MappingProxyType({})

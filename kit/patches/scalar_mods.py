@@ -17,13 +17,11 @@ from kit.attention.call import At
 from kit.devices import keeping_random_state
 from kit.errors import KitError
 from kit.internals import saving_finite_tensors
+from kit.kernels.edited_bands import mapped, not_on_scalars
+from kit.kernels.translation.recorder import SCORE, Recorder, Untranslatable, indices_of, naming
 from kit.kernels.user_functions import name_of, parameters_of
 from kit.patches.operations import Operation, Recording
 
-PARAMETERS = {
-    "score_mod": "score, batch, head, q_idx, kv_idx",
-    "mask_mod": "batch, head, q_idx, kv_idx",
-}
 # Each of these looks its other arguments up, one element at a time, in the table at this place.
 LOOKUPS = {"index": 0, "searchsorted": 0, "take": 0, "bucketize": 1, "isin": 1}
 REDUCTIONS = frozenset(
@@ -41,10 +39,26 @@ class ScalarMod:
 
     def __call__(self, score: list[Tensor], at: At) -> Tensor:
         """`score` is empty for a mask_mod."""
+        arguments = (*score, at.batch, at.head, at.q_idx, at.kv_idx)
+        if at.batch.ndim == 0:  # the stand-ins of a translation to Triton
+            with naming(self.function):
+                return torch.as_tensor(self.function(*arguments))
         with saving_finite_tensors(bool(score)):  # an earlier score_mod may have returned -inf
             if self.broadcasts:
-                return self.function(*score, at.batch, at.head, at.q_idx, at.kv_idx)
-            return _mapped(self.function, score, at)
+                return self.function(*arguments)
+            return mapped(self.function, *arguments)
+
+    @property
+    def why_untranslatable(self) -> str | None:
+        """What keeps it from the Triton kernels with gradients as they are now, if anything."""
+        is_score = self.role == "score_mod"
+        arguments = [SCORE] * is_score + indices_of(1, 1, 2, 2)
+        try:
+            with torch.set_grad_enabled(is_score and torch.is_grad_enabled()):
+                Recorder().record(self.function, arguments, derivative=False)
+        except Untranslatable as error:
+            return f"{error.name} has no translation to Triton, because {error.reason}"
+        return None
 
 
 def scalar_mod(
@@ -65,13 +79,8 @@ def scalar_mod(
             if reduction is None:
                 _checked(mod, *_trial_arguments(role, device))
         except Exception as error:
-            returns = "floats" if role == "score_mod" else "booleans"
-            raise KitError(
-                f"{role} must be a PyTorch function ({PARAMETERS[role]}) that treats each score by "
-                f"itself and returns {returns}, but {name} failed on scalars: {error!s:.200}. Use "
-                "&, | and torch.where in place of and, or and if. To work on whole rows, use a "
-                "row_mod."
-            ) from error
+            message = not_on_scalars(role, name, error)
+            raise KitError(f"{message} To work on whole rows, use a row_mod.") from error
     if reduction is not None:
         raise KitError(
             f"score_mod must treat each score by itself, but {name} applies {reduction} to score. "
@@ -87,25 +96,6 @@ def takes_layer(function: Callable[..., Tensor]) -> bool:
     except (TypeError, ValueError):  # it has no signature
         return False
     return "layer" in parameters and "layer" not in getattr(function, "keywords", {})
-
-
-def _mapped(function: Callable[..., Tensor], score: list[Tensor], at: At) -> Tensor:
-    """`function` on each scalar. The result has size 1 along any axis that it does not vary on."""
-    arguments = [*score, at.batch, at.head, at.q_idx, at.kv_idx]
-    sizes = torch.broadcast_shapes(*(x.shape for x in arguments))
-
-    def mapped(*scalars: Tensor) -> Tensor:
-        return torch.as_tensor(function(*scalars), device=at.batch.device).reshape(())
-
-    def without_shared_axes(x: Tensor) -> Tensor:
-        return x.squeeze([axis for axis in range(4) if x.shape[axis] != sizes[axis]])
-
-    for axis in reversed(range(4)):
-        in_dims = tuple(0 if x.shape[axis] == sizes[axis] else None for x in arguments)
-        mapped = torch.vmap(mapped, in_dims, randomness="different")
-    result = mapped(*map(without_shared_axes, arguments))
-    # vmap expands an axis that the result does not depend on, which shows as a stride of 0.
-    return result[tuple(slice(None) if stride else slice(1) for stride in result.stride())]
 
 
 def _trial_arguments(role: str, device: torch.device) -> tuple[list[Tensor], At]:

@@ -21,7 +21,8 @@ from kit.kernels.user_functions import name_of
 from kit.model.changes import all_or_nothing, unobserved
 from kit.model.layers import Layer, attention_layers
 from kit.model.parts import attention_modules, find_decoder, input_device
-from kit.patches.patch import USE_KERNELS, Patch
+from kit.patches.edit_attention import EditPatch
+from kit.patches.patch import USE_KERNELS, Patch, active_patches
 from kit.patches.rotation import Rotation, kernel_rotation, rotation_attributes
 
 # The keywords that a user may bind to an attention function, by where a call keeps them.
@@ -93,6 +94,9 @@ class KernelPatch(Patch):
         if self._chosen.own_rope is not None:
             rows["rope"] = name_of(self._chosen.own_rope)
         rows.update(details)
+        for patch in active_patches(self._decoder):
+            if isinstance(patch, EditPatch) and patch._edits_weights:
+                rows[patch.name] = _where_it_runs(patch, self._chosen)
         counts = [f"{name} {count:,}" for name, count in self.launches.items()]
         rows["launches"] = ", ".join(counts) if counts else "none yet"
         return title, rows
@@ -109,7 +113,9 @@ def use_kernels(
 ) -> KernelPatch:
     """Run the RoPE and the attention of `model`, or of some of its `layers`, on the kit's kernels.
 
-    The cache holds rotated keys, as it does without the patch.
+    The cache holds rotated keys, as it does without the patch. With `backend="triton"`, the
+    `score_mod` and `mask_mod` of `edit_attention` run inside the kernels, or are refused by name.
+    Otherwise they run in PyTorch, and the patch's summary says why.
 
     Args:
         model: The model to patch.
@@ -149,6 +155,16 @@ def use_kernels(
         pairs = len(rotating[0].frequencies()) if rotating else head_size // 2
         check_against_reference(like, pairs, pairing)
     return KernelPatch(model, chosen, selected, rotation)._apply()
+
+
+def _where_it_runs(edit: EditPatch, chosen: KernelChoice) -> str:
+    if chosen.own_attention is not None:
+        return "refused in layers that run your own attention function"
+    reason = edit._why_on_bands
+    if chosen.translates:
+        return "inside the kernels" if reason is None else f"refused: {reason}"
+    default = 'the translation to Triton has not run on a GPU yet, so it needs backend="triton"'
+    return f"on bands in PyTorch: {reason or default}"
 
 
 def _in_words(rotation: Rotation | None) -> str:

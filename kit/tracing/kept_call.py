@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from kit.attention.call import EDIT_CHANGED, AttentionCall, digest
+from kit.attention.call import AttentionCall
 from kit.errors import KitError
+from kit.kernels.unchanged import EDIT_CHANGED, digest
 from kit.tracing.fused_call import FusedCall, can_fuse
 
 

@@ -89,7 +89,7 @@ def test_a_modifier_passes_through_torch_compile(monkeypatch, sees_triton):
     ("options", "message"),
     [
         ({"score_mod": capped_alibi, "backend": "torch"}, "cannot use"),
-        ({"score_mod": lambda score, *_: score}, r"score_mod must be a @triton\.jit"),
+        ({"score_mod": 1}, "score_mod must be a function"),
         (
             {"score_mod": capped_alibi, "score_mod_grad": 1},
             r"score_mod_grad must be a @triton\.jit",
