@@ -4,6 +4,8 @@ The kernel sums over one part at a time. Here the parts and any learned sink are
 each row is divided by its total.
 """
 
+import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
@@ -11,9 +13,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kit.attention.call import AttentionCall
-from kit.kernels.arguments import Options
+from kit.attention.kernel_parts import KernelPart, kernel_parts
+from kit.errors import KitError
 from kit.kernels.dispatch import MAX_HEAD_DIM
 from kit.kernels.launch import HAS_TRITON
+from kit.kernels.unchanged import EDIT_CHANGED
 
 if HAS_TRITON:
     from kit.kernels import statistics
@@ -25,17 +29,37 @@ LEAST_REST = 1e-30  # below this, an edge counts as holding all of its row's wei
 
 
 def can_fuse(call: AttentionCall, lse: Tensor) -> bool:
-    if call.has_edited_weights:
-        return False
     largest = lse.masked_fill(lse.isneginf(), 0).abs().max()
     return call.v.shape[3] <= MAX_HEAD_DIM and bool(largest < LARGEST_LSE)
 
 
 @dataclass(frozen=True)
 class FusedCall(AttentionCall):
-    """Each method takes `chosen`, bool [B, H or 1, Tq], and leaves the other queries out."""
+    """The statistics take `chosen`, bool [B, H or 1, Tq], and leave the other queries out.
+
+    A user's functions may have changed since the pass. So each use translates them again, and
+    refuses to go on unless they come out as they did then.
+    """
 
     lse: Tensor = field(default_factory=Tensor)  # [B, H, Tq], saved by the pass
+    translations: tuple[Hashable, ...] = ()  # of the edits in each part
+
+    @classmethod
+    def of(cls, call: AttentionCall, lse: Tensor) -> "FusedCall":
+        translations = _translations(kernel_parts(call)) if call.has_edited_weights else ()
+        return cls(**vars(call), lse=lse, translations=translations)
+
+    @torch.no_grad()
+    def unchanged_parts(self) -> list[KernelPart]:
+        parts = kernel_parts(self)
+        if self.has_edited_weights and _translations(parts) != self.translations:
+            raise KitError(EDIT_CHANGED)
+        return parts
+
+    @torch.no_grad()
+    def scores(self, batch: int, heads: slice, queries: Tensor) -> Tensor:
+        self.unchanged_parts()
+        return super().scores(batch, heads, queries)
 
     def head_scores(
         self, chosen: Tensor, ids: Tensor, starts: Tensor, norms: Tensor | None
@@ -104,24 +128,26 @@ class FusedCall(AttentionCall):
     def _weights(self, chosen: Tensor) -> list["statistics.Weights"]:
         """The weights of the `chosen` queries in each part."""
         parts = []
-        for part in self.parts:
-            lse = self.lse if part.bias is None else self.lse - part.bias
-            options = Options(
-                spans=part.spans,
-                cos=None,
-                sin=None,
-                sinks=None,
-                pairing="halves",
-                causal=True,
-                window=part.window,
-                prefix=part.prefix,
-                scale=self.scale,
-                softcap=self.softcap,
-                return_lse=True,
-            )
-            lse = lse.masked_fill(~chosen, -torch.inf)
-            parts.append(statistics.Weights(part.q, part.k, lse, options))
+        for q, k, options, bias in self.unchanged_parts():
+            lse = self.lse if bias is None else self.lse - bias
+            parts.append(statistics.Weights(q, k, lse.masked_fill(~chosen, -torch.inf), options))
         return parts
+
+
+def _translations(parts: list[KernelPart]) -> tuple[Hashable, ...]:
+    """All that the edits have put into the kernels' options. A table is too large to copy."""
+    found = []
+    for part in parts:
+        options = part.options
+        source = getattr(options.score_mod, "src", None)
+        tensors = [x for x in (options.spans, *options.extra) if x is not None]
+        found.append((source, options.prefix, *map(_checksum, tensors)))
+    return tuple(found)
+
+
+def _checksum(x: Tensor) -> int:
+    data = x.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(data.flatten().view(torch.uint8).numpy().data)
 
 
 def _one_if_zero(total: Tensor) -> Tensor:

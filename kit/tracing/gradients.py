@@ -21,6 +21,7 @@ from kit.model.rope import exact_rope_attributes
 from kit.model.run_once import on_kit_attention, run_once
 from kit.tracing.answer import Answer
 from kit.tracing.description import Description
+from kit.tracing.fused_call import FusedCall
 from kit.tracing.kept_call import kept
 from kit.tracing.recomputing import recomputing
 from kit.tracing.recording import (
@@ -101,6 +102,9 @@ def differentiate(described: Description, batch: Mapping[str, Tensor], answer: A
         with temporarily([*exact_rope_attributes(model), *observers]), on_kit_attention(model):
             at_zeros, at_factors = _backward(metric, recorder.probes)
     restore()
+    for call in recorder.calls.values():
+        if isinstance(call, FusedCall):  # a layer that ran again has called its edits again
+            call.unchanged_parts()
 
     heads = _head_effects(recorder.probes, at_factors)
     warn_of_coarse_scores(recorder.calls)

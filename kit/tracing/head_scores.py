@@ -191,15 +191,17 @@ def _score_in_bands(
         by_head = []
         for head, scores in enumerate(_scores_by_head(call, row, queries)):
             if norms is not None:
-                log_norms = norms[row, head, : len(keys)].clamp(min=LEAST_NORM).log().float()
-                scores = scores[:, -len(keys) :] + log_norms
+                log_norms = norms[row, head, : len(keys)].clamp(min=LEAST_NORM).log()
+                # The first column takes the weight of a query that sees no key.
+                lowest = torch.finfo(scores.dtype).min
+                scores = pad(scores[:, -len(keys) :] + log_norms, (1, 0), value=lowest)
             by_head.append(_score_band(scores, queries, keys, first, copies))
         yield torch.stack(by_head)
 
 
 def _scores_by_head(call: AttentionCall, row: int, queries: Tensor) -> Iterator[Tensor]:
     for heads in call.head_groups:
-        yield from call.scores(row, heads, queries).float()
+        yield from call.scores(row, heads, queries)
 
 
 def _score_band(
@@ -215,7 +217,7 @@ def _score_band(
     weighted_logs = logs.mul_(weights).sum(dim=1)
     on_prefix, weights = weights.split([weights.shape[1] - len(keys), len(keys)], dim=1)
     # One product gives both the sum of the weights, and their distance from the band's first query.
-    offsets = torch.stack([torch.ones_like(keys), queries[0] - keys], dim=1).float()
+    offsets = torch.stack([torch.ones_like(keys), queries[0] - keys], dim=1).to(weights.dtype)
     on_text, before_band = (weights @ offsets).unbind(dim=1)
     total = on_text + on_prefix.sum(dim=1)
     rows = torch.arange(len(total), device=total.device)

@@ -75,7 +75,7 @@ def kept(
         witnesses=(),
     )
     if lse is not None and can_fuse(call, lse):
-        return FusedCall(**vars(call), lse=_copy(lse))
+        return FusedCall.of(call, _copy(lse))
     if not call.has_edited_weights:
         return call
     return KeptCall(**vars(call), band_rows=call.rows_to_read).with_digests()

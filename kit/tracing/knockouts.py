@@ -38,7 +38,7 @@ class Experiment:
 @all_or_nothing
 def knockout_falls(model: nn.Module, experiment: Experiment, edges: pd.DataFrame) -> list[float]:
     """How far the metric falls when each of `edges` is hidden."""
-    # Triton's kernels cannot run under a mask_mod.
+    # The kernels change no result, and a user's own cannot run under a mask_mod.
     patches = [patch for patch in experiment.patches if patch._changes_results]
     first = int(real_tokens(experiment.batch)[0].byte().argmax())  # a mask_mod counts from here
     work = edges[EDGE].to_numpy().tolist()

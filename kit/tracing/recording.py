@@ -73,15 +73,13 @@ def attended(
     layer: Layer, call: AttentionCall, run: Callable[[], Tensor]
 ) -> tuple[Tensor, Tensor | None]:
     """The output of `run`, with the log-sum-exp if the layer's statistics are to be fused."""
-    if not _is_on_triton(layer) or call.fallback_reason is not None:
+    if not _is_on_triton(layer) or call.kernel_obstacle is not None:
         return run(), None
     return run_with_lse(call, attention_state(layer.attention).kernels)
 
 
 def _is_on_triton(layer: Layer) -> bool:
-    """Whether the kit's Triton kernels were asked for by name."""
-    backend = attention_state(layer.attention).kernels.backend
-    return backend == "triton" and not has_own_attention(layer)
+    return attention_state(layer.attention).kernels.translates
 
 
 def _stop(module: nn.Module, args: tuple[Tensor, ...], out: Tensor) -> None:
