@@ -53,8 +53,9 @@ def _describe_bench(bench: argparse.ArgumentParser) -> None:
         "names",
         metavar="NAME",
         nargs="*",
-        help="kernels, head_scores, prefill, attention, edits, attribute, layer, rope, "
-        "positions, convert, generate, train or stream (default: all)",
+        help="kernels, alibi, soft_cap, window, head_scores, prefill, attention, edits, "
+        "attribute, layer, rope, positions, convert, generate, train or stream "
+        "(default: all)",
     )
     bench.add_argument(
         "--json", type=Path, default=Path("kit-bench.json"), help="default: %(default)s"

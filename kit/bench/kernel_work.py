@@ -83,7 +83,13 @@ def rope_work(q: Tensor, k: Tensor) -> Work:
 
 
 def attention_work(
-    q: Tensor, k: Tensor, v: Tensor, *, backward: bool, score_mod: Mod | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    backward: bool,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
 ) -> Work:
     """So that the reference fits, only the last rows are checked and get a gradient there."""
     rows = slice(-CHECKED_ROWS, None)
@@ -93,7 +99,7 @@ def attention_work(
 
     def expected(dtype: torch.dtype) -> Sequence[Tensor]:
         inputs = [x.detach().to(dtype).requires_grad_(backward) for x in (q[:, :, rows], k, v)]
-        (out,) = tree_leaves(reference.attention(*inputs, score_mod=score_mod))
+        (out,) = tree_leaves(reference.attention(*inputs, score_mod=score_mod, mask_mod=mask_mod))
         return torch.autograd.grad(out, inputs, d_out[:, :, rows].to(dtype)) if backward else [out]
 
     def prepare(maker: Maker) -> Prepared:

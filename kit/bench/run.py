@@ -13,7 +13,17 @@ from pathlib import Path
 import torch
 import transformers
 
-from kit.bench import attention, generate, head_scores, kernels, loading, prefill, rope, train
+from kit.bench import (
+    attention,
+    fused_edits,
+    generate,
+    head_scores,
+    kernels,
+    loading,
+    prefill,
+    rope,
+    train,
+)
 from kit.bench.results import Options, Results, in_rounds
 from kit.errors import KitError, check_choice, check_integer
 from kit.kernels.launch import HAS_TRITON
@@ -30,6 +40,9 @@ def _repeated(measure: Benchmark) -> Benchmark:
 
 BENCHMARKS: dict[str, Benchmark] = {
     "kernels": kernels.measure,
+    "alibi": fused_edits.measure_alibi,
+    "soft_cap": fused_edits.measure_soft_cap,
+    "window": fused_edits.measure_window,
     "head_scores": head_scores.measure,
     "prefill": prefill.measure,
     "attention": _repeated(attention.measure_trace),

@@ -282,7 +282,7 @@ def _attend(
     on_triton = _runs_on_triton(backend, widest, cos, sin, bound_by_memory=decoding)
     if q.numel() == 0 or k.numel() == 0:
         return reference.attention(q, k, v, sinks=options.sinks, return_lse=True)
-    may_choose = on_triton and backend == "auto" and edits is NO_EDITS
+    may_choose = on_triton and not decoding and backend == "auto" and edits is NO_EDITS
     left_to_cudnn = may_choose and _sdpa_calls_cudnn(q.device) and _suits_cudnn(q, v, options)
     is_edited = mask_mod is not None or (score_mod is not None and not is_kernel(score_mod))
     if on_triton and is_edited:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kit import kernels
-from kit.bench import head_scores, kernel_work, one_layer, prefill
+from kit.bench import fused_edits, head_scores, kernel_work, one_layer, prefill
 from kit.bench.kernels import Heads
 from kit.bench.results import Options
 from kit.bench.run import BENCHMARKS
@@ -35,6 +35,39 @@ def bench(monkeypatch):
 
 def times_of(results):
     return results.tables["times"].set_index(["step", "contender"])["ms"]
+
+
+@pytest.mark.parametrize("name", ["alibi", "soft_cap", "window"])
+def test_an_edit_is_timed_fused_on_bands_and_in_flex_attention(bench, monkeypatch, name):
+    monkeypatch.setattr(fused_edits, "WINDOW", 16)
+    monkeypatch.setattr(fused_edits, "WINDOW_GOAL_LENGTH", 80)
+    results = bench(name, 80)
+    assert results.correct
+    ms = times_of(results)
+    expected = {"kit triton, plain": 2, "kit bands": 1, "FlexAttention": 1, "kit triton": 2}
+    assert ms["forward"].to_dict() == expected
+    assert ms["backward"][["kit bands", "kit triton"]].notna().all()
+
+    goals = {goal.name: (goal.value, goal.limit) for goal in results.goals}
+    assert len(goals) == (2 if name == "window" else 4)
+    assert goals["forward time / FlexAttention, 80 tokens"] == (2, 1)
+    of_plain = goals["forward time / the plain kernel, 80 tokens"]
+    assert of_plain == (1, 0.15 if name == "window" else 1.3)
+
+
+@pytest.mark.parametrize("name", ["alibi", "soft_cap", "window"])
+def test_a_kernel_that_ignores_the_edit_gets_no_time(bench, monkeypatch, name):
+    def plain(q, k, v, **_):
+        return lambda: kernels.attention(q, k, v, backend="torch")
+
+    monkeypatch.setattr(fused_edits, "WINDOW", 16)
+    monkeypatch.setattr(fused_edits, "_fused", plain)
+    monkeypatch.setattr(fused_edits, "flex", plain)
+    results = bench(name, 64)
+    ours = results.tables["times"].query("contender == 'kit triton'")
+    assert ours["note"].tolist() == ["WRONG", "WRONG"]
+    assert not results.correct
+    assert not any(goal.met for goal in results.goals)
 
 
 def test_head_scores(bench):

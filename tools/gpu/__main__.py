@@ -19,8 +19,9 @@ FAILED, UNFINISHED = 1, 3  # exit statuses
 # In each stage, what matters most comes first.
 KERNEL_TESTS = (
     "tests/kernels",
-    "tests/patches/test_use_kernels.py",
+    "tests/patches/test_fused_edits.py",
     "tests/tracing/test_fused.py",
+    "tests/patches/test_use_kernels.py",
     "tests/generation/test_compiled.py",
     "tests/workbench/test_checks.py",
     "tests/workbench/test_editor.py",

@@ -41,12 +41,16 @@ def _steps() -> dict[str, Callable[[], Results]]:
             else:
                 steps[f"{name}-{length}"] = partial(_named, name, length)
 
-    add("head_scores", 32_768)
+    fused = ("alibi", "window", "head_scores", "soft_cap")
+    for name in fused:
+        add(name, 32_768)
     add("prefill", 1024, 4096, 3000)
-    add("head_scores", 4096)
+    for name in fused:
+        add(name, 4096)
     add("kernels", 4096, 1024, 32_768, 16_384)
     add("prefill", 32_768, 16_384)
-    add("head_scores", 16_384)
+    for name in fused:
+        add(name, 16_384)
     if ON_GPU:
         steps["generate"] = partial(_named, "generate", TINY)  # its sizes are fixed
         for head_dim in sorted(HEAD_DIMS, key=lambda size: size != 128):
