@@ -7,6 +7,7 @@ import base64
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -30,6 +31,9 @@ SCHEMA = f"""
 """
 INSERT = "INSERT OR REPLACE INTO measurements VALUES (?, ?, ?)"
 SECONDS_TO_WAIT = 60  # for another process's write
+# Waiting for the disk can take longer than a measurement on a GPU. A write that does not wait
+# outlives the process all the same, and only a failure of the whole machine can lose it.
+SECONDS_BETWEEN_FLUSHES = 5
 SMALLEST_ROW = 100  # bytes
 TOLERANCE = 1e-4  # in nats, which allows for another order of summing in fp32
 
@@ -77,6 +81,7 @@ class Store:
             raise KitError(f'store must be the path of a file, such as "runs.db"; got {path!r}.')
         self._path = Path(path).expanduser().resolve()
         self.unwritten: dict[str, Entry] = {}  # for as long as the disk is full
+        self._flushed_at = time.monotonic()
         with self._explaining():
             if not self._exists():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,6 +107,10 @@ class Store:
         rows = [(key, one.series, _encoded(one.measurement)) for key, one in self.unwritten.items()]
         try:
             with _transaction(self._path) as database:
+                if time.monotonic() - self._flushed_at < SECONDS_BETWEEN_FLUSHES:
+                    database.execute("PRAGMA synchronous = OFF")
+                else:
+                    self._flushed_at = time.monotonic()
                 database.executemany(INSERT, rows)
             self.unwritten = {}
         except sqlite3.Error as error:
