@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kit.display.figures import figure_and_axes, legend_on_top
-from kit.evaluation.comparison_plots import styles_of
+from kit.evaluation.comparison_plots import in_legend, styles_of
 
 MARKERS = "osD^vPX<>*"  # which tell methods apart in black and white
 MOST_TICKS = 8
@@ -55,7 +55,7 @@ def plot_by_column(
         ax.plot(
             x,
             own["accuracy"],
-            label=label,
+            label=in_legend(label),
             color=style["color"],
             linestyle=style["linestyle"] if are_numbers else "none",
             linewidth=1.2,

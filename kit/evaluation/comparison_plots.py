@@ -83,7 +83,7 @@ def draw_losses(
         mean = frames[label].mean(axis=1)
         error = (frames[label] - difficulty).sem(axis=1).reindex(mean.index)
         low, high = mean - error, mean + error
-        ax.plot(mean.index, mean, label=label, linewidth=1.2, marker=marker, **style)
+        ax.plot(mean.index, mean, label=in_legend(label), linewidth=1.2, marker=marker, **style)
         ax.fill_between(mean.index, low, high, color=style["color"], alpha=0.15, linewidth=0)
     mark = f"{trained_length:,} tokens"
     ax.axvline(trained_length, color=GREY, linestyle="--", linewidth=1, label=mark)
@@ -132,6 +132,11 @@ def plot_far(perplexities: pd.DataFrame, count: int, *, ax: Axes | None = None) 
     ax.xaxis.set_minor_formatter(NullFormatter())
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     return figure
+
+
+def in_legend(label: str) -> str:
+    """matplotlib leaves out a label that starts with an underscore, as a function's name may."""
+    return f" {label}" if label.startswith("_") else label
 
 
 def styles_of(labels: Collection[str]) -> dict[str, _Style]:

@@ -198,7 +198,9 @@ def _tensor_digest(tensor: Tensor) -> str:
     description = f"{tensor.dtype} {list(tensor.shape)}"
     if tensor.is_meta or not tensor.numel():
         return _hashed(description)
-    data = tensor.data.to_dense().contiguous().view(-1).view(torch.uint8)
+    dense = tensor.data.to_dense().contiguous()
+    # `flatten` would keep the stride of a single element, which a view as bytes refuses.
+    data = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
     if len(data) <= BYTES_AT_ONCE:
         return _hashed(description + _bytes_digest(data))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:

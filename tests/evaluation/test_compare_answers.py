@@ -238,6 +238,17 @@ def test_markup_shows_as_text():
     assert result.answers["user_loss"].tolist() == ["mine"]
 
 
+def test_the_figure_has_each_methods_accuracy_by_length():
+    def by_its_length(generated, answer):
+        return len(answer) / 4
+
+    result = compare(tiny_model(), QUESTIONS, {"_mine": window}, score=by_its_length)
+    (ax,) = result.plot("length").axes
+    assert [text.get_text().strip() for text in ax.get_legend().texts] == ["unchanged", "_mine"]
+    assert [text.get_text() for text in ax.get_xticklabels()] == ["13", "23"]
+    assert [list(line.get_ydata()) for line in ax.lines] == [[0.5, 1]] * 2
+
+
 RECORDS = [
     {"prompt": 'Line one,\n"two"', "answer": "007", "length": 64, "id": "01"},
     {"prompt": "12", "answer": "1.50", "length": 128, "id": "2"},

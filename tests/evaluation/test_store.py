@@ -153,7 +153,7 @@ def test_a_store_serves_a_model_that_has_run_and_one_that_is_made_again(name, tm
 CELL = """
 import functools, re, torch
 SIZE = 4
-TABLE = torch.zeros(3)
+TABLE = torch.zeros(3)[::2][:1]
 NAMES = {"a", "b", re.compile("c")}
 
 class Rule:
