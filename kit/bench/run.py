@@ -22,6 +22,7 @@ from kit.bench import (
     loading,
     prefill,
     rope,
+    store,
     train,
 )
 from kit.bench.results import Options, Results, in_rounds
@@ -51,6 +52,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "layer": attention.measure_one_layer,
     "rope": rope.measure,
     "positions": _repeated(rope.measure_functions),
+    "store": _repeated(store.measure),
     "convert": _repeated(loading.measure_convert),
     "generate": generate.measure,
     "train": _repeated(train.measure),

@@ -5,6 +5,7 @@ cannot see everything, such as a file that a function reads, or the inside of a 
 """
 
 import copyreg
+import dis
 import hashlib
 import json
 import sys
@@ -123,20 +124,27 @@ class Fingerprints:
         parts = [code, function.__defaults__, function.__kwdefaults__, function.__closure__]
         if _is_library(function.__globals__.get("__name__", "")):
             return parts
-        names = list(names_in(code))
+        names = [name for inner in _codes_in(code) for name in inner.co_names]
         self.names.update(names)
-        used = _picked(function.__globals__, names)
+        used = globals_of(function)
         modules = [one for one in used.values() if isinstance(one, ModuleType)]
         own = [_picked(vars(one), names) for one in modules if not _is_library(one.__name__)]
         return [*parts, vars(function), used, own]
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that `code` names, and those of the functions inside it."""
-    yield from code.co_names
+def globals_of(function: FunctionType) -> dict[str, object]:
+    """The globals that it reads. `at.layer` does not read a notebook's variable `layer`."""
+    steps = chain.from_iterable(map(dis.get_instructions, _codes_in(function.__code__)))
+    names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return _picked(function.__globals__, names)
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _codes_in(constant)
 
 
 def _parts_of_class(kind: type) -> list[object]:
@@ -156,11 +164,12 @@ def _parts_of_instance(value: object) -> list[object]:
     if is_dataclass(value) and kind.__module__.startswith("kit."):
         members = [getattr(value, field.name) for field in fields(value)]
         return [kind, *(member for member in members if not isinstance(member, TALLIES))]
-    # A cached function or a Triton kernel also holds what it has computed or compiled.
-    inner = getattr(value, "fn", None) if is_kernel(value) else getattr(value, "__wrapped__", None)
-    if isinstance(inner, FunctionType) or is_kernel(inner):
-        return [kind, inner]
-    try:  # what pickle would save
+    try:
+        # A cached function or a Triton kernel also holds what it has computed or compiled.
+        inner = getattr(value, "fn" if is_kernel(value) else "__wrapped__", None)
+        if isinstance(inner, FunctionType) or is_kernel(inner):
+            return [kind, inner]
+        # Of anything else, what pickle would save.
         reduce = copyreg.dispatch_table.get(kind)
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # such as for an open file or a lock

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
 
-from kit.evaluation.fingerprints import names_in
+from kit.evaluation.fingerprints import globals_of
 from kit.kernels.user_functions import FunctionName, name_of
 from kit.patches.patch import Patch
 
@@ -84,8 +84,7 @@ def _holds(node: ast.expr, first: Place, last: Place) -> bool:
 
 def _captured(function: FunctionType) -> dict[str, object]:
     code = function.__code__
-    used = [name for name in names_in(code) if name in function.__globals__]
-    values = {name: function.__globals__[name] for name in used}
+    values = globals_of(function)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable has no value yet
             values[name] = cell.cell_contents

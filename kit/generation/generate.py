@@ -40,6 +40,7 @@ from kit.generation.compiled import compiled_steps
 from kit.generation.quick_steps import quick_steps
 from kit.generation.result import Generation
 from kit.generation.watcher import Row, Watcher
+from kit.internals import is_library_code
 from kit.model.changes import all_or_nothing, evaluating, temporarily
 from kit.model.layers import inspect_attention, needs_kit_attention
 from kit.model.parts import cache_keyword, find_decoder, find_outer, hidden_dtype
@@ -150,7 +151,8 @@ def generate(
         "pad_token_id": filler,
     }
     # A user's function may change the model between two steps.
-    calls_back = callable(stream) or settings["logits_processor"] or endings.criteria
+    processors = [one for one in settings["logits_processor"] if not is_library_code(one)]
+    calls_back = callable(stream) or processors or endings.criteria
     quick = ids.is_cpu and not compile and not calls_back
 
     with ExitStack() as stack:

@@ -61,6 +61,12 @@ def test_kernels(bench):
     assert prefill["TFLOP/s"] * prefill["ms"] * 1e9 == pytest.approx(2 * heads * 128**3, rel=1e-3)
 
 
+def test_store(bench):
+    saved = bench("store", "--lengths", "64")
+    plain, stored, _ = (row["seconds"] for row in saved["runs"])
+    assert saved["goals"][0]["value"] == pytest.approx(stored / plain)
+
+
 def test_a_wrong_kernel_gets_no_time_and_fails_the_run(bench, monkeypatch):
     monkeypatch.setattr(kernels, "rope", lambda x, *_, **__: x)
     rows = bench("kernels", "--lengths", "64", status=1)["times"]

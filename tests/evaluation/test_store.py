@@ -66,6 +66,15 @@ def test_one_more_method_or_document_measures_only_that_and_one_check_for_each_r
     assert result.about == compare(model, None, methods=methods).about
 
 
+def test_a_longer_document_changes_only_the_methods_that_reach_for_it(tmp_path):
+    model = tiny_model(max_position_embeddings=8)
+    methods = ["rerope", ("yarn", 2), "linear"]
+    call = partial(kit.compare_methods, model, methods=methods, recent=16, store=tmp_path / "store")
+    call([DOCUMENTS[0], DOCUMENTS[2]])
+    _, read = lengths_read(model, lambda: call([DOCUMENTS[0], DOCUMENTS[2], DOCUMENTS[1]]))
+    assert read == [10] + [11] * 4 + [13] * 4
+
+
 CALLS = {
     "documents": compare,
     "questions": lambda model, store: kit.compare_answers(
@@ -167,7 +176,7 @@ def helper(x):
 def make(captured):
     @torch.no_grad()
     def method(model, option=2):
-        return [helper(captured), TABLE, NAMES, lambda: 10]
+        return [helper(captured), TABLE.shape, TABLE, NAMES, lambda: 10]
     return functools.partial(method, option=3)
 
 method = make(7)
@@ -197,7 +206,7 @@ def test_a_fingerprint_follows_code_and_captured_values(old, new):
 
 
 def test_a_fingerprint_ignores_comments_other_globals_and_what_has_run():
-    assert digest_of_cell(f"# moved\nOTHER = 1\n{CELL}\nmethod(None)") == digest_of_cell(CELL)
+    assert digest_of_cell(f"# moved\nshape = 1\n{CELL}\nmethod(None)") == digest_of_cell(CELL)
 
 
 def from_the_environment(model, input_ids):
