@@ -65,6 +65,7 @@ REDUCED = {
         {"FILLER_TOKENS": 50, "CONFIRMED": 3, "MOST_HIDDEN": 1},
         "of the difference",
     ),
+    "11_position_schemes": ({"TRAINED_LENGTH": 64, "DOCUMENTS": 2, "STEPS": 1}, "learned factors"),
     "12_evidence": (
         {"MODEL": "EleutherAI/pythia-70m", "LENGTHS": [80, 112], "KEPT": 64, "QUESTIONS": 1},
         "read 7 prompts, for 16 answers",

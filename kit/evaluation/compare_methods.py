@@ -21,7 +21,7 @@ from kit.evaluation.measure import (
     measure,
     stack_losses,
 )
-from kit.evaluation.methods import Entries, Method, compared_methods, takes_document
+from kit.evaluation.methods import Entries, Method, compared_methods, may_follow_length
 from kit.evaluation.store import Measurement
 from kit.model.changes import all_or_nothing
 from kit.model.parts import find_decoder
@@ -53,8 +53,8 @@ def compare_methods(
         documents: One or more texts: the result of `kit.documents`, a tensor, or a tokenizer's
             output.
         methods: A list, or a dict that labels its entries. An entry is a kind of scaling or
-            remapping, a dict of keywords for `scale_rope` or `remap_positions`, a fit, or a
-            function that takes the model and returns a patch. A kind with no factor reaches the
+            remapping, a dict of keywords for `scale_rope` or `remap_positions`, a fit, a
+            `position_mod`, or a function that takes the model and returns a patch. A kind with no factor reaches the
             longest document. A function with a parameter named `input_ids` is called once for
             each document, with its ids [T].
         recent: How many tokens the baseline sees. The default is the trained length.
@@ -125,8 +125,7 @@ def _measure(
     model: nn.Module, texts: Sequence[Tensor], recent: int, method: Method | None, index: int
 ) -> Measurement:
     """The losses of the whole text, and then those of its start if that had to run alone."""
-    may_follow_length = callable(method) and not takes_document(method)
-    losses = measure(model, [texts[index]], recent, may_follow_length=may_follow_length)
+    losses = measure(model, [texts[index]], recent, may_follow_length=may_follow_length(method))
     if losses.short is losses.whole:
         return Measurement(losses.whole[0])
     return Measurement(torch.cat([losses.whole[0], losses.short[0]]))

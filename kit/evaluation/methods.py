@@ -191,6 +191,13 @@ def takes_document(method: Method) -> bool:
     return callable(method) and "input_ids" in parameters_of(method)
 
 
+def may_follow_length(method: Method | None) -> bool:
+    """Whether one patch of a user's could treat a text's start otherwise when that runs alone."""
+    if isinstance(method, Scheme):
+        return bool(method.options.get("reads_ahead"))
+    return callable(method) and not takes_document(method)
+
+
 def patches_for(model: nn.Module, method: Method, **document: Tensor) -> list[Patch]:
     """The patches of `method`, checked but not left on the model. A `with` block puts them on."""
     if callable(method):

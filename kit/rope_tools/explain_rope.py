@@ -187,10 +187,16 @@ def _subject_of(source: RopeSource, rope: RopeSpec, layer_type: str | None) -> S
     if isinstance(source, RopeSpec):
         return Subject.of_rope(rope)
     spec = read_spec(source)
-    wanted = spec.rope if layer_type is None else spec.ropes[layer_type]
+    wanted = spec.rope if layer_type is None else spec.ropes.get(layer_type)
     layers = {index: spec.layer(index) for index in spec.rotating_layers}
+    windows = {index: one.sliding_window for index, one in layers.items() if one.rope == wanted}
+    if not windows:
+        raise KitError(
+            f"These layers of this {spec.family} model do not rotate, so a position_mod has "
+            "nothing to move."
+        )
     return Subject(
-        windows={index: one.sliding_window for index, one in layers.items() if one.rope == wanted},
+        windows=windows,
         depth=spec.num_layers,
         heads=spec.num_heads,
         kv_heads=spec.num_kv_heads,
