@@ -54,9 +54,9 @@ def compare_methods(
             output.
         methods: A list, or a dict that labels its entries. An entry is a kind of scaling or
             remapping, a dict of keywords for `scale_rope` or `remap_positions`, a fit, a
-            `position_mod`, or a function that takes the model and returns a patch. A kind with no factor reaches the
-            longest document. A function with a parameter named `input_ids` is called once for
-            each document, with its ids [T].
+            `position_mod`, or a function that takes the model and returns a patch. A kind with no
+            factor reaches the longest document. A function with a parameter named `input_ids` is
+            called once for each document, with its ids [T].
         recent: How many tokens the baseline sees. The default is the trained length.
         tokenizer: Needed only if texts open with special tokens other than the config's BOS, as
             GLM's do.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface, DynamicCache, StaticCache
 
 import kit
 from kit.model.parts import cache_keyword
@@ -219,6 +219,18 @@ def test_cached_decoding_equals_each_whole_pass(window, family, cache):
     for row, pads in enumerate((0, 5)):
         whole = logits(model, out.sequences[row, None, pads:-1])
         assert_same_logits(torch.stack(out.logits)[:, row], whole[0, -6:])
+
+
+@pytest.mark.parametrize("rule", ["self_extend", by_everything])
+@torch.no_grad()
+def test_a_decoding_step_compiles_into_one_graph(rule):
+    model, ids = tiny_model(num_hidden_layers=1), token_ids(1, 12)
+    kit.remap_positions(model, rule, 3)
+    cache = {cache_keyword(model): StaticCache(model.config, max_cache_len=16)}
+    model(ids[:, :-1], **cache)
+    torch.compiler.reset()
+    step = torch.compile(model, fullgraph=True, backend="eager")
+    assert_same_logits(step(ids[:, -1:], **cache).logits, logits(model, ids)[:, -1:])
 
 
 def test_keys_are_copied_only_where_a_groups_heads_differ(tmp_path):
