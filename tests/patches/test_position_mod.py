@@ -168,7 +168,7 @@ def test_angles_are_exact_at_128_000_tokens(dtype, allowed):
     assert (got - expected).abs().max() <= allowed * expected.abs().max()
 
 
-def test_it_stacks_with_a_scaling_and_with_edits_that_know_the_kv_heads():
+def test_it_stacks_with_a_scaling_and_with_edits_that_know_the_kv_heads(backend):
     model, ids = tiny_model(), token_ids(1, 20)
     silenced = copy.deepcopy(model)
     for layer in silenced.model.layers:
@@ -181,7 +181,9 @@ def test_it_stacks_with_a_scaling_and_with_edits_that_know_the_kv_heads():
         score_mod=lambda score, b, h, q_idx, kv_idx: score + q_idx,
         output_mod=lambda out, at: out * (at.kv_head == 0),
     )
-    assert_same_logits(logits(model, ids), expected)
+    with kit.use_kernels(model, backend=backend) as kernels:
+        assert_same_logits(logits(model, ids), expected)
+    assert kernels.launches["prefill"] == (4 if backend == "triton" else 0)
 
 
 @pytest.mark.parametrize("window", [0, 3])
