@@ -122,13 +122,13 @@ class Fingerprints:
     def _parts_of_function(self, function: FunctionType) -> Iterable[object]:
         code = function.__code__
         parts = [code, function.__defaults__, function.__kwdefaults__, function.__closure__]
-        if _is_library(function.__globals__.get("__name__", "")):
+        if is_library(function.__globals__.get("__name__", "")):
             return parts
         names = [name for inner in _codes_in(code) for name in inner.co_names]
         self.names.update(names)
         used = globals_of(function)
         modules = [one for one in used.values() if isinstance(one, ModuleType)]
-        own = [_picked(vars(one), names) for one in modules if not _is_library(one.__name__)]
+        own = [_picked(vars(one), names) for one in modules if not is_library(one.__name__)]
         return [*parts, vars(function), used, own]
 
 
@@ -148,7 +148,7 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _parts_of_class(kind: type) -> list[object]:
-    if _is_library(kind.__module__):
+    if is_library(kind.__module__):
         return [kind.__module__, kind.__qualname__]
     # Python adds entries of its own, such as line numbers, under names like those of `__call__`.
     members = {
@@ -177,7 +177,7 @@ def _parts_of_instance(value: object) -> list[object]:
     return [kind, *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
 
 
-def _is_library(module_name: str) -> bool:
+def is_library(module_name: str) -> bool:
     """Whether a module is the kit's or an installed one, and no notebook or file of the user's."""
     package = module_name.partition(".")[0]
     if package == "kit" or package in sys.stdlib_module_names:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
+from typing import TypeGuard
 
-from kit.evaluation.fingerprints import globals_of
-from kit.kernels.user_functions import FunctionName, name_of
+from kit.evaluation.fingerprints import globals_of, is_library
+from kit.kernels.user_functions import FunctionName, is_kernel, name_of
 from kit.patches.patch import Patch
 
 UserFunction = Callable[..., object]
@@ -23,12 +24,20 @@ def functions_of(patch: Patch) -> dict[str, UserFunction]:
 
 
 def source_of(function: UserFunction) -> str:
-    """Its source, and a comment with the numbers and the user's functions that it captures."""
+    """Its source, and a comment with the numbers and the user's functions that it captures.
+
+    A library's function is only named.
+    """
     if isinstance(function, partial):
         bound = {f"argument {index}": value for index, value in enumerate(function.args, start=1)}
-        return source_of(function.func) + _comment(bound | function.keywords)
+        bound |= function.keywords
+        given = [source_of(value) for value in bound.values() if _is_function(value)]
+        return "\n\n".join([source_of(function.func) + _comment(bound), *given])
     if isinstance(function, FunctionType):
         plain = inspect.unwrap(function)
+        module = getattr(plain, "__module__", None) or ""
+        if not isinstance(plain, FunctionType) or is_library(module):
+            return f"{module}.{name_of(plain)}"
         return _text_of(plain) + _comment(_captured(plain))
     if inspect.ismethod(function):
         return source_of(function.__func__) + _comment(getattr(function.__self__, "__dict__", {}))
@@ -38,6 +47,10 @@ def source_of(function: UserFunction) -> str:
         if inspect.isfunction(inner) or inspect.ismethod(inner):
             return source_of(inner)
     return name_of(function)
+
+
+def _is_function(value: object) -> TypeGuard[UserFunction]:
+    return isinstance(value, FunctionType | partial) or is_kernel(value)
 
 
 def _text_of(function: FunctionType) -> str:

@@ -105,7 +105,9 @@ def test_a_result_names_functions_by_their_source(tmp_path):
 def test_the_source_of_other_callables():
     assert source_of(partial(lambda a, b: a, b=3)) == "lambda a, b: a\n# with b = 3"
     assert source_of(eval("lambda a, b: a")) == "lambda a, b: ..."
-    assert source_of(torch.nn.Identity()).startswith("def forward(")
+    assert source_of(torch.nn.ELU(2.0)).endswith("alpha = 2.0, inplace = False")
+    bound = source_of(partial(kit.edit_attention, row_mod=lambda s, at: s))
+    assert bound == "kit.patches.edit_attention.edit_attention\n\nlambda s, at: s"
     assert source_of(torch.tanh) == "tanh"
 
 
