@@ -46,7 +46,7 @@ from kit.model.layers import inspect_attention, needs_kit_attention
 from kit.model.parts import cache_keyword, find_decoder, find_outer, hidden_dtype
 from kit.model.rope import exact_rope_attributes, rope_kinds
 from kit.model.run_once import on_kit_attention
-from kit.model.tokens import check_length, position_limit
+from kit.model.tokens import check_columns_do_not_matter, check_length, position_limit
 from kit.patches.remap_positions import remapped_reach
 from kit.rope.from_config import lengths_of, supported_length
 
@@ -144,6 +144,8 @@ def generate(
     count = _within_the_models_length(model, width, count)
     filler = padding_token(model, tokenizer, settings)
     ids, mask = left_padded(model, prompts, filler)
+    finished = {"input_ids": pad(ids, (0, count)), "attention_mask": pad(mask, (0, count), value=1)}
+    check_columns_do_not_matter(model, finished)
     settings |= {
         "do_sample": do_sample,
         "eos_token_id": endings.eos or None,

@@ -292,8 +292,7 @@ def check_columns_do_not_matter(model: nn.Module, batch: Mapping[str, Tensor]) -
         if is_moved and columns[-1] + 1 >= decoder.config.floor_scale:
             raise KitError(
                 f"{type(decoder).__name__} scales its queries by their column, so left padding or "
-                "packing would change this text's attention. Give each text a row of its own, and "
-                "pad on the right."
+                "packing would change this text's attention. Pass the texts one at a time."
             )
 
 

@@ -61,8 +61,8 @@ def score_heads(
     with progress(total=len(layers) * len(texts), desc="scoring heads", unit="layer") as bar:
         for layer, call in layers.items():
             for values in _score_texts(call, ids.to(call.q.device), texts, norms.get(layer)):
-                sums[layer] += values.sum(dim=-1, dtype=torch.float64)
-                entropy[layer][: values.shape[2]] += values[:, 0].mean(dim=0)
+                sums[layer] += values.sum(dim=-1).cpu()
+                entropy[layer][: values.shape[2]] += values[:, 0].mean(dim=0).cpu()
                 bar.update()
 
     by_head = _heads_table(layers)
@@ -93,16 +93,16 @@ def _queries_scored(ids: Tensor, texts: list[tuple[int, Tensor]]) -> Tensor:
 def _score_texts(
     call: AttentionCall, ids: Tensor, texts: list[tuple[int, Tensor]], norms: Tensor | None
 ) -> Iterator[Tensor]:
-    """The scores of each text, on the CPU."""
+    """The scores of each text. They stay on the device, since only their sums are wanted."""
     if isinstance(call, FusedCall):
         yield from _score_fused(call, ids, texts, norms)
         return
     for row, real in texts:
         if norms is None and _is_plain(call):
-            yield _score_by_attention(call, row, ids[row]).cpu()
+            yield _score_by_attention(call, row, ids[row])
         else:
             bands = _score_in_bands(call, row, ids[row], real.to(ids.device), norms)
-            yield torch.cat(list(bands), dim=2).cpu()
+            yield torch.cat(list(bands), dim=2)
 
 
 def _score_fused(
@@ -115,7 +115,7 @@ def _score_fused(
     for row, text in zip(rows, columns, strict=True):
         starts[row, text] = text.start
     starts = starts.to(ids.device)
-    scores = call.head_scores(starts[:, None] >= 0, ids, starts, norms).cpu()
+    scores = call.head_scores(starts[:, None] >= 0, ids, starts, norms)
     for row, text in zip(rows, columns, strict=True):
         yield scores[row, :, :, text]
 

@@ -66,12 +66,12 @@ FEATURES = {
     "halves in DeepSeek": ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
     "temperature tuning": ("llama4_text", {"floor_scale": 4, "attn_scale": 0.5}),
 }
-# The census traces a batch that is padded on the left.
+# The census generates from, and traces, a batch that is padded on the left.
 REFUSED = {
     "gemma4_text": ["scale_rope"],
     "gpt2": ["scale_rope"],
     "opt": ["scale_rope"],
-    "llama4_text": ["trace"],
+    "llama4_text": ["generate", "trace"],
 }
 PATCHES = {
     "rerope": lambda model: kit.remap_positions(model, "rerope", window=4),
@@ -152,7 +152,7 @@ def test_under_temperature_tuning_a_trace_has_the_weights_of_the_text_alone_or_i
     batch = padded_batch(12, (0, 5), side="right")
     alone = model(batch["input_ids"][1:, :7], output_attentions=True).attentions[1][0, 2]
     torch.testing.assert_close(kit.trace(model, batch).weights(1, 2, batch=1)[:7, :7], alone.cpu())
-    with pytest.raises(kit.KitError, match="pad on the right"):
+    with pytest.raises(kit.KitError, match="one at a time"):
         kit.trace(model, padded_batch(12, (0, 5), side="left"))
 
 
@@ -196,3 +196,12 @@ def test_layers_that_share_keys_are_not_split_and_can_be_quantized_saved_and_str
     kit.quantize(model, "int4", calibration=token_ids(1, 64))
     kit.save(model, tmp_path / "packed")
     assert torch.equal(logits(kit.load_model(tmp_path / "packed")), logits(model))
+
+
+def test_generate_refuses_padding_that_would_change_the_scale_of_llama_4s_queries():
+    model = tiny_model("llama4_text", floor_scale=8, attn_scale=0.5)
+    tokenizer = tiny_tokenizer(pad_token="<pad>")
+    assert len(kit.generate(model, tokenizer, ["abc", "a"], max_new_tokens=2)) == 2
+    assert len(kit.generate(model, tokenizer, ["abc", "def"], max_new_tokens=8)) == 2
+    with pytest.raises(kit.KitError, match="one at a time"):
+        kit.generate(model, tokenizer, ["abc", "a"], max_new_tokens=8)
