@@ -209,17 +209,19 @@ def allowed_error(exact: Tensor, plain: Tensor) -> float:
     """Twice the error that `plain` PyTorch makes in its own dtype, plus a floor.
 
     The floor is one rounding of the largest value, or 1e-5 if that is more. Without it, a case that
-    PyTorch happens to get exactly right, such as a single key, would allow nothing.
+    PyTorch happens to get exactly right, such as a single key, would allow nothing. For tiny values
+    the 1e-5 shrinks to 1e-4 of the largest, unless they are a zero that only rounding has moved.
     """
     largest = exact.abs().nan_to_num(posinf=0).max().item()
-    rounding = torch.finfo(plain.dtype).eps * largest
-    return 2 * largest_error(plain, exact) + max(rounding, 1e-5)
+    plain_error = largest_error(plain, exact)
+    least = 1e-5 if largest <= plain_error else min(1e-5, 1e-4 * largest)
+    return 2 * plain_error + max(torch.finfo(plain.dtype).eps * largest, least)
 
 
 def errors(result: Tensor, exact: Tensor) -> Tensor:
     """Absolute differences. NaN counts as infinite, and an empty log-sum-exp equals another."""
-    result = result.to(exact.device)
-    differences = (result.double() - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    result = result.to(exact.device).double()
+    differences = (result - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
     return differences.masked_fill(result == exact, 0)
 
 

@@ -128,7 +128,11 @@ class Case:
         return leaves
 
     def outputs(self, function: Function, inputs: Inputs) -> dict[str, Tensor]:
-        result = call_foreign(function, floats_in(inputs.args), inputs.options)
+        options = dict(inputs.options)
+        layer = parameters_of(function).get("layer")
+        if layer is not None and layer.default is layer.empty:
+            options["layer"] = 0
+        result = call_foreign(function, floats_in(inputs.args), options)
         return dict(zip(("output", "log-sum-exp"), tree_leaves(result), strict=False))
 
     def lacking(self, *functions: Function) -> str:

@@ -2,10 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
@@ -17,19 +15,18 @@ from kit.devices import Device, choose_device
 from kit.display.progress import progress
 from kit.display.summaries import Summarized
 from kit.errors import KitError
-from kit.kernels.launch import HAS_TRITON, SETTINGS, launch_settings, noting_edits, triton_internals
+from kit.kernels.launch import HAS_TRITON, SETTINGS, launch_settings, noting_edits
 from kit.kernels.tile_sizes import Tiles
 from kit.kernels.user_functions import is_kernel, name_of
 from kit.workbench.case_lists import ATTENTION_CASES, ROPE_CASES, worth_compiling
 from kit.workbench.cases import Case, Function
 from kit.workbench.check_plots import plot_errors, plot_margins
-from kit.workbench.compiling import DoesNotCompile, check_targets, compile_launches
+from kit.workbench.compiling import check_targets
 from kit.workbench.given_case import GivenCase
-from kit.workbench.outcome import AnyCase, Outcome, outcome_of, results
-from kit.workbench.source_lines import is_users, unreached_branches
-
-if TYPE_CHECKING:
-    from kit.kernels.triton_internals import Coverage
+from kit.workbench.on_cpu import CpuJudge
+from kit.workbench.outcome import Outcome, attempt_at
+from kit.workbench.results import AnyCase
+from kit.workbench.source_lines import unreached_branches
 
 Runner = Callable[[AnyCase], Outcome]
 MOST_SHRINKING_STEPS = 60
@@ -49,6 +46,7 @@ class Check(Summarized):
         unreached: Each branch that no case entered in the interpreter.
         compiled_for: The GPU that the user's Triton code was compiled for.
         edits: The edited functions that ran in place of the kit's.
+        unchecked: What a CPU could not check in these kernels, each with its line.
     """
 
     name: str
@@ -59,6 +57,7 @@ class Check(Summarized):
     unreached: Sequence[str] = ()
     compiled_for: str | None = None
     edits: Sequence[str] = ()
+    unchecked: Sequence[str] = ()
 
     @property
     def passed(self) -> bool:
@@ -82,6 +81,8 @@ class Check(Summarized):
             rows["your edits"] = ", ".join(self.edits)
         if self.skipped:
             rows["not tested"] = _listed(self.skipped)
+        if self.unchecked:
+            rows["not checked"] = "\n".join(self.unchecked)
         if self.unreached:
             rows["never reached"] = "\n".join(self.unreached)
         if self.compiled_for:
@@ -95,6 +96,9 @@ class Check(Summarized):
         if self.smallest is None:
             worst = self.table["error"].max()
             return f"passed all {total} cases", {"worst error": f"{worst:.0%} of the limit"}
+
+        if self.smallest.undecided:
+            return "could not be checked without a GPU", {"reason": self.smallest.problem}
 
         rows = {"smallest failure": str(self.smallest.case), "problem": self.smallest.problem}
         if self.smallest.errors is not None:
@@ -129,18 +133,19 @@ def check(
 
     Against `reference` in float64, `fn` may be twice as wrong as `reference` is in the case's own
     dtype, plus one rounding. An exception, a changed input and an unwritten output are failures
-    too. On a CPU the kernels are interpreted, once for each config that they are autotuned over,
-    and an address outside their tensors is a failure.
+    too. On a CPU the kernels are interpreted as `target` would run them, in each config that they
+    are autotuned over. A race, a false hint, an address outside their tensors and a launch that
+    does not fit are then failures, and the result lists what is `unchecked`.
 
     Args:
         fn: The function to test. It returns one or more tensors.
         reference: A function that takes the same arguments, and returns the same results.
         cases: A list of tuples of arguments. Each tensor is copied with its strides.
         gradients: Whether to test gradients too: those of the tensors that require one or, if none
-            does, of all float tensors.
+            does, of all float tensors. The incoming gradient is tried with two layouts.
         device: Where the cases run.
-        target: The GPU to compile your kernels for after they pass on a CPU, since the interpreter
-            accepts code that the compiler rejects. None skips that.
+        target: The GPU that a CPU stands in for. Your kernels are also compiled for it, and must
+            fit it. None skips that.
 
     Returns:
         A `Check`, which is true if every case passed.
@@ -161,44 +166,38 @@ def check(
             f"A check takes two functions that return their results; got {fn!r} and {reference!r}."
         )
 
-    interpreted = HAS_TRITON and device.type == "cpu"
+    judge = CpuJudge(target) if HAS_TRITON and device.type == "cpu" else None
+
+    def run(case: AnyCase, compiling: bool = False) -> Outcome:
+        attempt = attempt_at(fn, reference, case, device, gradients)
+        if judge is None:
+            return attempt()
+        return judge.outcome(attempt, compiling=compiling or isinstance(case, GivenCase))
+
     tiles = SETTINGS.get().tiles
-    if tiles is None and interpreted:  # a GPU keeps the table's, which are the ones that it runs
+    if tiles is None and judge:  # a GPU keeps the table's, which are the ones that it runs
         tiles = SMALL_TILES
     with (
         launch_settings(tiles=tiles),
         kernels.count_launches() as launches,
         noting_edits() as edits,
-        triton_internals().covering() if interpreted else nullcontext() as coverage,
     ):
-        run: Runner = partial(outcome_of, fn, reference, device=device, gradients=gradients)
-        if coverage is not None:
-            run = partial(_with_each_config, run, coverage)
-        outcomes = [run(case) for case in progress(chosen, desc="checking", unit="case")]
-        failures = [outcome for outcome in outcomes if outcome.problem]
+        outcomes = {case: run(case) for case in progress(chosen, desc="checking", unit="case")}
+        if judge and judge.can_compile and judge.ran_own_code:
+            outcomes |= _with_a_few_compiled(outcomes.values(), partial(run, compiling=True))
+        ran = [outcome for outcome in outcomes.values() if not outcome.lacks]
+        failures = sorted((one for one in ran if one.problem), key=lambda one: one.undecided)
         smallest = _shrink(failures[0], run) if failures else None
 
-    skipped = Counter(outcome.lacks for outcome in outcomes if outcome.lacks)
-    ran = [outcome for outcome in outcomes if not outcome.lacks]
+    skipped = Counter(outcome.lacks for outcome in outcomes.values() if outcome.lacks)
     if not ran:
         raise KitError(
             f"{name_of(fn)} could run none of the cases, because it lacks {', '.join(skipped)}."
         )
-
-    unreached = []
-    compiled_for = None
-    if coverage is not None and smallest is None:
-        unreached = unreached_branches(coverage.functions, coverage.lines)
-        if target and _can_compile_own_code(coverage):
-            smallest, compiled_for = _compile(fn, [one.case for one in ran], gradients, target)
-            if smallest is not None:
-                ran = [smallest if one.case == smallest.case else one for one in ran]
-
     rows = [(str(one.case), one.largest_error, one.problem) for one in ran]
     table = pd.DataFrame(rows, columns=["case", "error", "problem"])
-    return Check(
-        name_of(fn), table, smallest, skipped, launches, unreached, compiled_for, sorted(edits)
-    )
+    result = Check(name_of(fn), table, smallest, skipped, launches, edits=sorted(edits))
+    return _with_findings(result, judge) if judge else result
 
 
 def check_attention(
@@ -271,46 +270,28 @@ def _as_cases(cases: object) -> Sequence[AnyCase]:
     )
 
 
-def _with_each_config(run: Runner, coverage: "Coverage", case: AnyCase) -> Outcome:
-    """The worst outcome over the configs of autotuned kernels, since a GPU could pick any."""
-    outcomes: list[Outcome] = []
-    configs = 1  # until a run shows how many there are
-    while len(outcomes) < configs:
-        coverage.choice = len(outcomes)
-        coverage.tuned = {}
-        outcome = run(case)
-        if outcome.problem and coverage.tuned:
-            config = " and ".join(coverage.tuned)
-            return replace(outcome, problem=f"with {config}: {outcome.problem}")
-        outcomes.append(outcome)
-        configs = max(coverage.tuned.values(), default=1)
-    return max(outcomes, key=lambda outcome: outcome.largest_error or 0)
+def _with_a_few_compiled(outcomes: Iterable[Outcome], run: Runner) -> dict[AnyCase, Outcome]:
+    """The kit's own cases are too many to compile, so a few run again once all have passed."""
+    ran = [outcome for outcome in outcomes if not outcome.lacks]
+    if any(outcome.problem for outcome in ran):
+        return {}
+    cases = worth_compiling([outcome.case for outcome in ran if isinstance(outcome.case, Case)])
+    return {case: run(case) for case in progress(cases, desc="compiling", unit="case")}
 
 
-def _can_compile_own_code(coverage: "Coverage") -> bool:
-    files = [function.__code__.co_filename for function in coverage.functions]
-    return any(map(is_users, files)) and not triton_internals().compiler_is_off()
-
-
-def _compile(
-    fn: Function, cases: Sequence[AnyCase], gradients: bool, target: str
-) -> tuple[Outcome | None, str | None]:
-    """The first failure, if any, and `target` if there is none and something was compiled."""
-    the_kits = [case for case in cases if isinstance(case, Case)]
-    if the_kits:
-        cases = worth_compiling(the_kits)
-    compiled_for = None
-    for case in progress(cases, desc="compiling", unit="case"):
-        call = partial(results, fn, case, case.inputs("cpu"), gradients)
-        try:
-            compile_launches(call, target, SMALL_TILES)
-        except DoesNotCompile as error:
-            return Outcome(case, str(error)), None
-        except Exception:
-            # `fn` serves this case without Triton, or it looks at results, and compiling has none.
-            continue
-        compiled_for = target
-    return None, compiled_for
+def _with_findings(result: Check, judge: CpuJudge) -> Check:
+    findings = judge.findings
+    unchecked = list(findings.doubts)
+    if not result.passed:
+        return replace(result, unchecked=unchecked)
+    if judge.ran_own_code and not judge.compiled:
+        unchecked.append("whether the kernels compile for a GPU, and fit it")
+    return replace(
+        result,
+        unreached=unreached_branches(findings.functions, findings.lines),
+        compiled_for=judge.target if judge.compiled else None,
+        unchecked=unchecked,
+    )
 
 
 def _shrink(failure: Outcome, run: Runner) -> Outcome:

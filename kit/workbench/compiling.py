@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, triton_internals
 from kit.kernels.tile_sizes import Tiles
-from kit.workbench.source_lines import explain_compile_error
+from kit.workbench.source_lines import explain_compile_error, line_of_kernel
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
@@ -36,6 +36,7 @@ GPUS = {
 }
 AMD_SHARED_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64}
 REGISTERS_PER_MULTIPROCESSOR = 65_536
+THREADS_PER_BLOCK = 1024
 TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 MATRIX_INSTRUCTIONS = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma", "v_wmma")
 ASYNC_COPY = re.compile(r"cp\.async\.(?:c[ag]|bulk\.tensor)")
@@ -43,6 +44,17 @@ ASYNC_COPY = re.compile(r"cp\.async\.(?:c[ag]|bulk\.tensor)")
 
 class DoesNotCompile(KitError):
     """The compiler's verdict on a kernel, as opposed to a bad argument."""
+
+    @property
+    def rules_out_config(self) -> bool:
+        """Whether an autotuner would go on to its next config."""
+        return triton_internals().rules_out_config(self.__cause__)
+
+
+class DoesNotFit(DoesNotCompile):
+    """The kernel compiles, but needs more than the GPU has."""
+
+    rules_out_config = True
 
 
 class Variant(NamedTuple):
@@ -79,7 +91,8 @@ def compile_launches(
     call: Callable[[], object], target: str, tiles: Tiles | None, caller: str = "It"
 ) -> dict[str, Variant]:
     """Each distinct kernel that `call` launches, by the name that a report gives it."""
-    with triton_internals().recording() as launches, launch_settings(target=target, tiles=tiles):
+    recording = triton_internals().recording(target)
+    with recording as launches, launch_settings(target=target, tiles=tiles):
         call()
     if not launches:
         raise KitError(f"{caller} launched no Triton kernel, so there is nothing to compile.")
@@ -87,8 +100,14 @@ def compile_launches(
     variants: dict[str, Variant] = {}
     counts = Counter[str]()
     for launch in launches:
-        name = launch.kernel.__name__.removesuffix("_kernel")
-        compiled = _compile(name, launch, target)
+        name = _name_of(launch)
+        try:
+            compiled = compile_one(launch, target)
+        except DoesNotCompile as error:
+            is_last_chance = launch is launches[-1] and not variants
+            if launch.config and error.rules_out_config and not is_last_chance:
+                continue
+            raise
         if any(compiled.hash == earlier.compiled.hash for earlier in variants.values()):
             continue
         counts[name] += 1
@@ -97,13 +116,45 @@ def compile_launches(
     return variants
 
 
-def _compile(name: str, launch: "Launch", target: str) -> "CompiledKernel":
+def _name_of(launch: "Launch") -> str:
+    return launch.kernel.__name__.removesuffix("_kernel")
+
+
+def compile_one(launch: "Launch", target: str) -> "CompiledKernel":
     try:
         return triton_internals().compile_launch(launch, target)
     except Exception as error:
         config = f" with {launch.config}" if launch.config else ""
         reason = explain_compile_error(error, launch)
-        raise DoesNotCompile(f"{name} does not compile for {target}{config}: {reason}") from error
+        message = f"{_name_of(launch)} does not compile for {target}{config}: {reason}"
+        raise DoesNotCompile(message) from error
+
+
+def check_launchable(launch: "Launch", compiled: "CompiledKernel", target: str) -> None:
+    excess = _excess(compiled, target)
+    if excess:
+        raise DoesNotFit(
+            f"{_name_of(launch)} cannot be launched on {target}: it needs {excess}. Use smaller "
+            f"blocks, or fewer stages or warps.\n  at {line_of_kernel(launch)}"
+        )
+
+
+def _excess(compiled: "CompiledKernel", target: str) -> str:
+    """What a block needs too much of, or ""."""
+    metadata = compiled.metadata
+    needs = {
+        "KB of shared memory": (metadata.shared / 1024, _shared_kb(target)),
+        "columns of tensor memory": (getattr(metadata, "tmem_size", 0) or 0, TENSOR_MEMORY_COLUMNS),
+        "threads": (metadata.num_warps * metadata.target.warp_size, THREADS_PER_BLOCK),
+    }
+    for unit, (need, limit) in needs.items():
+        if need > limit:
+            return f"{math.ceil(need):,} {unit}, and the limit is {limit:,}"
+    return ""
+
+
+def _shared_kb(target: str) -> int:
+    return GPUS[target].shared_kb if target in GPUS else AMD_SHARED_KB[target]
 
 
 def assembly_of(compiled: "CompiledKernel", target: str) -> str:
@@ -117,22 +168,19 @@ def resources_of(compiled: "CompiledKernel", target: str, usage: str) -> Resourc
     if target in GPUS:
         registers = _number(r"REG:(\d+)", usage)
         spill_bytes = _number(r"STACK:(\d+)", usage)
-        limit_kb = GPUS[target].shared_kb
         share = occupancy(GPUS[target], registers, shared, compiled.metadata.num_warps)
     else:
         registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
         spill_bytes = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
-        limit_kb = AMD_SHARED_KB[target]
         share = None
 
-    tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0
     matrix = next((name for name in MATRIX_INSTRUCTIONS if name in assembly), "none")
     return Resources(
         registers=registers,
         spill_bytes=spill_bytes,
         shared_kb=round(shared / 1024, 1),
-        limit_kb=limit_kb,
-        fits=shared <= limit_kb * 1024 and tensor_memory <= TENSOR_MEMORY_COLUMNS,
+        limit_kb=_shared_kb(target),
+        fits=not _excess(compiled, target),
         occupancy=share,
         matrix=matrix.removesuffix(".mma_async"),
         async_copies=len(ASYNC_COPY.findall(assembly)),

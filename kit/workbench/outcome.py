@@ -1,26 +1,23 @@
 """Running one case, and holding its outputs and gradients to those of a float64 reference."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from kit.devices import float64_device
 from kit.errors import KitError
 from kit.kernels.launch import capability
-from kit.kernels.reference import allowed_error, errors
-from kit.kernels.user_functions import run
-from kit.workbench.cases import Case, Function, Inputs, seeded
-from kit.workbench.given_case import GivenCase
-from kit.workbench.source_lines import explain_run_error
+from kit.kernels.observer import NotInterpreted
+from kit.workbench.cases import Case, Function
+from kit.workbench.expected import Expected, expected_of
+from kit.workbench.results import AnyCase, Named, results
+from kit.workbench.source_lines import explain_run_error, line_of_error
 
-AnyCase = Case | GivenCase
-Named = dict[str, Tensor]  # outputs and gradients, by the name that a message gives them
 Result = TypeVar("Result")
 ALLOCATORS = (
     torch.empty,
@@ -28,9 +25,13 @@ ALLOCATORS = (
     torch.empty_permuted,
     torch.empty_strided,
     Tensor.new_empty,
+    Tensor.new_empty_strided,
 )
 UNLIKELY_INTEGER = 113
-GRADIENT_SEED = 5
+STRIDED = (
+    "when the incoming gradient is not contiguous. A sum or a transpose gives such a one, so use "
+    "its strides or call .contiguous() on it"
+)
 
 
 @dataclass(frozen=True)
@@ -46,38 +47,62 @@ class Outcome:
     errors: Tensor | None = None
     worst: str = "output"
     lacks: str = ""  # what kept the case from running, such as a missing option
+    undecided: bool = False  # whether the problem is the interpreter's, and the kernel may be right
+    # Where `worst` and any strided incoming gradients were in memory, to find their lines.
+    address: int = 0
+    strided_gradients: Sequence[int] = ()
 
     @property
     def largest_error(self) -> float | None:
         return None if self.errors is None else self.errors.max().item()
 
 
-def outcome_of(
+Attempt = Callable[[], Outcome]  # one run of a case, held against its reference
+
+
+def attempt_at(
     fn: Function, reference: Function, case: AnyCase, device: torch.device, gradients: bool
-) -> Outcome:
+) -> Attempt:
+    """The reference runs once, now. `fn` runs at each call of the result."""
     if case.dtype == torch.bfloat16 and device.type == "cuda" and capability(device) < 80:
-        return Outcome(case, lacks="bfloat16, which this GPU lacks")
+        return partial(Outcome, case, lacks="bfloat16, which this GPU lacks")
     lacking = case.lacking(fn, reference)
     if lacking:
-        return Outcome(case, lacks=lacking)
+        return partial(Outcome, case, lacks=lacking)
 
-    in_float64 = tree_map_only(Tensor, _widened, case.inputs(float64_device(device)))
     try:
-        plain = results(reference, case, case.inputs(device), gradients)
-        exact = results(reference, case, in_float64, gradients)
+        expected = expected_of(reference, case, device, gradients)
     except Exception as error:
         refused = case.option_refusable_by(reference)
         if refused:
-            return Outcome(case, lacks=refused)
+            return partial(Outcome, case, lacks=refused)
         reason = explain_run_error(error)
         raise KitError(f"The reference itself fails on {case}: {reason}") from error
-    if any(x.isnan().any() for x in exact.values()):
-        return Outcome(case, lacks="a reference that is free of NaN")
+    if any(x.isnan().any() for x in expected.exact.values()):
+        return partial(Outcome, case, lacks="a reference that is free of NaN")
 
+    attempt = partial(_outcome, fn, case, expected, device, gradients)
+    tests_strides = not isinstance(case, Case) or case.layout != "contiguous"
+    return (
+        partial(_also_with_strided_gradients, attempt) if gradients and tests_strides else attempt
+    )
+
+
+def _outcome(
+    fn: Function,
+    case: AnyCase,
+    expected: Expected,
+    device: torch.device,
+    gradients: bool,
+    lay_out: Callable[[Tensor], Tensor] = Tensor.contiguous,
+) -> Outcome:
     inputs = case.inputs(device)
     try:
         with _EmptyIsNan():
-            got = results(fn, case, inputs, gradients)
+            got = results(fn, case, inputs, gradients, lay_out)
+    except NotInterpreted as error:
+        problem = f"a CPU cannot run {error}\n  at {line_of_error(error)}"
+        return Outcome(case, problem, undecided=True)
     except Exception as error:
         refused = case.option_refusable_by(fn)
         if refused:
@@ -85,44 +110,46 @@ def outcome_of(
         return Outcome(case, f"raised {explain_run_error(error)}")
     if not _same_tensors(inputs.args, case.inputs(device).args):
         return Outcome(case, "changed its inputs")
-    mismatch = _wrong_type_or_shape(case, got, plain)
+    mismatch = _wrong_type_or_shape(case, got, expected.plain)
     if mismatch:
         return Outcome(case, mismatch)
-    return _compared(case, got, exact, plain)
+    return _compared(case, got, expected)
 
 
-def results(function: Function, case: AnyCase, inputs: Inputs, gradients: bool) -> Named:
-    """The outputs and, if they are wanted, the gradients."""
-    leaves = case.differentiated(inputs) if gradients else {}
-    for leaf in leaves.values():
-        leaf.requires_grad_()
-    with torch.set_grad_enabled(gradients):
-        found = case.outputs(function, inputs)
-    if gradients:
-        outs = [out for out in found.values() if out.requires_grad]
-        found |= _gradients(outs, leaves, case.dtype)
-    return {name: x.detach() for name, x in found.items()}
+def _also_with_strided_gradients(attempt: Callable[..., Outcome]) -> Outcome:
+    outcome = attempt()
+    if outcome.problem or outcome.lacks:
+        return outcome
+    given: list[Tensor] = []
+
+    def lay_out(gradient: Tensor) -> Tensor:
+        """With its dimensions in reverse order, and a gap after each element."""
+        reverse = list(reversed(range(gradient.ndim)))
+        with_gaps = gradient.new_full((*reversed(gradient.shape), 2), torch.nan)
+        given.append(with_gaps[..., 0].permute(reverse).copy_(gradient))
+        return given[-1]
+
+    strided = attempt(lay_out)
+    if not strided.problem:
+        return outcome
+    cause, *where = strided.problem.split("\n")
+    problem = "\n".join([f"{cause.rstrip('.')}, {STRIDED}", *where])
+    return replace(strided, problem=problem, strided_gradients=list(map(_address, given)))
 
 
-def _gradients(outs: list[Tensor], leaves: Named, dtype: torch.dtype) -> Named:
-    """The incoming gradients are rounded to `dtype`, so that a float64 run gets the same ones."""
-    generator = seeded(GRADIENT_SEED)
-    d_outs = [torch.randn(out.shape, generator=generator).to(dtype).to(out) for out in outs]
-    # Given tensors, `grad` is a call that `_EmptyIsNan` handles, and so it would be switched off
-    # for the whole backward pass.
-    out_edges = [get_gradient_edge(out) for out in outs]
-    leaf_edges = [get_gradient_edge(leaf) for leaf in leaves.values()]
-    grads = run(torch.autograd.grad, out_edges, leaf_edges, d_outs, allow_unused=True)
-    return {
-        f"gradient of {name}": torch.zeros_like(leaves[name]) if grad is None else grad
-        for name, grad in zip(leaves, grads, strict=True)
-    }
+def _address(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
 
 
 def _same_tensors(used: Sequence[object], fresh: Sequence[object]) -> bool:
     pairs = zip(tree_leaves(used), tree_leaves(fresh), strict=True)
     tensors = [(x, y) for x, y in pairs if isinstance(x, Tensor)]
-    return all(x.allclose(y, rtol=0, atol=0, equal_nan=True) for x, y in tensors)
+    return all(torch.equal(_bytes_of(x), _bytes_of(y)) for x, y in tensors)
+
+
+def _bytes_of(x: Tensor) -> Tensor:
+    """Unlike values, they can be compared in every dtype, and where there is NaN."""
+    return x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _wrong_type_or_shape(case: AnyCase, got: Named, plain: Named) -> str:
@@ -139,11 +166,8 @@ def _described(tensors: Named) -> str:
     return ", ".join(f"({x.dtype}, {list(x.shape)})" for x in tensors.values())
 
 
-def _compared(case: AnyCase, got: Named, exact: Named, plain: Named) -> Outcome:
-    shares = {}
-    for name, x in got.items():
-        if x.numel():
-            shares[name] = errors(x, exact[name]).cpu() / _limit(exact[name], plain[name])
+def _compared(case: AnyCase, got: Named, expected: Expected) -> Outcome:
+    shares = {name: expected.shares(name, x) for name, x in got.items() if x.numel()}
     if not shares:
         return Outcome(case, errors=torch.zeros(1, 1))
 
@@ -156,7 +180,8 @@ def _compared(case: AnyCase, got: Named, exact: Named, plain: Named) -> Outcome:
         problem = f"the {worst} is off by {share:,.1f} times the limit"
     else:
         problem = ""
-    return Outcome(case, problem, _as_picture(case, shares[worst]), worst)
+    picture = _as_picture(case, shares[worst])
+    return Outcome(case, problem, picture, worst, address=_address(got[worst]))
 
 
 def _as_picture(case: AnyCase, shares: Tensor) -> Tensor:
@@ -165,17 +190,6 @@ def _as_picture(case: AnyCase, shares: Tensor) -> Tensor:
     if isinstance(case, Case):
         return shares[..., None, None].flatten(3)
     return shares.flatten(0, -2)
-
-
-def _limit(exact: Tensor, plain: Tensor) -> float:
-    """Integers must be equal. A reference that overflows in its own dtype excuses nothing."""
-    if not plain.is_floating_point():
-        return 0.5
-    return allowed_error(exact, plain.where(plain.isfinite(), exact.to(plain)))
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() else x
 
 
 class _EmptyIsNan(TorchFunctionMode):

@@ -8,11 +8,14 @@ import textwrap
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 import kit
 from kit.kernels.launch import triton_internals
+from kit.kernels.observer import RUNTIME
 from kit.workbench.machine_code import Instruction, Place
 
 if TYPE_CHECKING:
@@ -20,7 +23,8 @@ if TYPE_CHECKING:
 
 KIT = f"{Path(kit.__path__[0])}/"
 INSTALLED = [sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")]
-LIBRARIES = (KIT, *INSTALLED, "<frozen")
+TRITON = [f"{folder}/" for folder in getattr(find_spec("triton"), "submodule_search_locations", [])]
+LIBRARIES = (KIT, *TRITON, *INSTALLED, "<frozen")
 NOWHERE = ("", 0)
 
 
@@ -34,26 +38,66 @@ class LineCount(NamedTuple):
     in_loop: int
 
 
+class Line(NamedTuple):
+    """In a notebook each cell is a file, so `number` is the line in the cell."""
+
+    file: str
+    number: int
+    function: str
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.number).strip()
+        return f"line {self.number}, in {self.function}: {text}"
+
+
 def is_users(filename: str) -> bool:
     return not filename.startswith(LIBRARIES)
 
 
-def _name_line(filename: str, line: int, function: str) -> str:
-    """In a notebook each cell is a file, so `line` is the line in the cell."""
-    return f"line {line}, in {function}: {linecache.getline(filename, line).strip()}"
+def is_foreign(filename: str) -> bool:
+    """Whether the file is a user's or another package's, and not the kit's or Triton's."""
+    return not filename.startswith((KIT, *TRITON))
+
+
+def running_line() -> Line:
+    """The line that the interpreter is at."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    line = _telling_line(pair for pair in stack if RUNTIME in pair[0].f_code.co_freevars)
+    assert line is not None
+    return line
+
+
+def line_of_error(error: BaseException) -> Line | None:
+    frames = [frame for one in _causes(error) for frame in traceback.walk_tb(one.__traceback__)]
+    return _telling_line(reversed(frames))
+
+
+def _telling_line(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
+    """The innermost line of a foreign kernel, or else of the kit's, or of the user's Python."""
+    in_kit = in_python = None
+    for frame, number in frames:
+        code = frame.f_code
+        file = code.co_filename
+        if RUNTIME not in code.co_freevars:
+            if in_python is None and is_users(file):
+                in_python = Line(file, number, code.co_name)
+        elif is_foreign(file):
+            return Line(file, number, code.co_name)
+        elif in_kit is None and file.startswith(KIT):
+            in_kit = Line(file, number, code.co_name)
+    return in_kit or in_python
 
 
 def explain_run_error(error: BaseException) -> str:
-    """The error beneath the interpreter's own, and the user's innermost line that led to it."""
-    chain = list(_causes(error))
-    cause = next((one for one in chain if type(one).__name__ != "InterpreterError"), error)
-    message = f"{type(cause).__name__}: {cause}"
+    """The error, and the line that led to it."""
+    message = f"{type(error).__name__}: {error}"
+    line = line_of_error(error)
+    return f"{message}\n  at {line}" if line else message
 
-    frames = [frame for one in chain for frame in traceback.extract_tb(one.__traceback__)]
-    for frame in reversed(frames):
-        if is_users(frame.filename) and frame.lineno is not None:
-            return f"{message}\n  at {_name_line(frame.filename, frame.lineno, frame.name)}"
-    return message
+
+def line_of_kernel(launch: "Launch") -> Line:
+    function = launch.kernel.fn
+    return Line(function.__code__.co_filename, _line_of_def(function), function.__name__)
 
 
 def explain_compile_error(error: BaseException, launch: "Launch") -> str:
@@ -68,15 +112,15 @@ def explain_compile_error(error: BaseException, launch: "Launch") -> str:
         if function is None or line_in_function is None:
             continue
         filename = function.__code__.co_filename
-        if is_users(filename):
+        if is_foreign(filename):
             line = _line_of_def(function) + line_in_function - 1
             message = getattr(cause, "error_message", None) or str(cause)
-            return f"{message}\n  at {_name_line(filename, line, function.__name__)}"
+            return f"{message}\n  at {Line(filename, line, function.__name__)}"
     return str(cause)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Triton wraps an error once for each device function on the way to it."""
+    """The compiler wraps an error once for each device function on the way to it."""
     while error is not None:
         yield error
         error = error.__cause__
@@ -128,8 +172,8 @@ def unreached_branches(functions: Iterable[Callable[..., object]], lines: set[Pl
         filename = function.__code__.co_filename
         ran = {line for file, line in lines if file == filename}
         for node, side in _never_entered(_parsed(function), ran):
-            if is_users(filename) or isinstance(node, ast.For | ast.While):
-                description = side + _name_line(filename, node.lineno, function.__name__)
+            if is_foreign(filename) or isinstance(node, ast.For | ast.While):
+                description = side + str(Line(filename, node.lineno, function.__name__))
                 found.add((function.__name__, node.lineno, description))
     return [description for _, _, description in sorted(found)]
 

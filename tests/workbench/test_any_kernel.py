@@ -134,7 +134,7 @@ def test_gradients_are_checked_with_their_kernels(bug, problem):
 
         @staticmethod
         def backward(ctx, d_out):
-            return ctx.normalize(d_out), None, None
+            return ctx.normalize(d_out.contiguous()), None, None
 
     def with_backward(normalize):
         return lambda x, weight: NormedGradient.apply(x, weight, normalize)

@@ -198,11 +198,14 @@ def test_an_edit_may_add_a_parameter_that_has_a_default(run_cell):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter checks addresses")
-@pytest.mark.parametrize(("name", "verb"), [("load_rows", "reads"), ("store_rows", "writes")])
-def test_a_missing_mask_is_an_error_and_no_crash(run_cell, few_cases, name, verb):
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [("load_rows", "reads outside its tensors"), ("store_rows", "missing mask")],
+)
+def test_a_missing_mask_is_an_error_and_no_crash(run_cell, few_cases, name, problem):
     cell = run_cell(edited(name, "live[:, None] & ", ""))
     check = workbench.check_rope(workbench.rope_with(cell[name]))
-    assert f"{verb} outside its tensors" in check.smallest.problem
+    assert problem in check.smallest.problem
 
 
 def test_an_edited_kernel_compiles(run_cell):

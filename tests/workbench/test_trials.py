@@ -54,6 +54,21 @@ def test_only_a_function_that_names_layer_is_given_it():
     assert seen == [0, 2, None, None]
 
 
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_kernel_that_is_wrong_only_in_decoding_diverges(raises):
+    def wrong_in_decoding(q, k, v, layer):
+        out = kernels.attention(q, k, v)
+        if q.shape[2] == k.shape[2] or layer == 0:
+            return out
+        assert not raises, "no decoding"
+        return out * 0.99
+
+    result = workbench.trial(tiny_model(), token_ids(2, 12), attention=wrong_in_decoding)
+    assert result.first_diverging_layer == 1
+    assert result.table["phase"].tolist() == ["prefill", "decode"]
+    assert ("no decoding" if raises else "only in decoding") in repr(result)
+
+
 def test_nan_diverges():
     result = workbench.trial(tiny_model(), token_ids(1, 8), attention=lambda q, k, v: q * torch.nan)
     assert result.first_diverging_layer == 0
