@@ -70,6 +70,7 @@ REDUCED = {
         {"MODEL": "EleutherAI/pythia-70m", "LENGTHS": [80, 112], "KEPT": 64, "QUESTIONS": 1},
         "read 7 prompts, for 16 answers",
     ),
+    "13_check_a_kernel": ({"ROWS": 3}, "A race: program"),
 }
 
 

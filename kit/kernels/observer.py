@@ -10,7 +10,7 @@ import numpy as np
 from kit.errors import KitError
 
 if TYPE_CHECKING:
-    from kit.kernels.triton_internals import Launch
+    from triton import JITFunction
 
 RUNTIME = "_kit_language"  # the one free variable that marks an interpreted function's code
 Program = tuple[int, int, int]
@@ -21,6 +21,16 @@ Hint = Literal["multiple_of", "max_contiguous", "max_constancy"]
 
 class NotInterpreted(KitError):
     """The kernel may be right, but it does something that only a GPU can do."""
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One call of `kernel[grid](*args, **kwargs)`."""
+
+    kernel: "JITFunction"
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    config: str = ""  # of an autotuned kernel
 
 
 class Access(NamedTuple):
@@ -42,7 +52,7 @@ class Tuning:
     labels: Sequence[str]
     left: list[int]
     chosen: int = 0
-    launch: "Launch | None" = None
+    launch: Launch | None = None
 
 
 @dataclass(eq=False)
@@ -58,7 +68,7 @@ class Observer:
     target: str = "sm_90"
     choice: int = 0
     tunes: bool = False
-    launches: list["Launch"] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
     tuned_keys: dict[int, dict[object, object]] = field(default_factory=dict)  # by the kernel's id
 
     def tuning(self, labels: Sequence[str]) -> Tuning:

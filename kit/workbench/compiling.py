@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kit.errors import KitError, as_list
 from kit.kernels.launch import launch_settings, triton_internals
+from kit.kernels.observer import Launch
 from kit.kernels.tile_sizes import Tiles
 from kit.workbench.source_lines import explain_compile_error, line_of_kernel
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
-
-    from kit.kernels.triton_internals import Launch
 
 
 class Gpu(NamedTuple):
@@ -60,7 +59,7 @@ class DoesNotFit(DoesNotCompile):
 class Variant(NamedTuple):
     """One launch, and the kernel that it compiles to."""
 
-    launch: "Launch"
+    launch: Launch
     compiled: "CompiledKernel"
 
 
@@ -116,11 +115,11 @@ def compile_launches(
     return variants
 
 
-def _name_of(launch: "Launch") -> str:
+def _name_of(launch: Launch) -> str:
     return launch.kernel.__name__.removesuffix("_kernel")
 
 
-def compile_one(launch: "Launch", target: str) -> "CompiledKernel":
+def compile_one(launch: Launch, target: str) -> "CompiledKernel":
     try:
         return triton_internals().compile_launch(launch, target)
     except Exception as error:
@@ -130,7 +129,7 @@ def compile_one(launch: "Launch", target: str) -> "CompiledKernel":
         raise DoesNotCompile(message) from error
 
 
-def check_launchable(launch: "Launch", compiled: "CompiledKernel", target: str) -> None:
+def check_launchable(launch: Launch, compiled: "CompiledKernel", target: str) -> None:
     excess = _excess(compiled, target)
     if excess:
         raise DoesNotFit(

@@ -7,16 +7,15 @@ lanes undefined. Each of those takes a run of its own, so that a failure can nam
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from types import FunctionType
+from typing import NamedTuple
 
 from kit.kernels.launch import triton_internals
+from kit.kernels.observer import Launch
 from kit.workbench.compiling import DoesNotCompile, check_launchable, compile_one
 from kit.workbench.outcome import Attempt, Outcome
-from kit.workbench.source_lines import is_foreign
+from kit.workbench.source_lines import Line, is_foreign
 from kit.workbench.watch import Findings, Watch
-
-if TYPE_CHECKING:
-    from kit.kernels.triton_internals import Launch
 
 ASSUMED_TARGET = "sm_90"
 WITHOUT_TF32 = ("sm_75", "gfx")  # there it is lacking, or not the default
@@ -40,7 +39,7 @@ class CpuJudge:
         self.can_compile = target is not None and not triton_internals().compiler_is_off()
         self.findings = Findings()
         # The compiler's verdict on each variant of a kernel, which is None if it can be launched.
-        self.compiled: dict[tuple[int, str], DoesNotCompile | None] = {}
+        self.compiled: dict[tuple[FunctionType, str], DoesNotCompile | None] = {}
 
     @property
     def ran_own_code(self) -> bool:
@@ -54,7 +53,9 @@ class CpuJudge:
         runs: list[Run] = []
         while not runs or len(runs) < _most_configs(runs[-1].watch):
             run = self._on_a_config_that_fits(attempt, replace(plan, choice=len(runs)), compiling)
-            if run.outcome.problem or not runs:
+            # Each run costs time, so only a config with loads of its own gets these.
+            tried = {line for earlier in runs for line in earlier.watch.loads_without_other}
+            if run.outcome.problem or run.watch.loads_without_other - tried:
                 self._note_undefined_lanes(attempt, run)
             if run.outcome.problem:
                 return _with_cause(attempt, run)
@@ -89,13 +90,13 @@ class CpuJudge:
             else:
                 return run
 
-    def _refusal(self, launch: "Launch") -> DoesNotCompile | None:
+    def _refusal(self, launch: Launch) -> DoesNotCompile | None:
         """Why the target cannot run `launch`. The kit's own kernels are known to compile."""
         internals = triton_internals()
         files = [function.fn.__code__.co_filename for function in internals.functions_of(launch)]
         if not self.can_compile or not any(map(is_foreign, files)):
             return None
-        variant = launch.variant(self.target)
+        variant = internals.variant_of(launch, self.target)
         if variant not in self.compiled:
             try:
                 compiled = compile_one(launch, self.target)
@@ -111,15 +112,16 @@ class CpuJudge:
     def _note_undefined_lanes(self, attempt: Attempt, run: Run) -> None:
         """Name each load with no `other` that changes the outcome if its masked lanes hold junk."""
 
-        def matter(*lines: object) -> bool:
-            poisoned = run.watch.loads_without_other.intersection(lines)
-            trial = _run(attempt, replace(run.watch, findings=Findings(), poisoned=poisoned))
-            return trial.outcome.problem != run.outcome.problem
+        def matter(lines: set[Line]) -> bool:
+            poisoned = _run(attempt, replace(run.watch, findings=Findings(), poisoned=lines))
+            return poisoned.outcome.problem != run.outcome.problem
 
-        lines = sorted(run.watch.loads_without_other)
-        if lines and matter(*lines):
-            for line in [line for line in lines if len(lines) == 1 or matter(line)] or lines:
-                self.findings.doubt(UNDEFINED_LANES, line)
+        loads = run.watch.loads_without_other
+        if not loads or not matter(loads):
+            return
+        each_alone = {line for line in loads if matter({line})}
+        for line in sorted(each_alone or loads):
+            self.findings.doubt(UNDEFINED_LANES, line)
 
 
 def _run(attempt: Attempt, plan: Watch) -> Run:
@@ -138,9 +140,13 @@ def _with_cause(attempt: Attempt, run: Run) -> Outcome:
     problem = outcome.problem
     if outcome.errors is not None:
         problem += _suspect(partial(_run, attempt), run)
-    labels = [tuning.labels[tuning.chosen] for tuning in watch.tunings[: watch.tuned]]
-    if labels:
-        problem = f"with {' and '.join(dict.fromkeys(labels))}: {problem}"
+    configs = [
+        f"{tuning.labels[tuning.chosen]} in {tuning.launch.kernel.__name__}"
+        for tuning in watch.tunings[: watch.tuned]
+        if tuning.launch is not None
+    ]
+    if configs:
+        problem = f"with {' and '.join(dict.fromkeys(configs))}: {problem}"
     return replace(outcome, problem=problem)
 
 

@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import kit
 from kit.kernels.launch import triton_internals
-from kit.kernels.observer import RUNTIME
+from kit.kernels.observer import RUNTIME, Launch
 from kit.workbench.machine_code import Instruction, Place
-
-if TYPE_CHECKING:
-    from kit.kernels.triton_internals import Launch
 
 KIT = f"{Path(kit.__path__[0])}/"
 INSTALLED = [sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")]
@@ -95,12 +92,12 @@ def explain_run_error(error: BaseException) -> str:
     return f"{message}\n  at {line}" if line else message
 
 
-def line_of_kernel(launch: "Launch") -> Line:
+def line_of_kernel(launch: Launch) -> Line:
     function = launch.kernel.fn
     return Line(function.__code__.co_filename, _line_of_def(function), function.__name__)
 
 
-def explain_compile_error(error: BaseException, launch: "Launch") -> str:
+def explain_compile_error(error: BaseException, launch: Launch) -> str:
     """The same for the compiler's errors, which hold a source and a line in it, but no file."""
     chain = list(_causes(error))
     cause = chain[-1]
@@ -133,7 +130,7 @@ def _line_of_def(function: Callable[..., object]) -> int:
 
 
 def count_by_line(
-    launch: "Launch", code: list[Instruction], loop: list[Instruction]
+    launch: Launch, code: list[Instruction], loop: list[Instruction]
 ) -> list[LineCount]:
     """A row for each source line that has instructions, the user's lines first."""
     function_at = {}

@@ -16,7 +16,6 @@ tests/workbench/test_triton_internals.py tests each assumption.
 from triton.runtime import OutOfResources
 
 from kit.kernels.triton_internals.compiler import (
-    Launch,
     compile_launch,
     compiler_is_off,
     disassemblers,
@@ -24,12 +23,12 @@ from kit.kernels.triton_internals.compiler import (
     is_jitted,
     lacks_allocator,
     rules_out_config,
+    variant_of,
     with_globals,
 )
 from kit.kernels.triton_internals.launching import interpreting, observing, recording
 
 __all__ = [
-    "Launch",
     "OutOfResources",
     "compile_launch",
     "compiler_is_off",
@@ -41,5 +40,6 @@ __all__ = [
     "observing",
     "recording",
     "rules_out_config",
+    "variant_of",
     "with_globals",
 ]

@@ -6,7 +6,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property, partial
 from types import FunctionType, SimpleNamespace
 from typing import NamedTuple, TypeAlias
@@ -23,6 +22,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kit.errors import KitError
+from kit.kernels.observer import Launch
 
 # What `@triton.jit` makes. It is the second under TRITON_INTERPRET.
 Jitted: TypeAlias = JITFunction | InterpretedFunction
@@ -41,31 +41,21 @@ class Bound(NamedTuple):
     options: dict[str, object]
 
 
-@dataclass(frozen=True, eq=False)
-class Launch:
-    """One call of `kernel[grid](*args, **kwargs)`."""
+def bind(launch: Launch, target: str) -> Bound:
+    """The arguments as the compiler sees them. An integer that is 1, for one, is a constant."""
+    kernel = compilable(launch.kernel)
+    binders = vars(kernel).setdefault("_kit_binders", {})
+    if target not in binders:
+        backend = make_backend(_gpu_named(target))
+        binders[target] = create_function_from_signature(kernel.signature, kernel.params, backend)
+    kwargs = {"enable_fp_fusion": True} | launch.kwargs  # the default, which Triton 3.9 warns about
+    return Bound(*binders[target](*launch.args, **kwargs))
 
-    kernel: Jitted
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
-    config: str = ""  # of an autotuned kernel
 
-    def bound(self, target: str) -> Bound:
-        """The arguments as the compiler sees them. An integer that is 1, for one, is a constant."""
-        kernel = compilable(self.kernel)
-        binders = vars(kernel).setdefault("_kit_binders", {})
-        if target not in binders:
-            backend = make_backend(_gpu_named(target))
-            binders[target] = create_function_from_signature(
-                kernel.signature, kernel.params, backend
-            )
-        # That is the default, but Triton 3.9 warns unless it is given.
-        return Bound(*binders[target](*self.args, **{"enable_fp_fusion": True} | self.kwargs))
-
-    def variant(self, target: str) -> tuple[int, str]:
-        """It is the same for launches that compile to the same kernel."""
-        _, specialization, options = self.bound(target)
-        return id(self.kernel), repr((specialization, options))
+def variant_of(launch: Launch, target: str) -> tuple[FunctionType, str]:
+    """It is the same for launches that compile to the same kernel."""
+    _, specialization, options = bind(launch, target)
+    return launch.kernel.fn, repr((specialization, options))
 
 
 def compile_launch(launch: Launch, target: str) -> CompiledKernel:
@@ -77,7 +67,7 @@ def compile_launch(launch: Launch, target: str) -> CompiledKernel:
             "restart."
         )
     gpu = _gpu_named(target)
-    bound = launch.bound(target)
+    bound = bind(launch, target)
     kwargs = launch.kwargs | bound.options
     options, signature, constants, hints = kernel._pack_args(make_backend(gpu), kwargs, *bound)
     source = ASTSource(kernel, signature, constants, hints)
@@ -123,7 +113,7 @@ class Unloaded:
 
     def __getitem__(self, grid: Grid) -> Callable[..., object]:
         """It takes every argument by position, and keeps the options that it was compiled with."""
-        return partial(self._launch.kernel[grid], **self._launch.bound(self._target).options)
+        return partial(self._launch.kernel[grid], **bind(self._launch, self._target).options)
 
     def _init_handles(self) -> None:
         """On a GPU this loads the kernel, and launchers call it before they read `n_regs`."""

@@ -24,15 +24,15 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kit.errors import KitError
-from kit.kernels.observer import Observer, Program
+from kit.kernels.observer import Launch, Observer, Program
 from kit.kernels.triton_internals import language
 from kit.kernels.triton_internals.compiler import (
     LOCK,
     ArgumentType,
     Grid,
     Jitted,
-    Launch,
     Unloaded,
+    bind,
     compiler_is_off,
     posing_as,
 )
@@ -129,7 +129,7 @@ def _interpret(
 
 
 def _run_grid(launch: Launch, grid: Grid, memory: Memory, observer: Observer) -> None:
-    given, specialization, _ = launch.bound(observer.target)
+    given, specialization, _ = bind(launch, observer.target)
     sizes = _three_sizes(grid(given) if callable(grid) else grid)
     observer.launches.append(launch)
     observer.launching(sizes)
