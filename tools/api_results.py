@@ -203,7 +203,7 @@ RESULTS = {
         Result(
             "`check_attention`, `check_rope` and `check`",
             "workbench.checks:Check",
-            "passed table smallest skipped unreached launches edits plot",
+            "passed table smallest skipped unchecked unreached launches edits plot",
             {"table": "case error problem"},
         ),
         Result(
@@ -216,8 +216,8 @@ RESULTS = {
             "`trial`",
             "workbench.trials:Trial",
             "table first_diverging_layer kl loss_before loss_after loss_change launches "
-            "milliseconds edits",
-            {"table": "error noise limit"},
+            "milliseconds edits decoding",
+            {"table": "error noise limit phase"},
         ),
     ],
 }
