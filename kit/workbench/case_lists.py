@@ -93,10 +93,15 @@ _IN_HALVES = [
 ROPE_CASES = [*_IN_HALVES, *(replace(case, pairing="adjacent") for case in _IN_HALVES)]
 
 
-def worth_compiling(cases: Sequence[Case]) -> list[Case]:
-    """Those in bf16, and the prefill and the decode step that have the most options."""
+def worth_compiling(cases: Sequence[Case], with_widest: bool) -> list[Case]:
+    """Those in bf16, and the prefill and the decode step that have the most options.
+
+    `with_widest` adds those with the widest heads, which need the most shared memory.
+    """
+    width = max((case.head_dim for case in cases), default=0)
+    widest = [case for case in cases if with_widest and case.head_dim == width]
     in_bfloat16 = [case for case in cases if case.dtype == torch.bfloat16]
     richest = {}
     for case in sorted(cases, key=lambda case: (len(case.extensions), len(case.unusual()))):
         richest["decode" if case.queries == 1 else "prefill"] = case
-    return [*in_bfloat16, *richest.values()]
+    return list(dict.fromkeys([*in_bfloat16, *richest.values(), *widest]))

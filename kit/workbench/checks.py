@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import pandas as pd
 import torch
@@ -184,7 +183,10 @@ def check(
     ):
         outcomes = {case: run(case) for case in progress(chosen, desc="checking", unit="case")}
         if judge and judge.can_compile and judge.ran_own_code:
-            outcomes |= _with_a_few_compiled(outcomes.values(), partial(run, compiling=True))
+            has_own_tiles = all(name.startswith("torch") for name in launches)
+            few = _few_to_compile(outcomes.values(), with_widest=has_own_tiles)
+            for case in progress(few, desc="compiling", unit="case"):
+                outcomes[case] = run(case, compiling=True)
         ran = [outcome for outcome in outcomes.values() if not outcome.lacks]
         failures = sorted((one for one in ran if one.problem), key=lambda one: one.undecided)
         smallest = _shrink(failures[0], run) if failures else None
@@ -270,13 +272,13 @@ def _as_cases(cases: object) -> Sequence[AnyCase]:
     )
 
 
-def _with_a_few_compiled(outcomes: Iterable[Outcome], run: Runner) -> dict[AnyCase, Outcome]:
+def _few_to_compile(outcomes: Iterable[Outcome], with_widest: bool) -> list[Case]:
     """The kit's own cases are too many to compile, so a few run again once all have passed."""
     ran = [outcome for outcome in outcomes if not outcome.lacks]
     if any(outcome.problem for outcome in ran):
-        return {}
-    cases = worth_compiling([outcome.case for outcome in ran if isinstance(outcome.case, Case)])
-    return {case: run(case) for case in progress(cases, desc="compiling", unit="case")}
+        return []
+    the_kits = [outcome.case for outcome in ran if isinstance(outcome.case, Case)]
+    return worth_compiling(the_kits, with_widest)
 
 
 def _with_findings(result: Check, judge: CpuJudge) -> Check:

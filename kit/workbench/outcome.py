@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from traceback import walk_tb
 from typing import TypeVar
 
 import torch
@@ -100,10 +101,11 @@ def _outcome(
     try:
         with _EmptyIsNan():
             got = results(fn, case, inputs, gradients, lay_out)
-    except NotInterpreted as error:
-        problem = f"a CPU cannot run {error}\n  at {line_of_error(error)}"
-        return Outcome(case, problem, undecided=True)
     except Exception as error:
+        needs_gpu = _what_needs_a_gpu(error) if device.type == "cpu" else ""
+        if needs_gpu:
+            problem = f"a CPU cannot run {needs_gpu}\n  at {line_of_error(error)}"
+            return Outcome(case, problem, undecided=True)
         refused = case.option_refusable_by(fn)
         if refused:
             return Outcome(case, lacks=refused)
@@ -114,6 +116,13 @@ def _outcome(
     if mismatch:
         return Outcome(case, mismatch)
     return _compared(case, got, expected)
+
+
+def _what_needs_a_gpu(error: Exception) -> str:
+    if isinstance(error, NotInterpreted):
+        return str(error)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    return "a launcher that uses torch.cuda" if "torch.cuda" in modules else ""
 
 
 def _also_with_strided_gradients(attempt: Callable[..., Outcome]) -> Outcome:

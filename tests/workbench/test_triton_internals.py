@@ -225,6 +225,17 @@ def test_a_descriptor_adds_atomically_within_its_shape():
 
 
 @triton.jit
+def asserting_kernel(count):
+    assert count < 5, "too many"
+
+
+def test_an_assertion_counts_only_when_debugging():
+    workbench.run(asserting_kernel[(1,)], 7)
+    with pytest.raises(AssertionError, match="too many"):
+        workbench.run(asserting_kernel[(1,)], 7, debug=True)
+
+
+@triton.jit
 def on_hopper(x):
     return x + (1 if tl.target_info.cuda_capability_geq(9, 0) else 0)
 

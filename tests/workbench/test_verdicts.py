@@ -281,6 +281,19 @@ def test_what_a_cpu_cannot_run_is_neither_passed_nor_called_wrong():
     assert "could not be checked" in repr(check)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU would answer")
+def test_a_launcher_that_asks_about_its_gpu_is_not_called_wrong():
+    def asks_torch(x):
+        return x * torch.cuda.get_device_properties(0).multi_processor_count
+
+    def asks_triton(x):
+        return x * triton.runtime.driver.active.utils.get_device_properties(0)["warpSize"]
+
+    for function in (asks_torch, asks_triton):
+        check = on_cpu(function, torch.clone, [randoms(3)])
+        assert_fails(check, "a CPU cannot run a launcher", "return x")
+
+
 @pytest.mark.parametrize("size", [1e-3, 1e-6, 1e-20])
 def test_the_floor_follows_the_size_of_the_reference(size):
     cases = [(randoms(50)[0] * size,)]

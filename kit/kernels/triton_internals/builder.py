@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial, partialmethod
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -47,20 +46,23 @@ class Builder(InterpreterBuilder):
 
     def __init__(self) -> None:
         super().__init__()
-        # The overflow checks would be computed and then ignored, which doubles the time.
-        self.options = replace(
-            InterpreterOptions(), sanitize_overflow=False, allowed_dot_input_precisions=PRECISIONS
-        )
         self.memory = Memory([])
         self.observer = Observer()
 
     @contextmanager
-    def running(self, grid: Program, memory: Memory, observer: Observer) -> Iterator[None]:
+    def running(
+        self, grid: Program, memory: Memory, observer: Observer, debug: bool
+    ) -> Iterator[None]:
+        """Assertions and the checks of overflow count only with `debug`, as on a GPU."""
+
         def to_ir(dtype: tl.dtype, builder: object) -> object:
             """The compiler's integer types have no sign, but an array needs one."""
             return dtype if builder is self else _TO_IR(dtype, builder)
 
         self.set_grid_dim(*grid)
+        self.options = InterpreterOptions(
+            debug=debug, sanitize_overflow=debug, allowed_dot_input_precisions=PRECISIONS
+        )
         with (
             patch.object(tl.dtype, "to_ir", to_ir),
             patch.multiple(self, memory=memory, observer=observer),

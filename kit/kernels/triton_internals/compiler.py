@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import NamedTuple, TypeAlias
 from unittest.mock import patch
 
@@ -22,7 +22,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kit.errors import KitError
-from kit.kernels.observer import Launch
+from kit.kernels.observer import Launch, NotInterpreted
 
 # What `@triton.jit` makes. It is the second under TRITON_INTERPRET.
 Jitted: TypeAlias = JITFunction | InterpretedFunction
@@ -82,10 +82,19 @@ def compile_launch(launch: Launch, target: str) -> CompiledKernel:
 @contextmanager
 def posing_as(target: str) -> Iterator[None]:
     """With no GPU, code inside the block that asks Triton which one it is on is told `target`."""
-    stand_in = SimpleNamespace(get_current_target=partial(_gpu_named, target))
-    posing = patch.object(driver, "_active", stand_in)
+    posing = patch.object(driver, "_active", _NoDriver(target))
     with LOCK, nullcontext() if torch.cuda.is_available() else posing:
         yield
+
+
+class _NoDriver:
+    def __init__(self, target: str) -> None:
+        self.get_current_target = partial(_gpu_named, target)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise NotInterpreted(f"a launcher that asks the GPU's driver for {name}")
 
 
 def _gpu_named(target: str) -> GPUTarget:

@@ -135,6 +135,10 @@ def side(test: Value, value: Value) -> Value:
     return variable(value) if isinstance(test, tl.tensor) else value
 
 
+def assertion(test: Value, message: str = "") -> None:
+    call(tl.device_assert, test, message)
+
+
 def entering(file: str, line: int) -> None:
     BUILDER.observer.entering(file, line)
 

@@ -24,7 +24,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kit.errors import KitError
-from kit.kernels.observer import Launch, Observer, Program
+from kit.kernels.observer import Launch, NotInterpreted, Observer, Program
 from kit.kernels.triton_internals import language
 from kit.kernels.triton_internals.compiler import (
     LOCK,
@@ -33,6 +33,7 @@ from kit.kernels.triton_internals.compiler import (
     Jitted,
     Unloaded,
     bind,
+    compilable,
     compiler_is_off,
     posing_as,
 )
@@ -129,13 +130,17 @@ def _interpret(
 
 
 def _run_grid(launch: Launch, grid: Grid, memory: Memory, observer: Observer) -> None:
-    given, specialization, _ = bind(launch, observer.target)
+    kernel = compilable(launch.kernel)
+    if kernel.is_gluon():
+        raise NotInterpreted("a Gluon kernel")
+    given, specialization, options = bind(launch, observer.target)
     sizes = _three_sizes(grid(given) if callable(grid) else grid)
     observer.launches.append(launch)
     observer.launching(sizes)
 
+    debug = bool(options.get("debug", kernel.debug)) or triton.knobs.runtime.debug
     # As on a GPU, masked lanes may overflow unseen.
-    with BUILDER.running(sizes, memory, observer), np.errstate(all="ignore"):
+    with BUILDER.running(sizes, memory, observer, debug), np.errstate(all="ignore"):
         arguments = {
             name: _argument(value, kind)
             for (name, value), (kind, _) in zip(given.items(), specialization, strict=True)

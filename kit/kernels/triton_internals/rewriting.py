@@ -179,8 +179,8 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit(ast.copy_location(ast.Assign([node.target], after), node))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        """The compiler drops it, unless it is debugging."""
-        return ast.copy_location(ast.Pass(), node)
+        operands = [self.visit(one) for one in (node.test, node.msg) if one is not None]
+        return ast.copy_location(ast.Expr(_step("assertion", node, *operands)), node)
 
     def visit_branches(self, node: ast.If | ast.For | ast.While) -> ast.stmt:
         """Each gets a call at its start. A trace function would triple the time."""
