@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from torch import nn
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kit.errors import KitError
@@ -12,6 +13,21 @@ from kit.model.parts import find_outer
 METHOD = "kit"
 PACKED_VERSION = 1
 MAY_REPACK = "support_avx512bf16_for_cpu"  # a switch on each 4-bit layer of bitsandbytes
+
+
+class _PackedConfig(QuantizationConfigMixin):
+    """Lets transformers parse the kit's settings, which lm-evaluation-harness asks it to do.
+
+    The method has no quantizer there, so `from_pretrained` still refuses a packed checkpoint.
+    """
+
+    def __init__(self, **settings: object) -> None:
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+
+# `register_quantization_config` would raise when a notebook reloads this module.
+AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = _PackedConfig
 
 
 def scheme_in(settings: Mapping[str, object] | QuantizationConfigMixin | None) -> str | None:

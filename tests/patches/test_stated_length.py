@@ -179,3 +179,16 @@ def test_the_harness_reads_a_long_prompt_whole(name):
         assert reply == tokenizer.decode(tokens[0, len(ids) - 1 :], skip_special_tokens=True)
     score, _ = in_the_harness(model, tokenizer, prompt, answer)
     assert score == pytest.approx(log_probability(ids[-TRAINED - 1 :]), abs=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_the_harness_takes_a_packed_model_and_leaves_it_as_it_was(scheme, tied):
+    model = tiny_model(intermediate_size=128, tie_word_embeddings=tied)
+    tokenizer = tiny_tokenizer(pad_token="<pad>")
+    kit.quantize(model, scheme)
+    ids = torch.tensor([tokenizer("The code:7").input_ids], device=model.device)
+    before = logits(model, ids[:, :-1])
+    score, _ = in_the_harness(model, tokenizer, "The code:", "7")
+    assert score == pytest.approx(before[0, -1].log_softmax(dim=-1)[ids[0, -1]].item(), abs=1e-5)
+    assert logits(model, ids[:, :-1]).equal(before)

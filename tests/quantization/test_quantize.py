@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import kit
 from kit.quantization import replace_layers
@@ -48,7 +49,9 @@ def with_the_rounded_weights(model, quantized):
 
 
 @pytest.mark.parametrize(("scheme", "family", "changes"), MODELS, ids=str)
-def test_it_computes_the_rounded_model_and_saves_and_reloads(tmp_path, scheme, family, changes):
+def test_it_computes_the_rounded_model_and_saves_and_reloads(
+    tmp_path, scheme, family, changes, monkeypatch
+):
     model = tiny_model(family, **changes)
     stock = copy.deepcopy(model)
     report = kit.quantize(model, scheme)
@@ -63,6 +66,9 @@ def test_it_computes_the_rounded_model_and_saves_and_reloads(tmp_path, scheme, f
     for other in (again, copy.deepcopy(model)):
         for ids in (token_ids(2, 12), token_ids(1, 1)):
             assert torch.equal(logits(other, ids), logits(model, ids))
+    with pytest.raises(ValueError, match="Unknown quantization type"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "kit")  # as where the kit is not imported
     with pytest.raises(RuntimeError, match=r"mismatch|conversion"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "first")
 
