@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from kit.display.summaries import Tabulated, as_plain_text
 from kit.errors import check_choice
 from kit.evaluation.about import About, Content, saved_about, write_result
-from kit.evaluation.answer_plots import plot_by_column, plot_by_method
+from kit.evaluation.answer_plots import medians_of_neighbours, plot_by_column, plot_by_method
 from kit.evaluation.intervals import (
     Interval,
     accuracy_interval,
@@ -23,6 +23,7 @@ from kit.writing import PathLike
 FORMAT = "kit-answers"
 VERSION = 1
 OWN_COLUMNS = [INDEX, "question", "generated", "correct", "loss"]
+MOST_VALUES = 12  # of a column in which some value has only one question
 SHOWN_QUESTIONS = 3
 SHOWN_CHARACTERS = 80
 
@@ -86,12 +87,19 @@ class AnswerComparison(Tabulated):
         return table.rename_axis(INDEX)
 
     def table_by(self, column: str) -> pd.DataFrame:
-        """`table`, with a row for each method and each value of one of the questions' columns."""
+        """`table`, with a row for each method and each value of one of the questions' columns.
+
+        Scattered numbers, such as the lengths of real prompts, are grouped with their neighbours.
+        The index then has each group's median.
+        """
         known = [name for name in self.answers if name not in (*OWN_COLUMNS, "prompt")]
         check_choice("The column", column, known)
         values = self.answers[column]
         if not pd.api.types.is_numeric_dtype(values) or values.hasnans:
             values = values.map(str, na_action="ignore").fillna("none")
+        elif values.nunique() > MOST_VALUES and values.value_counts().min() == len(self.table):
+            column = f"median {column}"
+            values = medians_of_neighbours(values)
         return _table(self.answers.assign(**{column: values}), column)
 
     def plot(self, by: str | None = None, *, ax: Axes | None = None) -> Figure:

@@ -1,5 +1,6 @@
 """The figures of a comparison of answers: accuracy by method, and against a column."""
 
+import statistics
 import textwrap
 
 import numpy as np
@@ -14,6 +15,7 @@ MARKERS = "osD^vPX<>*"  # which tell methods apart in black and white
 MOST_TICKS = 8
 SPREAD = 0.3  # of the gap between two values, over which the methods stand side by side
 LONGEST_LABEL = 16
+CHARACTERS_AN_INCH = 13  # of tick labels
 AXIS = "accuracy, with 95% interval"
 
 
@@ -64,8 +66,12 @@ def plot_by_column(
         )
 
     ticks = _spread_out(places) if are_numbers else list(range(len(values)))
-    names = [f"{value:,}" if are_numbers else textwrap.fill(str(value), 14) for value in values]
-    ax.set_xticks(places[ticks], [names[tick] for tick in ticks], parse_math=False)
+    names = [_number(value) if are_numbers else textwrap.fill(str(value), 26) for value in values]
+    names = [names[tick] for tick in ticks]
+    ax.set_xticks(places[ticks], names, parse_math=False)
+    if len(names) * (max(map(len, names)) + 1) > CHARACTERS_AN_INCH * ax.bbox.width / figure.dpi:
+        for name in ax.get_xticklabels():
+            name.set(rotation=35, ha="right", rotation_mode="anchor")
     ax.set_xlabel(str(values.name), parse_math=False)
     ax.set(ylabel=AXIS, ylim=_with_margin(limits))
     ax.set(xlim=(places[0] - gap / 2, places[-1] + gap / 2), yticks=np.linspace(*limits, 5))
@@ -73,6 +79,18 @@ def plot_by_column(
     ax.grid(axis="y", alpha=0.3)
     legend_on_top(ax)
     return figure
+
+
+def medians_of_neighbours(values: pd.Series) -> pd.Series:
+    """Each number as the median of those that one point of a figure can stand for."""
+    distinct = pd.Index(values.unique()).sort_values()
+    starts = distinct[_spread_out(_places(distinct))]
+    groups = starts.searchsorted(values, side="right")
+    return values.groupby(groups).transform(statistics.median_low)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
 def _places(values: pd.Index) -> np.ndarray:

@@ -106,7 +106,7 @@ def compare_answers(
         grade(index, measurement.text)  # so that a score that fails does so now, and not at the end
         return measurement
 
-    settings = "answers", tokenizer, find_outer(model).generation_config.to_dict()
+    settings = "answers", chat, tokenizer, find_outer(model).generation_config.to_dict()
     every_row = [("the model as it is", None), *named.items()]
     rows = [Row(label, method, measure, settings) for label, method in every_row]
     items = [
@@ -150,5 +150,7 @@ def _columns_of(question: Question, tokens: Tokens) -> dict[str, object]:
     """What `answers` has of a question. `length` counts the prompt's tokens, unless it is given."""
     columns: dict[str, Json] = {"length": len(tokens.prompt)}
     for name, value in question.columns.items():
+        if name.strip().casefold() == "length" and "length" not in question.columns:
+            columns["length"] = value
         columns[f"user_{name}" if name in OWN_COLUMNS else name] = value
     return {"answer": question.answer, **columns, "prompt": question.prompt}

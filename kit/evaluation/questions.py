@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +33,7 @@ from kit.generation.arguments import Conversation, is_conversation
 from kit.writing import PathLike
 
 MOST_QUESTIONS = 1_000_000
+COLUMNS_ADVICE = "If they are columns, as dataset[:10] gives, pass pandas.DataFrame(columns)."
 
 Questions: TypeAlias = pd.DataFrame | Iterable[Record] | PathLike
 Answer = str | list[str]
@@ -71,7 +73,7 @@ def _records(source: object) -> Iterator[tuple[str, object]]:
             for index, item in enumerate(source):
                 yield f"row {index} of questions (counting from 0)", item
         case _:
-            advice = f" {SPLITS_ADVICE}" if isinstance(source, Mapping) else ""
+            advice = f" {SPLITS_ADVICE} {COLUMNS_ADVICE}" if isinstance(source, Mapping) else ""
             raise KitError(
                 "questions must be a DataFrame, a list of dicts, a dataset or the path of a file; "
                 f"got a {type(source).__name__}.{advice}"
@@ -133,10 +135,10 @@ def _as_number(cell: str) -> str | float | None:
 
 def _refuse_a_printed_list(where: str, answer: object) -> None:
     """pandas writes a list of answers as Python prints it, which may as well be one answer."""
-    if not isinstance(answer, str) or not answer.startswith(("['", '["')):
+    if not isinstance(answer, str) or not re.match(r"""\s*\[\s*['"]""", answer):
         return
     with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
-        ast.literal_eval(answer)
+        ast.literal_eval(answer.strip())
         raise KitError(
             f"The answer in {where} may be one text or a list of several: {answer:.60}. A CSV "
             "file cannot tell, so save the questions as JSONL."

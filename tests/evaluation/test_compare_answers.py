@@ -10,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 import kit
+from kit.evaluation.answer_comparison import OWN_COLUMNS, answer_comparison
 from kit.evaluation.intervals import accuracy_interval, difference_interval
 from kit.evaluation.questions import read_questions
 from tests.evaluation.special_tokens import framing_tokenizer, record_inputs
@@ -249,6 +250,39 @@ def test_the_figure_has_each_methods_accuracy_by_length():
     assert [list(line.get_ydata()) for line in ax.lines] == [[0.5, 1]] * 2
 
 
+def result_with(values):
+    """Two methods, which get every second question right. `values` are those of the column x."""
+    numbers = range(len(values))
+    questions = [{"prompt": str(n), "answer": "a", "x": values[n]} for n in numbers]
+    replies = [(label, n, "", n % 2 == 0, 1.0) for label in "ab" for n in numbers]
+    replies = pd.DataFrame(replies, columns=OWN_COLUMNS)
+    return answer_comparison(replies, questions, about={}, partial=False)
+
+
+def test_scattered_lengths_are_grouped_and_those_of_a_sweep_are_not():
+    scattered = [length + extra for length in (512, 1024, 2048, 8192) for extra in range(-3, 4)]
+    table = result_with(scattered).table_by("x").loc["a"]
+    assert table.index.name == "median x"
+    assert table["questions"].to_dict() == {512: 7, 1024: 7, 2048: 7, 8192: 7}
+    assert table["accuracy"].tolist() == pytest.approx([4 / 7, 3 / 7] * 2)
+    assert result_with(scattered * 2).table_by("x").loc["a"].index.tolist() == scattered
+
+
+@pytest.mark.parametrize("values", [[n / 6 for n in range(7)], [f"multikey_{n}" for n in range(8)]])
+def test_tick_labels_do_not_run_into_each_other(values):
+    figure = result_with(values).plot("x")
+    figure.draw_without_rendering()
+    upright = [label for label in figure.axes[0].get_xticklabels() if not label.get_rotation()]
+    assert len(upright) == (0 if isinstance(values[0], str) else len(values))
+    boxes = [label.get_window_extent() for label in upright]
+    assert all(left.x1 < right.x0 for left, right in itertools.pairwise(boxes))
+
+
+def test_a_length_column_in_other_capitals_is_the_length():
+    result = compare(tiny_model(), [{"Prompt": "a", "Answer": "b", "Length ": 4096}])
+    assert result.answers["length"].tolist() == [4096]
+
+
 RECORDS = [
     {"prompt": 'Line one,\n"two"', "answer": "007", "length": 64, "id": "01"},
     {"prompt": "12", "answer": "1.50", "length": 128, "id": "2"},
@@ -296,6 +330,8 @@ def test_every_source_gives_the_questions_as_they_were_typed(name, tmp_path):
         (b"prompt,answer\na,b\n\nc,\n", r"row 2 \(line 4\) has an empty answer"),
         (b"question,answer\na,b\n", "has no 'prompt'"),
         (b"prompt,answer\na,\"['b', 'c']\"\n", "JSONL"),
+        (b'prompt,answer\na,"[ ""b"", ""c"" ]"\n', "JSONL"),
+        ({"prompt": ["a"], "answer": ["b"]}, "pandas.DataFrame"),
     ],
 )
 def test_a_bad_question_is_named_by_its_row(source, named, tmp_path):
