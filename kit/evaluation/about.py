@@ -7,11 +7,12 @@ from typing import Any, TypedDict
 
 from torch import nn
 
+from kit.errors import KitError
 from kit.evaluation.fingerprints import versions
 from kit.evaluation.methods import Method, first_label
 from kit.evaluation.provenance import PatchFacts, model_facts, patch_facts
 from kit.evaluation.sources import source_of
-from kit.evaluation.store import Measurement
+from kit.evaluation.store import Measurement, is_store
 from kit.patches.patch import REMAP_POSITIONS, SCALE_ROPE, active_patches
 from kit.writing import PathLike, replacing_file
 
@@ -57,6 +58,11 @@ def saved_about(content: Content) -> About:
 
 def write_result(path: PathLike, content: Content) -> None:
     with replacing_file(path) as staged:
+        if is_store(path):
+            raise KitError(
+                f"{path} is a store, and saving there would erase its measurements. Pass another "
+                'path, such as "result.json".'
+            )
         staged.write_text(json.dumps(_finite(content), indent=2, allow_nan=False), "utf-8")
 
 

@@ -11,11 +11,11 @@ import json
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from itertools import chain
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 
 import torch
 import transformers
@@ -58,22 +58,35 @@ class Fingerprints:
         self._module_names = {id(module): name for name, module in modules}
         # By id. Holding the object keeps its id from being used again.
         self._known: dict[int, tuple[object, str]] = {}
+        self._own_modules: list[ModuleType] = []  # the user's Python modules so far
         self.names: set[str] = set()  # of the attributes and globals in the users' code so far
 
     def of(self, *values: object) -> str:
         return self._digest(values, DEEPEST)
 
+    def of_code(self, *values: object) -> str:
+        """`of`, with whatever the code names in any Python module of the user's that it reaches.
+
+        So the rest of such a file may change. This includes what earlier calls have reached.
+        """
+        digest = self.of(*values)
+        while True:  # a module's functions may lead to further names and modules
+            reached = len(self.names), len(self._own_modules)
+            named = self.of([_picked(vars(one), sorted(self.names)) for one in self._own_modules])
+            if reached == (len(self.names), len(self._own_modules)):
+                return self.of(digest, named)
+
     def of_model(self) -> str:
-        """Every weight and buffer, the config, each module's settings, and the libraries."""
-        outer = find_outer(self._model)
-        config = outer.config.to_dict()
-        parts: list[object] = [versions(), _without(config, NOT_SETTINGS)]
+        """Its weights and buffers, its config, each module's class and settings, the libraries."""
+        config = find_outer(self._model).config
+        settings = _without(config.to_dict(), NOT_SETTINGS)
+        parts: list[object] = [versions(), settings, config._attn_implementation]
         for name, module in self._model.named_modules():
             with align_module_device(module):  # which fetches weights that are offloaded
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 digests = [self.of(tensor) for tensor in tensors]
-            parts.append([name, type(module).__name__, _settings(module), digests])
-        return self.of(parts)
+            parts.append([name, type(module), _settings(module), digests])
+        return self.of_code(parts)
 
     def _digest(self, value: object, depth: int) -> str:
         if type(value) in PLAIN:
@@ -95,10 +108,10 @@ class Fingerprints:
     def _parts(self, value: object) -> Iterable[object]:
         """The values that make `value` what it is."""
         match value:
-            case list() | tuple() | set() | frozenset():
-                return list(value)
-            case dict():
-                return list(chain.from_iterable(value.items()))
+            case list() | tuple() | Set() | ValuesView():
+                return [*_parts_of_subclass(value), *value]
+            case dict() | MappingProxyType():
+                return [*_parts_of_subclass(value), *chain.from_iterable(value.items())]
             case CodeType():
                 return value.co_code, value.co_consts, value.co_names, value.co_varnames
             case FunctionType():
@@ -110,6 +123,8 @@ class Fingerprints:
             case property():
                 return [value.fget]
             case ModuleType():
+                if not is_library(value.__name__):
+                    self._own_modules.append(value)
                 return [value.__name__]
             case type():
                 return _parts_of_class(value)
@@ -124,12 +139,8 @@ class Fingerprints:
         parts = [code, function.__defaults__, function.__kwdefaults__, function.__closure__]
         if is_library(function.__globals__.get("__name__", "")):
             return parts
-        names = [name for inner in _codes_in(code) for name in inner.co_names]
-        self.names.update(names)
-        used = globals_of(function)
-        modules = [one for one in used.values() if isinstance(one, ModuleType)]
-        own = [_picked(vars(one), names) for one in modules if not is_library(one.__name__)]
-        return [*parts, vars(function), used, own]
+        self.names.update(name for inner in _codes_in(code) for name in inner.co_names)
+        return [*parts, vars(function), globals_of(function)]
 
 
 def globals_of(function: FunctionType) -> dict[str, object]:
@@ -157,6 +168,11 @@ def _parts_of_class(kind: type) -> list[object]:
         if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
     }
     return [kind.__bases__, members]
+
+
+def _parts_of_subclass(container: object) -> list[object]:
+    """What a container such as a named tuple has beside its items."""
+    return [type(container), getattr(container, "__dict__", None)]
 
 
 def _parts_of_instance(value: object) -> list[object]:
@@ -190,7 +206,7 @@ def is_library(module_name: str) -> bool:
 def _settings(module: nn.Module) -> dict[str, object]:
     attributes = _without(vars(module), NOT_SETTINGS)
     public = [name for name in sorted(attributes) if not name.startswith("_")]
-    plain = [name for name in public if isinstance(attributes[name], PLAIN)]
+    plain = [name for name in public if isinstance(attributes[name], (*PLAIN, Tensor))]
     return _picked(attributes, [*plain, *ADAPTER_SETTINGS])
 
 

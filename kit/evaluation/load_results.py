@@ -9,13 +9,13 @@ from kit.evaluation import answer_comparison, comparison
 from kit.evaluation.answer_comparison import AnswerComparison, saved_answers
 from kit.evaluation.comparison import Comparison, saved_comparison
 from kit.evaluation.data_file import read_file
+from kit.evaluation.store import is_store
 from kit.writing import PathLike
 
 NEWEST = {
     comparison.FORMAT: comparison.VERSION,
     answer_comparison.FORMAT: answer_comparison.VERSION,
 }
-STORE_START = b"SQLite format"
 
 
 def load_results(path: PathLike) -> Comparison | AnswerComparison:
@@ -37,12 +37,12 @@ def load_results(path: PathLike) -> Comparison | AnswerComparison:
     """
     if not isinstance(path, str | os.PathLike):
         raise KitError(f"path must be the path of a saved comparison; got {path!r:.200}.")
-    file = read_file(Path(path).expanduser())
-    if file.data.startswith(STORE_START):
+    if is_store(path):
         raise KitError(
             f"{path} is a store, which holds single measurements. Make the same call with store= "
             "to get its comparison, and write that with its save method."
         )
+    file = read_file(Path(path).expanduser())
     try:
         content = json.loads(file.data)
     except (ValueError, RecursionError) as error:

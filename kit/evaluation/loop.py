@@ -66,9 +66,10 @@ def measure_all(
             run.measure_what_is_missing()
         except KeyboardInterrupt:
             restore()
-            is_kept = run.store is not None and not run.store.unwritten
-            if is_kept or distributed or not any(run.finished()):
+            if run.flush() or distributed or not any(run.finished()):
                 raise
+        finally:
+            run.flush()
     return run.finished()
 
 
@@ -108,8 +109,12 @@ class _Run:
             for _, measured in self._ranks.share(self._finish_item, missing):
                 self._measured |= measured
                 bar.update()
+
+    def flush(self) -> bool:
+        """Whether a store has all that was measured, once it has been given what it lacked."""
         if self.store is not None and self.store.unwritten:
             self.store.add({})
+        return self.store is not None and not self.store.unwritten
 
     def finished(self) -> list[list[Measurement]]:
         indices = range(len(self._items))
@@ -161,7 +166,8 @@ class _Run:
         for row, patches in zip(self._rows, self._patches, strict=True):
             # The patch says all about a scaling, whatever the length that it was asked to reach.
             function = row.method if callable(row.method) else None
-            own.append(prints.of(model, active, function, patches, row.settings))
+            code = Fingerprints(self._model).of_code(active, function, patches)
+            own.append(prints.of(model, code, row.settings))
 
         for index, digests in enumerate(zip(*self._ranks.gather(own), strict=True)):
             if len(set(digests)) > 1:

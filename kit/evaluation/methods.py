@@ -253,7 +253,7 @@ def reads_batch(model: nn.Module, patches: Sequence[Patch]) -> bool:
         if role in BATCH_ARGUMENT and _may_read_argument(function, BATCH_ARGUMENT[role]):
             return True
     prints = Fingerprints(model)
-    prints.of(functions)
+    prints.of_code(functions)
     return "batch" in prints.names  # as in `at.batch`
 
 

@@ -73,6 +73,14 @@ def unpacked(text: str) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, "<f4").astype(np.float32))
 
 
+def is_store(path: PathLike) -> bool:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(APPLICATION_ID_AT.stop)[APPLICATION_ID_AT] == APPLICATION_ID
+    except OSError:
+        return False
+
+
 class Store:
     """Entries by key. Each operation opens the file anew, so nothing is held between them."""
 

@@ -118,7 +118,6 @@ def test_the_source_of_other_callables():
         (lambda text: "[]", "was not saved by"),
         (lambda text: text.replace('"version": 1', '"version": 9'), "Upgrade the kit"),
         (lambda text: text.replace('"recent"', '"other"'), "damaged"),
-        (lambda text: "SQLite format 3", "is a store"),
     ],
 )
 def test_any_other_file_is_named(edit, named, tmp_path):

@@ -1,5 +1,6 @@
 """Nothing is measured twice, nothing is lost, and a stale figure is never reused."""
 
+import itertools
 import sqlite3
 import threading
 from contextlib import closing
@@ -11,7 +12,7 @@ import torch
 
 import kit
 from kit.evaluation.fingerprints import Fingerprints
-from kit.evaluation.store import Entry, Measurement, Store
+from kit.evaluation.store import Entry, Measurement, Store, _encoded
 from tests.evaluation.special_tokens import record_inputs
 from tests.tiny import DEVICE, logits, tiny_model, tiny_tokenizer, token_ids
 
@@ -121,6 +122,8 @@ CHANGES = {
     "dtype": lambda model: model.double(),
     "patch": lambda model: kit.ablate_heads(model, [(0, 1)]),
     "scale": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.1),
+    "attention": lambda model: model.set_attn_implementation("eager"),
+    "tensor": lambda model: setattr(model.model.norm, "steering", torch.ones(2)),
 }
 
 
@@ -186,7 +189,7 @@ method = make(7)
 def digest_of_cell(source):
     names = {"__name__": "__main__"}
     exec(source, names)
-    return Fingerprints(tiny_model()).of(names["method"])
+    return Fingerprints(tiny_model()).of_code(names["method"])
 
 
 @pytest.mark.parametrize(
@@ -203,6 +206,45 @@ def digest_of_cell(source):
 )
 def test_a_fingerprint_follows_code_and_captured_values(old, new):
     assert digest_of_cell(CELL.replace(old, new)) != digest_of_cell(CELL)
+
+
+PACKAGE = """
+import types, typing
+package = types.ModuleType("mine")
+package.settings = settings = types.ModuleType("mine.settings")
+settings.size, settings.unused = 111, 222
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "method = lambda: package.settings.size",
+        "method = (lambda captured: lambda: captured.size)(settings)",
+        "package.read = lambda given: given.size\nmethod = lambda: package.read(settings)",
+        "view = types.MappingProxyType({'size': 111})\nmethod = lambda: view",
+        "view = {'size': 111}.values()\nmethod = lambda: view",
+        "class Options(dict): pass\nmethod = Options()\nmethod.size = 111",
+        "class Rule(typing.NamedTuple):\n  def __call__(self): return 111\nmethod = Rule()",
+    ],
+)
+def test_a_fingerprint_takes_what_is_used_from_modules_and_containers(source):
+    cell = PACKAGE + source
+    assert digest_of_cell(cell.replace("111", "112")) != digest_of_cell(cell)
+    assert digest_of_cell(cell.replace("222", "223")) == digest_of_cell(cell)
+
+
+def test_a_fingerprint_follows_the_code_of_a_layer_of_the_users():
+    def digest_with(factor):
+        class Layer(torch.nn.Module):
+            def forward(self, x):
+                return x * factor
+
+        model.model.norm = Layer()
+        return Fingerprints(model).of_model()
+
+    model = tiny_model()
+    assert digest_with(1) == digest_with(1) != digest_with(2)
 
 
 def test_a_fingerprint_ignores_comments_other_globals_and_what_has_run():
@@ -280,6 +322,31 @@ def test_a_full_disk_loses_neither_the_store_nor_the_run(tmp_path, monkeypatch):
         result = compare(model, store, more)
     assert_same(result, compare(model, None, more))
     assert lengths_read(model, lambda: compare(model, store, DOCUMENTS[:2]))[1] == [13, 13]
+
+
+def test_an_interrupt_during_a_write_stops_the_call_and_loses_nothing(tmp_path, monkeypatch):
+    model, calls = tiny_model(), itertools.count()
+
+    def encode(measurement):
+        if next(calls) == 3:  # the first row's, on the second document
+            raise KeyboardInterrupt
+        return _encoded(measurement)
+
+    monkeypatch.setattr("kit.evaluation.store._encoded", encode)
+    with pytest.raises(KeyboardInterrupt):
+        compare(model, tmp_path / "store")
+    with closing(sqlite3.connect(tmp_path / "store")) as database:
+        assert database.execute("SELECT count(*) FROM measurements").fetchone() == (4,)
+
+
+def test_a_store_is_not_taken_for_the_file_of_a_result(tmp_path):
+    path = tmp_path / "store"
+    result = compare(tiny_model(), path, DOCUMENTS[:1])
+    before = path.read_bytes()
+    for use in (result.save, kit.load_results):
+        with pytest.raises(kit.KitError, match="is a store"):
+            use(path)
+    assert path.read_bytes() == before
 
 
 def test_writers_that_start_together_lose_nothing(tmp_path):
