@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 # These leave each element where it is, although PyTorch does not tag all of them as pointwise.
 IN_PLACE_OF_EACH = frozenset(
     {"alias", "clone", "copy", "detach", "fill", "floor_divide", "masked_fill", "to_copy", "where"}
+    | {"to"}  # what `to_copy` is called under inference_mode
 )
 
 

@@ -11,23 +11,22 @@ from kit.attention.call import AttentionCall, Part, Stage
 from kit.attention.interface import attention_state
 from kit.attention.kernel_choice import NO_HOLES
 from kit.attention.texts import own_slots, position_jumps, text_starts, with_text_indices
-from kit.devices import keeping_random_state
 from kit.errors import KitError
 from kit.kernels.sdpa import is_capturing
 from kit.kernels.user_functions import name_of, needs_gradient
 from kit.model.layers import Layer
 from kit.model.rope import RopeLayout, follows_length
 from kit.patches.passes import Passes
+from kit.patches.position_checks import WholePass, watched_positions
 from kit.rope.position_mod import (
     PositionAt,
     PositionMod,
     Positions,
     as_positions,
+    check_finite,
     new_positions,
     position_at,
 )
-
-LEAST_CHANGE = 1e-5  # relative to the positions. It allows for a function that works in fp32.
 
 
 @dataclass(frozen=True)
@@ -137,42 +136,30 @@ class OwnRemap(Remap):
     def _checked_positions(
         self, call: AttentionCall, q_pos: Tensor, k_pos: Tensor, at: PositionAt
     ) -> Positions:
-        steps = {} if self.reads_ahead else self._decoding_steps(call, q_pos, k_pos, at)
-        new_q_pos, new_k_pos = new_positions(self.position_mod, q_pos, k_pos, at, len(call.q))
-        name = f"The position_mod {name_of(self.position_mod)}"
-        if not (new_q_pos.isfinite().all() & new_k_pos.isfinite().all()):
+        arguments = self.position_mod, q_pos, k_pos, at, len(call.q)
+        queries = [] if self.reads_ahead else _queries_to_check(call)
+        if queries:
+            positions, is_causal = watched_positions(*arguments)
+        else:
+            positions, is_causal = new_positions(*arguments), True
+        check_finite(self.position_mod, positions, at.layer)
+        if not is_causal:
+            whole = WholePass(*arguments, cached=int(call.q_start - call.k_start))
+            is_causal = whole.agrees_with_decoding(queries)
+        if not is_causal:
             raise KitError(
-                f"{name} returned a position that is not finite in layer {at.layer}. It gets every "
-                "position from 0 on, also under a window, so clamp before a log or a division."
+                f"The position_mod {name_of(self.position_mod)} lets later tokens, padding or "
+                f"other texts move a token in layer {at.layer}, so this pass would differ from "
+                "decoding its text alone, with one query and the keys up to it. The usual cause is "
+                "a use of the tensors' length, or a max, mean or sum along the tokens. Place each "
+                "token by its own position, and draw noise with torch.rand_like. If you mean to "
+                "read ahead, pass reads_ahead=True."
             )
-        if not all(_agrees(step, new_q_pos, new_k_pos, query) for query, step in steps.items()):
-            raise KitError(
-                f"{name} lets later tokens move earlier ones in layer {at.layer}, so one pass "
-                "would differ from decoding, which has one query and the keys up to it. The usual "
-                "cause is the text's length, or a max, mean or sum along the tokens. Place each "
-                "token by its own position. If you mean to read ahead, or draw a random number for "
-                "each token, pass reads_ahead=True."
-            )
+        new_q_pos, new_k_pos = positions
         if needs_gradient(new_q_pos, new_k_pos):
             return new_q_pos, new_k_pos
         stays = (new_q_pos == q_pos).all() & (new_k_pos == k_pos).all()
         return (q_pos, k_pos) if stays else (new_q_pos, new_k_pos)
-
-    @torch.no_grad()
-    def _decoding_steps(
-        self, call: AttentionCall, q_pos: Tensor, k_pos: Tensor, at: PositionAt
-    ) -> dict[int, Positions]:
-        """For a few of the queries, what the function would return while that one is decoded."""
-        last = call.q.shape[2] - 1
-        if last == 0:
-            return {}
-        cached = int(call.q_start - call.k_start)
-        steps = {}
-        for query in {min(2, last - 1), last // 2, last - 1}:
-            so_far = q_pos[:, :, query : query + 1], k_pos[:, :, : cached + query + 1]
-            with keeping_random_state(q_pos.device):
-                steps[query] = new_positions(self.position_mod, *so_far, at, len(call.q))
-        return steps
 
 
 @dataclass(frozen=True)
@@ -238,17 +225,12 @@ def _check_positions(call: AttentionCall, own: Tensor, first: Tensor, stop: Tens
         )
 
 
-@torch.no_grad()
-def _agrees(step: Positions, q_pos: Tensor, k_pos: Tensor, query: int) -> bool:
-    """Whether a decoding `step` gives `query` the distances that it has in the whole pass.
-
-    A shift of all tokens alike changes none of them.
-    """
-    step_q_pos, step_k_pos = step
-    q_pos = q_pos[:, :, query : query + 1]
-    k_pos = k_pos[:, :, : step_k_pos.shape[2]]
-    change = (q_pos - k_pos) - (step_q_pos - step_k_pos)
-    return bool((change.abs() <= LEAST_CHANGE * (1 + q_pos.abs() + k_pos.abs())).all())
+def _queries_to_check(call: AttentionCall) -> list[int]:
+    """A decoding step has nothing ahead of it, but its cache may have dropped the first keys."""
+    last = call.q.shape[2] - 1
+    if last == 0:
+        return [0] if call.k_start else []
+    return sorted({min(2, last - 1), last // 2, last - 1})
 
 
 def _model_positions(call: AttentionCall) -> Tensor:

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,7 +78,16 @@ def layer_windows(window: int | Sequence[int], depth: int) -> list[int]:
 def new_positions(
     function: PositionMod, q_pos: Tensor, k_pos: Tensor, at: PositionAt, batch: int = 1
 ) -> Positions:
-    """What `function` returns, checked. It gets copies, so it may work in place."""
+    """What `function` returns, as tensors with a position for each token."""
+    result = result_of(function, q_pos, k_pos, at)
+    return broadcast_result(function, result, q_pos, k_pos, at, batch)
+
+
+def result_of(
+    function: PositionMod, q_pos: Tensor, k_pos: Tensor, at: PositionAt
+) -> Sequence[Tensor | float]:
+    """Call `function` on copies, so that it may work in place."""
+    at = PositionAt(at.layer, at.head.clone(), at.kv_head.clone(), at.pair.clone())
     try:
         with without_autocast(q_pos):
             result = function(q_pos.clone(), k_pos.clone(), at)
@@ -88,12 +98,23 @@ def new_positions(
         )
         raise
     is_pair = isinstance(result, tuple | list) and len(result) == 2
-    if not (is_pair and all(isinstance(x, Tensor | int | float) for x in result)):
+    numbers = Tensor | np.ndarray | np.number | int | float
+    if not (is_pair and all(isinstance(x, numbers) for x in result)):
         raise KitError(
             f"{SIGNATURE} must return two tensors or numbers, but {name_of(function)} returned "
             f"{result!r:.100}."
         )
+    return result
 
+
+def broadcast_result(
+    function: PositionMod,
+    result: Sequence[Tensor | float],
+    q_pos: Tensor,
+    k_pos: Tensor,
+    at: PositionAt,
+    batch: int,
+) -> Positions:
     def checked(name: str, given: Tensor, returned: Tensor | float) -> Tensor:
         x = torch.as_tensor(returned, dtype=given.dtype, device=given.device)
         whole = [batch, at.head.shape[1], given.shape[2], at.pair.shape[3]]
@@ -110,3 +131,13 @@ def new_positions(
         return x.reshape(shape).expand(-1, -1, given.shape[2], -1)
 
     return checked("q_pos", q_pos, result[0]), checked("k_pos", k_pos, result[1])
+
+
+def check_finite(function: PositionMod, positions: Positions, layer: int) -> None:
+    q_pos, k_pos = positions
+    if not (q_pos.isfinite().all() & k_pos.isfinite().all()):
+        raise KitError(
+            f"The position_mod {name_of(function)} returned a position that is not finite in layer "
+            f"{layer}. It gets every position from 0 on, also under a window, so clamp before a "
+            "log or a division."
+        )

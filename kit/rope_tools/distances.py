@@ -14,11 +14,17 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from kit.display.figures import GREY, MOST_LAYER_TICKS, colour, figure_and_axes, finish
+from kit.errors import KitError
 from kit.evaluation.methods import Scheme
+from kit.kernels.user_functions import name_of
+from kit.patches.position_checks import watched_positions
 from kit.rope.plots import PAIR
 from kit.rope.position_mod import (
+    PositionAt,
     PositionMod,
+    Positions,
     as_positions,
+    check_finite,
     check_signature,
     layer_windows,
     new_positions,
@@ -28,6 +34,7 @@ from kit.rope.remapping import Remapping
 from kit.rope.spec import RopeSpec
 
 MOST_DISTANCES = 8192
+MOST_POSITIONS = 2**28  # over all heads and pairs, for a function that must get every key
 
 
 @dataclass(frozen=True)
@@ -129,9 +136,27 @@ def _in_layer(
     k_pos = as_positions(keys[None])
     q_pos = k_pos[:, :, -1:]
     at = position_at(layer, subject.heads, subject.kv_heads, subject.pairs, subject.device)
-    new_q_pos, new_k_pos = new_positions(function, q_pos, k_pos, at)
+    positions, is_for_each_token = watched_positions(function, q_pos, k_pos, at)
+    if not is_for_each_token:
+        positions = _from_every_key(function, keys, at)
+    check_finite(function, positions, layer)
+    new_q_pos, new_k_pos = positions
     used = torch.where(q_pos - k_pos < window, q_pos - k_pos, new_q_pos - new_k_pos)
     return used[0].flip(1).cpu()
+
+
+def _from_every_key(function: PositionMod, keys: Tensor, at: PositionAt) -> Positions:
+    """The positions of the last token and of `keys`, under a function that may use the others."""
+    length = int(keys[-1]) + 1
+    longest = MOST_POSITIONS // (at.head.numel() * at.pair.numel())
+    if length > longest:
+        raise KitError(
+            f"{name_of(function)} may use more than each token's own position, so it must get the "
+            f"whole text. Pass a length= of at most {longest:,}."
+        )
+    k_pos = as_positions(torch.arange(length, device=keys.device)[None])
+    new_q_pos, new_k_pos = new_positions(function, k_pos[:, :, -1:], k_pos, at)
+    return new_q_pos, new_k_pos[:, :, keys]
 
 
 def plot_distances(

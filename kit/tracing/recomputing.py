@@ -12,6 +12,7 @@ from kit.internals import forward_slot, has_hooks
 from kit.model.changes import Attribute, forward_attributes
 from kit.model.parts import hidden_dtype, layer_stack
 from kit.patches.edit_steps import Edit
+from kit.patches.remap_steps import OwnRemap
 from kit.patches.tensor_mods import TensorMod
 from kit.tracing.description import Description
 
@@ -48,8 +49,9 @@ def _can_run_again(layer: nn.Module) -> bool:
 
 def _shows_tensors_to_user(module: nn.Module) -> bool:
     """Such a function may keep what it is given, or draw noise, so it must be called only once."""
-    edits = [step for step in attention_state(module).steps if isinstance(step, Edit)]
-    return has_hooks(module) or any(isinstance(edit.mod, TensorMod) for edit in edits)
+    steps = attention_state(module).steps
+    users = [step.mod if isinstance(step, Edit) else step for step in steps]
+    return has_hooks(module) or any(isinstance(one, TensorMod | OwnRemap) for one in users)
 
 
 def _checkpointed(

@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -288,6 +290,24 @@ def test_a_function_may_work_in_place_and_survives_copying():
         assert_same_logits(logits(twin, ids), expected)
 
 
+def test_a_function_may_change_its_indices_in_place_and_return_numpy():
+    model, ids = tiny_model(), token_ids(1, 12)
+
+    def in_place(q_pos, k_pos, at):
+        return q_pos.max() * 0 + q_pos / at.head.add_(1), np.arange(8)
+
+    def plain(q_pos, k_pos, at):
+        return q_pos / (at.head + 1), at.pair + 0 * k_pos
+
+    with kit.remap_positions(model, "rerope", 4):
+        rerope = logits(model, ids)
+    with kit.remap_positions(model, lambda q_pos, k_pos, at: (np.int64(4), np.float32(0)), 4):
+        assert_same_logits(logits(model, ids), rerope)
+    expected, _ = dense(model, ids, plain)
+    kit.remap_positions(model, in_place)
+    assert_same_logits(logits(model, ids), expected)
+
+
 def halve_in_place(q_pos, k_pos, at):
     return q_pos.div_(2), k_pos.div_(2)
 
@@ -350,6 +370,10 @@ READING_AHEAD = {
     "the number of keys": lambda q, k, at: (q, k / max(1, k.shape[2] / 10)),
     "a Python number": lambda q, k, at: (q.clamp(max=q.max().item() - 2), k),
     "the next key": lambda q, k, at: (q, k.roll(-1, dims=2)),
+    "a list": lambda q, k, at: (q, k / len(k[0, 0].tolist())),
+    "untracked data": lambda q, k, at: (q, k / (1 + k.data.max())),
+    "a lookup in the keys": lambda q, k, at: (q, k * k.take(k.long() * 0 - 1)),
+    "the queries as keys": lambda q, k, at: (q / 2, q / 2),
     "one layer": lambda q, k, at: (q, k - k.mean() * at.layer * (at.head == 3)),
 }
 
@@ -362,6 +386,49 @@ def test_a_rule_that_reads_ahead_is_refused_unless_allowed(rule):
         model(ids)
     kit.remap_positions(model, rule, reads_ahead=True)
     assert_same_logits(logits(model, ids), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_rule_for_each_token_is_called_once_so_it_may_draw_noise_or_hold_a_tensor(mode):
+    model, ids = tiny_model(), token_ids(1, 12)
+    offsets = torch.rand(1, 1, 12, 1, device=DEVICE)
+    returned = []
+
+    def noisy(q_pos, k_pos, at):
+        skip = random.random() * offsets.flatten()[k_pos.long()].to(k_pos.dtype)
+        factor = 1 + at.head / at.head.max()
+        returned.append((q_pos / factor + offsets, k_pos + skip + torch.rand_like(k_pos)))
+        return returned[-1]
+
+    with kit.remap_positions(model, noisy), mode():
+        got = logits(model, ids)
+    assert len(returned) == 2
+    assert_same_logits(got, dense(model, ids, lambda q, k, at: returned[at.layer])[0])
+
+
+def test_a_rule_that_counts_key_slots_is_refused_where_they_are_not_the_positions():
+    def by_slot(q_pos, k_pos, at):
+        return q_pos / 2, torch.arange(k_pos.shape[2], device=DEVICE)[:, None] / 2
+
+    def halved(q_pos, k_pos, at):
+        return q_pos / 2, k_pos.flip(2).flip(2) / 2
+
+    model, ids = tiny_model("mistral"), token_ids(1, 12)
+    restarting = torch.arange(12, device=DEVICE)[None] % 5
+    passes = [
+        lambda: logits(model, padded_batch()),
+        lambda: logits(model, ids, position_ids=restarting, use_cache=False),
+        lambda: model.generate(ids, max_new_tokens=2, pad_token_id=0),
+    ]
+    with kit.remap_positions(model, halved):
+        expected = logits(model, ids)
+        for run in passes:
+            run()
+    kit.remap_positions(model, by_slot)
+    assert_same_logits(logits(model, ids), expected)
+    for run in passes:
+        with pytest.raises(kit.KitError, match="padding or other texts"):
+            run()
 
 
 def test_a_common_shift_and_a_random_skip_do_not_read_ahead():
@@ -387,7 +454,7 @@ def test_a_common_shift_and_a_random_skip_do_not_read_ahead():
         (lambda q, k: (q, k), {}, r"position_mod\(q_pos, k_pos, at\)"),
         (lambda q, k, at: q, {}, "two tensors or numbers"),
         (lambda q, k, at: (q, None), {}, "two tensors or numbers"),
-        (lambda q, k, at: (q - k.mT, k), {}, r"\[B, H, T, pairs\], here \[1, 4, 1, 8\]"),
+        (lambda q, k, at: (q - k.mT, k), {}, r"\[B, H, T, pairs\], here \[1, 4, 12, 8\]"),
         (lambda q, k, at: (q - k, k), {}, "from its own positions"),
         (lambda q, k, at: (q, k.expand(1, 2, -1, 1)), {}, "must return a k_pos"),
         (lambda q, k, at: (q.log(), k), {}, "not finite"),

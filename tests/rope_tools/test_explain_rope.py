@@ -75,6 +75,18 @@ def test_the_distance_that_a_function_gives_each_head_and_pair(make):
     assert len(explained.plot().axes) == 8  # each heat map has a colour bar
 
 
+def test_a_function_of_the_texts_length_is_explained_on_the_whole_text():
+    def squeezed(q_pos, k_pos, at):
+        return q_pos * 16 / k_pos.shape[2], k_pos * 16 / k_pos.shape[2]
+
+    used = kit.explain_rope(tiny_config(), [squeezed], length=32_768).distances["squeezed"]
+    np.testing.assert_allclose(used, used.index / 2048)
+    with pytest.raises(kit.KitError, match="length= of at most"):
+        kit.explain_rope(tiny_config(), [squeezed], length=2**30)
+    with pytest.raises(kit.KitError, match="not finite"):
+        kit.explain_rope(tiny_config(), [lambda q, k, at: (q.log(), k.log())])
+
+
 def test_a_function_is_explained_within_each_layers_own_window():
     halved = {"position_mod": lambda q, k, at: (q / 2, k / 2), "window": [0, 40]}
     explained = kit.explain_rope(tiny_config("gemma2"), halved, length=61)

@@ -78,6 +78,14 @@ def test_hooks_and_edits_of_tensors_see_the_text_once(runs_again):
     assert len(runs_again) == 1
 
 
+def test_a_position_mod_is_not_called_again_in_the_backward_pass():
+    model = tiny_model(**DEEP)
+    seen = []
+    kit.remap_positions(model, lambda q, k, at: seen.append(at.layer) or (q / 2, k / 2))
+    kit.attribute(model, token_ids(1, 400))
+    assert seen == list(range(DEEP["num_hidden_layers"]))
+
+
 def test_a_long_text_keeps_the_graph_of_one_layer():
     def saved_bytes(layers):
         sizes = []
