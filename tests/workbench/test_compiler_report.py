@@ -9,7 +9,7 @@ import torch
 import kit
 from kit import kernels, workbench
 from kit.kernels.launch import launch_settings, triton_internals
-from kit.kernels.tile_sizes import TABLE
+from kit.kernels.tile_sizes import TABLE, look_up_tiles
 from kit.workbench.compiling import GPUS, occupancy
 from kit.workbench.timing import rotary_tables
 
@@ -86,7 +86,7 @@ def test_fp32_fits_the_smallest_gpu_and_uses_no_tf32(head_dim):
 
 def test_the_inner_loop_of_prefill_loads_k_and_v_and_is_mostly_the_softmax():
     report = report_of("sm_80", 128, "bfloat16")
-    keys = TABLE["prefill", "sm_80"][1].keys
+    keys = look_up_tiles("prefill", "sm_80", 128, 2).keys
     assert report.table.set_index("kernel").loc["prefill", "loop_bytes"] == 2 * keys * 128 * 2
     lines = report.lines[report.lines["kernel"] == "prefill"]
     assert lines.nlargest(1, "in_loop")["function"].tolist() == ["attend_tile"]

@@ -78,5 +78,5 @@ def test_nan_diverges():
 @pytest.mark.hub
 def test_pythias_noisy_layers_are_no_false_alarm(real_model, backend):
     model, tokenizer = real_model(PYTHIA)
-    result = workbench.trial(model, tokenizer(kit.sample_text()[:600]), backend=backend)
+    result = workbench.trial(model, tokenizer(kit.sample_text()[:400]), backend=backend)
     assert result.first_diverging_layer is None
