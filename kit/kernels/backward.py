@@ -193,8 +193,7 @@ def key_grad_kernel(
     d_k_tile = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
     d_v_tile = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
 
-    for member in range(group):
-        head = kv_head * group + member
+    for head in range(kv_head * group, (kv_head + 1) * group):
         span_offset = batch.to(tl.int64) * span_batch_stride + head * span_head_stride
         first_row = (batch.to(tl.int64) * tl.num_programs(1) * group + head) * q_len
         low, high = queries_that_see(
