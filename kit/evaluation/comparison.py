@@ -119,7 +119,7 @@ class Comparison(Tabulated):
                 "These documents have no far token. Pass longer ones, or a smaller recent=."
             )
         perplexities = self.versus(RECENT, tokens="far") * self.table["far_ppl"][RECENT]
-        return plot_far(perplexities, self._count("far"), ax=ax)
+        return plot_far(perplexities.clip(lower=1), self._count("far"), ax=ax)
 
     def save(self, path: PathLike) -> None:
         """Write JSON for `kit.load_results`: the table, every loss, and what made them."""
