@@ -23,7 +23,8 @@ from kit.kernels.arguments import (
     strides,
     tile_arguments,
 )
-from kit.kernels.launch import choose_tiles, launch
+from kit.kernels.launch import SETTINGS, choose_tiles, launch, target_of
+from kit.kernels.tile_sizes import Tiles, key_grad_under_an_edit
 from kit.kernels.tiling import (
     FAR,
     LOG2_E,
@@ -57,10 +58,10 @@ def recompute_weights(
         slope *= call_modifier(SCORE_MOD_GRAD, scores * scale, batch, head, positions, keys, extra)
         scores = call_modifier(SCORE_MOD, scores * scale, batch, head, positions, keys, extra)
         scale = 1.0
-        # A modifier may hide a key with -inf, even all of a query's keys. Its slope there may be
-        # anything.
-        slope = tl.where(scores == float("-inf"), 0.0, slope)
-        lse = tl.where(lse == float("-inf"), 0.0, lse)
+        # A modifier may hide a key with -inf. Its slope there may be anything, unless it is one
+        # number for the whole tile.
+        if len(slope.shape) > 0:
+            slope = tl.where(scores == float("-inf"), 0.0, slope)
     exponents = scores * (scale * LOG2_E) - lse
     if visible is not None:
         exponents = tl.where(visible, exponents, float("-inf"))
@@ -111,10 +112,11 @@ def query_grad_kernel(
             k_tile = load_rows(k, k_strides, batch, kv_head, keys, loaded, HEAD_DIM, BLOCK_D)
             v_tile = load_rows(v, v_strides, batch, kv_head, keys, loaded, V_DIM, BLOCK_V)
 
+            kv_idx = keys if CLEAR else tl.minimum(keys, k_len - 1)
             scores = tl.dot(q_tile, tl.trans(k_tile), input_precision="ieee")
             weights, slope = recompute_weights(
                 scores, row_lse[:, None], scale,
-                batch, head, positions[:, None], tl.minimum(keys, k_len - 1)[None, :],
+                batch, head, positions[:, None], kv_idx[None, :],
                 None if CLEAR else sees(bounds, keys),
                 SCORE_MOD, SCORE_MOD_GRAD, softcap, extra,
             )  # fmt: skip
@@ -224,7 +226,7 @@ def key_grad_kernel(
                 row_lse = tl.load(lse + first_row + queries, mask=live, other=0.0)
                 row_delta = tl.load(delta + first_row + queries, mask=live, other=0.0)
 
-                positions = tl.minimum(queries, q_len - 1) + (k_len - q_len)
+                positions = (queries if CLEAR else tl.minimum(queries, q_len - 1)) + (k_len - q_len)
                 scores = tl.dot(k_tile, tl.trans(q_tile), input_precision="ieee")
                 weights, slope = recompute_weights(
                     scores, row_lse[None, :], scale,
@@ -261,6 +263,8 @@ def launch_backward(
     kv_heads, k_len = k.shape[1:3]
     d_q, d_k, d_v, delta = (torch.empty_like(x) for x in (q, k, v, lse))
     shared = attention_arguments(q, v, options) | {"SCORE_MOD_GRAD": options.score_mod_grad}
+    if options.score_mod is not None:  # it may hide all of a query's keys: avoid inf - inf
+        lse = lse.masked_fill(lse.isneginf(), 0)
     if d_lse is not None:
         d_lse = (d_lse / math.log(2)).contiguous()
 
@@ -272,7 +276,7 @@ def launch_backward(
         **shared, **tile_arguments(tiles),
     )  # fmt: skip
 
-    tiles = choose_tiles("key_grad", q, v)
+    tiles = _key_grad_tiles(q, v, options)
     tensors = (q, k, v, d_out, d_k, d_v)
     launch(
         key_grad_kernel, (cdiv(k_len, tiles.keys), kv_heads, batch),
@@ -280,3 +284,13 @@ def launch_backward(
         **shared, **tile_arguments(tiles),
     )  # fmt: skip
     return d_q, d_k, d_v, delta
+
+
+def _key_grad_tiles(q: Tensor, v: Tensor, options: Options) -> Tiles:
+    """A translated edit says how much it does to each score, and may get tiles of its own."""
+    tiles = choose_tiles("key_grad", q, v)
+    steps = getattr(getattr(options.score_mod, "fn", None), "steps_per_score", None)
+    if steps is None or SETTINGS.get().tiles is not None:
+        return tiles
+    head_dim = max(q.shape[3], v.shape[3])
+    return key_grad_under_an_edit(target_of(q), head_dim, q.itemsize, steps) or tiles

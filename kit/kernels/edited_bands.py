@@ -19,7 +19,7 @@ from kit.kernels.user_functions import name_of
 FEWEST_ROWS = 32  # in a band
 
 
-def mapped(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+def mapped(function: Callable[..., object], *arguments: Tensor) -> Tensor:
     """`function` on each scalar of `arguments`, which broadcast to [B, H, rows, keys].
 
     The result has size 1 along any axis that it does not vary on.

@@ -86,3 +86,15 @@ def look_up_tiles(kernel: str, target: str | None, head_dim: int, element_size: 
     row = "fp32" if element_size == 4 else ROWS.get(target, "small")
     column = bisect_left(HEAD_DIMS, head_dim)
     return Tiles(*TABLE[kernel, row][column])
+
+
+def key_grad_under_an_edit(
+    target: str | None, head_dim: int, element_size: int, steps_per_score: int
+) -> Tiles | None:
+    """Other tiles for the one row whose loop already spills, so that an edit spills no more.
+
+    They were chosen by `kernel_report`. ALiBi takes two steps for each score.
+    """
+    if target != "sm_90" or element_size == 4 or not 64 < head_dim <= 128:
+        return None
+    return Tiles(64, 128, 8, 2) if steps_per_score <= 2 else Tiles(32, 64, 4, 2)

@@ -178,9 +178,18 @@ def attend_tile(
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
 
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * to_base2)
-    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # no key seen yet: avoid inf - inf
-    weights = tl.exp2(scores * to_base2 - shift[:, None])
+    largest = tl.max(scores, 1)
+    if SCORE_MOD is None:
+        new_peak = tl.maximum(peak, largest * to_base2)
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # no key yet: avoid inf - inf
+        weights = tl.exp2(scores * to_base2 - shift[:, None])
+    else:
+        # A modifier may hide keys with -1e30. A GPU rounds the peak and not the product, and their
+        # difference would overflow. So a row of such scores is left in its base, which is exact.
+        factor = tl.where(largest < -(2.0**26), 1.0, to_base2)
+        new_peak = tl.maximum(peak, largest * factor)
+        shift = tl.maximum(new_peak, -3.4028234e38)
+        weights = tl.exp2(scores * factor[:, None] - shift[:, None])
     decay = tl.exp2(peak - shift)
     total = total * decay + tl.sum(weights, 1)
     weighted = tl.dot(

@@ -57,7 +57,7 @@ class ScalarMod:
             with torch.set_grad_enabled(is_score and torch.is_grad_enabled()):
                 Recorder().record(self.function, arguments, derivative=False)
         except Untranslatable as error:
-            return f"{error.name} has no translation to Triton, because {error.reason}"
+            return f"{error.name} cannot run on Triton, because {error.reason}"
         return None
 
 

@@ -26,6 +26,7 @@ from kit.workbench.on_cpu import CpuJudge
 from kit.workbench.outcome import Outcome, attempt_at
 from kit.workbench.results import AnyCase
 from kit.workbench.source_lines import unreached_branches
+from kit.workbench.translated import as_attention, reference_for
 
 Runner = Callable[[AnyCase], Outcome]
 MOST_SHRINKING_STEPS = 60
@@ -217,7 +218,8 @@ def check_attention(
     shrunk.
 
     Args:
-        fn: The function to test. It takes q, k and v, and any keywords of `kernels.attention`.
+        fn: The function to test. It takes q, k and v, and any keywords of `kernels.attention`. For
+            a PyTorch `score_mod` or `mask_mod`, its translation to Triton is held to the function.
         reference: What `fn` should compute, in plain PyTorch.
         gradients: Whether to test the gradients of q, k, v and the softmax's `sinks` too.
         device: Where the cases run.
@@ -229,6 +231,7 @@ def check_attention(
         >>> print(kit.workbench.check_attention(too_wide).smallest.case)
         batch 1, 1/1 heads of 16, 1 token, 2 keys, window 1
     """
+    fn, reference = as_attention(fn), reference_for(fn, reference)
     return check(fn, reference, ATTENTION_CASES, gradients=gradients, device=device, target=target)
 
 

@@ -34,6 +34,7 @@ from kit.workbench.editor import edits_of
 from kit.workbench.machine_code import InnerLoop, disassemble, inner_loop
 from kit.workbench.source_lines import LineCount, count_by_line
 from kit.workbench.timing import median_milliseconds, random_heads, rotary_tables
+from kit.workbench.translated import as_attention, role_of
 
 if TYPE_CHECKING:
     from triton import KernelInterface
@@ -91,7 +92,8 @@ def compile_report(
     Nothing is run.
 
     Args:
-        fn: A `@triton.jit` kernel, or any function that launches some.
+        fn: A `@triton.jit` kernel, or any function that launches some. For a PyTorch `score_mod` or
+            `mask_mod`, it is attention with that, on (q, k, v) or else as in `kernel_report`.
         *args: Its arguments. CPU tensors stand in for a GPU's: only their dtypes, shapes and
             strides matter.
         targets: One or more GPUs, such as "sm_90" or "gfx942".
@@ -107,6 +109,8 @@ def compile_report(
         >>> report = kit.workbench.compile_report(kit.kernels.rope, x, cos, sin, targets="sm_90")
         >>> report.table[["kernel", "registers", "spill_bytes"]]
     """
+    if len(args) in (0, 3) and not kwargs and role_of(fn) is not None:
+        fn = as_attention(fn) if args else _two_steps(as_attention(fn), options={})
     call = partial(_on_triton(fn), *args, **kwargs)
     rows = []
     ptx = {}
@@ -150,7 +154,8 @@ def kernel_report(
     fused RoPE.
 
     Args:
-        fn: A function with the signature of `kernels.attention`.
+        fn: A function with the signature of `kernels.attention`, or a PyTorch `score_mod` or
+            `mask_mod`.
         head_dim: The size of a head.
         dtype: The dtype of q, k and v.
         backward: Whether to compile the backward kernels too.
@@ -162,6 +167,17 @@ def kernel_report(
         >>> report.table["kernel"].tolist()
         ['decode', 'merge', 'prefill']
     """
+    steps = _two_steps(as_attention(fn), options, head_dim, dtype, backward)
+    return compile_report(steps, targets=targets)
+
+
+def _two_steps(
+    fn: Function,
+    options: Mapping[str, object],
+    head_dim: int = 128,
+    dtype: DType = torch.bfloat16,
+    backward: bool = False,
+) -> Function:
     q, k, v = random_heads(REPORT_TOKENS, head_dim=head_dim, dtype=dtype, device="cpu")
     cos, sin = rotary_tables(REPORT_TOKENS, head_dim // 2, dtype=q.dtype, device="cpu")
     attend = _on_triton(fn)
@@ -170,7 +186,7 @@ def kernel_report(
         queries = q[:, :, rows].requires_grad_(training)
         tables = {"cos": cos[:, rows], "sin": sin[:, rows]} if accepted(fn, ["cos"]) else {}
         with torch.set_grad_enabled(training):
-            outs = tree_leaves(attend(queries, k, v, **(tables | options)))
+            outs = tree_leaves(attend(queries, k, v, **{**tables, **options}))
         if training:
             torch.autograd.backward(outs, [torch.empty_like(out) for out in outs])
 
@@ -179,7 +195,7 @@ def kernel_report(
         step(slice(None), training=backward)
 
     decode_and_prefill.__name__ = name_of(fn)  # for the message if it launches nothing
-    return compile_report(decode_and_prefill, targets=targets)
+    return decode_and_prefill
 
 
 def sweep_tiles(

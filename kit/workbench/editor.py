@@ -14,6 +14,7 @@ from kit import kernels
 from kit.display.progress import in_notebook
 from kit.display.summaries import as_plain_text
 from kit.errors import KitError, check_choice
+from kit.kernels.arguments import Modifier
 from kit.kernels.launch import Edits
 from kit.kernels.tile_sizes import Tiles
 from kit.workbench.rebuild import build_edits, by_name, edited_in, stock_functions
@@ -27,21 +28,27 @@ CONSTANTS = ("FAR", "LOG2_E")  # those of kit.kernels.tiling that Triton functio
 DIFF_COLOURS = {"+": "#2ea04340", "-": "#f8514940", "@": "#388bfd30"}
 
 
-def kernel_source(name: str) -> str:
-    """Return a cell with the source of a kernel, such as "prefill", or of a device function, such
-    as "attend_tile".
+def kernel_source(name: str | Modifier) -> str:
+    """Return a cell with the source of a kernel or a device function, or with the Triton that a
+    PyTorch `score_mod` or `mask_mod` becomes.
 
-    The cell's last line makes a function, `my_attention` or `my_rope`, that runs whatever the cell
-    then holds, together with the edits that other cells have made.
+    The cell ends by making a function, `my_attention` or `my_rope`, that runs whatever the cell
+    then holds. For one of the kit's functions, the edits that other cells have made join in.
 
     Args:
-        name: The function. A kernel's name may leave out "_kernel".
+        name: A kernel, such as "prefill", a device function, such as "attend_tile", or your own
+            PyTorch function.
 
     Example:
         >>> print(kit.workbench.kernel_source("attend_tile").splitlines()[-1])
         my_attention = workbench.attention_with(attend_tile, namespace=globals())
+        >>> def recency(score, batch, head, q_idx, kv_idx):
+        ...     return score - 0.01 * (q_idx - kv_idx)
+        >>> cell = kit.workbench.kernel_source(recency)
     """
     stock = stock_functions()
+    if not isinstance(name, str):  # that module needs Triton, which this one does not
+        return importlib.import_module("kit.workbench.translated_cell").cell_for(name)
     if f"{name}_kernel" in stock:
         name = f"{name}_kernel"
     check_choice("name", name, stock)
@@ -72,11 +79,12 @@ def _imports_of(name: str) -> dict[str, list[str]]:
     return imports
 
 
-def edit(name: str) -> None:
+def edit(name: str | Modifier) -> None:
     """Put `kernel_source(name)` into a new cell below this one. Outside a notebook, print it.
 
     Args:
-        name: A kernel, such as "prefill", or a device function, such as "attend_tile".
+        name: A kernel, such as "prefill", a device function, such as "attend_tile", or your own
+            PyTorch `score_mod` or `mask_mod`.
 
     Example:
         >>> kit.workbench.edit("attend_tile")

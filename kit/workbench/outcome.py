@@ -18,6 +18,7 @@ from kit.workbench.cases import Case, Function
 from kit.workbench.expected import Expected, expected_of
 from kit.workbench.results import AnyCase, Named, results
 from kit.workbench.source_lines import explain_run_error, line_of_error
+from kit.workbench.translated import TableTooSmall
 
 Result = TypeVar("Result")
 ALLOCATORS = (
@@ -73,6 +74,8 @@ def attempt_at(
 
     try:
         expected = expected_of(reference, case, device, gradients)
+    except TableTooSmall:
+        return partial(Outcome, case, lacks="tables that cover the case")
     except Exception as error:
         refused = case.option_refusable_by(reference)
         if refused:

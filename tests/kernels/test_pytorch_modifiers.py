@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import kit
 from kit import kernels
-from kit.kernels.launch import triton_internals
+from kit.kernels.launch import launch_settings, triton_internals
+from kit.kernels.tile_sizes import Tiles
 from tests.kernels.helpers import (
     assert_matches_float64,
     cases,
@@ -91,10 +92,32 @@ def test_hidden_tiles_are_not_read(backend, q_len, mask_mod):
     torch.testing.assert_close(out, expected)
 
 
-def launched(**edit):
+@pytest.mark.parametrize(("q_len", "sign", "tile"), [(1, 1, 16), (40, -1, 16), (40, 1, 128)])
+def test_alibi_in_half_precision_has_a_form_of_its_own(q_len, sign, tile):
+    def tilted(score, batch, head, q_idx, kv_idx):
+        return score + (kv_idx - q_idx if sign > 0 else q_idx - kv_idx) * (sign * SLOPES[head])
+
+    tensors = heads(q_len=q_len, k_len=170, dtype=torch.float16)
+    assert "times_distance" in launched(tensors, score_mod=tilted)["SCORE_MOD"].src
+    options = {"gradients": q_len > 1, "score_mod": tilted}
+    with launch_settings(tiles=Tiles(16, tile)):
+        assert_matches_float64("attention", tensors, "triton", **options)
+
+
+@pytest.mark.parametrize("filler", [-1e9, -1e30, torch.finfo(torch.float32).min])
+def test_a_huge_negative_score_hides_a_key_unless_all_have_it(filler):
+    def hiding(score, batch, head, q_idx, kv_idx):
+        return torch.where((kv_idx < 3) & (q_idx > 4), score, filler)
+
+    tensors = heads()
+    out = kernels.attention(*tensors, score_mod=hiding, backend="triton")
+    torch.testing.assert_close(out, kernels.reference.attention(*tensors, score_mod=hiding))
+
+
+def launched(tensors, **edit):
     with triton_internals().recording() as launches:
-        kernels.attention(*heads(), backend="triton", **edit)
-    return launches[-1].kwargs
+        kernels.attention(*tensors, backend="triton", **edit)
+    return launches[0].kwargs
 
 
 def test_a_sweep_over_numbers_and_tables_has_one_source():
@@ -104,7 +127,7 @@ def test_a_sweep_over_numbers_and_tables_has_one_source():
         )
 
     sweep = [edit(1, randn(16)), edit(2.5, randn(5)), edit(50, randn(300))]
-    assert len({id(launched(score_mod=one)["SCORE_MOD"]) for one in sweep}) == 1
+    assert len({id(launched(heads(), score_mod=one)["SCORE_MOD"]) for one in sweep}) == 1
 
 
 def test_numbers_and_tables_that_change_are_followed():

@@ -257,6 +257,7 @@ class TestWhatOnlyTheInterpreterNeeds:
         assert unreached == [
             "if softcap is not None:",
             "if SCORE_MOD is not None:",
+            "if SCORE_MOD is None:",  # its else
             "if tl.max(total) > 1e9:",
             "for start",  # the loop with no mask
         ]

@@ -124,3 +124,23 @@ def round_to_bfloat16(x):
     bits = tl.cast(x, tl.float32).to(tl.int32, bitcast=True)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def times_distance(slope, q_idx, kv_idx):
+    """slope * (q_idx - kv_idx), in one instruction for each score where plain code takes three.
+
+    In a tile of the matrix units, bits 1 and 2 of a column say which thread holds it. The other
+    bits are a constant in each register, and the rest of the distance is the same along a row.
+    """
+    own = tl.arange(0, (q_idx - kv_idx).shape[1])[None, :] & ~0b110
+    step = -slope
+    if kv_idx.shape[1] == 1:  # the queries are the columns
+        rest = (q_idx - own) - kv_idx
+        step = slope
+    elif kv_idx.shape[1] <= 64:
+        rest = q_idx - (kv_idx - own)
+    else:  # in so wide a tile, the compiler finds the shared part only in this form
+        own = kv_idx & (kv_idx.shape[1] - 1) & ~0b110
+        rest = q_idx - (kv_idx ^ own)
+    return tl.fma(step, own.to(tl.float32), slope * rest.to(tl.float32))

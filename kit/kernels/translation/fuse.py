@@ -20,7 +20,8 @@ from kit.kernels.translation.recorder import (
     indices_of,
 )
 from kit.kernels.translation.scan import HIDDEN, VISIBLE, scan
-from kit.kernels.translation.source import INDICES, Program
+from kit.kernels.translation.slopes import with_cheap_slopes
+from kit.kernels.translation.source import INDICES, Program, as_tile, in_order
 from kit.kernels.translation.values import Value, computed, number
 from kit.kernels.user_functions import is_kernel, name_of
 
@@ -74,7 +75,7 @@ def fuse(
             tiles = found.tiles
     if edited is SCORE:
         return Fused(options, tiles)
-    return Fused(_with_modifier(options, edited, score.slope, q.device), tiles)
+    return Fused(_with_modifier(options, edited, score.slope, q), tiles)
 
 
 def _recorded(
@@ -145,16 +146,19 @@ def _seen(
     return apply("bitwise_and", torch.bool, by_mask, by_call)
 
 
-def _with_modifier(
-    options: Options, edited: Value, slope: Value | None, device: torch.device
-) -> Options:
-    if "score" not in edited.reads:  # the kernels need a whole tile
-        edited = computed("tl.zeros_like({}) + {}", torch.float32, SCORE, edited)
-    results = [edited] if slope is None else [edited, slope]
+def _with_modifier(options: Options, edited: Value, slope: Value | None, q: Tensor) -> Options:
+    results = [as_tile(edited)] if slope is None else [as_tile(edited), slope]
+    if q.dtype != torch.float32:
+        results = with_cheap_slopes(*results)
     program = Program(results, options.extra)
     parameters = ("score", *INDICES)
-    score_mod = program.function("edit", parameters, edited)
-    score_mod_grad = None if slope is None else program.function("slope", parameters, slope)
+    score_mod = program.function("edit", parameters, results[0])
+    score_mod.fn.steps_per_score = sum(map(_is_for_each_score, in_order(results[0])))
+    score_mod_grad = None if slope is None else program.function("slope", parameters, results[1])
     return options._replace(
-        score_mod=score_mod, score_mod_grad=score_mod_grad, extra=program.extra(device)
+        score_mod=score_mod, score_mod_grad=score_mod_grad, extra=program.extra(q.device)
     )
+
+
+def _is_for_each_score(value: Value) -> bool:
+    return bool(value.operands) and ("score" in value.reads or {"q_idx", "kv_idx"} <= value.reads)

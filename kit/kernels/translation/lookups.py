@@ -89,6 +89,8 @@ def divisor_checks(divisor: Value) -> list[Check]:
 
 
 def _inside(index: Value, size: int) -> Value:
+    if index.bounds.within(Bounds(0, size - 1)):
+        return index
     held = integer_type(index.bounds, Bounds(0, size))
     operands = held_as(index, held), held_as(number(size), held)
     return computed("inside({}, {})", held, *operands, bounds=Bounds(0, size - 1))

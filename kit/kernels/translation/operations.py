@@ -142,11 +142,16 @@ def apply(name: str, dtype: torch.dtype, *operands: Value) -> Value:
     operands = (*condition, *(held_as(operand, held) for operand in operands))
     if name in COMPARISONS:
         return computed(code, torch.bool, *operands)
-    result = computed(code, held, *operands, bounds=bounds)
-    # On a GPU `/` may be a little low, and the floor of 3 / 3 would then name another block.
-    if name == "div" and held == torch.float32 and "score" not in result.reads:
-        result = computed("tl.div_rn({}, {})", held, *operands)
-    return converted(result, dtype)
+    if name == "div" and held == torch.float32:
+        code = _division(*operands)
+    return converted(computed(code, held, *operands, bounds=bounds), dtype)
+
+
+def _division(dividend: Value, divisor: Value) -> str:
+    """On a GPU `/` may be a little low, and the floor of 3 / 3 would then name another block."""
+    if "score" not in dividend.reads | divisor.reads:
+        return "tl.div_rn({}, {})"
+    return "{} / {}" if divisor.reads else "{} * (1 / {})"
 
 
 def _simplified(name: str, dtype: torch.dtype, operands: tuple[Value, ...]) -> Value | None:
@@ -157,8 +162,8 @@ def _simplified(name: str, dtype: torch.dtype, operands: tuple[Value, ...]) -> V
         return operands[0]
     neutral = {"mul": "1.0", "bitwise_and": "True", "bitwise_or": "False"}.get(name)
     others = [operand for operand in operands if operand.code != neutral]
-    if len(others) < len(operands) and len(others) == 1 and others[0].given is None:
-        return others[0]
+    if len(others) == 1 < len(operands):
+        return others[0] if others[0].given is None else converted(others[0], dtype)
     return None
 
 

@@ -162,6 +162,13 @@ class Recorder(TorchDispatchMode):
         """Whether `x` stands for something that depends on the score or on an index."""
         return isinstance(x, Tensor) and x.data_ptr() in self.values
 
+    def meaning_of(self, x: Tensor) -> Value | None:
+        """The value that `x` stands for, or the pointer to it if it is a table."""
+        if id(x) in self._tables:
+            return self._tables[id(x)].pointer
+        value = self.values.get(x.data_ptr())
+        return value if isinstance(value, Value) else None
+
     def look_up(self, table: Tensor, indices: Sequence[object]) -> Tensor:
         """`table[indices]`. With too few indices, it stands for a row that awaits the others."""
         row = self._row_of(table)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kit.kernels.arguments import PER_LENGTH, Options, attention_arguments, cdiv
-from kit.kernels.launch import launch
+from kit.kernels.launch import SETTINGS, launch, triton_internals
 from kit.kernels.tiling import FAR, plan_walk, visible_keys
 from kit.kernels.translation.source import INDICES, Program
 from kit.kernels.translation.values import Value
@@ -107,11 +108,14 @@ def scan(q: Tensor, k: Tensor, options: Options, verdict: Value) -> Scan:
     runs = q.new_empty((*shape, 6), dtype=torch.int32)
     block_q = 128 if q_len > 16 else 16
     block_k = 4096 // block_q if q.is_cuda else 512
-    launch(
-        scan_kernel, (cdiv(q_len, block_q), heads, batch), runs, **arguments,
-        q_len=q_len, k_len=k.shape[2], extra=program.extra(q.device), VERDICT=function,
-        BLOCK_Q=block_q, BLOCK_K=block_k,
-    )  # fmt: skip
+    # A compile report needs the result too, to know which variant of attention would run.
+    may_be_recording = q.is_cpu or SETTINGS.get().target is not None
+    with triton_internals().running() if may_be_recording else nullcontext():
+        launch(
+            scan_kernel, (cdiv(q_len, block_q), heads, batch), runs, **arguments,
+            q_len=q_len, k_len=k.shape[2], extra=program.extra(q.device), VERDICT=function,
+            BLOCK_Q=block_q, BLOCK_K=block_k,
+        )  # fmt: skip
     result = _planned(runs, k.shape[2], options.causal)
     # A user's own Triton function may read globals that have changed by the next call.
     if not program.callees and sum(x.numel() for x in tensors) <= LARGEST_KEPT:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from kit.kernels import tiling
 from kit.kernels.translation import functions
-from kit.kernels.translation.values import Number, Value
+from kit.kernels.translation.recorder import SCORE
+from kit.kernels.translation.values import Number, Value, computed
 
 INDICES = ("batch", "head", "q_idx", "kv_idx")
 NAMESPACE = vars(functions) | {"tanh": tiling.tanh}
@@ -34,6 +35,13 @@ def in_order(*results: Value) -> Iterator[Value]:
         if value not in done:
             done.add(value)
             yield value
+
+
+def as_tile(score: Value) -> Value:
+    """The kernels need a whole tile from a `score_mod`, even from one that ignores the score."""
+    if "score" in score.reads:
+        return score
+    return computed("tl.zeros_like({}) + {}", torch.float32, SCORE, score)
 
 
 class Program:

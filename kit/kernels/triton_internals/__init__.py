@@ -26,7 +26,7 @@ from kit.kernels.triton_internals.compiler import (
     variant_of,
     with_globals,
 )
-from kit.kernels.triton_internals.launching import interpreting, observing, recording
+from kit.kernels.triton_internals.launching import interpreting, observing, recording, running
 
 __all__ = [
     "OutOfResources",
@@ -40,6 +40,7 @@ __all__ = [
     "observing",
     "recording",
     "rules_out_config",
+    "running",
     "variant_of",
     "with_globals",
 ]

@@ -8,7 +8,7 @@ import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -55,6 +55,11 @@ def interpreting() -> Iterator[None]:
         rerouted = JITFunction.run is not _COMPILED_RUN  # by an outer block, which may be recording
         with nullcontext() if rerouted else _launching_through(_interpret, _run_tuned):
             yield
+
+
+def running() -> AbstractContextManager[None]:
+    """Inside the block, launches run, even if a block around it is only `recording` them."""
+    return _launching_through(_interpret, _run_tuned)
 
 
 @contextmanager
