@@ -58,8 +58,9 @@ REDUCED = {
         "same output: True",
     ),
     "09_your_own_idea": (
-        {"MODEL": "EleutherAI/pythia-70m", "LENGTH": 128, "DOCUMENTS": 2, "KEPT": 16, "EVERY": 24},
-        "nats more",
+        {"MODEL": "EleutherAI/pythia-70m", "LENGTH": 128, "DOCUMENTS": 2, "KEPT": 16, "EVERY": 24}
+        | {"KERNEL_LENGTH": 32},
+        "fading, in the kernel",
     ),
     "10_attribution": (
         {"FILLER_TOKENS": 50, "CONFIRMED": 3, "MOST_HIDDEN": 1},
