@@ -26,6 +26,8 @@ MOST_PACKED_ROWS = 16  # of a batch: past this, expanding is faster
 SLAB = {"cpu": 2**20, "cuda": 2**26}  # weights expanded at once
 SLAB_ELSEWHERE = 2**24
 ROW_MULTIPLE = 64  # whole blocks in every order
+# Without AVX-512, the compiler's loop over int8 takes three times as long as the packed product.
+COMPILES_BYTE_LOOPS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 TensorMap = Callable[[Tensor], Tensor]
 
@@ -146,7 +148,7 @@ class Int8Linear(PackedLinear):
         return self._compiled_step if torch.compiler.is_compiling() else super().decode_step()
 
     def _compiled_step(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
+        if len(x) > 1 or not COMPILES_BYTE_LOOPS:
             return super().decode_step()(x)
         # This compiles to one loop over the bytes. That is quicker than the packed product, and
         # does not round to bf16.

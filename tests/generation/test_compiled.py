@@ -19,6 +19,12 @@ def assert_compiles_right(model, prompts, tolerance=1e-4):
     assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
 
 
+@pytest.fixture(autouse=True)
+def int8_loops_on_any_cpu(monkeypatch):
+    """They do not round to bf16, so these tests can hold the steps to a plain pass."""
+    monkeypatch.setattr("kit.quantization.layers.COMPILES_BYTE_LOOPS", True)
+
+
 @pytest.mark.parametrize(
     ("family", "scheme", "by_layer"),
     [("mistral", None, False), ("mistral", None, True), ("gpt_neox", "int4", True)],
