@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import re
 from pathlib import Path
@@ -59,6 +60,12 @@ def pytest_make_collect_report():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return skip_if_it_needs_a_missing_package((yield))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks the million objects that imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["triton", "torch"])

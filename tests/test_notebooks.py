@@ -10,7 +10,7 @@ NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 # For each notebook: its sizes turned down, and something that its output must then say.
 REDUCED = {
     "01_quickstart": (
-        {"NEW_TOKENS": 4, "KERNEL_TOKENS": 2, "PAGE_TOKENS": 64},
+        {"MODEL": "EleutherAI/pythia-70m", "NEW_TOKENS": 4, "KERNEL_TOKENS": 2, "PAGE_TOKENS": 64},
         "same tokens: True",
     ),
     "02_configs": ({"LENGTH": 4096}, "derived: rope_ratio"),
