@@ -315,7 +315,7 @@ def _decode(
                 "prompts, speculative decoding or cache options."
             )
         if quick and len(steps) > 1:
-            stack.enter_context(quick_steps(model))
+            stack.enter_context(quick_steps(model, len(ids)))
         try:
             return model.generate(input_ids=ids, attention_mask=mask, **given)
         except ValueError as error:

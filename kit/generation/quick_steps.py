@@ -26,8 +26,8 @@ from kit.model.parts import decoder_path, find_outer
 from kit.patches.patch import active_patches
 
 
-def quick_steps(model: nn.Module) -> ExitStack:
-    """For a `with` block inside `all_or_nothing`, in which `model` reads a prompt and continues it.
+def quick_steps(model: nn.Module, batch: int) -> ExitStack:
+    """For a `with` block inside `all_or_nothing`, in which `model` continues `batch` prompts.
 
     The changes wait for the end of the first pass, in which transformers may add hooks of its own.
     """
@@ -36,7 +36,7 @@ def quick_steps(model: nn.Module) -> ExitStack:
     def after_prompt(*_: object) -> None:
         hook.remove()
         if not _runs_users_code(model):
-            stack.enter_context(temporarily(_quick_attributes(model)))
+            stack.enter_context(temporarily(_quick_attributes(model, batch)))
 
     hook = stack.enter_context(find_outer(model).register_forward_hook(after_prompt))
     return stack
@@ -62,16 +62,20 @@ def _has_usual_forward(module: nn.Module) -> bool:
     return is_library_code(module.forward)
 
 
-def _quick_attributes(model: nn.Module) -> list[Attribute]:
+def _quick_attributes(model: nn.Module, batch: int) -> list[Attribute]:
     outer = find_outer(model)
     attributes: list[Attribute] = [(outer, "forward", _without_autograd(outer.forward))]
     for module in outer.modules():
         if module is not outer and not own_hooks(module):
-            attributes.append((module, DIRECT_CALL, module.forward))
-        decode_step = getattr(type(module), "decode_step", None)  # a packed layer has one
-        if decode_step is not None:
-            attributes.append((module, "held_step", decode_step(module)))
+            attributes.append((module, DIRECT_CALL, _quickest_forward(module, batch)))
     return attributes
+
+
+def _quickest_forward(module: nn.Module, batch: int) -> Callable[..., object]:
+    quick_forward = getattr(type(module), "quick_forward", None)  # a packed layer has one
+    if quick_forward is None or "forward" in vars(module):
+        return module.forward
+    return quick_forward(module, batch)
 
 
 def _without_autograd(forward: Callable[..., ModelOutput]) -> Callable[..., ModelOutput]:

@@ -41,7 +41,6 @@ class PackedLinear(nn.Linear):
 
     scales: Tensor
     offset: Tensor | None
-    held_step: TensorMap | None = None  # a `decode_step`, kept while the layer cannot change
 
     def __init__(
         self,
@@ -65,11 +64,9 @@ class PackedLinear(nn.Linear):
             raise KitError(
                 "the model casts a layer's input to its weight's dtype, which is now an integer"
             )
-        shape = x.shape
-        is_step = len(shape) == 3 and shape[1] == 1 and shape[0] <= MOST_PACKED_ROWS
-        if is_step and self.has_product and x.is_cpu and not x.requires_grad:
-            step = self.held_step or self.decode_step()
-            return step(x)
+        is_step = x.ndim == 3 and x.shape[1] == 1 and not x.requires_grad
+        if is_step and self._packs(len(x)):
+            return self._decode_step(x)
         needs_graph = x.requires_grad and torch.is_grad_enabled()
         out = _ExpandedProduct.apply(x, self) if needs_graph else self._expanded_product(x)
         return _shifted(out, x, self.offset, self.bias).to(x.dtype)
@@ -79,18 +76,38 @@ class PackedLinear(nn.Linear):
         weight = torch.cat([slab for _, slab in self._slabs()])
         return weight if self.offset is None else weight + self.offset
 
-    def decode_step(self) -> TensorMap:
-        """The layer as it is now, on its packed product, for [n, 1, in]."""
+    def quick_forward(self, batch: int) -> TensorMap:
+        """`forward` with no gradients, for one thread and for as long as the layer cannot change.
+
+        For the steps of `batch` texts, it keeps its tensors at hand and rounds into one buffer.
+        """
+        if not self._packs(batch):
+            return self.forward
         product = self._product()
         offset = self.offset
         bias = self.bias
+        shape = (batch, 1, self.in_features)
+        rounded = self.weight.new_empty(shape, dtype=torch.bfloat16)
+        rows = rounded.squeeze(1)
 
-        def step(x: Tensor) -> Tensor:
-            rows = x.bfloat16().squeeze(1).contiguous()
+        def forward(x: Tensor) -> Tensor:
+            if x.shape != shape:
+                return self.forward(x)
+            rounded.copy_(x)
             out = _shifted(product(rows).float().unsqueeze(1), x, offset, bias)
             return out if out.dtype == x.dtype else out.to(x.dtype)  # an idle cast takes time too
 
-        return step
+        return forward
+
+    def _packs(self, batch: int) -> bool:
+        """Whether a decode step for so many texts runs on the packed product."""
+        return self.has_product and self.weight.is_cpu and batch <= MOST_PACKED_ROWS
+
+    def _decode_step(self, x: Tensor) -> Tensor:
+        """`x` is [n, 1, in]."""
+        rows = x.bfloat16().squeeze(1).contiguous()
+        out = self._product()(rows).float().unsqueeze(1)
+        return _shifted(out, x, self.offset, self.bias).to(x.dtype)
 
     def _expanded_product(self, x: Tensor) -> Tensor:
         parts = [x @ slab.to(x.dtype).T for _, slab in self._slabs()]
@@ -144,12 +161,9 @@ class Int8Linear(PackedLinear):
         super()._load_from_state_dict(*args, **kwargs)
         self.refresh()
 
-    def decode_step(self) -> TensorMap:
-        return self._compiled_step if torch.compiler.is_compiling() else super().decode_step()
-
-    def _compiled_step(self, x: Tensor) -> Tensor:
-        if len(x) > 1 or not COMPILES_BYTE_LOOPS:
-            return super().decode_step()(x)
+    def _decode_step(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() or len(x) > 1 or not COMPILES_BYTE_LOOPS:
+            return super()._decode_step(x)
         # This compiles to one loop over the bytes. That is quicker than the packed product, and
         # does not round to bf16.
         out = (self.weight[:, 0].float() * x[0].float()).sum(dim=1) * self.scales
