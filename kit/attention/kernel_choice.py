@@ -121,13 +121,14 @@ class KernelChoice:
     ) -> Tensor:
         q, k, v = call.q, call.k, call.v
         bound = getattr(function, "keywords", {})  # those of a partial
-        if isinstance(call.q_start, Tensor) and "spans" in self._attention_takes:
+        counts_from_text_start = any(map(bound.get, ("score_mod", "mask_mod", "prefix")))
+        may_count_keys = counts_from_text_start or "spans" in self._attention_takes
+        if isinstance(call.q_start, Tensor) and may_count_keys:
             if torch.compiler.is_compiling():
                 _refuse_indexed_options(bound.keys())
             else:
                 k, v, keywords["spans"] = _as_whole_sequence(call)
 
-        counts_from_text_start = any(map(bound.get, ("score_mod", "mask_mod", "prefix")))
         origins = _text_origins(call) if counts_from_text_start else None
         has_usual_scale = abs(call.scale * q.shape[-1] ** 0.5 - 1) < 1e-9
         essential = ESSENTIAL if has_usual_scale else ESSENTIAL | {"scale"}

@@ -287,6 +287,19 @@ def test_a_triton_score_mod_gets_indices_into_the_whole_sequence_with_every_cach
     )
 
 
+def test_a_bound_score_mod_with_no_spans_is_refused_once_a_cache_has_dropped_keys():
+    def attend(q, k, v, window=None, score_mod=None):
+        return kernels.attention(q, k, v, window=window, score_mod=score_mod)
+
+    def by_index(score, batch, head, q_idx, kv_idx):
+        return score + 3.0 * (kv_idx % 3 == 0)
+
+    model = tiny_model("mistral", sliding_window=4)
+    kit.use_kernels(model, attention=functools.partial(attend, score_mod=by_index))
+    with pytest.raises(kit.KitError, match="needs a spans="):
+        model.generate(token_ids(1, 3), max_new_tokens=5, min_new_tokens=5, pad_token_id=1)
+
+
 def test_a_bound_scale_wins_over_the_models():
     model = tiny_model("granite", logits_scaling=1.0, attention_multiplier=0.1)
     kit.use_kernels(model, attention=functools.partial(kernels.attention, scale=0.4))
