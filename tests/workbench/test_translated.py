@@ -92,6 +92,13 @@ def test_every_operation_runs_in_a_cell_and_compiles():
     assert "decode" in set(report.table["kernel"])
 
 
+def test_a_bias_that_spares_some_keys_has_a_constant_slope():
+    def fading(score, batch, head, q_idx, kv_idx):
+        return torch.where(kv_idx < 4, score, score - 0.01 * (q_idx - kv_idx))
+
+    assert "    return 1.0\n" in workbench.kernel_source(fading)
+
+
 def test_edit_prints_the_cell(capsys):
     workbench.edit(sinks_and_window)
     assert "return (kv_idx < 2) | (q_idx - kv_idx < 4)" in capsys.readouterr().out

@@ -160,11 +160,24 @@ def _simplified(name: str, dtype: torch.dtype, operands: tuple[Value, ...]) -> V
         return number(not operands[0].given)
     if name in ROUNDINGS and not dtype.is_floating_point:
         return operands[0]
+    if name == "add" and all(one.code == PRIMITIVES["where"].code for one in operands):
+        return _joined_branches(dtype, *operands) or _joined_branches(dtype, *operands[::-1])
     neutral = {"mul": "1.0", "bitwise_and": "True", "bitwise_or": "False"}.get(name)
     others = [operand for operand in operands if operand.code != neutral]
     if len(others) == 1 < len(operands):
         return others[0] if others[0].given is None else converted(others[0], dtype)
     return None
+
+
+def _joined_branches(dtype: torch.dtype, first: Value, second: Value) -> Value | None:
+    """`where(c, x, 0) + where(c, 0, y)` as one choice. Autograd makes that sum of a `where`."""
+    condition, x, after_x = first.operands
+    same_condition, before_y, y = second.operands
+    if condition is not same_condition or after_x.given != 0 or before_y.given != 0:
+        return None
+    if x.code == y.code == "1.0":
+        return x
+    return apply("where", dtype, condition, x, y)
 
 
 def _clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
