@@ -186,6 +186,8 @@ def run_study(study: Study) -> tuple[pd.DataFrame, float]:
     start = time.perf_counter()
     fit = fit_rope(model, pieces[study.texts :], length=study.length)
     seconds = time.perf_counter() - start
+    if fit.interrupted:
+        raise KeyboardInterrupt
     methods = {**study.methods, "fitted": fit}
 
     comparison = compare_methods(model, pieces[: study.texts], methods)

@@ -63,8 +63,9 @@ def test_kernels(bench):
 
 def test_store(bench):
     saved = bench("store", "--lengths", "64")
-    plain, stored, _ = (row["seconds"] for row in saved["runs"])
-    assert saved["goals"][0]["value"] == pytest.approx(stored / plain)
+    plain, stored, _, added = (row["seconds"] for row in saved["runs"])
+    ratios = [goal["value"] for goal in saved["goals"]]
+    assert ratios == pytest.approx([stored / plain, (plain + added) / plain])
 
 
 def test_a_wrong_kernel_gets_no_time_and_fails_the_run(bench, monkeypatch):
