@@ -95,7 +95,8 @@ class Check(Summarized):
         total = len(self.table)
         if self.smallest is None:
             worst = self.table["error"].max()
-            return f"passed all {total} cases", {"worst error": f"{worst:.0%} of the limit"}
+            cases = "its one case" if total == 1 else f"all {total} cases"
+            return f"passed {cases}", {"worst error": f"{worst:.0%} of the limit"}
 
         if self.smallest.undecided:
             return "could not be checked without a GPU", {"reason": self.smallest.problem}
@@ -107,7 +108,8 @@ class Check(Summarized):
                 hint += ", and workbench.diff of your edited function shows what you changed"
             rows["next"] = f"{hint}."
         failed = (self.table["problem"] != "").sum()
-        return f"failed {failed} of {total} cases", rows
+        cases = "its one case" if total == 1 else f"{failed} of {total} cases"
+        return f"failed {cases}", rows
 
 
 def _listed(skipped: Counter[str]) -> str:
