@@ -11,13 +11,13 @@ from matplotlib import font_manager, rcParams
 from kit.display.summaries import as_plain_text
 
 SHADES = 10
-CONTEXT = 24  # unshaded tokens kept on each side of a cut
+CONTEXT = 12  # unshaded tokens kept on each side of a cut
 MAX_RUNS = 8000  # about 1 MB of HTML
 LEAST_NAMED = 0.005  # a smaller weight would print as 0.00
 ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
 TEXT_STYLE = "white-space:pre-wrap;unicode-bidi:plaintext;font-family:monospace;line-height:1.4"
 # In a reversed column the box opens scrolled to its end, where the query is.
-BOX_STYLE = "max-height:14em;overflow-y:auto;display:flex;flex-direction:column-reverse"
+BOX_STYLE = "max-height:36em;overflow-y:auto;display:flex;flex-direction:column-reverse"
 
 
 def token_label(token: str, longest: int = 14) -> str:

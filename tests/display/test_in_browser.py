@@ -213,6 +213,8 @@ def test_the_saved_notebook_shows_the_same_view(page, path, trace):
         assert ExplorerOnPage(page, 1).read("text") == TEXT
         assert page.locator(".kit-explorer:visible").count() == 3
         assert not page.get_by_text("model not found").count()
+        # The query is the text's last token, so the text has scrolled to it.
+        wait_for(lambda: explorer.root.locator(".kit-text").evaluate("text => text.scrollTop"), 30)
 
     explorer = ExplorerOnPage(page)
     explorer.root.get_by_label("layer").select_option("1")
@@ -232,6 +234,15 @@ def test_the_saved_notebook_shows_the_same_view(page, path, trace):
     exported.set_content(pytest.importorskip("nbconvert").HTMLExporter().from_filename(path)[0])
     assert_shown(exported)
     exported.close()
+
+    # With no kernel, only the two panels wait for one, each above its picture.
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    no_kernel = {"shouldStart": False, "canStart": False}
+    run_command(page, "docmanager:open", {"path": path.name, "kernelPreference": no_kernel})
+    page.locator(".kit-explorer").nth(2).wait_for(state="attached")
+    assert_shown(page)
+    assert page.locator(".lm-Panel:visible:text-is('Loading widget...')").count() == 2
 
     # With a new kernel, JupyterLab restores the widgets. The next save drops their state, and they
     # must still show.

@@ -62,7 +62,9 @@ export class ShadedText {
     Object.assign(this, { query, key, byKey, look });
     this.shade.value = view.shade ?? "row";
     const weights = Float32Array.from(tokens, (_, index) => read(...this.#cell(index)));
-    const state = [query, key, byKey, look.quantity, look.showsKey, this.sought].join();
+    // A notebook draws a cell while it is off screen, where the text cannot scroll to the query.
+    const isShown = this.text.clientHeight > 0;
+    const state = [query, key, byKey, look.quantity, look.showsKey, this.sought, isShown].join();
     if (state === this.state && weights.every((x, index) => Object.is(x, this.weights[index])))
       return;
     Object.assign(this, { weights, state });
