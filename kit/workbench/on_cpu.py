@@ -58,7 +58,7 @@ class CpuJudge:
             if run.outcome.problem or run.watch.loads_without_other - tried:
                 self._note_undefined_lanes(attempt, run)
             if run.outcome.problem:
-                return _with_cause(attempt, run)
+                return _with_cause(attempt, run, another_config_passed=bool(runs))
             runs.append(run)
 
         if len(runs) > 1:
@@ -134,7 +134,7 @@ def _most_configs(watch: Watch) -> int:
     return max((len(tuning.left) for tuning in watch.tunings[: watch.tuned]), default=1)
 
 
-def _with_cause(attempt: Attempt, run: Run) -> Outcome:
+def _with_cause(attempt: Attempt, run: Run, *, another_config_passed: bool) -> Outcome:
     """The failure, with its config and with the line that is most likely to be behind it."""
     outcome, watch = run
     problem = outcome.problem
@@ -145,8 +145,11 @@ def _with_cause(attempt: Attempt, run: Run) -> Outcome:
         for tuning in watch.tunings[: watch.tuned]
         if tuning.launch is not None
     ]
-    if configs:
-        problem = f"with {' and '.join(dict.fromkeys(configs))}: {problem}"
+    config = " and ".join(dict.fromkeys(configs))
+    if another_config_passed:  # so this one is the cause
+        problem = f"with {config}: {problem}"
+    elif config:
+        problem = f"{problem}\n  with {config}"
     return replace(outcome, problem=problem)
 
 

@@ -112,7 +112,7 @@ def _outcome(
         refused = case.option_refusable_by(fn)
         if refused:
             return Outcome(case, lacks=refused)
-        return Outcome(case, f"raised {explain_run_error(error)}")
+        return Outcome(case, explain_run_error(error))
     if not _same_tensors(inputs.args, case.inputs(device).args):
         return Outcome(case, "changed its inputs")
     mismatch = _wrong_type_or_shape(case, got, expected.plain)

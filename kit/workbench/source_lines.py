@@ -14,6 +14,7 @@ from types import FrameType
 from typing import NamedTuple
 
 import kit
+from kit.errors import KitError
 from kit.kernels.launch import triton_internals
 from kit.kernels.observer import RUNTIME, Launch
 from kit.workbench.machine_code import Instruction, Place
@@ -86,8 +87,9 @@ def _telling_line(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
 
 
 def explain_run_error(error: BaseException) -> str:
-    """The error, and the line that led to it."""
-    message = f"{type(error).__name__}: {error}"
+    """The error, and the line that led to it. The kit's own errors read well with no name."""
+    is_own = isinstance(error, KitError)
+    message = str(error) if is_own else f"raised {type(error).__name__}: {error}"
     line = line_of_error(error)
     return f"{message}\n  at {line}" if line else message
 

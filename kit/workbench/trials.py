@@ -157,7 +157,9 @@ def trial(
     rounding = max(torch.finfo(find_decoder(model).dtype).eps, LEAST_ROUNDING)
     table = _by_layer(after.outputs, noisy.outputs, before.outputs, rounding, "prefill")
     if decoded_before.error or decoded_noisy.error:
-        decoding = f"not tried, since the model {decoded_before.error or decoded_noisy.error}"
+        decoding = (
+            f"not tried, since the model fails: {decoded_before.error or decoded_noisy.error}"
+        )
     else:
         decoding = decoded_after.error or "compared on the last tokens"
         outputs = decoded_after.outputs, decoded_noisy.outputs, decoded_before.outputs
@@ -212,7 +214,7 @@ def _decode(model: nn.Module, batch: Batch) -> _Decoded:
                 for token in ids[:, prompt_length:].split(1, dim=1):
                     cache = decoder(input_ids=token, use_cache=True, **{keyword: cache})[keyword]
     except Exception as raised:
-        error = f"raised {explain_run_error(raised)}"
+        error = explain_run_error(raised)
     # A layer that raised, and those after it, have no output.
     unfinished = torch.tensor([[[torch.nan]]])
     most = max(map(len, steps.values()))

@@ -115,6 +115,8 @@ def test_every_config_of_an_autotuned_kernel_is_checked_and_reported():
     assert on_cpu(partial(norm, kernel=tuned(64, 16)), reference, CASES[:1]).passed
     check = on_cpu(partial(norm, kernel=tuned(64, 16), bug="one block"), reference, CASES[:1])
     assert check.smallest.problem.startswith("with BLOCK=16, num_warps=2")
+    check = on_cpu(partial(norm, kernel=tuned(16, 64), bug="no mask"), reference, CASES[:1])
+    assert check.smallest.problem.splitlines()[-1].startswith("  with BLOCK=16, num_warps=2")
     report = workbench.compile_report(norm, *CASES[0], kernel=tuned(64, 16), targets="sm_80")
     assert report.table["config"].str.split(",").str[0].tolist() == ["BLOCK=64", "BLOCK=16"]
     assert "BLOCK=16" in report._repr_html_()
