@@ -109,13 +109,18 @@ def _labelled(methods: Entries) -> list[tuple[str | None, object]]:
     """Each entry, still unchecked, after the label that the user gave it or None."""
     if isinstance(methods, Mapping) and not _is_one_method(methods):
         return list(methods.items())
-    if isinstance(methods, list | tuple):
+    if isinstance(methods, list | tuple) and not _is_one_pair(methods):
         return [(None, entry) for entry in methods]
     return [(None, methods)]
 
 
 def _is_one_method(methods: Mapping[str, object]) -> bool:
     return isinstance(methods.get("kind"), str) or _as_scheme(methods) is not None
+
+
+def _is_one_pair(methods: Sequence[object]) -> bool:
+    """Such as ("yarn", 4). A number is no method by itself."""
+    return len(methods) == 2 and isinstance(methods[1], int | float)
 
 
 def _as_scheme(entry: object) -> Scheme | None:

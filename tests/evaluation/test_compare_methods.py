@@ -86,6 +86,12 @@ def comparison_of(shifts):
     return comparison.comparison_of(measured, 8, far=far, counted=counted, **unread)
 
 
+def test_a_kind_and_its_number_need_no_list_around_them():
+    model = tiny_model(max_position_embeddings=32)
+    alone = kit.compare_methods(model, DOCUMENTS, ("rerope", 8))
+    assert alone.table.equals(kit.compare_methods(model, DOCUMENTS, [("rerope", 8)]).table)
+
+
 def test_versus_is_a_paired_t_interval():
     ratio, low, high = comparison_of([0.1, 0.2, 0.6]).versus("unscaled").loc["yarn"]
     margin = 4.3027 * torch.tensor([0.1, 0.2, 0.6]).std() / 3**0.5
