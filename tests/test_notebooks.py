@@ -54,7 +54,7 @@ REDUCED = {
         "same loss after reloading: True",
     ),
     "08_large_models": (
-        {"MODEL": "EleutherAI/pythia-70m", "BLOCK": 5, "TOKENS": 32, "NEW_TOKENS": 3},
+        {"MODEL": "EleutherAI/pythia-70m", "LAYER": 5, "TOKENS": 32, "NEW_TOKENS": 3},
         "same output: True",
     ),
     "09_your_own_idea": (
