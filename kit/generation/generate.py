@@ -294,6 +294,9 @@ def _decode(
         given["begin_suppress_tokens"] = None
 
     outer = find_outer(model)
+    if getattr(outer.config, "output_router_logits", False):
+        # That is for training, and transformers 5.17 fails to compute its loss in a cached step.
+        given["output_router_logits"] = False
     uses_cache = in_effect.get("use_cache") is not False
     with ExitStack() as stack:
         if _needs_linear_attention(model, mask):

@@ -108,7 +108,11 @@ def frequencies_of(module: nn.Module, layer_type: str | None, length: int = 1) -
 def rope_tables(module: nn.Module, layer_type: str | None, position: int) -> list[Tensor]:
     """What a rotary `module` on the CPU makes of one position: for most families, cos and sin."""
     of_type = [layer_type] if layer_type else []
-    tables = module(torch.zeros(1), torch.tensor([[position]]), *of_type)
+    positions = torch.tensor([[position]])
+    sections = getattr(module, "mrope_section", None)
+    if sections:  # it has a position on each axis of a video, and those of a text are all alike
+        positions = positions.expand(len(sections), 1, 1)
+    tables = module(torch.zeros(1), positions, *of_type)
     return [tables] if isinstance(tables, Tensor) else list(tables)
 
 

@@ -82,8 +82,13 @@ def test_an_adapter_and_hooks_that_transformers_adds_take_part():
             nn.init.normal_(weight)
     assert generated(tuned) == from_transformers(tuned) != generated(packed_model())
 
-    model = tiny_model("mixtral", output_router_logits=True)
+    model = tiny_model(output_hidden_states=True)
     assert generated(model) == from_transformers(model)
+
+
+def test_an_moe_that_was_set_up_for_training_generates():
+    model = tiny_model("mixtral", output_router_logits=True)
+    assert generated(model) == from_transformers(tiny_model("mixtral"))
 
 
 def steered(hidden):
