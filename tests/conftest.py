@@ -68,6 +68,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    """Otherwise Triton's bindings report the frozen objects as leaks at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     if request.param == "triton" and importlib.util.find_spec("triton") is None:

@@ -81,7 +81,8 @@ def draw_losses(
     difficulty = _difficulty(frames.values()) if len(frames) > 1 else 0
     for label, style in styles_of(frames).items():
         mean = frames[label].mean(axis=1)
-        error = (frames[label] - difficulty).sem(axis=1).reindex(mean.index)
+        with np.errstate(invalid="ignore"):  # an infinite loss gets no band
+            error = (frames[label] - difficulty).sem(axis=1).reindex(mean.index)
         low, high = mean - error, mean + error
         ax.plot(mean.index, mean, label=in_legend(label), linewidth=1.2, marker=marker, **style)
         ax.fill_between(mean.index, low, high, color=style["color"], alpha=0.15, linewidth=0)

@@ -61,7 +61,7 @@ def test_a_patch_states_its_length_until_it_is_undone(name, build):
     assert model.config == before
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_stacked_patches_state_the_longest_in_any_order_of_undoing(order):
     model = tiny_model()
     patches = [kit.use_kernels(model), scale(length=40)(model), remap(length=50)(model)]
