@@ -69,7 +69,7 @@ class PackedLinear(nn.Linear):
             return self._decode_step(x)
         needs_graph = x.requires_grad and torch.is_grad_enabled()
         out = _ExpandedProduct.apply(x, self) if needs_graph else self._expanded_product(x)
-        return _shifted(out, x, self.offset, self.bias).to(x.dtype)
+        return _finished(out, x, self.offset, self.bias)
 
     def dequantize(self) -> Tensor:
         """The weight in fp32, [out, in]."""
@@ -94,8 +94,7 @@ class PackedLinear(nn.Linear):
             if x.shape != shape:
                 return self.forward(x)
             rounded.copy_(x)
-            out = _shifted(product(rows).float().unsqueeze(1), x, offset, bias)
-            return out if out.dtype == x.dtype else out.to(x.dtype)  # an idle cast takes time too
+            return _finished(product(rows).float().unsqueeze(1), x, offset, bias)
 
         return forward
 
@@ -107,7 +106,7 @@ class PackedLinear(nn.Linear):
         """`x` is [n, 1, in]."""
         rows = x.bfloat16().squeeze(1).contiguous()
         out = self._product()(rows).float().unsqueeze(1)
-        return _shifted(out, x, self.offset, self.bias).to(x.dtype)
+        return _finished(out, x, self.offset, self.bias)
 
     def _expanded_product(self, x: Tensor) -> Tensor:
         parts = [x @ slab.to(x.dtype).T for _, slab in self._slabs()]
@@ -167,7 +166,7 @@ class Int8Linear(PackedLinear):
         # This compiles to one loop over the bytes. That is quicker than the packed product, and
         # does not round to bf16.
         out = (self.weight[:, 0].float() * x[0].float()).sum(dim=1) * self.scales
-        return _shifted(out[None, None], x, self.offset, self.bias).to(x.dtype)
+        return _finished(out[None, None], x, self.offset, self.bias)
 
     def _levels(self, rows: slice | Tensor) -> Tensor:
         return self.weight[rows, 0].float()
@@ -317,10 +316,13 @@ class Int4Linear(PackedLinear):
         self.has_product = self.order is not None and self.order == cpu_order()
 
 
-def _shifted(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
+def _finished(out: Tensor, x: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The layer's result for `x`, in its dtype, from the product `out`."""
     if offset is not None:
         out = out + (x * offset).sum(dim=-1, keepdim=True)
-    return out if bias is None else out + bias
+    if bias is not None:
+        out = out + bias
+    return out if out.dtype == x.dtype else out.to(x.dtype)  # an idle cast takes time too
 
 
 class _Context(Protocol):
