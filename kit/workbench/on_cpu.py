@@ -58,7 +58,7 @@ class CpuJudge:
             if run.outcome.problem or run.watch.loads_without_other - tried:
                 self._note_undefined_lanes(attempt, run)
             if run.outcome.problem:
-                return _with_cause(attempt, run, another_config_passed=bool(runs))
+                return _with_cause(attempt, run)
             runs.append(run)
 
         if len(runs) > 1:
@@ -134,7 +134,7 @@ def _most_configs(watch: Watch) -> int:
     return max((len(tuning.left) for tuning in watch.tunings[: watch.tuned]), default=1)
 
 
-def _with_cause(attempt: Attempt, run: Run, *, another_config_passed: bool) -> Outcome:
+def _with_cause(attempt: Attempt, run: Run) -> Outcome:
     """The failure, with its config and with the line that is most likely to be behind it."""
     outcome, watch = run
     problem = outcome.problem
@@ -146,7 +146,7 @@ def _with_cause(attempt: Attempt, run: Run, *, another_config_passed: bool) -> O
         if tuning.launch is not None
     ]
     config = " and ".join(dict.fromkeys(configs))
-    if another_config_passed:  # so this one is the cause
+    if watch.choice > 0:  # an earlier config has passed, so this one is the cause
         problem = f"with {config}: {problem}"
     elif config:
         problem = f"{problem}\n  with {config}"
